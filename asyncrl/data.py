@@ -1,0 +1,90 @@
+"""Steps, batches, and nests: arrays held in dicts and tuples of any depth."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+Nest = Any
+"""An array or tensor, or a dict or tuple of nests."""
+
+
+class Step(NamedTuple):
+    """What an env returned. After a reset the reward is 0 and both flags are false."""
+
+    obs: Any
+    reward: float
+    terminated: bool
+    truncated: bool
+    info: dict[str, Any]
+
+    @property
+    def done(self) -> bool:
+        return self.terminated or self.truncated
+
+
+class Batch(dict[str, Nest]):
+    """Named nests that share their leading axes. `batch.reward` is `batch["reward"]`.
+
+    A batch from Loops is `[time, batch, ...]` and holds `obs`, `action`, `reward`, `next_obs`,
+    `terminated`, `truncated`, `log_prob`, `version`, `loop` and the dict `extras`.
+    """
+
+    def __getattr__(self, name: str) -> Nest:
+        try:
+            return self[name]
+        except KeyError:
+            raise AttributeError(f"The batch has no {name!r}. It has: {', '.join(self)}.") from None
+
+    __setattr__ = dict.__setitem__
+
+    def map(self, function: Callable[[Any], Any]) -> "Batch":
+        """A batch of `function(array)` for every array in this one."""
+        return Batch(map_nest(function, self))
+
+
+def map_nest(function: Callable[..., Any], nest: Nest, *others: Nest) -> Nest:
+    """Apply `function` to the matching leaves of nests with one structure."""
+    if isinstance(nest, dict):
+        for other in others:
+            if not isinstance(other, dict) or other.keys() != nest.keys():
+                found = list(other) if isinstance(other, dict) else type(other).__name__
+                raise ValueError(f"expected the same keys each time, got {list(nest)} and {found}")
+        return {key: map_nest(function, x, *[o[key] for o in others]) for key, x in nest.items()}
+    if isinstance(nest, tuple):
+        return tuple(map_nest(function, *group) for group in zip(nest, *others, strict=True))
+    return function(nest, *others)
+
+
+def leaves(nest: Nest, path: str = "") -> Iterator[tuple[str, Any]]:
+    """Every leaf with its path, such as `obs['position']`."""
+    if isinstance(nest, dict | tuple):
+        for key, child in nest.items() if isinstance(nest, dict) else enumerate(nest):
+            yield from leaves(child, f"{path}[{key!r}]")
+    else:
+        yield path, nest
+
+
+def stack(nests: Sequence[Nest]) -> Nest:
+    """Join nests along a new first axis."""
+    return map_nest(lambda *rows: np.array(rows), *nests)
+
+
+def concatenate(nests: Sequence[Nest], axis: int = 0) -> Nest:
+    """Join nests along an axis that they have."""
+    return map_nest(lambda *parts: np.concatenate(parts, axis), *nests)
+
+
+def take(nest: Nest, index: Any) -> Nest:
+    """`leaf[index]` for every leaf."""
+    return map_nest(lambda leaf: leaf[index], nest)
+
+
+def assign(nest: Nest, index: Any, values: Nest) -> None:
+    """`leaf[index] = value` for every leaf."""
+    map_nest(lambda leaf, value: leaf.__setitem__(index, value), nest, values)
+
+
+def length(nest: Nest) -> int:
+    """The size of the first axis."""
+    return len(next(leaves(nest))[1])

@@ -1,0 +1,33 @@
+"""The exceptions that asyncrl raises."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class ConfigError(ValueError):
+    """Bad input: the message names the cause and the fix, and needs no traceback."""
+
+
+class EnvError(RuntimeError):
+    """An env broke the Gymnasium contract, for example by returning a NaN."""
+
+
+class RemoteError(RuntimeError):
+    """A remote method raised. The message holds the original traceback."""
+
+
+class Unavailable(RuntimeError):
+    """The part that a call went to died. The call ran at most once."""
+
+
+class PartFailed(RuntimeError):
+    """A part of a program raised or died. The message names it, with its traceback."""
+
+
+def suggest(found: object, choices: Iterable[str]) -> str:
+    """The closing sentence of a message about a wrong name: the nearest choice, or all of them."""
+    by_lowercase = {choice.lower(): choice for choice in choices}
+    nearest = difflib.get_close_matches(str(found).lower(), by_lowercase, n=1)
+    if nearest:
+        return f"Did you mean {by_lowercase[nearest[0]]}?"
+    return f"Choose from: {', '.join(sorted(by_lowercase.values())) or '(none)'}."

@@ -1,0 +1,74 @@
+"""Every part in one event loop of this process: for debuggers, and for repeatable runs."""
+
+import asyncio
+import contextlib
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import uvloop
+
+from asyncrl.launch.launcher import FAILURE_GRACE, STOP_GRACE, TICK, Interrupt, Job
+from asyncrl.launch.part import Host, failed, stop_order
+from asyncrl.rpc.client import Client
+from asyncrl.rpc.transport import InProcess
+
+
+class InlineLauncher:
+    def run(self, job: Job) -> dict[str, Any]:
+        with Interrupt() as interrupt:
+            if not _in_event_loop():
+                return uvloop.run(_run(job, interrupt))
+            # A notebook's loop is already running, and one thread holds only one.
+            with ThreadPoolExecutor(1) as thread:
+                return thread.submit(uvloop.run, _run(job, interrupt)).result()
+
+    def close(self) -> None:
+        pass
+
+
+def _in_event_loop() -> bool:
+    with contextlib.suppress(RuntimeError):
+        return bool(asyncio.get_running_loop())
+    return False
+
+
+async def _run(job: Job, interrupt: Interrupt) -> dict[str, Any]:
+    transport = InProcess()
+    with Client(transport):
+        hosts = {part.name: Host(part, transport, threaded=False) for part in job.parts}
+        errors: list[tuple[str, BaseException]] = []
+        stopping = False
+        over = asyncio.Event()
+
+        def watch(name: str, future: asyncio.Future[Any]) -> None:
+            def on_done(_: object) -> None:
+                try:
+                    future.result()
+                except BaseException as error:
+                    if not (stopping and future.cancelled()):
+                        errors.append((name, error))
+                if errors or all(hosts[lead].work.done() for lead in job.leads):
+                    over.set()
+
+            future.add_done_callback(on_done)
+
+        for name, host in hosts.items():
+            watch(name, host.work)
+            watch(name, host.failure)
+        try:
+            while not (over.is_set() or interrupt.requested):
+                with contextlib.suppress(TimeoutError):
+                    await asyncio.wait_for(over.wait(), TICK)
+                job.on_tick()
+        finally:
+            stopping = True
+            for names in filter(None, stop_order(job.parts, job.leads)):
+                tasks = [hosts[name].work for name in names]
+                for task in tasks:
+                    task.cancel()
+                await asyncio.wait(tasks, timeout=FAILURE_GRACE if errors else STOP_GRACE)
+            for host in hosts.values():
+                await host.close()
+    if errors:
+        raise failed(*errors[0]) from None
+    return {} if interrupt.requested else {name: hosts[name].work.result() for name in job.leads}

@@ -1,0 +1,78 @@
+"""One part of a program, and how it runs inside whichever event loop a launcher gives it."""
+
+import asyncio
+import functools
+import inspect
+import traceback
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from asyncrl.errors import PartFailed
+from asyncrl.rpc.server import Server
+from asyncrl.rpc.tasks import together
+from asyncrl.rpc.transport import Transport
+from asyncrl.rpc.worker import Worker
+
+Task = asyncio.Task[Any]
+
+
+@dataclass
+class Part:
+    name: str
+    target: Callable[..., Any]
+    """A `Remote` class if the part is `served`, and otherwise a function."""
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    served: bool
+    state: Any = None
+    """Given to the new object's `load_state_dict` before its first call."""
+
+
+class Host:
+    """Runs a part. A served object goes on answering after its `main` ends, until `close`."""
+
+    def __init__(self, part: Part, transport: Transport, *, threaded: bool) -> None:
+        self._part, self._transport = part, transport
+        self._worker = Worker(threaded)
+        self._server: Server | None = None
+        self.failure: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        """Fails if the served object tries to end its process."""
+        self.work: Task = asyncio.create_task(self._work())
+        """The part's function or `main`."""
+
+    async def close(self) -> None:
+        if self._server:
+            await self._server.close()
+        self._worker.close()
+
+    async def _work(self) -> Any:
+        self._worker.adopt()
+        (result,) = await together(self._serve() if self._part.served else self._call())
+        return result
+
+    async def _call(self) -> Any:
+        result = self._part.target(*self._part.args, **self._part.kwargs)
+        return await result if inspect.isawaitable(result) else result
+
+    async def _serve(self) -> Any:
+        part = self._part
+        # On the worker, like its plain methods: sqlite and OpenGL objects are tied to a thread.
+        target = await self._worker.run(functools.partial(part.target, *part.args, **part.kwargs))
+        if part.state is not None:
+            await self._worker.run(target.load_state_dict, part.state)
+        self._server = Server(target, part.name, self._transport, self.failure)
+        return await target.main()
+
+
+def failed(name: str, error: BaseException) -> PartFailed:
+    """The report of an exception that ended a part."""
+    return PartFailed(f"{name} failed:\n{''.join(traceback.format_exception(error)).rstrip()}")
+
+
+def stop_order(parts: list[Part], leads: set[str]) -> list[list[str]]:
+    """The leads are cancelled first, so that they can still call the others as they clean up."""
+    return [
+        [part.name for part in parts if part.name in leads],
+        [part.name for part in parts if part.name not in leads],
+    ]

@@ -1,0 +1,84 @@
+"""A distributed program as data: named parts, wired by handles."""
+
+import contextlib
+import inspect
+import re
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from asyncrl.errors import ConfigError, suggest
+from asyncrl.launch.inline import InlineLauncher
+from asyncrl.launch.launcher import Job, Launcher
+from asyncrl.launch.local import LocalLauncher
+from asyncrl.launch.part import Part
+from asyncrl.rpc import Handle, Remote
+
+
+class Program:
+    """Says what runs. The launcher decides where.
+
+    program = Program()
+    novelty = program.serve("novelty", Novelty)
+    program.spawn("workers", work, novelty, replicas=4)
+    results = program.run("local")["workers"]
+    """
+
+    def __init__(self) -> None:
+        self._parts: dict[str, Part] = {}
+        self._replicas: dict[str, list[str]] = {}
+
+    def serve(self, name: str, cls: type[Remote], /, *args: Any, **kwargs: Any) -> Handle:
+        """Add `cls(*args, **kwargs)`, built in the process where it runs."""
+        if not (isinstance(cls, type) and issubclass(cls, Remote)):
+            raise ConfigError(
+                f"{name} must be a subclass of asyncrl.Remote, but is {cls!r}. "
+                "Pass the class and then its arguments."
+            )
+        self._add(Part(name, cls, args, kwargs, served=True))
+        return Handle(name, cls)
+
+    def spawn(
+        self, name: str, work: Callable[..., Any], /, *args: Any, replicas: int = 1, **kwargs: Any
+    ) -> None:
+        """Add copies of `work(*args, **kwargs)`. A parameter `replica` gets the copy's number."""
+        if replicas < 1:
+            raise ConfigError(f"{name} needs at least 1 replica, but has replicas={replicas}.")
+        names = [f"{name}-{replica}" for replica in range(replicas)]
+        numbered = "replica" in inspect.signature(work).parameters
+        for replica, part in enumerate(names):
+            number = {"replica": replica} if numbered else {}
+            self._add(Part(part, work, args, kwargs | number, served=False))
+        self._replicas[name] = names
+
+    def run(self, launcher: str = "local") -> dict[str, list[Any]]:
+        """Run until every spawned function has returned, and give their results by name.
+
+        If a part raises or dies, the others are stopped and `PartFailed` is raised.
+        """
+        leads = {part for parts in self._replicas.values() for part in parts}
+        if not leads:
+            raise ConfigError("The program has no work to wait for. Add some with program.spawn.")
+        with contextlib.closing(open_launcher(launcher)) as opened:
+            results = opened.run(Job(list(self._parts.values()), leads))
+        return {name: [results[part] for part in parts] for name, parts in self._replicas.items()}
+
+    def _add(self, part: Part) -> None:
+        check_name(part.name)
+        if part.name in self._parts:
+            raise ConfigError(f"The program already has a part named {part.name}. Rename one.")
+        self._parts[part.name] = part
+
+
+def check_name(name: str) -> None:
+    """A part's name is also the name of its log file."""
+    if not re.fullmatch(r"\w[\w.-]{0,99}", name):
+        raise ConfigError(f"{name!r} cannot name a part. Use up to 100 letters, digits, _ . or -.")
+
+
+def open_launcher(name: str, preload: Sequence[str] = ()) -> Launcher:
+    """A launcher by name. `preload` names modules that its processes will need."""
+    if name == "inline":
+        return InlineLauncher()
+    if name == "local":
+        return LocalLauncher(preload)
+    raise ConfigError(f"Unknown launcher {name!r}. {suggest(name, ['local', 'inline'])}")

@@ -1,0 +1,49 @@
+"""Rows into a batch and back, for `@remote(batch=...)`."""
+
+import sys
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import numpy as np
+
+from asyncrl.data import Nest, leaves, map_nest
+
+
+def layout(row: Nest) -> Hashable:
+    """Rows are stacked only if this is equal, so that one odd row cannot spoil the others."""
+    return tuple(
+        (path, type(x), getattr(x, "dtype", None), len(x) if type(x) is list else _shape(x))
+        for path, x in leaves(row)
+    )
+
+
+def stack_rows(rows: Sequence[Nest]) -> Nest:
+    """Arrays and numbers become arrays, tensors become tensors, and anything else a list."""
+    return map_nest(_stack, *rows)
+
+
+def split_rows(result: Nest, count: int) -> list[Nest]:
+    """One result per caller. A method that returns nothing gives None to each."""
+    if result is None:
+        return [None] * count
+    for path, leaf in leaves(result, "result"):
+        found = len(leaf) if isinstance(leaf, list) else next(iter(_shape(leaf)), "no")
+        if found != count:
+            raise ValueError(
+                f"A batched method must return one row per call, but for {count} calls its "
+                f"{path} has {found} rows. Return an array or list with the batch axis first."
+            )
+    return [map_nest(lambda leaf, i=i: leaf[i], result) for i in range(count)]
+
+
+def _shape(value: Any) -> tuple[int, ...]:
+    return getattr(value, "shape", ())
+
+
+def _stack(*column: Any) -> Any:
+    first = column[0]
+    if "torch" in sys.modules and isinstance(first, sys.modules["torch"].Tensor):
+        return sys.modules["torch"].stack(column)
+    if isinstance(first, np.ndarray | np.generic | int | float):
+        return np.array(column)
+    return list(column)

@@ -1,0 +1,90 @@
+"""Values as a msgpack header plus raw array buffers. Nothing is pickled."""
+
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import msgspec
+import numpy as np
+
+Buffer = Any
+"""Anything with the buffer protocol."""
+
+_TUPLE, _SET, _ARRAY, _SCALAR, _TENSOR, _BIG_INT = range(6)
+_PLAIN = frozenset({type(None), bool, float, str, bytes})
+# A frame of its own costs more than copying an array of up to this many bytes into the header.
+_INLINE_BYTES = 16_384
+
+_encode = msgspec.msgpack.encode
+_Ext = msgspec.msgpack.Ext
+
+
+def encode(value: Any, buffers: list[Buffer]) -> bytes:
+    """The header for `value`. Its large arrays are copied to the end of `buffers`."""
+    return _encode(_pack(value, buffers))
+
+
+def decode(header: Buffer, buffers: Sequence[Buffer]) -> Any:
+    """The value that `encode` was given. Its arrays are writable."""
+    return _Reader(buffers).read(header)
+
+
+def _pack(value: Any, buffers: list[Buffer]) -> Any:
+    if type(value) in _PLAIN:
+        return value
+    if type(value) is int:
+        return value if -(2**63) <= value < 2**64 else _Ext(_BIG_INT, hex(value).encode())
+    if isinstance(value, np.ndarray):
+        return _pack_array(_ARRAY, value, buffers)
+    if isinstance(value, dict):
+        return {_pack(key, buffers): _pack(x, buffers) for key, x in value.items()}
+    if isinstance(value, list):
+        return [_pack(x, buffers) for x in value]
+    if isinstance(value, tuple | set | frozenset):
+        return _Ext(_TUPLE if isinstance(value, tuple) else _SET, encode(list(value), buffers))
+    if isinstance(value, np.generic):
+        return _pack_array(_SCALAR, np.asarray(value), buffers)
+    if "torch" in sys.modules and isinstance(value, sys.modules["torch"].Tensor):
+        return _pack_array(_TENSOR, value.numpy(force=True), buffers)
+    raise TypeError(
+        f"A {type(value).__name__} cannot be sent over RPC. Send arrays, tensors, numbers, text, "
+        "bytes and None, alone or in lists, tuples, sets and dicts."
+    )
+
+
+def _pack_array(code: int, array: np.ndarray, buffers: list[Buffer]) -> Any:
+    if array.dtype.kind in "OV":
+        raise TypeError(f"An array of dtype {array.dtype} cannot be sent over RPC. Use numbers.")
+    content: bytes | int = array.tobytes()
+    if array.nbytes > _INLINE_BYTES:
+        buffers.append(content)
+        content = len(buffers) - 1
+    return _Ext(code, _encode((array.dtype.str, array.shape, content)))
+
+
+class _Reader:
+    """A class, because a recursive closure is a cycle that holds the buffers until a collection."""
+
+    def __init__(self, buffers: Sequence[Buffer]) -> None:
+        self._buffers = buffers
+
+    def read(self, header: Buffer) -> Any:
+        return msgspec.msgpack.decode(header, ext_hook=self._unpack)
+
+    def _unpack(self, code: int, data: memoryview) -> Any:
+        if code == _TUPLE:
+            return tuple(self.read(data))
+        if code == _SET:
+            return set(self.read(data))
+        if code == _BIG_INT:
+            return int(bytes(data), 16)
+        dtype, shape, content = msgspec.msgpack.decode(data)
+        memory = self._buffers[content] if isinstance(content, int) else content
+        array: np.ndarray = np.ndarray(shape, dtype, memory)
+        if not (array.flags.writeable and array.flags.aligned):
+            array = array.copy()
+        if code == _TENSOR:
+            import torch
+
+            return torch.from_numpy(array)
+        return array[()] if code == _SCALAR else array

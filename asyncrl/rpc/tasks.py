@@ -1,0 +1,33 @@
+"""Concurrent tasks that never outlive their owner."""
+
+import asyncio
+from collections.abc import Awaitable
+from typing import Any
+
+
+async def together(*work: Awaitable[Any]) -> list[Any]:
+    """Run everything to its end. The first exception cancels the rest and is raised as it is.
+
+    `asyncio.TaskGroup` would wrap one copy of a shared fault per task in an exception group.
+    """
+    tasks = [asyncio.ensure_future(_exit_as_error(each)) for each in work]
+    try:
+        return await asyncio.gather(*tasks)
+    finally:
+        await cancel(*tasks)
+
+
+async def cancel(*tasks: asyncio.Future[Any]) -> None:
+    """Cancel tasks and wait until they have cleaned up."""
+    for task in tasks:
+        if not (isinstance(task, asyncio.Task) and task.cancelling()):
+            task.cancel()
+    await asyncio.gather(*tasks, return_exceptions=True)
+
+
+async def _exit_as_error(work: Awaitable[Any]) -> Any:
+    # asyncio lets SystemExit stop the whole event loop, past every owner's clean-up.
+    try:
+        return await work
+    except SystemExit as exit:
+        raise RuntimeError(f"sys.exit({exit.code!r}) was called") from exit

@@ -1,0 +1,44 @@
+"""Messages: several numbered payloads, each decodable alone, and their shared buffers."""
+
+import asyncio
+from typing import Any
+
+import msgspec
+
+from asyncrl.rpc import codec
+from asyncrl.rpc.transport import Message, Send
+
+Entry = tuple[int, str, bytes]
+"""A call's number, its method (in a reply: empty, or the traceback), and its encoded payload."""
+
+_decode = msgspec.msgpack.Decoder(list[Entry]).decode
+
+
+class Outbox:
+    """Collects the entries of one message."""
+
+    def __init__(self, send: Send) -> None:
+        self._send = send
+        self._entries: list[Entry] = []
+        self._buffers: list[codec.Buffer] = []
+
+    def add(self, number: int, label: str, payload: Any) -> None:
+        """Encode `payload` now, so that its owner may change it afterwards."""
+        header = codec.encode(payload, self._buffers)
+        self._entries.append((number, label, header))
+
+    def flush(self) -> None:
+        if self._entries:
+            message = [msgspec.msgpack.encode(self._entries), *self._buffers]
+            self._entries, self._buffers = [], []
+            self._send(message)
+
+    def flush_soon(self) -> None:
+        """After an `add`: send once everything else in this pass of the event loop has added."""
+        if len(self._entries) == 1:
+            asyncio.get_running_loop().call_soon(self.flush)
+
+
+def read(message: Message) -> tuple[list[Entry], Message]:
+    """A message's entries, and the buffers to decode their payloads with."""
+    return _decode(message[0]), message[1:]

@@ -1,0 +1,119 @@
+"""Typed settings: dataclass fields with help and a range, and their checked construction."""
+
+import dataclasses
+import math
+import types
+import typing
+from collections.abc import Iterator, Mapping
+from typing import Annotated, Any, Literal, TypeVar
+
+import msgspec
+
+from asyncrl.errors import ConfigError, suggest
+
+T = TypeVar("T")
+
+_LIMITS = {"ge": "at least", "gt": "more than", "le": "at most"}
+
+
+def setting(
+    default: T,
+    help: str,
+    *,
+    ge: float | None = None,
+    gt: float | None = None,
+    le: float | None = None,
+) -> T:
+    """A config field with its line of help and, for numbers, its range."""
+    limits = {name: x for name, x in {"ge": ge, "gt": gt, "le": le}.items() if x is not None}
+    metadata = {"help": help, "limits": limits}
+    if isinstance(default, list | dict):
+        return typing.cast(T, dataclasses.field(default_factory=default.copy, metadata=metadata))
+    return dataclasses.field(default=default, metadata=metadata)
+
+
+def build(cls: type[T], values: Any, path: str = "") -> T:
+    """Make the dataclass `cls` from plain values. `path` is its key, for messages."""
+    if not isinstance(values, Mapping):
+        example = dataclasses.fields(cls)[0].name  # type: ignore[arg-type]
+        raise ConfigError(
+            f"{path} is a group of settings, but got {values!r}. "
+            f"Set one of its keys, as in {path}.{example}=..."
+        )
+    fields = {field.name: field for field in dataclasses.fields(cls)}  # type: ignore[arg-type]
+    hints = typing.get_type_hints(cls)
+    prefix = f"{path}." if path else ""
+    checked = {}
+    for name, value in values.items():
+        if name not in fields:
+            raise UnknownKey(f"{prefix}{name}", value, list(keys(cls, prefix)))
+        if dataclasses.is_dataclass(hints[name]):
+            checked[name] = build(hints[name], value, prefix + name)
+        else:
+            limits = fields[name].metadata.get("limits", {})
+            checked[name] = _convert(prefix + name, value, hints[name], limits)
+    return cls(**checked)
+
+
+def keys(cls: Any, prefix: str = "") -> Iterator[str]:
+    """The dotted key of every setting in a dataclass."""
+    hints = typing.get_type_hints(cls)
+    for field in dataclasses.fields(cls):
+        if dataclasses.is_dataclass(hints[field.name]):
+            yield from keys(hints[field.name], f"{prefix}{field.name}.")
+        else:
+            yield prefix + field.name
+
+
+class UnknownKey(ConfigError):
+    """A key that the schema lacks. A caller that knows more of the schema can suggest better."""
+
+    def __init__(self, key: str, value: Any, known: list[str]) -> None:
+        while isinstance(value, Mapping) and value:
+            child, value = next(iter(value.items()))
+            key = f"{key}.{child}"
+        self.key = key
+        same_name = [k for k in known if k.rpartition(".")[2] == key.rpartition(".")[2]]
+        group = [k for k in known if k.partition(".")[0] == key.partition(".")[0]]
+        hint = f"Did you mean {' or '.join(same_name)}?" if same_name else None
+        super().__init__(f"Unknown key {key}. {hint or suggest(key, group or known)}")
+
+
+def _convert(key: str, value: Any, hint: Any, limits: Mapping[str, float]) -> Any:
+    if typing.get_origin(hint) is Literal and value not in typing.get_args(hint):
+        choices = map(str, typing.get_args(hint))
+        raise ConfigError(f"{key}={value} is not a valid choice. {suggest(value, choices)}")
+    if str in (hint, *_alternatives(hint)) and isinstance(value, int | float):
+        value = str(value)  # run.name=7
+    try:
+        value = msgspec.convert(value, Annotated[hint, key], strict=False)
+    except msgspec.ValidationError:
+        raise ConfigError(f"{key}={value!r} is not {_describe(hint)}.") from None
+    for number in value if isinstance(value, list) else [value]:
+        if isinstance(number, int | float) and not (
+            math.isfinite(number)
+            and limits.get("ge", -math.inf) <= number <= limits.get("le", math.inf)
+            and number > limits.get("gt", -math.inf)
+        ):
+            bounds = " and ".join(f"{_LIMITS[name]} {limit}" for name, limit in limits.items())
+            raise ConfigError(f"{key}={value} is out of range: it must be {bounds or 'finite'}.")
+    return value
+
+
+def _alternatives(hint: Any) -> tuple[Any, ...]:
+    is_union = typing.get_origin(hint) in (typing.Union, types.UnionType)
+    return typing.get_args(hint) if is_union else ()
+
+
+def _describe(hint: Any) -> str:
+    if _alternatives(hint):
+        return " or ".join(map(_describe, _alternatives(hint)))
+    words = {
+        int: "a whole number",
+        float: "a number",
+        bool: "true or false",
+        str: "text",
+        type(None): "null",
+        list[int]: "a list of whole numbers, such as [64,64]",
+    }
+    return words.get(hint, f"a {hint}")

@@ -1,0 +1,1 @@
+"""The Hydra config groups that ship with asyncrl."""
