@@ -27,7 +27,7 @@ class Batch(dict[str, Nest]):
     """Named nests that share their leading axes. `batch.reward` is `batch["reward"]`.
 
     A batch from Loops is `[time, batch, ...]` and holds `obs`, `action`, `reward`, `next_obs`,
-    `terminated`, `truncated`, `log_prob`, `version`, `loop` and the dict `extras`.
+    `terminated`, `truncated`, `log_prob`, `version`, `env` and the dict `extras`.
     """
 
     def __getattr__(self, name: str) -> Nest:

@@ -2,18 +2,40 @@
 
 import dataclasses
 import math
+import os
 import types
 import typing
-from collections.abc import Iterator, Mapping
-from typing import Annotated, Any, Literal, TypeVar
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, Literal, NamedTuple, TypeVar
 
 import msgspec
+import numpy as np
 
 from asyncrl.errors import ConfigError, suggest
+from asyncrl.naming import check_arguments, locate, name_of
 
 T = TypeVar("T")
 
+Importable = Callable[..., Any]
+"""The type of a setting that is written as an import path and holds the class or function."""
+
 _LIMITS = {"ge": "at least", "gt": "more than", "le": "at most"}
+
+
+class Target(NamedTuple):
+    """A class and its keyword arguments, written as `_target_` and the keys beside it."""
+
+    cls: Any
+    kwargs: dict[str, Any]
+
+    @classmethod
+    def parse(cls, values: Any, key: str) -> "Target":
+        values = dict(values) if isinstance(values, Mapping) else {"_target_": values}
+        if values.get("_target_") is None:
+            raise ConfigError(f"{key} names no class. Add +{key}._target_=my_module.MyClass.")
+        target = locate(values.pop("_target_"), f"{key}._target_")
+        check_arguments(target, values, key)
+        return cls(target, values)
 
 
 def setting(
@@ -55,6 +77,30 @@ def build(cls: type[T], values: Any, path: str = "") -> T:
     return cls(**checked)
 
 
+def plain(value: Any, key: str = "") -> Any:
+    """Settings as the values of a YAML file: the reverse of `build`."""
+    if isinstance(value, Target):
+        value = {"_target_": value.cls, **value.kwargs}
+    elif dataclasses.is_dataclass(value) and not isinstance(value, type):
+        value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    if isinstance(value, np.generic):
+        return value.item()
+    if value is None or type(value) in (bool, int, float, str):
+        return value
+    if isinstance(value, Mapping):
+        return {name: plain(x, f"{key}.{name}".lstrip(".")) for name, x in value.items()}
+    if isinstance(value, Sequence) and not isinstance(value, str | bytes):
+        return [plain(x, key) for x in value]
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if callable(value):
+        return name_of(value)
+    raise ConfigError(
+        f"{key} is a {type(value).__name__}, which config.yaml cannot hold. Pass numbers, text, "
+        "lists, dicts, classes or functions, and build anything else inside your own class."
+    )
+
+
 def keys(cls: Any, prefix: str = "") -> Iterator[str]:
     """The dotted key of every setting in a dataclass."""
     hints = typing.get_type_hints(cls)
@@ -80,13 +126,15 @@ class UnknownKey(ConfigError):
 
 
 def _convert(key: str, value: Any, hint: Any, limits: Mapping[str, float]) -> Any:
+    if Importable in (hint, *_alternatives(hint)):
+        return None if value is None else locate(value, key)
     if typing.get_origin(hint) is Literal and value not in typing.get_args(hint):
         choices = map(str, typing.get_args(hint))
         raise ConfigError(f"{key}={value} is not a valid choice. {suggest(value, choices)}")
     if str in (hint, *_alternatives(hint)) and isinstance(value, int | float):
         value = str(value)  # run.name=7
     try:
-        value = msgspec.convert(value, Annotated[hint, key], strict=False)
+        value = msgspec.convert(value, hint, strict=False)
     except msgspec.ValidationError:
         raise ConfigError(f"{key}={value!r} is not {_describe(hint)}.") from None
     for number in value if isinstance(value, list) else [value]:

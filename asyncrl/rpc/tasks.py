@@ -17,6 +17,21 @@ async def together(*work: Awaitable[Any]) -> list[Any]:
         await cancel(*tasks)
 
 
+async def until_done(work: Awaitable[Any], *beside: Awaitable[Any]) -> Any:
+    """The result of `work`, with the rest running for as long as it does.
+
+    If `work` fails as it cleans up after a cancellation, that failure is raised.
+    """
+    tasks = [asyncio.ensure_future(_exit_as_error(each)) for each in (work, *beside)]
+    try:
+        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        return done.pop().result()
+    finally:
+        await cancel(*tasks)
+        if not tasks[0].cancelled() and (error := tasks[0].exception()):
+            raise error
+
+
 async def cancel(*tasks: asyncio.Future[Any]) -> None:
     """Cancel tasks and wait until they have cleaned up."""
     for task in tasks:

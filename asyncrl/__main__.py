@@ -1,0 +1,3 @@
+from asyncrl.cli.main import main
+
+main()

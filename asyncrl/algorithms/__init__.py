@@ -1,0 +1,1 @@
+"""One file for each algorithm. They use the public API alone."""

@@ -1,0 +1,77 @@
+"""Proximal policy optimisation (Schulman et al. 2017)."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from asyncrl.data import Batch
+from asyncrl.learners import OnPolicyLearner, gae
+from asyncrl.models import ActorCritic
+from asyncrl.settings import setting
+
+
+class PPO(OnPolicyLearner):
+    """To add a loss term, extend `objective`. To add a head, set `Model` to a subclass."""
+
+    @dataclass
+    class Config(OnPolicyLearner.Config):
+        lr: float = setting(1e-3, "Learning rate.", ge=0)
+        batch_size: int = setting(1024, "Env steps per batch.", ge=1)
+        epochs: int = setting(10, "Passes over each batch.", ge=1)
+        gae_lambda: float = setting(0.95, "0 for one-step returns, 1 for whole ones.", ge=0, le=1)
+        clip: float = setting(0.2, "How far from 1 the probability ratio may gain.", gt=0)
+        clip_schedule: Literal["constant", "linear"] = setting("constant", "As `lr_schedule`.")
+        value_coef: float = setting(0.5, "Weight of the value's squared error.", ge=0)
+        entropy_coef: float = setting(0.0, "Weight of the entropy bonus.", ge=0)
+        normalize_advantage: bool = setting(True, "Standardise advantages over each batch.")
+
+    Model = ActorCritic
+
+    def prepare(self, model: Any, batch: Batch) -> Batch:
+        # The values are the learner's own, so they do not lag behind with the actors' weights.
+        value, next_value = self.values(model, batch)
+        advantage = gae(
+            reward=batch.reward,
+            value=value,
+            next_value=next_value,
+            terminated=batch.terminated,
+            truncated=batch.truncated,
+            gamma=self.config.gamma,
+            lam=self.config.gae_lambda,
+        )
+        batch.returns = advantage + value
+        variance = advantage.var(correction=0)
+        self.log("explained_variance", 1 - variance / (batch.returns.var(correction=0) + 1e-8))
+        if self.config.normalize_advantage and advantage.numel() > 1:
+            advantage = (advantage - advantage.mean()) / (variance.sqrt() + 1e-8)
+        batch.advantage = advantage
+        return batch
+
+    def loss(self, model: Any, batch: Batch) -> Tensor:
+        return self.objective(model(batch), batch)
+
+    def objective(self, outputs: Batch, batch: Batch) -> Tensor:
+        """The loss, given the model's outputs for a minibatch."""
+        clip = self.config.clip * self.schedule(self.config.clip_schedule)
+        # `batch.log_prob` is the actor's, from the weights that chose the action.
+        log_ratio = outputs.policy.log_prob(batch.action) - batch.log_prob
+        ratio = log_ratio.exp()
+        clipped = ratio.clamp(1 - clip, 1 + clip)
+        policy_loss = -torch.minimum(ratio * batch.advantage, clipped * batch.advantage).mean()
+        value_loss = torch.nn.functional.mse_loss(outputs.value, batch.returns)
+        loss = policy_loss + self.config.value_coef * value_loss
+
+        with torch.set_grad_enabled(self.config.entropy_coef > 0):
+            entropy = outputs.policy.entropy().mean()
+        if self.config.entropy_coef:
+            loss = loss - self.config.entropy_coef * entropy
+
+        with torch.no_grad():
+            self.log("policy_loss", policy_loss)
+            self.log("value_loss", value_loss)
+            self.log("entropy", entropy)
+            self.log("approx_kl", ratio - 1 - log_ratio)
+            self.log("clip_fraction", ratio != clipped)
+        return loss

@@ -1,0 +1,86 @@
+"""The `asyncrl` command: its arguments, and how it ends."""
+
+import argparse
+import contextlib
+import importlib
+import os
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NoReturn
+
+from asyncrl.errors import ConfigError, PartFailed, suggest
+
+_OVERRIDES = "settings, as in env=cartpole algo.lr=1e-3 stop.steps=1e6"
+_CHECKPOINT = "last (the default), best, a number of env steps, or a file"
+
+
+def main() -> NoReturn:
+    sys.path.insert(0, str(Path.cwd()))
+    try:
+        _run(sys.argv[1:])
+    except ConfigError as error:
+        _exit(2, f"error: {error}")
+    except PartFailed as error:
+        _exit(1, str(error))
+    except KeyboardInterrupt as interrupt:
+        _exit(130, f"Interrupted. {interrupt}".strip())
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        _exit(141, "")
+    except OSError as error:
+        _exit(1, f"error: {error}")
+    _exit(0, "")
+
+
+def _run(words: Sequence[str]) -> None:
+    parser, commands = _parsers()
+    if not words or words[0] not in commands:
+        if words and not words[0].startswith("-"):
+            raise ConfigError(f"Unknown command {words[0]}. {suggest(words[0], commands)}")
+        parser.parse_args(words or ["--help"])
+    arguments, unknown = commands[words[0]].parse_known_intermixed_args(words[1:])
+    if unknown:
+        flags = commands[words[0]]._option_string_actions
+        raise ConfigError(
+            f"Unknown option {unknown[0]}. {suggest(unknown[0], flags)} "
+            "Settings have no dashes: key=value."
+        )
+    with contextlib.ExitStack() as stack:
+        if words[0] != "eval" and "launcher=inline" not in words:
+            from asyncrl.launch.program import open_launcher
+
+            # Its processes import torch while this one does, which saves seconds.
+            launcher = open_launcher("local", ["asyncrl.training.wiring"])
+            arguments.local = stack.enter_context(contextlib.closing(launcher))
+        getattr(importlib.import_module("asyncrl.cli.commands"), f"run_{words[0]}")(arguments)
+
+
+def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]]:
+    parser = argparse.ArgumentParser(prog="asyncrl", description="Train and evaluate agents.")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    train = commands.add_parser("train", help="start a run")
+    train.add_argument("-m", "--multirun", action="store_true", help="a run for each of key=a,b")
+    train.add_argument("-cd", "--config-dir", metavar="DIR", help="a folder of your own configs")
+    train.add_argument("-cn", "--config-name", metavar="NAME", help="the file in it to start from")
+    train.add_argument("--cfg", action="store_true", help="print every setting, and do not train")
+
+    resume = commands.add_parser("resume", help="go on with a run")
+    evaluate = commands.add_parser("eval", help="score a run's policy")
+    for command in (resume, evaluate):
+        command.add_argument("run", help="the run's folder")
+        command.add_argument("--checkpoint", default="last", help=_CHECKPOINT)
+    evaluate.add_argument("--episodes", default="10", metavar="N", help="default: 10")
+    evaluate.add_argument("--stochastic", action="store_true", help="sample the actions")
+    evaluate.add_argument("--json", action="store_true", help="print one JSON object")
+
+    for command in (train, resume, evaluate):
+        command.add_argument("overrides", nargs="*", default=[], help=_OVERRIDES)
+    return parser, dict(commands.choices)
+
+
+def _exit(code: int, message: str) -> NoReturn:
+    if message:
+        print(message, file=sys.stderr)
+    sys.exit(code)

@@ -1,0 +1,1 @@
+"""Making envs, and holding them to the Gymnasium contract."""

@@ -1,0 +1,107 @@
+"""Copies what an env returns into its declared form, or says how it does not fit."""
+
+from collections.abc import Callable, Mapping
+from math import isfinite
+from typing import Any
+
+import numpy as np
+from gymnasium import Space
+from gymnasium.spaces import Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
+
+Reader = Callable[[Any], Any]
+
+# Up to this size, summing Python floats finds a NaN sooner than numpy does.
+_SHORT = 64
+
+
+class Breach(Exception):
+    """What was wrong with a value. Whoever knows the env and the step adds them."""
+
+
+def reader(space: Space[Any], field: str, leading: tuple[int, ...] = ()) -> Reader:
+    """A function that gives a checked copy of a value of `space`, or of `leading` of them.
+
+    A Box's bounds are not checked, because many envs declare them wrongly.
+    """
+    if isinstance(space, Dict):
+        readers = {key: reader(s, f"{field}[{key!r}]", leading) for key, s in space.spaces.items()}
+
+        def read_dict(value: Any) -> Any:
+            if not isinstance(value, Mapping) or value.keys() != readers.keys():
+                found = f"keys {list(value)}" if isinstance(value, Mapping) else _kind(value)
+                raise Breach(f"{field} has {found}, but its space has keys {list(readers)}")
+            return {key: read(value[key]) for key, read in readers.items()}
+
+        return read_dict
+    if isinstance(space, Tuple):
+        parts = [reader(s, f"{field}[{i}]", leading) for i, s in enumerate(space.spaces)]
+
+        def read_tuple(value: Any) -> Any:
+            if not isinstance(value, tuple | list | np.ndarray) or len(value) != len(parts):
+                raise Breach(f"{field} is {value!r}, but its space is a Tuple of {len(parts)}")
+            return tuple(read(x) for read, x in zip(parts, value, strict=True))
+
+        return read_tuple
+    return _array_reader(space, field, leading)
+
+
+def read_reward(reward: Any) -> float:
+    try:
+        number = float(np.asarray(reward).item())
+    except (TypeError, ValueError):
+        raise Breach(f"reward is {reward!r}, but must be one number") from None
+    if not isfinite(number):
+        raise Breach(f"reward is {number}, but must be finite")
+    return number
+
+
+def _array_reader(space: Any, field: str, leading: tuple[int, ...]) -> Reader:
+    shape, dtype = (*leading, *space.shape), space.dtype
+    floats = dtype.kind == "f"
+    short = len(shape) == 1 and shape[0] <= _SHORT
+    limits = _limits(space)
+    as_int = isinstance(space, Discrete) and not leading
+
+    def read(value: Any) -> Any:
+        if type(value) is np.ndarray and value.dtype == dtype:
+            array = value.copy()
+        else:
+            array = _cast(value, dtype, field)
+        if array.shape != shape:
+            raise Breach(f"{field} has shape {array.shape}, but its space has shape {shape}")
+        if floats:
+            if not (short and isfinite(sum(array.tolist()))) and not np.isfinite(array).all():
+                at = np.argwhere(~np.isfinite(array))[0].tolist()
+                raise Breach(f"{field}{at or ''} is {array[tuple(at)]}, but must be finite")
+        elif limits and ((array < limits[0]) | (array > limits[1])).any():
+            raise Breach(f"{field} is {array}, which is outside its space, {space}")
+        return int(array) if as_int else array
+
+    return read
+
+
+def _limits(space: Any) -> tuple[Any, Any] | None:
+    if isinstance(space, Discrete):
+        return space.start, space.start + (space.n - 1)
+    if isinstance(space, MultiDiscrete):
+        return space.start, space.start + (space.nvec - 1)
+    return (0, 1) if isinstance(space, MultiBinary) else None
+
+
+def _cast(value: Any, dtype: np.dtype[Any], field: str) -> np.ndarray:
+    try:
+        source = np.asarray(value)
+    except ValueError:
+        source = np.asarray(None)
+    if source.dtype.kind not in "biuf":
+        raise Breach(f"{field} has {_kind(value)}, but its space holds {dtype} numbers")
+    with np.errstate(invalid="ignore", over="ignore"):
+        array = source.astype(dtype)
+    if dtype.kind != "f" and (array != source).any():
+        odd = source[array != source].flat[0]
+        raise Breach(f"{field} holds {odd}, which its space's dtype, {dtype}, cannot")
+    return array
+
+
+def _kind(value: Any) -> str:
+    return f"type {type(value).__name__}"

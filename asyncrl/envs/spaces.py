@@ -1,0 +1,120 @@
+"""Which spaces can be trained on, and their forms as arrays and as plain values."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+from gymnasium import Space
+from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
+
+from asyncrl.data import Nest, leaves, length, map_nest, take
+from asyncrl.errors import ConfigError
+
+MOST_CHOICES = 1_000_000
+"""A discrete space is one input or output of the network per choice."""
+
+
+class Spaces(NamedTuple):
+    observation: Space[Any]
+    action: Space[Any]
+
+    def check(self, env: str) -> None:
+        """Refuse by name whatever cannot be trained on."""
+        for field, space in zip(self._fields, self, strict=True):
+            for path, leaf in leaves(as_nest(space), f"{field}_space"):
+                if problem := _problem(leaf):
+                    raise ConfigError(f"{env} has {path} = {leaf}, {problem}.")
+
+    def to_plain(self) -> dict[str, Any]:
+        """Arrays and plain values, for a checkpoint."""
+        return {
+            field: map_nest(_leaf_to_plain, as_nest(space))
+            for field, space in zip(self._fields, self, strict=True)
+        }
+
+    @classmethod
+    def from_plain(cls, plain: dict[str, Any]) -> "Spaces":
+        return cls(*(_from_plain(plain[field]) for field in cls._fields))
+
+
+def as_nest(space: Space[Any]) -> Nest:
+    """`Dict` and `Tuple` spaces as dicts and tuples of the spaces within."""
+    if isinstance(space, Dict) and space.spaces:
+        return {key: as_nest(child) for key, child in space.spaces.items()}
+    if isinstance(space, Tuple) and space.spaces:
+        return tuple(map(as_nest, space.spaces))
+    return space
+
+
+def map_space(function: Callable[[Any], Any], space: Space[Any]) -> Nest:
+    return map_nest(function, as_nest(space))
+
+
+def blank(space: Space[Any], *leading: int) -> Nest:
+    """Arrays of `[*leading, ...]` that hold zeros, or a discrete space's first choice."""
+
+    def array(leaf: Any) -> np.ndarray:
+        result = np.zeros((*leading, *leaf.shape), leaf.dtype)
+        if np.any(getattr(leaf, "start", 0)):
+            result += leaf.start
+        return result
+
+    return map_space(array, space)
+
+
+def unstack(space: Space[Any], rows: Nest) -> list[Any]:
+    """A value of `space` for each row: an int for Discrete, and an array even if it has no axes."""
+    if isinstance(space, Discrete):
+        return rows.tolist()
+    if isinstance(rows, np.ndarray):
+        return list(rows) if space.shape else [rows[i, ...] for i in range(len(rows))]
+    columns = map_nest(unstack, as_nest(space), rows)
+    return [take(columns, i) for i in range(length(rows))]
+
+
+def choices(space: Discrete | MultiDiscrete) -> np.ndarray:
+    """The number of choices of each element, flattened."""
+    return np.ravel(space.n if isinstance(space, Discrete) else space.nvec).astype(np.int64)
+
+
+def _problem(space: Any) -> str | None:
+    if isinstance(space, Dict | Tuple):
+        return "which is empty. Remove it"
+    if not isinstance(space, Box | Discrete | MultiDiscrete | MultiBinary):
+        return (
+            f"and {type(space).__name__} spaces are not supported. Wrap the env so that it uses "
+            "Box, Discrete, MultiDiscrete or MultiBinary, alone or in a Dict or Tuple"
+        )
+    if 0 in space.shape:  # type: ignore[operator]
+        return "which is empty. Remove it"
+    if np.dtype(space.dtype).itemsize > 8:
+        return "whose dtype torch lacks. Use float32 or float64"
+    if isinstance(space, Discrete | MultiDiscrete) and sum(choices(space).tolist()) > MOST_CHOICES:
+        return f"which has more than {MOST_CHOICES:,} choices. Use a Box or a smaller MultiDiscrete"
+    return None
+
+
+_ARGUMENTS = {
+    Box: ["low", "high"],
+    Discrete: ["n", "start"],
+    MultiDiscrete: ["nvec", "start"],
+    MultiBinary: [],
+}
+
+
+def _leaf_to_plain(space: Any) -> list[Any]:
+    kind = next(kind for kind in _ARGUMENTS if isinstance(space, kind))
+    arguments = {name: getattr(space, name) for name in _ARGUMENTS[kind]}
+    return [kind.__name__, list(space.shape), str(space.dtype), arguments]
+
+
+def _from_plain(plain: Any) -> Space[Any]:
+    if isinstance(plain, dict):
+        return Dict([(key, _from_plain(child)) for key, child in plain.items()])
+    if isinstance(plain, tuple):
+        return Tuple(map(_from_plain, plain))
+    name, shape, dtype, arguments = plain
+    if name == "MultiBinary":
+        return MultiBinary(shape if len(shape) != 1 else shape[0])
+    kind: Any = next(kind for kind in _ARGUMENTS if kind.__name__ == name)
+    return kind(**arguments, dtype=dtype)

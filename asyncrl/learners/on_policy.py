@@ -1,0 +1,63 @@
+"""What on-policy algorithms share: fragments, epochs of minibatches, and normalisation."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from asyncrl.data import Batch, length, take
+from asyncrl.learners.learner import Learner
+from asyncrl.learners.running_return import RunningReturn
+from asyncrl.settings import setting
+
+
+class OnPolicyLearner(Learner):
+    """`prepare` sees `[time, batch]`. `loss` sees shuffled rows of what `prepare` returned."""
+
+    @dataclass
+    class Config(Learner.Config):
+        rollout: int = setting(64, "Steps of one env in a fragment.", ge=1)
+        max_lag: int = setting(1, "Batches between an action and its training, at most.", ge=0)
+        epochs: int = setting(1, "Passes over each batch.", ge=1)
+        minibatch_size: int = setting(256, "Steps per optimiser step, at most.", ge=1)
+        normalize_reward: bool = setting(True, "Scale rewards so that returns are about 1.")
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._running_returns: dict[Any, RunningReturn] = {
+            key: RunningReturn(self.config.gamma) for key in self.modules
+        }
+
+    def values(self, model: Any, batch: Batch) -> tuple[Tensor, Tensor]:
+        """The model's value of each `obs` and of each `next_obs`, as `[time, batch]`."""
+        value = self._value(model, Batch(obs=batch.obs).map(lambda x: x.flatten(0, 1)))
+        value = value.view_as(batch.reward)
+        next_value = value.roll(-1, 0)
+        ends = batch.terminated | batch.truncated
+        ends[-1] = True
+        next_value[ends] = self._value(model, Batch(obs=take(batch.next_obs, ends)))
+        return value, next_value
+
+    def minibatches(self, model: Any, batch: Batch) -> Iterator[Batch]:
+        rows = batch.map(lambda x: x.flatten(0, 1))
+        count = len(rows.reward)
+        for _ in range(self.config.epochs):
+            order = torch.randperm(count, device=self.device)
+            # Even sizes: a last minibatch of a few rows would be a step of pure noise.
+            for index in order.tensor_split(-(-count // self.config.minibatch_size)):
+                yield rows.map(lambda x, index=index: x.index_select(0, index))  # type: ignore[misc]
+
+    def _normalize(self, model: Any, batch: Batch) -> Batch:
+        if not self.config.normalize_reward:
+            model.returns.count.zero_()  # The weights may come from a run that did normalise.
+            return Batch(batch)
+        model.returns.update(self._running_returns[self.module_id](batch).flatten())
+        return Batch(batch, reward=batch.reward * model.reward_scale)
+
+    def _value(self, model: Any, rows: Batch) -> Tensor:
+        """In pieces, so that a batch needs no more memory than a minibatch does."""
+        size = max(self.config.minibatch_size, 256)
+        starts = range(0, length(rows), size)
+        return torch.cat([model.value(Batch(take(rows, slice(i, i + size)))) for i in starts])

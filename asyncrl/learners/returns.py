@@ -1,0 +1,35 @@
+"""Returns and advantages, as pure functions of `[time, batch]` tensors."""
+
+import torch
+from torch import Tensor
+
+
+def gae(
+    *,
+    reward: Tensor,
+    value: Tensor,
+    next_value: Tensor,
+    terminated: Tensor,
+    truncated: Tensor,
+    gamma: float,
+    lam: float,
+) -> Tensor:
+    """Generalised advantage estimates (Schulman et al. 2016). Adding `value` gives the returns.
+
+        delta[t] = reward[t] + gamma * (1 - terminated[t]) * next_value[t] - value[t]
+        advantage[t] = delta[t] + gamma * lam * (1 - done[t]) * advantage[t + 1]
+
+    A truncation bootstraps from `next_value`, that of the final observation, and cuts the trace.
+    """
+    delta = reward + gamma * next_value.masked_fill(terminated, 0) - value
+    return _discounted_sum(delta, gamma * lam * ~(terminated | truncated))
+
+
+def _discounted_sum(term: Tensor, discount: Tensor) -> Tensor:
+    """sum[t] = term[t] + discount[t] * sum[t + 1], doubling the span covered in each pass."""
+    total, discount, span = term.clone(), discount.to(term.dtype, copy=True), 1
+    while span < len(term):
+        total[:-span] = torch.addcmul(total[:-span], discount[:-span], total[span:])
+        discount[:-span] = discount[:-span] * discount[span:]
+        span *= 2
+    return total

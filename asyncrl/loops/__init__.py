@@ -1,0 +1,6 @@
+"""Sequential env-agent loops, and the actor that runs many of them."""
+
+from asyncrl.loops.agent import Agent
+from asyncrl.loops.loop import Loop
+
+__all__ = ["Agent", "Loop"]

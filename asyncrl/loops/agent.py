@@ -1,0 +1,125 @@
+"""The policy and the learner, as one Loop sees them."""
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from asyncrl.data import Step, leaves, map_nest
+from asyncrl.replay.fragments import Episode
+
+if TYPE_CHECKING:
+    from asyncrl.loops.batcher import Batcher
+    from asyncrl.loops.feed import Feed
+
+
+class Agent:
+    """Chooses actions and takes in what they led to. This one, for evaluation, stores nothing.
+
+    action = await agent.act(step)
+    step = await loop.step(action)
+    await agent.observe(action, step)
+    """
+
+    def __init__(self, batcher: "Batcher", lane: int) -> None:
+        self.issued: Any = None
+        """The fingerprint of the latest action."""
+        self.episodes: list[Episode] = []
+        """Those that have ended and are yet to be reported."""
+        self._batcher, self._lane = batcher, lane
+
+    async def act(self, step: Step) -> Any:
+        """The action for `step.obs`, which the env's action space contains."""
+        self._batcher.show(self._lane, step)
+        action = await self._batcher.request(self._lane, 0)
+        self.issued = fingerprint(action)
+        return action
+
+    async def observe(self, action: Any, step: Step, extras: dict[str, Any] | None = None) -> None:
+        """Complete the latest `act` with the step that it led to. Train on `step.reward`.
+
+        `extras` reach the loss as `batch.extras`, and need the same keys and shapes at each step.
+        An `act` that is not observed is not trained on.
+        """
+
+    def start_episode(self) -> None:
+        """Called by `Loop.reset`, and when `run_episode` returns."""
+
+
+class TrainingAgent(Agent):
+    """Writes its steps into its lane of the actor's table, and hands them over by the fragment."""
+
+    def __init__(self, batcher: "Batcher", lane: int, feed: "Feed") -> None:
+        super().__init__(batcher, lane)
+        self.stored = 0
+        self._feed, self._table = feed, feed.table
+        self._rollout = self._table.rollout
+        self._rewards = self._table.steps["reward"][:, lane]
+        self._ticket: int | None = None
+        self._t = 0
+        self._acted = False
+        self._latest: Step | None = None  # The last observed step, while its episode goes on.
+
+    async def act(self, step: Step) -> Any:
+        self._batcher.show(self._lane, step)
+        if self._t == self._rollout:
+            # Only now is it known what follows the fragment: the Loop may have changed `obs`.
+            self._table.set_next_obs(self._t - 1, self._lane, step.obs)
+            self._hand_over()
+        if self._ticket is None:
+            self._ticket = await self._feed.admit()
+        action = await self._batcher.request(self._lane, self._t)
+        self.issued = action if type(action) is int else fingerprint(action)
+        self._acted = True
+        return action
+
+    async def observe(self, action: Any, step: Step, extras: dict[str, Any] | None = None) -> None:
+        if not self._acted:
+            raise RuntimeError("agent.observe completes an agent.act, but none is waiting for it.")
+        if action is not self.issued and fingerprint(action) != self.issued:
+            raise ValueError(
+                f"agent.observe got action {action!r}, which is not what agent.act returned, and "
+                "an on-policy algorithm cannot learn from that. Give the changed action to "
+                "self.step only, and the agent's own to agent.observe."
+            )
+        self._acted = False
+        self._rewards[self._t] = step.reward
+        if extras:
+            self._table.extras[self._lane].append(map_nest(_snapshot, extras))
+        self._t += 1
+        self.stored += 1
+        if step.terminated or step.truncated:
+            self._end_episode(step)
+        else:
+            self._latest = step
+
+    def start_episode(self) -> None:
+        self._acted = False
+        if self._latest is not None:
+            self._end_episode(self._latest._replace(truncated=True))
+
+    def _end_episode(self, step: Step) -> None:
+        self._latest = None
+        t = self._t - 1
+        self._table.steps["terminated"][t, self._lane] = step.terminated
+        self._table.steps["truncated"][t, self._lane] = step.truncated
+        self._table.set_next_obs(t, self._lane, step.obs)
+        if self._t == self._rollout:
+            self._hand_over()
+
+    def _hand_over(self) -> None:
+        assert self._ticket is not None
+        self._feed.ship([self._lane], self._ticket, self.episodes)
+        self._t, self._ticket, self._latest, self.episodes = 0, None, None, []
+
+
+def fingerprint(action: Any) -> Any:
+    """Equal for equal actions, and not changed with the action if that is changed in place."""
+    if type(action) is np.ndarray:
+        return action.tolist()
+    if isinstance(action, dict | tuple):
+        return {path: np.asarray(leaf).tolist() for path, leaf in leaves(action)}
+    return np.asarray(action).tolist()
+
+
+def _snapshot(value: Any) -> Any:
+    return value if type(value) in (float, int, bool) else np.asarray(value).copy()

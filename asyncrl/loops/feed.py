@@ -1,0 +1,86 @@
+"""An actor's dealings with the learner's queue: admission for its Loops, and their fragments."""
+
+import asyncio
+from collections import deque
+from time import perf_counter
+from typing import Any, NoReturn
+
+from asyncrl.loops.batcher import Batcher
+from asyncrl.loops.stopwatch import Stopwatch
+from asyncrl.loops.table import Table
+from asyncrl.replay.fragments import Episode
+from asyncrl.rpc.tasks import together
+from asyncrl.tally import Tally
+
+
+class Feed:
+    """Whatever Loops ask for in one pass of the event loop goes in one message."""
+
+    def __init__(
+        self,
+        name: str,
+        learner: Any,
+        table: Table,
+        batcher: Batcher,
+        tally: Tally,
+        stopwatch: Stopwatch,
+    ) -> None:
+        self.table = table
+        self._name, self._learner, self._batcher = name, learner, batcher
+        self._tally, self._stopwatch = tally, stopwatch
+        self._loop = asyncio.get_running_loop()
+        self._waiting: deque[asyncio.Future[int]] = deque()
+        self._asked = asyncio.Event()
+        self._lanes: list[int] = []
+        self._labels: list[tuple[int, list[Episode]]] = []
+        self._failure: asyncio.Future[NoReturn] = self._loop.create_future()
+
+    async def run(self) -> None:
+        await together(self._admit_in_turn(), self._failure)
+
+    def admit(self) -> asyncio.Future[int]:
+        """The ticket for one more fragment, once it can be trained on in time."""
+        self._waiting.append(self._loop.create_future())
+        self._asked.set()
+        self._stopwatch.wait("waiting")
+        return self._waiting[-1]
+
+    def ship(self, lanes: list[int], ticket: int, episodes: list[Episode]) -> None:
+        """Send a full fragment. It is copied before its Loop can be admitted again."""
+        if not self._lanes:
+            self._loop.call_soon(self._send)
+        self._lanes += lanes
+        self._labels.append((ticket, episodes))
+
+    async def _admit_in_turn(self) -> NoReturn:
+        started = False
+        while True:
+            await self._asked.wait()
+            ticket, count = await self._learner.admit(len(self._waiting))
+            await self._batcher.wait_for(ticket)
+            if not started:
+                started = True
+                self._stopwatch.restart()
+            self._stopwatch.wait("waiting", -count)
+            for _ in range(count):
+                if not (turn := self._waiting.popleft()).cancelled():
+                    turn.set_result(ticket)
+            if not self._waiting:
+                self._asked.clear()
+
+    def _send(self) -> None:
+        began = perf_counter()
+        lanes, labels, self._lanes, self._labels = self._lanes, self._labels, [], []
+        try:
+            steps = self.table.remove(lanes)
+            # Admission bounds these calls, so nothing need wait for their answers.
+            self._learner.put.start(
+                steps, labels, self._tally.take(), self._name, self._stopwatch.read()
+            ).add_done_callback(lambda reply: reply.cancelled() or self._fail(reply.exception()))
+        except Exception as error:
+            self._fail(error)
+        self._stopwatch.seconds["rpc"] += perf_counter() - began
+
+    def _fail(self, error: BaseException | None) -> None:
+        if error and not self._failure.done():
+            self._failure.set_exception(error)

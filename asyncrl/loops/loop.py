@@ -1,0 +1,50 @@
+"""The env-agent loop that users override."""
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from asyncrl.data import Step
+from asyncrl.loops.agent import Agent
+
+if TYPE_CHECKING:
+    from asyncrl.loops.stepper import Stepper
+
+
+class Loop:
+    """One env and its agent. Whenever a Loop awaits, the others of its process run.
+
+    Override `run_episode`. Keys beside `loop._target_` are the arguments of your `__init__`, where
+    the attributes below are already set. With `state_dict` and `load_state_dict`, a Loop is saved
+    in checkpoints.
+    """
+
+    env: Any
+    agent: Agent
+    services: Mapping[str, Any]
+    """The handles of the run's Remotes, by their names in the config."""
+    index: int
+    """The env's number in the run. Those of evaluation come after those of training."""
+    training: bool
+    """False in evaluation, where the agent stores nothing."""
+
+    _stepper: "Stepper"
+
+    async def run_episode(self) -> None:
+        """Called again and again. Returning before `step.done` truncates the episode."""
+        step = await self.reset()
+        while not step.done:
+            action = await self.agent.act(step)
+            step = await self.step(action)
+            await self.agent.observe(action, step)
+
+    async def reset(self, options: dict[str, Any] | None = None) -> Step:
+        """Start an episode. The env is seeded for you, and gets `options`."""
+        return await self._stepper.reset(options)
+
+    async def step(self, action: Any) -> Step:
+        """Step the env, and give a checked copy of its answer. The score counts this reward."""
+        return await self._stepper.step(action)
+
+    def log(self, name: str, value: float) -> None:
+        """Report a metric. Its mean goes to `loop/NAME`, or in evaluation to `eval/NAME`."""
+        self._stepper.tally.add(name, value)

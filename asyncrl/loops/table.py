@@ -1,0 +1,83 @@
+"""The fragments that an actor's Loops are filling."""
+
+from typing import Any
+
+import numpy as np
+
+from asyncrl.data import Nest, assign, leaves, map_nest, stack, take
+from asyncrl.envs.spaces import Spaces, blank
+from asyncrl.replay.fragments import boundaries
+
+_OWN_OUTPUTS = ("action", "log_prob", "version")
+
+
+class Table:
+    """Preallocated `[time, lane]` arrays, with a lane for each env."""
+
+    def __init__(self, spaces: Spaces, rollout: int, envs: range) -> None:
+        self.rollout = rollout
+        self._shape = shape = (rollout, len(envs))
+        self.steps: dict[str, Nest] = {
+            "reward": np.zeros(shape, np.float32),
+            "terminated": np.zeros(shape, bool),
+            "truncated": np.zeros(shape, bool),
+            "env": np.broadcast_to(np.array(envs), shape),
+        }
+        self.extras: list[list[dict[str, Any]]] = [[] for _ in envs]
+        self._next_obs = blank(spaces.observation, *shape)
+        self._acts: dict[str, Nest] = {}
+
+    def record(self, times: Any, lanes: Any, inputs: dict[str, Nest], outputs: Any) -> None:
+        """Store a forward pass. Row `i` belongs to step `times[i]` of `lanes[i]`."""
+        rows = {**inputs, **{key: outputs.pop(key) for key in _OWN_OUTPUTS if key in outputs}}
+        rows["extras"] = outputs
+        if not self._acts:
+            self._acts = map_nest(lambda x: np.zeros((*self._shape, *x.shape[1:]), x.dtype), rows)
+        assign(self._acts, (times, lanes), rows)
+
+    def set_next_obs(self, times: Any, lanes: Any, obs: Nest) -> None:
+        assign(self._next_obs, (times, lanes), obs)
+
+    def remove(self, lanes: list[int]) -> dict[str, Nest]:
+        """The full fragments of some lanes, as they travel. The lanes are then free."""
+        columns = np.array(lanes)
+        steps = map_nest(lambda array: array.take(columns, axis=1), self.steps | self._acts)
+        times, among = np.nonzero(boundaries(steps))
+        steps["next_obs"] = take(self._next_obs, (times, columns[among]))
+        self.steps["terminated"][:, columns] = self.steps["truncated"][:, columns] = False
+        extras = self._remove_extras(lanes)
+        if shared := extras.keys() & steps["extras"].keys():
+            raise ValueError(
+                f"The Loop's extras and the model's outputs both have {min(shared)!r}."
+            )
+        steps["extras"] |= extras
+        for name in ("reward", "obs", "next_obs"):
+            for path, array in leaves(steps[name], name):
+                if array.dtype.kind == "f" and not np.isfinite(array).all():
+                    raise ValueError(
+                        f"The Loop gave its agent a {path} that is NaN, infinite or too large for "
+                        f"{array.dtype}. The env's own was finite, so check how the Loop changes it."
+                    )
+        return steps
+
+    def _remove_extras(self, lanes: list[int]) -> dict[str, Nest]:
+        rows = [row for lane in lanes for row in self.extras[lane]]
+        if not rows:
+            return {}
+        for lane in lanes:
+            self.extras[lane] = []
+        try:
+            if len(rows) != len(lanes) * self.rollout:
+                raise ValueError("some steps have none")
+            return map_nest(self._time_major, stack(rows))
+        except ValueError as error:
+            raise ValueError(
+                f"agent.observe needs extras with the same keys and shapes at every step: {error}"
+            ) from None
+
+    def _time_major(self, rows: np.ndarray) -> np.ndarray:
+        if rows.dtype.kind not in "biuf":
+            raise ValueError(f"they must be numbers, but one is {rows.flat[0]!r}")
+        if rows.dtype == np.float64:  # Python's floats, which would not mix with the model's.
+            rows = rows.astype(np.float32)
+        return rows.reshape(-1, self.rollout, *rows.shape[1:]).swapaxes(0, 1)

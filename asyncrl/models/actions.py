@@ -1,0 +1,127 @@
+"""From features to a distribution over actions, and from its samples to the env's actions."""
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import Space
+from gymnasium.spaces import Box, Discrete, MultiBinary, MultiDiscrete
+from torch import Tensor, nn
+
+from asyncrl.data import Nest, leaves, map_nest
+from asyncrl.envs.spaces import choices, map_space
+from asyncrl.models.distributions import Bernoulli, Categorical, Distribution, Joint, Normal
+from asyncrl.models.encoders import linear
+
+# Finite, so that a row with no legal action is uniform and not NaN.
+_ILLEGAL = -1e9
+# A wider Box is as good as unbounded, and scaling to it would only make huge actions.
+_WIDEST_SCALED = 1e6
+
+
+class PolicyHead(nn.Module):
+    """The distribution that suits an action space. It starts close to uniform."""
+
+    def __init__(self, features: int, space: Space[Any], log_std: float) -> None:
+        super().__init__()
+        self._heads = map_space(lambda leaf: _Head(features, leaf, log_std), space)
+        self.heads = nn.ModuleList(head for _, head in leaves(self._heads))
+
+    def forward(self, features: Tensor, mask: Tensor | None = None) -> Distribution:
+        parts = map_nest(lambda head: head(features, mask), self._heads)
+        return Joint(parts) if isinstance(parts, dict | tuple) else parts
+
+
+class _Head(nn.Module):
+    padding: Tensor
+
+    def __init__(self, features: int, space: Any, log_std: float) -> None:
+        super().__init__()
+        self._space = space
+        discrete = isinstance(space, Discrete | MultiDiscrete)
+        self.layer = linear(
+            features, int(choices(space).sum()) if discrete else math.prod(space.shape), gain=0.01
+        )
+        if isinstance(space, Box):
+            self.log_std = nn.Parameter(torch.full(space.shape, log_std))
+        if isinstance(space, MultiDiscrete):
+            # Where each choice's logit is, padded with the index of one more, illegal, logit.
+            counts = choices(space)[:, None]
+            choice = np.arange(counts.max())
+            index = np.where(choice < counts, counts.cumsum(0) - counts + choice, counts.sum())
+            index = index.reshape(*space.shape, -1)
+            self.register_buffer("padding", torch.from_numpy(index), persistent=False)
+
+    def forward(self, features: Tensor, mask: Tensor | None) -> Distribution:
+        out, space = self.layer(features), self._space
+        if mask is not None:
+            out = torch.where(mask, out, _ILLEGAL)
+        if isinstance(space, Discrete):
+            return Categorical(out)
+        if isinstance(space, MultiDiscrete):
+            padded = nn.functional.pad(out, (0, 1), value=2 * _ILLEGAL)
+            return Categorical(padded[..., self.padding], len(space.shape))
+        out = out.reshape((*out.shape[:-1], *space.shape))
+        if isinstance(space, MultiBinary):
+            return Bernoulli(out, len(space.shape))
+        return Normal(out, self.log_std)
+
+
+class ToEnv(nn.Module):
+    """Raw actions into ones that the space contains.
+
+    A bounded Box is scaled from [-1, 1], and every Box is clipped. Choices get their `start`.
+    """
+
+    def __init__(self, space: Space[Any]) -> None:
+        super().__init__()
+        self._maps = map_space(lambda x: _Bounds(x) if isinstance(x, Box) else _Start(x), space)
+        self.maps = nn.ModuleList(each for _, each in leaves(self._maps))
+
+    def forward(self, action: Nest) -> Nest:
+        return map_nest(lambda convert, leaf: convert(leaf), self._maps, action)
+
+
+class _Start(nn.Module):
+    start: Tensor
+
+    def __init__(self, space: Any) -> None:
+        super().__init__()
+        start = np.asarray(getattr(space, "start", 0), np.int64)
+        self.register_buffer("start", torch.tensor(start), persistent=False)
+        self._shifts, self._dtype = bool(start.any()), _torch_dtype(space.dtype)
+
+    def forward(self, action: Tensor) -> Tensor:
+        return (action + self.start if self._shifts else action).to(self._dtype)
+
+
+class _Bounds(nn.Module):
+    low: Tensor
+    high: Tensor
+    centre: Tensor
+    radius: Tensor
+
+    def __init__(self, space: Box) -> None:
+        super().__init__()
+        self._dtype = _torch_dtype(space.dtype)
+        limit = float(np.finfo(space.dtype).max) if self._dtype.is_floating_point else 2.0**53
+        low, high = (np.clip(x.astype(np.float64), -limit, limit) for x in (space.low, space.high))
+        radius = high / 2 - low / 2
+        scaled = (radius <= _WIDEST_SCALED) & space.bounded_below & space.bounded_above
+        values = {
+            "low": low,
+            "high": high,
+            "centre": np.where(scaled, low / 2 + high / 2, np.clip(0, low, high)),
+            "radius": np.where(scaled, radius, 1.0),
+        }
+        for name, value in values.items():
+            self.register_buffer(name, torch.tensor(value), persistent=False)
+
+    def forward(self, action: Tensor) -> Tensor:
+        action = torch.addcmul(self.centre, action.double(), self.radius).clamp(self.low, self.high)
+        return (action if self._dtype.is_floating_point else action.round()).to(self._dtype)
+
+
+def _torch_dtype(dtype: Any) -> torch.dtype:
+    return torch.from_numpy(np.zeros(0, dtype)).dtype

@@ -1,0 +1,15 @@
+"""The `model` settings."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from asyncrl.settings import setting
+
+
+@dataclass
+class ModelConfig:
+    hidden: list[int] = setting([64, 64], "Widths of the fully connected layers.", ge=1, le=65_536)
+    activation: Literal["tanh", "relu"] = setting("tanh", "What follows each of those layers.")
+    shared: bool = setting(False, "Whether the policy and the value share one encoder.")
+    normalize_obs: bool = setting(True, "Standardise Box observations by running statistics.")
+    log_std: float = setting(0.0, "Starting log deviation of continuous actions, on [-1, 1].")

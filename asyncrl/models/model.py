@@ -1,0 +1,85 @@
+"""What every algorithm's model is."""
+
+from typing import Any, NamedTuple
+
+import torch
+from gymnasium import Space
+from torch import Tensor, nn
+
+from asyncrl.data import Batch, Nest, map_nest
+from asyncrl.envs.spaces import Spaces, blank
+from asyncrl.models.actions import PolicyHead, ToEnv
+from asyncrl.models.config import ModelConfig
+from asyncrl.models.encoders import Encoder
+from asyncrl.models.moments import RunningMoments
+from asyncrl.models.observations import Preprocessor
+
+
+class Model(nn.Module):
+    """The networks of one policy, with its observation statistics and its action scaling.
+
+    class Greedy(Model):
+        def __init__(self, *args):
+            super().__init__(*args)
+            self.encoder = self.make_encoder()
+            self.head = self.make_policy_head(self.encoder.size)
+
+        def act(self, inputs, deterministic):
+            policy = self.head(self.encoder(self.preprocess(inputs.obs)))
+            action = policy.mode() if deterministic else policy.sample()
+            return {"action": action, "log_prob": policy.log_prob(action)}
+    """
+
+    def __init__(
+        self,
+        observation_space: Space[Any],
+        action_space: Space[Any],
+        config: ModelConfig | None = None,
+    ) -> None:
+        super().__init__()
+        self.observation_space, self.action_space = observation_space, action_space
+        self.config = config or ModelConfig()
+        self.preprocess = Preprocessor(observation_space, self.config.normalize_obs)
+        self.to_env = ToEnv(action_space)
+        self.returns = RunningMoments()
+
+    @property
+    def reward_scale(self) -> float:
+        """What rewards are multiplied by for training, so the unit of `value`.
+
+        It is one over the root mean square of the returns. Their deviation would blow up rewards
+        that are large and nearly equal, and clipping those would change the task.
+        """
+        square = (self.returns.variance + self.returns.mean.square()).item()
+        return square**-0.5 if self.returns.count > 0 and square > 0 else 1.0
+
+    def act(self, inputs: Batch, deterministic: bool) -> dict[str, Nest]:
+        """An `action` for each row of `inputs.obs`, and its `log_prob` if the loss needs one.
+
+        Any other output, one row per observation, reaches the loss in `batch.extras`.
+        """
+        raise NotImplementedError(f"{type(self).__name__} must define act(inputs, deterministic).")
+
+    def value(self, inputs: Batch) -> Tensor:
+        """The expected return of each row of `inputs.obs`."""
+        raise NotImplementedError(f"{type(self).__name__} defines no value(inputs).")
+
+    def make_encoder(self) -> Encoder:
+        """A new network from `self.preprocess(obs)` to `[rows, encoder.size]`."""
+        example = map_nest(torch.from_numpy, blank(self.observation_space, 1))
+        return Encoder(self.preprocess(example), self.config)
+
+    def make_policy_head(self, features: int) -> PolicyHead:
+        """A new layer from features to a distribution over the action space."""
+        return PolicyHead(features, self.action_space, self.config.log_std)
+
+
+class ModelSpec(NamedTuple):
+    """Enough to build a run's model in any process."""
+
+    cls: type[Model]
+    spaces: Spaces
+    config: ModelConfig
+
+    def build(self) -> Model:
+        return self.cls(*self.spaces, self.config)

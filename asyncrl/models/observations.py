@@ -1,0 +1,93 @@
+"""Raw observations into the floats that a network reads."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import Space
+from gymnasium.spaces import Box, Discrete, MultiDiscrete
+from torch import Tensor, nn
+
+from asyncrl.data import Nest, leaves, map_nest
+from asyncrl.envs.spaces import as_nest, choices
+from asyncrl.models.moments import RunningMoments
+
+_CLIP = 10.0
+"""Standardised observations are cut off at this many deviations."""
+
+
+class Preprocessor(nn.Module):
+    """Keeps a nest's structure, and gives each leaf one leading axis of rows.
+
+    Boxes are standardised if asked, and discrete values become one-hot vectors.
+    """
+
+    def __init__(self, space: Space[Any], normalize: bool) -> None:
+        super().__init__()
+        spaces = as_nest(space)
+        self._parts = map_nest(lambda leaf: _part(leaf, normalize), spaces)
+        self.parts = nn.ModuleList(part for _, part in leaves(self._parts))
+        self._ranks = map_nest(lambda leaf: len(leaf.shape), spaces)
+
+    def forward(self, obs: Nest) -> Nest:
+        return map_nest(lambda part, leaf: part(leaf), self._parts, obs)
+
+    def leading(self, obs: Nest) -> tuple[int, ...]:
+        """The axes of `obs` that are not those of one observation."""
+        shapes = map_nest(lambda rank, x: list(x.shape[: x.ndim - rank]), self._ranks, obs)
+        return tuple(next(leaves(shapes))[1])
+
+    def update(self, obs: Nest) -> None:
+        """Take `obs` into the running statistics."""
+        map_nest(
+            lambda part, x: isinstance(part, _Standardised) and part.update(x), self._parts, obs
+        )
+
+
+def _part(space: Any, normalize: bool) -> nn.Module:
+    if isinstance(space, Discrete | MultiDiscrete):
+        return _OneHot(space)
+    return _Standardised(space.shape) if normalize and isinstance(space, Box) else _Floats(space)
+
+
+class _Floats(nn.Module):
+    def __init__(self, space: Any) -> None:
+        super().__init__()
+        self._shape = space.shape
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x.reshape(-1, *self._shape).float()
+
+
+class _Standardised(nn.Module):
+    scale: Tensor
+
+    def __init__(self, shape: tuple[int, ...]) -> None:
+        super().__init__()
+        self._shape = shape
+        self.moments = RunningMoments(shape)
+        self.register_buffer("scale", torch.ones(shape))
+
+    def forward(self, x: Tensor) -> Tensor:
+        # Centred in float64, which keeps small changes on top of a large offset.
+        centred = (x.reshape(-1, *self._shape).double() - self.moments.mean).float()
+        return (centred * self.scale).clamp(-_CLIP, _CLIP)
+
+    def update(self, x: Tensor) -> None:
+        self.moments.update(x.reshape(-1, *self._shape))
+        self.scale.copy_(self.moments.scale())
+
+
+class _OneHot(nn.Module):
+    offsets: Tensor
+
+    def __init__(self, space: Discrete | MultiDiscrete) -> None:
+        super().__init__()
+        counts = choices(space)
+        offsets = counts.cumsum() - counts - np.ravel(space.start).astype(np.int64)
+        self.register_buffer("offsets", torch.from_numpy(offsets), persistent=False)
+        self._size = int(counts.sum())
+
+    def forward(self, x: Tensor) -> Tensor:
+        hot = x.reshape(-1, len(self.offsets)).long() + self.offsets
+        return hot.new_zeros((hot.shape[0], self._size), dtype=torch.float32).scatter(1, hot, 1.0)

@@ -1,0 +1,101 @@
+"""Import paths to objects and back, so that a config can name the user's code."""
+
+import importlib
+import inspect
+import pkgutil
+import sys
+import traceback
+import uuid
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from asyncrl.errors import ConfigError, suggest
+
+# What this process has named or found. It alone can resolve the classes of a script or notebook.
+_given: dict[str, Any] = {}
+_names: dict[int, tuple[Any, str]] = {}
+
+
+def locate(path: Any, key: str) -> Any:
+    """The class or function that `package.module.Name` names. `key` is the setting that has it."""
+    if callable(path):
+        return path
+    if not isinstance(path, str) or not path.strip():
+        raise ConfigError(f"{key}={path!r} is not an import path, such as my_module.MyClass.")
+    found = _given[path] if path in _given else _import(path, key)
+    if not callable(found):
+        raise ConfigError(f"{key}={path} is a {type(found).__name__}. Name a class or a function.")
+    _names.setdefault(id(found), (found, path))
+    return found
+
+
+def name_of(target: Any) -> str:
+    """A name that `locate` resolves: anywhere if `target` is importable, and otherwise here."""
+    if id(target) in _names:
+        return _names[id(target)][1]
+    name = getattr(target, "__qualname__", f"<{type(target).__name__}>")
+    path = f"{getattr(target, '__module__', '__main__')}.{name}"
+    if "<" in path or inspect.ismethod(target):
+        path += f"<{uuid.uuid4().hex[:8]}>"
+    _given[path] = target
+    _names[id(target)] = target, path
+    return path
+
+
+def check_arguments(target: Callable[..., Any], arguments: Mapping[str, Any], key: str) -> None:
+    """Refuse keyword arguments that `target` does not take, or lacks. `key` is their group."""
+    parameters = inspect.signature(target).parameters.values()
+    named = {p.name: p for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)}
+    open_ended = any(p.kind is p.VAR_KEYWORD for p in parameters)
+    for name in arguments:
+        if name not in named and not open_ended:
+            raise ConfigError(
+                f"Unknown key {key}.{name}: {name_of(target)} has no such argument. "
+                + suggest(name, named)
+            )
+    for name, parameter in named.items():
+        if parameter.default is parameter.empty and name not in arguments:
+            raise ConfigError(f"{name_of(target)} needs {name}. Add +{key}.{name}=...")
+
+
+def _import(path: str, key: str) -> Any:
+    parts = path.replace(":", ".").split(".")
+    in_main = parts[0] == "__main__" and hasattr(sys.modules["__main__"], parts[-1])
+    if "<" in path or (parts[0] == "__main__" and not in_main):
+        raise ConfigError(
+            f"{key}={path} was defined in a script, a notebook or a function, so only that can "
+            f"use it. Move it to a module, and set {key} to its import path."
+        )
+    if len(parts) < 2 or not all(parts) or "/" in path or parts[1] == "py":
+        raise ConfigError(
+            f"{key}={path} is not an import path. For MyClass in my_file.py, write my_file.MyClass."
+        )
+    found: Any = None
+    for depth, part in enumerate(parts):
+        if depth and hasattr(found, part):
+            found = getattr(found, part)
+            continue
+        module = ".".join(parts[: depth + 1])
+        try:
+            found = importlib.import_module(module)
+        except Exception as error:
+            if not (isinstance(error, ModuleNotFoundError) and error.name == module):
+                raise ConfigError(f"{key}={path} cannot be imported: {_cause(error)}") from None
+            raise ConfigError(f"{key}={path} cannot be imported: {_lack(found, part)}") from None
+    return found
+
+
+def _lack(parent: Any, name: str) -> str:
+    if parent is None:
+        nearby = [module.name for module in pkgutil.iter_modules(["."])]
+        hint = suggest(name, nearby) if nearby else "Run from its folder, or install it."
+        return f"there is no module {name} here or among the installed packages. {hint}"
+    members = [key for key, x in vars(parent).items() if callable(x) and key[0] != "_"]
+    return f"{parent.__name__} has no {name}. {suggest(name, members)}"
+
+
+def _cause(error: Exception) -> str:
+    if isinstance(error, SyntaxError):
+        return f"SyntaxError: {error.msg} ({error.filename}, line {error.lineno})."
+    frame = traceback.extract_tb(error.__traceback__)[-1]
+    return f"{type(error).__name__}: {error} ({frame.filename}, line {frame.lineno})."

@@ -1,0 +1,1 @@
+"""What holds experience between the actors and the learner."""

@@ -1,0 +1,60 @@
+"""Fragments as they travel, and as the learner sees them.
+
+A fragment is `rollout` steps of one Loop, as `[time, width]` with a column per env. Several travel
+side by side. Within an episode `next_obs` is the following `obs`, so only the others are sent.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from asyncrl.data import Batch, assign, map_nest, take
+
+Episode = tuple[float, int]
+"""An env's own return and length."""
+
+
+class Fragment(NamedTuple):
+    ticket: int
+    """The policy version at its admission. None of its actions is from an older one."""
+    episodes: list[Episode]
+    """Those that ended in it."""
+    steps: Batch
+    """These are shared with the fragments that it travelled with."""
+    columns: range
+
+
+def boundaries(steps: dict[str, Any]) -> np.ndarray:
+    """Where `next_obs` is not the following `obs`: at the end of an episode or of the fragment."""
+    ends = steps["terminated"] | steps["truncated"]
+    ends[-1] = True
+    return ends
+
+
+def unpack(steps: dict[str, Any], labels: list[tuple[int, list[Episode]]]) -> list[Fragment]:
+    """The fragments of one shipment, given the ticket and the episodes of each."""
+    batch = Batch(steps)
+    batch.next_obs = map_nest(lambda obs: np.roll(obs, -1, axis=0), batch.obs)
+    assign(batch.next_obs, boundaries(batch), steps["next_obs"])
+    width = batch.reward.shape[1] // len(labels)
+    return [
+        Fragment(ticket, episodes, batch, range(i * width, (i + 1) * width))
+        for i, (ticket, episodes) in enumerate(labels)
+    ]
+
+
+def join(fragments: list[Fragment]) -> Batch:
+    """Fragments side by side, with one slice of each shipment that they came in."""
+    shipments: dict[int, tuple[Batch, list[int]]] = {}
+    for fragment in fragments:
+        shipments.setdefault(id(fragment.steps), (fragment.steps, []))[1].extend(fragment.columns)
+    parts = [
+        steps if len(columns) == steps.reward.shape[1] else take(steps, np.s_[:, columns])
+        for steps, columns in shipments.values()
+    ]
+    if len(parts) == 1:
+        return Batch(parts[0])
+    try:
+        return Batch(map_nest(lambda *arrays: np.concatenate(arrays, axis=1), *parts))
+    except ValueError as error:
+        raise ValueError(f"Every step must have extras of the same form: {error}") from None

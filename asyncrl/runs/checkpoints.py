@@ -1,0 +1,131 @@
+"""Checkpoints: tensors and plain values, which load without running code and without a GPU."""
+
+import contextlib
+import re
+import zipfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from asyncrl.errors import ConfigError, suggest
+from asyncrl.runs.files import FORMAT, check_format, replacing
+
+Checkpoint = dict[str, Any]
+
+_NUMPY = "__numpy__"
+
+
+class Checkpoints:
+    """The folder that holds `step-N.pt` for the last few, and `best.pt`."""
+
+    def __init__(self, run: Path) -> None:
+        self._folder = run / "checkpoints"
+
+    def save(self, checkpoint: Checkpoint, keep: int) -> None:
+        self._write(checkpoint, f"step-{checkpoint['progress']['env_steps']:09d}.pt")
+        for old in list(self.by_step().values())[:-keep]:
+            old.unlink()
+
+    def save_best(self, checkpoint: Checkpoint) -> None:
+        self._write(checkpoint, "best.pt")
+
+    def rewind(self, env_steps: int) -> float | None:
+        """Prepare to go on from a step, and give the best evaluation's score.
+
+        Later checkpoints would pass for the latest, so they are renamed. The best one stays.
+        """
+        for step, path in self.by_step().items():
+            if step > env_steps:
+                path.rename(path.with_name(f"superseded-{path.name}"))
+        with contextlib.suppress(ConfigError):  # There is none, or it is damaged.
+            return read(self._folder / "best.pt")["progress"]["best_score"]
+        return None
+
+    def by_step(self) -> dict[int, Path]:
+        """Oldest first."""
+        named = {path: re.fullmatch(r"step-(\d+)", path.stem) for path in self._folder.glob("*.pt")}
+        return dict(sorted((int(match[1]), path) for path, match in named.items() if match))
+
+    def find(self, choice: str | int | Path = "last") -> Path:
+        """`last`, `best`, a number of env steps, or a file."""
+        steps = self.by_step()
+        known = {str(step): path for step, path in steps.items()}
+        if steps:
+            known["last"] = steps[max(steps)]
+        if (self._folder / "best.pt").exists():
+            known["best"] = self._folder / "best.pt"
+        name = str(choice).replace("_", "").lstrip("0") or "0"
+        files = [self._folder / str(choice), self._folder / f"{choice}.pt", Path(str(choice))]
+        if path := known.get(name) or next((file for file in files if file.is_file()), None):
+            return path
+        if not known:
+            raise ConfigError(f"{self._folder.parent} has no checkpoint yet.")
+        reason = " Only a run with eval.every has one." if choice == "best" else ""
+        raise ConfigError(
+            f"{self._folder.parent} has no checkpoint {choice}.{reason} {suggest('', known)}"
+        )
+
+    def _write(self, checkpoint: Checkpoint, name: str) -> None:
+        self._folder.mkdir(exist_ok=True)
+        with replacing(self._folder / name) as file:
+            torch.save({"format": FORMAT, **_convert(checkpoint, _storable)}, file)
+
+
+def read(path: Path) -> Checkpoint:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            # torch.load does not look at the checksums, and would give wrong weights.
+            if archive.testzip():
+                raise zipfile.BadZipFile
+        checkpoint = torch.load(path, map_location="cpu", weights_only=True)
+    except Exception:
+        others = sorted(other.name for other in path.parent.glob("*.pt") if other != path)
+        fix = f"Choose another with --checkpoint: {', '.join(others)}." if others else ""
+        raise ConfigError(f"{path} is damaged, or is not a checkpoint. {fix}".strip()) from None
+    check_format(checkpoint, path)
+    return _convert(checkpoint, _restored)
+
+
+def snapshot(state: Any) -> Any:
+    """A copy on the CPU, which training does not go on to change."""
+    return _convert(_convert(state, _storable), _restored)
+
+
+def _convert(value: Any, leaf: Callable[[Any], Any]) -> Any:
+    if isinstance(value, dict) and _NUMPY not in value:
+        return {_convert(key, _key): _convert(x, leaf) for key, x in value.items()}
+    for kind in (list, tuple):
+        if isinstance(value, kind):
+            return kind(_convert(x, leaf) for x in value)
+    if isinstance(value, set | frozenset):
+        return {_convert(x, _key) for x in value}
+    return leaf(value)
+
+
+def _key(value: Any) -> Any:
+    return value.item() if isinstance(value, np.generic) else _storable(value)
+
+
+def _storable(value: Any) -> Any:
+    if isinstance(value, torch.Tensor):
+        return value.detach().to("cpu", copy=True)
+    if isinstance(value, np.ndarray | np.generic) and value.dtype.kind not in "OV":
+        content = torch.from_numpy(np.frombuffer(bytearray(value.tobytes()), np.uint8))
+        scalar = isinstance(value, np.generic)
+        return {_NUMPY: content, "dtype": value.dtype.str, "shape": value.shape, "scalar": scalar}
+    if value is None or type(value) in (bool, int, float, str, bytes):
+        return value
+    raise TypeError(
+        f"A checkpoint cannot hold a {type(value).__name__}. A state_dict may have arrays, "
+        "tensors, numbers, text, bytes and None, alone or in lists, tuples, sets and dicts."
+    )
+
+
+def _restored(value: Any) -> Any:
+    if not isinstance(value, dict):
+        return value
+    array = np.ndarray(value["shape"], value["dtype"], value[_NUMPY].numpy())
+    return array[()] if value["scalar"] else array

@@ -1,0 +1,37 @@
+"""What all the files of a run have in common: atomic writes and a format version."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from asyncrl.errors import ConfigError
+
+FORMAT = 1
+"""The version of the run folder, in summary.json, and of each checkpoint."""
+
+
+@contextlib.contextmanager
+def replacing(path: Path, *, durable: bool = True) -> Iterator[BinaryIO]:
+    """Readers see the old file or the new one. A `durable` one also outlasts a power cut."""
+    partial = path.with_name(f".{path.name}.partial")
+    try:
+        with partial.open("wb") as file:
+            yield file
+            if durable:
+                file.flush()
+                os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def check_format(content: Any, path: Path) -> None:
+    found = content.get("format") if isinstance(content, dict) else None
+    if not isinstance(found, int):
+        raise ConfigError(f"{path} was not written by asyncrl: it has no format version.")
+    if found > FORMAT:
+        raise ConfigError(
+            f"{path} has format {found}, and this asyncrl reads up to {FORMAT}. Upgrade asyncrl."
+        )

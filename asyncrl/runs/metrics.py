@@ -1,0 +1,42 @@
+"""metrics.jsonl: one object per line, in order of `env_steps`."""
+
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from asyncrl.errors import ConfigError
+from asyncrl.runs.files import replacing
+
+Row = dict[str, Any]
+
+
+class MetricsFile:
+    def __init__(self, folder: Path) -> None:
+        self._path = folder / "metrics.jsonl"
+        self._read = 0
+
+    def append(self, row: Row) -> None:
+        """A NaN is written as null, which any JSON reader accepts."""
+        with self._path.open("ab") as file:
+            file.write(msgspec.json.encode(row) + b"\n")
+
+    def read_new(self) -> list[Row]:
+        """The rows since the last call. A line that is still being written waits for the next."""
+        if not self._path.exists():
+            return []
+        with self._path.open("rb") as file:
+            file.seek(self._read)
+            lines = file.read().rpartition(b"\n")[0]
+        self._read += len(lines) + bool(lines)
+        try:
+            return msgspec.json.Decoder(dict).decode_lines(lines)
+        except msgspec.DecodeError as error:
+            raise ConfigError(f"{self._path} is damaged ({error}). Repair or remove it.") from None
+
+    def rewind(self, env_steps: int) -> list[Row]:
+        """Keep, and give, the rows up to a checkpoint. The steps after it will be taken again."""
+        rows = [row for row in self.read_new() if row["env_steps"] <= env_steps]
+        with replacing(self._path) as file:
+            self._read = file.write(msgspec.json.Encoder().encode_lines(rows))
+        return rows

@@ -1,0 +1,125 @@
+"""A run's folder."""
+
+import contextlib
+import fcntl
+import itertools
+import os
+import re
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import yaml
+
+from asyncrl.errors import ConfigError, suggest
+from asyncrl.runs.files import FORMAT, check_format, replacing
+from asyncrl.runs.metrics import MetricsFile
+
+
+class Run:
+    """A run on disk: its `dir`, `config`, `summary` and `metrics`."""
+
+    def __init__(self, folder: "str | os.PathLike[str] | Run") -> None:
+        self.dir: Path = folder.dir if isinstance(folder, Run) else absolute(folder)
+        if not (self.dir / "config.yaml").is_file():
+            near = self.dir if self.dir.is_dir() else self.dir.parent
+            runs = [os.path.relpath(path.parent) for path in near.glob("*/config.yaml")]
+            raise ConfigError(
+                f"{folder} is not a run folder: it has no config.yaml. "
+                + (suggest(folder, runs) if runs else "Give the run.dir of a training run.")
+            )
+
+    @property
+    def config(self) -> dict[str, Any]:
+        """Every setting, as it was last trained with."""
+        return read_yaml(self.dir / "config.yaml")
+
+    @property
+    def summary(self) -> dict[str, Any]:
+        path = self.dir / "summary.json"
+        try:
+            summary = msgspec.json.decode(path.read_bytes())
+        except (OSError, msgspec.DecodeError) as error:
+            raise ConfigError(f"{path} cannot be read: {error}") from None
+        check_format(summary, path)
+        return summary
+
+    @property
+    def metrics(self) -> list[dict[str, Any]]:
+        """The rows of metrics.jsonl."""
+        return MetricsFile(self.dir).read_new()
+
+    def __fspath__(self) -> str:
+        return str(self.dir)
+
+    def __repr__(self) -> str:
+        return f"Run({str(self.dir)!r})"
+
+
+def absolute(path: str | os.PathLike[str]) -> Path:
+    return Path(path).expanduser().absolute()
+
+
+def read_yaml(path: Path) -> dict[str, Any]:
+    try:
+        content = yaml.safe_load(path.read_bytes())
+    except yaml.YAMLError as error:
+        raise ConfigError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from None
+    if not isinstance(content, dict):
+        raise ConfigError(f"{path} must hold settings, as `key: value` lines.")
+    return content
+
+
+def write_config(folder: Path, config: dict[str, Any]) -> None:
+    with replacing(folder / "config.yaml") as file:
+        yaml.safe_dump(config, file, sort_keys=False, encoding="utf-8", allow_unicode=True)
+
+
+def write_summary(folder: Path, summary: dict[str, Any]) -> None:
+    with replacing(folder / "summary.json", durable=summary["status"] != "running") as file:
+        file.write(msgspec.json.format(msgspec.json.encode({"format": FORMAT, **summary})) + b"\n")
+
+
+def check_unused(folder: Path) -> None:
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        resumable = (folder / "config.yaml").exists()
+        raise ConfigError(
+            f"{folder} already exists, and is never overwritten. Choose another run.dir"
+            + (f", or go on with: asyncrl resume {folder}" if resumable else ".")
+        )
+
+
+def new_folder(wanted: str | None, name: str) -> Path:
+    """An empty folder: the `wanted` one, or else a new one in runs/."""
+    try:
+        if wanted is not None:
+            check_unused(absolute(wanted))
+            absolute(wanted).mkdir(parents=True, exist_ok=True)
+            return absolute(wanted)
+        stem = time.strftime("runs/%Y%m%d-%H%M%S-") + re.sub(r"[^\w.-]+", "-", name)[:60]
+        for number in itertools.count(1):
+            folder = absolute(stem if number == 1 else f"{stem}-{number}")
+            folder.parent.mkdir(exist_ok=True)
+            with contextlib.suppress(FileExistsError):
+                folder.mkdir()
+                break
+    except OSError as error:
+        raise ConfigError(f"The run folder cannot be made: {error}. Set run.dir.") from None
+    return folder
+
+
+@contextlib.contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Hold a run for one trainer. The lock goes with the process, however that ends."""
+    try:
+        lock = (folder / ".lock").open("w")
+    except OSError as error:
+        raise ConfigError(f"{folder} cannot be written to: {error.strerror}.") from None
+    with lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise ConfigError(f"{folder} is still being trained. Stop that run first.") from None
+        yield

@@ -1,0 +1,144 @@
+"""Every setting of a run, typed and checked."""
+
+import dataclasses
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from asyncrl import settings
+from asyncrl.envs.config import EnvConfig
+from asyncrl.errors import ConfigError
+from asyncrl.launch.program import check_name
+from asyncrl.learners import OnPolicyLearner
+from asyncrl.loops import Loop
+from asyncrl.loops.evaluator import EvalConfig
+from asyncrl.models.config import ModelConfig
+from asyncrl.naming import locate, name_of
+from asyncrl.rpc import Remote
+from asyncrl.settings import Target, UnknownKey, setting
+
+DEFAULT_STEPS = 1_000_000
+
+
+@dataclass
+class ActorsConfig:
+    processes: int = setting(1, "Actor processes.", ge=1, le=4096)
+    loops: int = setting(16, "Envs in each, with a Loop for every env.", ge=1, le=100_000)
+    groups: int = setting(2, "Groups in which a process's Loops call the model server.", ge=1)
+
+
+@dataclass
+class LearnersConfig:
+    count: int = setting(1, "Learner processes.", ge=1, le=1)
+    threads: int | None = setting(None, "Torch threads; null chooses by model and CPUs.", ge=1)
+
+
+@dataclass
+class FaultsConfig:
+    restarts: int = setting(0, "Restarts allowed. 0 ends the run at the first fault.", ge=0, le=0)
+    timeout: float | None = setting(300.0, "Seconds that one env call may take.", gt=0)
+
+
+@dataclass
+class StopConfig:
+    steps: int | None = setting(None, "Env steps. With no limit at all, 1,000,000.", ge=1)
+    seconds: float | None = setting(None, "Training time, without start-up.", gt=0)
+    score: float | None = setting(None, "Mean return of the last `window` training episodes.")
+    window: int = setting(100, "Episodes in that mean, and in `return_mean`.", ge=1, le=10**6)
+
+    def __post_init__(self) -> None:
+        if self.steps is None and self.seconds is None and self.score is None:
+            self.steps = DEFAULT_STEPS
+
+
+@dataclass
+class CheckpointConfig:
+    seconds: float = setting(60.0, "Time between checkpoints. 0 saves after every batch.", ge=0)
+    keep: int = setting(3, "How many of the latest to keep, beside the best.", ge=1)
+
+
+@dataclass
+class RunConfig:
+    dir: str | None = setting(None, "A new or empty folder; null makes one in `runs/`.")
+    name: str | None = setting(None, "A label; null names the algorithm and the env.")
+    log_seconds: float | None = setting(
+        None, "Time between rows of metrics; null grows from 0.2 to 30 with the run.", ge=0
+    )
+
+
+@dataclass
+class Config:
+    algo: Any = None
+    """The algorithm's own `Config`."""
+    env: EnvConfig = field(default_factory=EnvConfig)
+    model: ModelConfig = field(default_factory=ModelConfig)
+    loop: Any = None
+    """A `Target`."""
+    services: Any = None
+    """A `Target` by name."""
+    actors: ActorsConfig = field(default_factory=ActorsConfig)
+    learners: LearnersConfig = field(default_factory=LearnersConfig)
+    inference: Literal["auto", "local", "server"] = setting(
+        "auto", "A model in each actor, or one model server. `auto` uses a server on a GPU."
+    )
+    device: Literal["auto", "cpu", "cuda"] = setting(
+        "auto", "Of the learner and the model server. `auto` uses a GPU for large models."
+    )
+    launcher: Literal["local", "inline"] = setting(
+        "local", "A process for each part, or all of them in this one."
+    )
+    transport: Literal["zeromq"] = setting("zeromq", "What carries calls between processes.")
+    faults: FaultsConfig = field(default_factory=FaultsConfig)
+    stop: StopConfig = field(default_factory=StopConfig)
+    eval: EvalConfig = field(default_factory=EvalConfig)
+    checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
+    run: RunConfig = field(default_factory=RunConfig)
+    seed: int = setting(0, "Every other seed comes from this one.", ge=0)
+    init_from: str | None = setting(None, "A run or checkpoint whose weights to start from.")
+
+
+def parse(values: Mapping[str, Any]) -> tuple[Any, Config]:
+    """The algorithm's class, and the checked settings."""
+    own = dict(values.get("algo") or {})
+    algorithm = find_algorithm(own.pop("_target_", None))
+    try:
+        config = settings.build(Config, values)
+        config.algo = settings.build(algorithm.Config, own, "algo")
+    except UnknownKey as error:
+        known = [*settings.keys(Config), *settings.keys(algorithm.Config, "algo.")]
+        raise UnknownKey(error.key, None, [*known, "loop._target_"]) from None
+    loop = config.loop or {}
+    loop = {"_target_": "asyncrl.Loop", **loop} if isinstance(loop, Mapping) else loop
+    config.loop = _subclass(loop, "loop", Loop)
+    if not isinstance(services := config.services or {}, Mapping):
+        raise ConfigError("services go by name. Write +services.NAME._target_=my_module.MyRemote.")
+    config.services = {}
+    for name, service in services.items():
+        check_name(str(name))
+        config.services[str(name)] = _subclass(service, f"services.{name}", Remote)
+    return algorithm, config
+
+
+def unparse(algorithm: type, config: Config) -> dict[str, Any]:
+    """The content of config.yaml."""
+    algo = Target(algorithm, dict(vars(config.algo)))
+    return settings.plain(dataclasses.replace(config, algo=algo))
+
+
+def find_algorithm(target: Any) -> Any:
+    algorithm = locate(target, "algo._target_")
+    _check_base(algorithm, "algo", OnPolicyLearner)
+    return algorithm
+
+
+def _subclass(values: Any, key: str, base: type) -> Target:
+    target = Target.parse(values, key)
+    _check_base(target.cls, key, base)
+    return target
+
+
+def _check_base(cls: Any, key: str, base: type) -> None:
+    if not (isinstance(cls, type) and issubclass(cls, base)):
+        raise ConfigError(
+            f"{key}._target_={name_of(cls)} must be a subclass of asyncrl.{base.__name__}."
+        )

@@ -1,0 +1,110 @@
+"""Checkpoints and periodic evaluation, which go on beside the learner's updates."""
+
+import asyncio
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from asyncrl.learners import Learner
+from asyncrl.rpc.tasks import together
+from asyncrl.runs.checkpoints import Checkpoint, Checkpoints, snapshot
+from asyncrl.tally import Tally
+from asyncrl.training.plan import Plan, weights_of
+from asyncrl.training.progress import Progress
+
+
+class Peers(NamedTuple):
+    """The handles that a checkpoint needs: those of parts with state, and the evaluator's."""
+
+    services: dict[str, Any]
+    actors: list[Any]
+    evaluator: Any
+
+
+class Keeper:
+    """An evaluation that falls due while another runs waits for the first batch after that one."""
+
+    def __init__(
+        self,
+        plan: Plan,
+        folder: Path,
+        peers: Peers,
+        learner: Learner,
+        progress: Progress,
+        tally: Tally,
+    ) -> None:
+        self._config, self._peers, self._learner = plan.config, peers, learner
+        self._progress, self._tally = progress, tally
+        self._constant = {"config": plan.values(), "spaces": plan.scene.model.spaces.to_plain()}
+        self._checkpoints = Checkpoints(folder)
+        self._to_save: asyncio.Queue[Checkpoint] = asyncio.Queue()
+        self._to_evaluate: asyncio.Queue[Checkpoint] = asyncio.Queue()
+        self._saving = self._evaluating = False
+        self._saved_at, self._evaluated_at = progress.seconds, progress.env_steps
+
+    async def run(self) -> None:
+        await together(self._keep_saving(), self._keep_evaluating())
+
+    def start_what_is_due(self) -> None:
+        """For use between updates."""
+        progress, every = self._progress, self._config.eval.every
+        due = progress.seconds - self._saved_at >= self._config.checkpoint.seconds
+        if (due or not progress.env_steps) and not self._saving:
+            self._saving, self._saved_at = True, progress.seconds
+            self._to_save.put_nowait(self._snapshot())
+        due = bool(every and progress.env_steps // every > self._evaluated_at // every)
+        if due and not self._evaluating:
+            self._start_evaluation()
+
+    async def finish(self) -> None:
+        """Save, and evaluate the final weights."""
+        await self._to_save.join()
+        await self.save()
+        await self._to_evaluate.join()
+        if self._peers.evaluator and self._evaluated_at != self._progress.env_steps:
+            self._start_evaluation()
+            await self._to_evaluate.join()
+
+    async def save(self) -> None:
+        await self._save(self._snapshot())
+
+    def _start_evaluation(self) -> None:
+        self._evaluating, self._evaluated_at = True, self._progress.env_steps
+        self._to_evaluate.put_nowait(self._snapshot())
+
+    def _snapshot(self) -> Checkpoint:
+        state = {"progress": vars(self._progress), "learner": self._learner.state_dict()}
+        return self._constant | snapshot(state)
+
+    async def _complete(self, checkpoint: Checkpoint) -> Checkpoint:
+        services = {name: await each.state_dict() for name, each in self._peers.services.items()}
+        loops: dict[int, Any] = {}
+        for actor in self._peers.actors:
+            loops |= await actor.loop_states()
+        return checkpoint | {"services": services, "loops": loops}
+
+    async def _save(self, checkpoint: Checkpoint) -> None:
+        self._checkpoints.save(await self._complete(checkpoint), self._config.checkpoint.keep)
+
+    async def _keep_saving(self) -> None:
+        while True:
+            await self._save(await self._to_save.get())
+            self._saving = False
+            self._to_save.task_done()
+
+    async def _keep_evaluating(self) -> None:
+        while True:
+            checkpoint = await self._complete(await self._to_evaluate.get())
+            result = await self._peers.evaluator.evaluate(
+                weights_of(checkpoint), checkpoint["loops"]
+            )
+            figures = {key: result[key] for key in ("return_mean", "return_std", "length_mean")}
+            figures["env_steps"] = checkpoint["progress"]["env_steps"]
+            self._tally.drop("eval/")  # A row shows the latest evaluation, not a blend of two.
+            for name, value in (result["metrics"] | figures).items():
+                self._tally.add(f"eval/{name}", value)
+            best, score = self._progress.best_score, result["return_mean"]
+            if best is None or score >= best:
+                self._progress.best_score = checkpoint["progress"]["best_score"] = score
+                self._checkpoints.save_best(checkpoint)
+            self._evaluating = False
+            self._to_evaluate.task_done()

@@ -1,0 +1,144 @@
+"""A checked config, with every `auto` decided. Whatever can be refused is refused here."""
+
+import contextlib
+import math
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from asyncrl.envs.source import EnvSource
+from asyncrl.envs.spaces import Spaces
+from asyncrl.errors import ConfigError
+from asyncrl.launch.part import failed
+from asyncrl.learners.learner import DEFAULT_MODULE
+from asyncrl.loops.crew import Scene
+from asyncrl.models.model import Model, ModelSpec
+from asyncrl.rpc import Handle
+from asyncrl.runs.checkpoints import Checkpoint
+from asyncrl.training.config import Config, parse, unparse
+
+# Below these sizes a model gains less from more threads, or from a GPU, than their hand-offs cost.
+_PARAMETERS_FOR_THREADS = 100_000
+_PARAMETERS_FOR_GPU = 500_000
+
+
+@dataclass
+class Plan:
+    algorithm: Any
+    config: Config
+    scene: Scene
+    name: str
+    fragments_per_batch: int
+    inference: str
+    device: str
+    threads: int
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def envs(self) -> int:
+        return self.config.actors.processes * self.config.actors.loops
+
+    def values(self) -> dict[str, Any]:
+        return unparse(self.algorithm, self.config)
+
+    def check_fits(self, checkpoint: Checkpoint, path: Path) -> None:
+        """Refuse weights that were trained for another env or model."""
+        spaces = self.scene.model.spaces
+        for name, theirs, ours in zip(
+            Spaces._fields, Spaces.from_plain(checkpoint["spaces"]), spaces, strict=True
+        ):
+            if theirs != ours:
+                raise ConfigError(
+                    f"{path} was trained with the {name} space {theirs}, but "
+                    f"{self.scene.source.name} has {ours}."
+                )
+        theirs, ours = checkpoint["config"]["model"], self.values()["model"]
+        changed = [
+            f"model.{key}={str(x).replace(' ', '')}"
+            for key, x in theirs.items()
+            if ours[key] != x and key != "log_std"
+        ]
+        if changed:
+            raise ConfigError(f"{path} has another model. To use it, set {' '.join(changed)}.")
+        load_weights(build_quietly(self.scene.model), checkpoint, path)
+
+
+def make_plan(values: Mapping[str, Any], *, for_training: bool = True) -> Plan:
+    algorithm, config = parse(values)
+    source = EnvSource(config.env)
+    try:
+        spaces = source.probe()
+    except ConfigError:
+        raise
+    except Exception as error:
+        raise failed(f"The constructor of {source.name}", error) from None
+    model = ModelSpec(algorithm.Model, spaces, config.model)
+    parameters = sum(parameter.numel() for parameter in build_quietly(model).parameters())
+    services = {name: Handle(service_part(name), x.cls) for name, x in config.services.items()}
+    timeout = config.faults.timeout if config.launcher != "inline" else None
+    device = _choose_device(config.device, parameters) if for_training else "cpu"
+    inference = config.inference
+    if inference == "auto":
+        inference = "server" if device == "cuda" else "local"
+    plan = Plan(
+        algorithm,
+        config,
+        Scene(source, model, config.loop, services, timeout),
+        config.run.name or f"{algorithm.__name__.lower()}-{source.name}",
+        math.ceil(config.algo.batch_size / config.algo.rollout),
+        inference,
+        device,
+        config.learners.threads or (cpus() if parameters > _PARAMETERS_FOR_THREADS else 1),
+    )
+    if (size := plan.fragments_per_batch * config.algo.rollout) != config.algo.batch_size:
+        plan.notes.append(
+            f"A batch is whole fragments of algo.rollout={config.algo.rollout}, so it has {size} "
+            f"steps and not algo.batch_size={config.algo.batch_size}."
+        )
+    return plan
+
+
+def service_part(name: str) -> str:
+    return f"services.{name}"
+
+
+def build_quietly(model: ModelSpec) -> Model:
+    """A model that leaves the caller's random numbers as they were."""
+    with torch.random.fork_rng(devices=[]):
+        return model.build()
+
+
+def weights_of(checkpoint: Checkpoint) -> dict[str, torch.Tensor]:
+    return checkpoint["learner"]["modules"][DEFAULT_MODULE]
+
+
+def load_weights(model: Model, checkpoint: Checkpoint, path: Path) -> None:
+    try:
+        model.load_state_dict(weights_of(checkpoint))
+    except RuntimeError as error:
+        raise ConfigError(
+            f"{path} does not fit the model: {' '.join(str(error).split())[:400]}"
+        ) from None
+
+
+def cpus() -> int:
+    """Those that this process may use, which in a container can be far fewer than it sees."""
+    count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    with contextlib.suppress(OSError, ValueError):
+        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
+        return min(count or 1, math.ceil(int(quota) / int(period)))
+    return count or 1
+
+
+def _choose_device(wanted: str, parameters: int) -> str:
+    if wanted == "auto":
+        return "cuda" if parameters > _PARAMETERS_FOR_GPU and torch.cuda.is_available() else "cpu"
+    if wanted == "cuda" and not torch.cuda.is_available():
+        raise ConfigError(
+            f"device=cuda needs a GPU, but torch {torch.__version__} finds none. Use device=cpu."
+        )
+    return wanted

@@ -1,0 +1,58 @@
+"""How far a run has come, and whether that is far enough."""
+
+import statistics
+from dataclasses import dataclass, field
+from typing import Any
+
+from asyncrl.replay.fragments import Episode
+from asyncrl.training.config import StopConfig
+
+
+@dataclass
+class Progress:
+    """Saved in checkpoints. Steps and episodes count once they have been trained on."""
+
+    env_steps: int = 0
+    updates: int = 0
+    episodes: int = 0
+    version: int = 0
+    seconds: float = 0.0
+    recent: list[Episode] = field(default_factory=list)
+    best_score: float | None = None
+
+    def add(self, steps: int, episodes: list[Episode], window: int) -> None:
+        self.env_steps += steps
+        self.episodes += len(episodes)
+        self.recent = (self.recent + episodes)[-window:]
+        self.version += 1
+
+    def reason_to_stop(self, stop: StopConfig) -> str | None:
+        """The key of the limit that has been met."""
+        if stop.score is not None and len(self.recent) >= stop.window:
+            returns = [score for score, _ in self.recent[-stop.window :]]
+            if statistics.fmean(returns) >= stop.score:
+                return "stop.score"
+        if stop.steps is not None and self.env_steps >= stop.steps:
+            return "stop.steps"
+        if stop.seconds is not None and self.seconds >= stop.seconds:
+            return "stop.seconds"
+        return None
+
+    def figures(self) -> dict[str, Any]:
+        """What metrics.jsonl and summary.json both have."""
+        means = [statistics.fmean(column) for column in zip(*self.recent, strict=True)]
+        return {
+            "env_steps": self.env_steps,
+            "updates": self.updates,
+            "episodes": self.episodes,
+            "return_mean": means[0] if means else None,
+            "length_mean": means[1] if means else None,
+            "seconds": self.seconds,
+            "steps_per_second": self.env_steps / self.seconds if self.seconds else 0.0,
+        }
+
+
+def fraction_done(stop: StopConfig, env_steps: int, seconds: float) -> float:
+    """For schedules. Steps decide if they can, because time would make runs unrepeatable."""
+    done = env_steps / stop.steps if stop.steps else seconds / stop.seconds if stop.seconds else 0
+    return min(done, 1.0)

@@ -1,0 +1,60 @@
+"""The closing report: where the time went, what limited the run, and what to change."""
+
+from typing import Any
+
+from asyncrl.training.plan import Plan, cpus
+
+_LABELS = {
+    "actors": {
+        "env": "env",
+        "inference": "inference",
+        "rpc": "RPC",
+        "loop": "Loop code and services",
+        "waiting": "waiting for the learner",
+    },
+    "learner": {"update": "updates", "logging": "logging", "waiting": "waiting for actors"},
+}
+_IDLE = 0.2
+"""A side that waits for less than this share of its time is kept busy."""
+
+
+def closing_report(summary: dict[str, Any], plan: Plan) -> str:
+    score = summary["return_mean"]
+    lines = [
+        f"Finished by {summary['stopped_by']}: {summary['env_steps']:,} steps in "
+        f"{summary['seconds']:,.1f} s ({summary['steps_per_second']:,.0f} steps/s), "
+        + ("no episode ended." if score is None else f"mean return {score:,.5g}.")
+    ]
+    if summary["best_eval_return"] is not None:
+        lines[0] += f" Best evaluation {summary['best_eval_return']:,.5g}."
+    time = summary["time"]
+    if time["actors"]:
+        lines.append("Where the time went:")
+        for side, labels in _LABELS.items():
+            shares = (f"{label} {time[side].get(stage, 0):.0%}" for stage, label in labels.items())
+            lines.append(f"  {side:8}{', '.join(shares)}")
+        lines.append("Limited by {}. {}".format(*diagnose(time, plan)))
+    return "\n".join(lines)
+
+
+def diagnose(time: dict[str, dict[str, float]], plan: Plan) -> tuple[str, str]:
+    """The limiting stage, and the settings that would ease it."""
+    config, actors = plan.config, dict(time["actors"])
+    if config.launcher == "inline":
+        return "launcher=inline, whose parts take turns", "For speed, use launcher=local."
+    if time["learner"].get("waiting", 0) < _IDLE:
+        gpu = ", or use device=cuda" if plan.device == "cpu" else ""
+        return "the learner", f"Lower algo.epochs or raise algo.minibatch_size{gpu}."
+    if actors.pop("waiting", 0) > _IDLE:
+        return "the lag bound: each side waits for the other", "Raise algo.max_lag."
+    more = f"Raise actors.processes (now {config.actors.processes}, on {cpus()} CPUs)."
+    if config.actors.processes >= cpus():
+        more = "Every CPU has an actor, so raising actors.processes needs more CPUs."
+    batch = "Raise actors.loops, so that each forward pass serves more."
+    advice = {
+        "env": ("the env", f"{more} If it waits on I/O: env.threads=true and more actors.loops."),
+        "inference": ("inference", f"{batch} {more if plan.inference == 'local' else ''}".strip()),
+        "rpc": ("RPC", "Use inference=local." if plan.inference == "server" else batch),
+        "loop": ("Loop code and services", more),
+    }
+    return advice[max(actors, key=actors.__getitem__)]

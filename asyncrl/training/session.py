@@ -1,0 +1,133 @@
+"""One stretch of training: from a new or resumed folder to its final status."""
+
+import contextlib
+import shlex
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from asyncrl.errors import ConfigError
+from asyncrl.launch.launcher import Job, Launcher
+from asyncrl.runs import Run, checkpoints
+from asyncrl.runs.board import Board
+from asyncrl.runs.checkpoints import Checkpoint, Checkpoints
+from asyncrl.runs.metrics import MetricsFile
+from asyncrl.runs.run import absolute, locked, new_folder, write_config, write_summary
+from asyncrl.training.compose import replace_env
+from asyncrl.training.journal import summarise
+from asyncrl.training.overrides import Override, apply
+from asyncrl.training.plan import Plan, make_plan
+from asyncrl.training.progress import Progress
+from asyncrl.training.watcher import Watcher
+from asyncrl.training.wiring import LEARNER, training_parts
+
+
+@dataclass
+class Session:
+    """Making one checks everything and changes nothing. `run` does the rest."""
+
+    plan: Plan
+    folder: Path | None = None
+    checkpoint: Path | None = None
+    saved: Checkpoint = field(default_factory=dict)
+
+    @classmethod
+    def new(cls, values: Mapping[str, Any]) -> "Session":
+        session = cls(make_plan(values))
+        if source := session.plan.config.init_from:
+            path = absolute(source)
+            session.plan.config.init_from = str(path)
+            session.checkpoint = path if path.is_file() else Checkpoints(Run(source).dir).find()
+            session.plan.check_fits(checkpoints.read(session.checkpoint), session.checkpoint)
+        return session
+
+    @classmethod
+    def resumed(cls, run: Run, overrides: Sequence[Override], choice: str | int) -> "Session":
+        for override in overrides:
+            if override.key in ("algo", "env", "run.dir", "init_from"):
+                raise ConfigError(
+                    f"A resumed run keeps its {override.key}. To change that, start a new run "
+                    f"from its weights: asyncrl train init_from={run.dir} ..."
+                )
+        run.summary  # noqa: B018 - Refuses a format that this version cannot write.
+        values = apply(run.config, replace_env(list(overrides)))
+        values = apply(values, [Override("run.dir", str(run.dir))])
+        if not Checkpoints(run.dir).by_step() and choice == "last":
+            session = cls.new(values)  # It ended before its first checkpoint.
+        else:
+            path = Checkpoints(run.dir).find(choice)
+            session = cls(make_plan(values), checkpoint=path, saved=checkpoints.read(path))
+            session.plan.check_fits(session.saved, path)
+        session.folder = run.dir
+        return session
+
+    def run(self, launcher: Launcher, watcher: Watcher) -> Run:
+        plan, config = self.plan, self.plan.config
+        progress = Progress(**self.saved.get("progress", {}))
+        if self.folder and (reason := progress.reason_to_stop(config.stop)):
+            watcher.say(
+                f"{self.folder} has already met {reason}, at {progress.env_steps:,} steps. "
+                f"To train on, resume it with a higher {reason}."
+            )
+            return Run(self.folder)
+        fresh = self.folder is None
+        folder = self.folder = self.folder or new_folder(config.run.dir, plan.name)
+        config.run.dir = str(folder)
+        with locked(folder):
+            if not fresh:
+                progress.best_score = Checkpoints(folder).rewind(progress.env_steps)
+            write_summary(folder, summarise(plan.name, "running", progress))
+            write_config(folder, plan.values())
+            (folder / "logs").mkdir(exist_ok=True)
+            metrics = MetricsFile(folder)
+            watcher.start(plan, folder, metrics.rewind(progress.env_steps))
+            board = Board(folder, progress.env_steps)
+
+            def follow() -> None:
+                for row in metrics.read_new():
+                    board.add(row)
+                    watcher.show(row)
+
+            parts = training_parts(plan, folder, progress, self.checkpoint, self.saved)
+            try:
+                with _recording_status(Run(folder)), keeping_threads():
+                    launcher.run(Job(parts, {LEARNER}, folder / "logs", follow))
+            finally:
+                with contextlib.closing(board), contextlib.closing(watcher):
+                    follow()
+        watcher.finish(Run(folder).summary)
+        return Run(folder)
+
+
+@contextlib.contextmanager
+def keeping_threads() -> Iterator[None]:
+    """Inline parts set torch's thread count, which is the caller's."""
+    threads = torch.get_num_threads()
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
+
+
+@contextlib.contextmanager
+def _recording_status(run: Run) -> Iterator[None]:
+    try:
+        yield
+    except KeyboardInterrupt:
+        if run.summary["status"] == "running":
+            write_summary(run.dir, run.summary | {"status": "interrupted"})
+        saved = Checkpoints(run.dir).by_step()
+        at = f"Saved at step {max(saved):,}" if saved else "Nothing was trained yet"
+        raise KeyboardInterrupt(f"{at}. To go on: asyncrl resume {_quote(run)}") from None
+    except Exception as error:
+        with contextlib.suppress(OSError):  # A full disk must not hide the cause.
+            (run.dir / "logs" / "error.log").write_text(f"{error}\n")
+            write_summary(run.dir, run.summary | {"status": "failed"})
+        raise
+
+
+def _quote(run: Run) -> str:
+    return shlex.quote(str(run.dir))

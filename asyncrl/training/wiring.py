@@ -1,0 +1,74 @@
+"""The parts of a training run and of an evaluation, and the handles between them."""
+
+from pathlib import Path
+from typing import Any
+
+from asyncrl import seeds
+from asyncrl.launch.part import Part
+from asyncrl.loops.actor import Actor
+from asyncrl.loops.evaluator import Evaluator
+from asyncrl.models import ModelServer
+from asyncrl.rpc import Handle, Remote
+from asyncrl.rpc.remote import has_state
+from asyncrl.runs.checkpoints import Checkpoint
+from asyncrl.training.keeper import Peers
+from asyncrl.training.plan import Plan, service_part, weights_of
+from asyncrl.training.progress import Progress
+from asyncrl.training.trainer import Trainer
+
+LEARNER = "learner"
+EVALUATION = "evaluation"
+
+
+def training_parts(
+    plan: Plan, folder: Path, progress: Progress, checkpoint: Path | None, saved: Checkpoint
+) -> list[Part]:
+    """`saved` is what a resumed run's services and Loops start from."""
+    config, parts = plan.config, _services(plan, saved)
+
+    def serve(name: str, cls: type[Remote], *args: Any) -> Handle:
+        parts.append(Part(name, cls, args, {}, served=True))
+        return Handle(name, cls)
+
+    # Another seed after a resume, or the envs would replay the run's first episodes.
+    seed = seeds.derive(config.seed, progress.env_steps)
+    learner, server = Handle(LEARNER, Trainer), None
+    if plan.inference == "server":
+        arguments = plan.scene.model, learner, plan.device, plan.threads, seed
+        server = serve("model-server", ModelServer, *arguments)
+    actors = []
+    for number in range(config.actors.processes):
+        name = f"actor-{number}"
+        envs = range(number * config.actors.loops, (number + 1) * config.actors.loops)
+        states = {i: state for i, state in saved.get("loops", {}).items() if i in envs}
+        collecting = config.algo.rollout, seed, learner, server, config.actors.groups, states
+        actors.append(serve(name, Actor, name, plan.scene, envs, *collecting))
+    peers = Peers(
+        {key: plan.scene.services[key] for key, x in config.services.items() if has_state(x.cls)},
+        actors if has_state(config.loop.cls) else [],
+        serve("evaluator", Evaluator, *_evaluator(plan)) if config.eval.every else None,
+    )
+    serve(LEARNER, Trainer, plan, folder, peers, progress, checkpoint)
+    return parts
+
+
+def evaluation_parts(plan: Plan, saved: Checkpoint) -> list[Part]:
+    call = Handle("evaluator", Evaluator).evaluate
+    return [
+        *_services(plan, saved),
+        Part("evaluator", Evaluator, _evaluator(plan), {}, served=True),
+        Part(EVALUATION, call, (weights_of(saved), saved["loops"]), {}, served=False),
+    ]
+
+
+def _services(plan: Plan, saved: Checkpoint) -> list[Part]:
+    states = saved.get("services", {})
+    return [
+        Part(service_part(name), cls, (), kwargs, served=True, state=states.get(name))
+        for name, (cls, kwargs) in plan.config.services.items()
+    ]
+
+
+def _evaluator(plan: Plan) -> tuple[Any, ...]:
+    config = plan.config
+    return plan.scene, config.eval, plan.envs, config.actors.loops, config.seed
