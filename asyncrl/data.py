@@ -8,6 +8,8 @@ import numpy as np
 Nest = Any
 """An array or tensor, or a dict or tuple of nests."""
 
+_BRANCHES = (dict, tuple)
+
 
 class Step(NamedTuple):
     """What an env returned. After a reset the reward is 0 and both flags are false."""
@@ -46,6 +48,8 @@ class Batch(dict[str, Nest]):
 def map_nest(function: Callable[..., Any], nest: Nest, *others: Nest) -> Nest:
     """Apply `function` to the matching leaves of nests with one structure."""
     if isinstance(nest, dict):
+        if not others:
+            return {key: map_nest(function, x) for key, x in nest.items()}
         for other in others:
             if not isinstance(other, dict) or other.keys() != nest.keys():
                 found = list(other) if isinstance(other, dict) else type(other).__name__
@@ -58,7 +62,7 @@ def map_nest(function: Callable[..., Any], nest: Nest, *others: Nest) -> Nest:
 
 def leaves(nest: Nest, path: str = "") -> Iterator[tuple[str, Any]]:
     """Every leaf with its path, such as `obs['position']`."""
-    if isinstance(nest, dict | tuple):
+    if isinstance(nest, _BRANCHES):
         for key, child in nest.items() if isinstance(nest, dict) else enumerate(nest):
             yield from leaves(child, f"{path}[{key!r}]")
     else:
@@ -77,14 +81,20 @@ def concatenate(nests: Sequence[Nest], axis: int = 0) -> Nest:
 
 def take(nest: Nest, index: Any) -> Nest:
     """`leaf[index]` for every leaf."""
-    return map_nest(lambda leaf: leaf[index], nest)
+    if isinstance(nest, dict):
+        return {key: take(child, index) for key, child in nest.items()}
+    return tuple(take(child, index) for child in nest) if isinstance(nest, tuple) else nest[index]
 
 
 def assign(nest: Nest, index: Any, values: Nest) -> None:
     """`leaf[index] = value` for every leaf."""
-    map_nest(lambda leaf, value: leaf.__setitem__(index, value), nest, values)
+    if isinstance(nest, _BRANCHES):
+        for key in nest if isinstance(nest, dict) else range(len(nest)):
+            assign(nest[key], index, values[key])
+    else:
+        nest[index] = values
 
 
 def length(nest: Nest) -> int:
     """The size of the first axis."""
-    return len(next(leaves(nest))[1])
+    return len(next(leaves(nest))[1] if isinstance(nest, _BRANCHES) else nest)

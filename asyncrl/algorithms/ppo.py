@@ -58,20 +58,22 @@ class PPO(OnPolicyLearner):
         # `batch.log_prob` is the actor's, from the weights that chose the action.
         log_ratio = outputs.policy.log_prob(batch.action) - batch.log_prob
         ratio = log_ratio.exp()
-        clipped = ratio.clamp(1 - clip, 1 + clip)
-        policy_loss = -torch.minimum(ratio * batch.advantage, clipped * batch.advantage).mean()
+        gain = ratio * batch.advantage
+        # min(gain, cap) in the paper. Where the cap is the lesser, it has no gradient.
+        cap = ratio.detach().clamp(1 - clip, 1 + clip) * batch.advantage
+        clipped = gain > cap
+        policy_loss = -torch.where(clipped, cap, gain).mean()
         value_loss = torch.nn.functional.mse_loss(outputs.value, batch.returns)
         loss = policy_loss + self.config.value_coef * value_loss
 
         with torch.set_grad_enabled(self.config.entropy_coef > 0):
-            entropy = outputs.policy.entropy().mean()
+            entropy = outputs.policy.entropy()
         if self.config.entropy_coef:
-            loss = loss - self.config.entropy_coef * entropy
+            loss = loss - self.config.entropy_coef * entropy.mean()
 
-        with torch.no_grad():
-            self.log("policy_loss", policy_loss)
-            self.log("value_loss", value_loss)
-            self.log("entropy", entropy)
-            self.log("approx_kl", ratio - 1 - log_ratio)
-            self.log("clip_fraction", ratio != clipped)
+        self.log("policy_loss", policy_loss)
+        self.log("value_loss", value_loss)
+        self.log("entropy", entropy)
+        self.log("approx_kl", log_ratio.detach().expm1() - log_ratio.detach())
+        self.log("clip_fraction", clipped)
         return loss

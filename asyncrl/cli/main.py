@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import gc
 import importlib
 import os
 import sys
@@ -53,7 +54,12 @@ def _run(words: Sequence[str]) -> None:
             # Its processes import torch while this one does, which saves seconds.
             launcher = open_launcher("local", ["asyncrl.training.wiring"])
             arguments.local = stack.enter_context(contextlib.closing(launcher))
-        getattr(importlib.import_module("asyncrl.cli.commands"), f"run_{words[0]}")(arguments)
+        # Collections would scan torch's objects again and again, now and at exit.
+        gc.disable()
+        module = importlib.import_module("asyncrl.cli.commands")
+        gc.freeze()
+        gc.enable()
+        getattr(module, f"run_{words[0]}")(arguments)
 
 
 def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]]:

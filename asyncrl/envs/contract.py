@@ -56,9 +56,9 @@ def read_reward(reward: Any) -> float:
 
 
 def _array_reader(space: Any, field: str, leading: tuple[int, ...]) -> Reader:
-    shape, dtype = (*leading, *space.shape), space.dtype
+    # By name, for numpy's own instance of the dtype: an unpickled one is equal but not the same.
+    shape, dtype = (*leading, *space.shape), np.dtype(space.dtype.name)
     floats = dtype.kind == "f"
-    short = len(shape) == 1 and shape[0] <= _SHORT
     limits = _limits(space)
     as_int = isinstance(space, Discrete) and not leading
 
@@ -70,14 +70,18 @@ def _array_reader(space: Any, field: str, leading: tuple[int, ...]) -> Reader:
         if array.shape != shape:
             raise Breach(f"{field} has shape {array.shape}, but its space has shape {shape}")
         if floats:
-            if not (short and isfinite(sum(array.tolist()))) and not np.isfinite(array).all():
+            if not np.isfinite(array).all():
                 at = np.argwhere(~np.isfinite(array))[0].tolist()
                 raise Breach(f"{field}{at or ''} is {array[tuple(at)]}, but must be finite")
         elif limits and ((array < limits[0]) | (array > limits[1])).any():
             raise Breach(f"{field} is {array}, which is outside its space, {space}")
         return int(array) if as_int else array
 
-    return read
+    def read_short(value: Any) -> Any:
+        usual = type(value) is np.ndarray and value.dtype is dtype and value.shape == shape
+        return value.copy() if usual and isfinite(sum(value.tolist())) else read(value)
+
+    return read_short if floats and len(shape) == 1 and shape[0] <= _SHORT else read
 
 
 def _limits(space: Any) -> tuple[Any, Any] | None:

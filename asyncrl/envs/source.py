@@ -1,6 +1,7 @@
 """Makes the envs of a run, in whichever process needs them."""
 
 import asyncio
+import dataclasses
 import inspect
 import re
 from concurrent.futures import ThreadPoolExecutor
@@ -27,7 +28,8 @@ class EnvSource:
             check_arguments(config.factory, self._kwargs(0), "env.kwargs")
         elif config.id is not None:
             self.name = config.id
-            self._spec = _find_spec(config.id)
+            # Loops keep to the order of reset and step themselves.
+            self._spec = dataclasses.replace(_find_spec(config.id), order_enforce=False)
         else:
             raise ConfigError("No env is set. Add env=cartpole, env.id=ID or env.factory=PATH.")
 

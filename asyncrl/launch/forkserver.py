@@ -22,6 +22,15 @@ from typing import Any
 _ORPHAN_GRACE = 6.0
 """Seconds for children to save and exit after their launcher has gone."""
 
+_DEFAULT_ENVIRONMENT = {
+    # numpy's OpenBLAS would start a thread per CPU in every child.
+    "OPENBLAS_NUM_THREADS": "1",
+    # glibc would hand each large temporary back to the kernel, and fault it in again.
+    "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
+    "MALLOC_TRIM_THRESHOLD_": str(256 << 20),
+    "MALLOC_TOP_PAD_": str(64 << 20),
+}
+
 _START = (
     "import sys; sys.path[:] = {path!r}; from asyncrl.launch.forkserver import serve; serve{args!r}"
 )
@@ -45,8 +54,7 @@ class Forkserver:
                 stdout=subprocess.DEVNULL,
                 # Out of the terminal's reach: Ctrl-C goes to the launcher, which stops the rest.
                 start_new_session=True,
-                # numpy's OpenBLAS would start a thread per CPU in every child.
-                env={"OPENBLAS_NUM_THREADS": "1", **os.environ},
+                env=_DEFAULT_ENVIRONMENT | os.environ,
             )
 
     def fork(self, name: str, control: int, output: int) -> None:

@@ -1,11 +1,11 @@
 """Fused Adam without `torch.optim.Optimizer`, whose constructor spends seconds importing dynamo."""
 
+import itertools
 from collections.abc import Iterable
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor
-from torch.optim.adam import adam
 
 
 class Optimizer(Protocol):
@@ -27,31 +27,31 @@ class Adam:
         self._parameters = list(parameters)
         self.param_groups: list[dict[str, Any]] = [{"params": self._parameters, "lr": lr}]
         self._eps = eps
-        self._state = {
-            "exp_avg": [torch.zeros_like(p) for p in self._parameters],
-            "exp_avg_sq": [torch.zeros_like(p) for p in self._parameters],
-            "step": [torch.zeros((), device=p.device) for p in self._parameters],
-        }
+        self._means = [torch.zeros_like(p) for p in self._parameters]
+        self._squares = [torch.zeros_like(p) for p in self._parameters]
+        self._steps = torch.zeros(len(self._parameters), device=self._parameters[0].device)
+        self._each_step = list(self._steps)
 
     @torch.no_grad()
     def step(self) -> None:
-        used = [i for i, p in enumerate(self._parameters) if p.grad is not None]
-        parameters: list[Any] = [self._parameters[i] for i in used]
-        means, squares, steps = ([each[i] for i in used] for each in self._state.values())
-        adam(
-            parameters,
-            [p.grad for p in parameters],
-            means,
-            squares,
+        gradients = [parameter.grad for parameter in self._parameters]
+        lists: list[Any] = [self._parameters, gradients, self._means, self._squares, self._each_step]
+        if all(used := [gradient is not None for gradient in gradients]):
+            self._steps.add_(1)
+        else:
+            self._steps.add_(torch.tensor(used, device=self._steps.device))
+            lists = [list(itertools.compress(each, used)) for each in lists]
+        # What torch.optim.Adam(fused=True) calls, after much sorting that one device does not need.
+        torch._fused_adam_(
+            *lists[:4],
             [],
-            steps,
-            fused=True,
-            amsgrad=False,
+            lists[4],
+            lr=self.param_groups[0]["lr"],
             beta1=0.9,
             beta2=0.999,
-            lr=self.param_groups[0]["lr"],
             weight_decay=0.0,
             eps=self._eps,
+            amsgrad=False,
             maximize=False,
         )
 
@@ -60,9 +60,9 @@ class Adam:
             parameter.grad = None
 
     def state_dict(self) -> dict[str, Any]:
-        return self._state
+        return {"exp_avg": self._means, "exp_avg_sq": self._squares, "step": self._each_step}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        for name, tensors in self._state.items():
+        for name, tensors in self.state_dict().items():
             for tensor, saved in zip(tensors, state[name], strict=True):
                 tensor.copy_(saved)

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -75,7 +76,7 @@ class Learner:
             key: [group["lr"] for group in optimizer.param_groups]
             for key, optimizer in self.optimizers.items()
         }
-        self._logged: defaultdict[str, list[Tensor]] = defaultdict(list)
+        self._logged: defaultdict[str, list[Any]] = defaultdict(list)
 
     def make_optimizer(self, model: Any) -> Optimizer:
         """Any `torch.optim` optimiser will do. The schedule scales its learning rates."""
@@ -104,8 +105,15 @@ class Learner:
     def log(self, name: str, value: Tensor | float) -> None:
         """Report a metric. It is averaged over its elements and over the update."""
         prefix = f"{self.module_id}/" if self.module_id and len(self.modules) > 1 else ""
-        value = torch.as_tensor(value, device=self.device).detach().float()
-        self._logged[prefix + name].append(value.mean() if value.ndim else value)
+        mean: Any
+        if isinstance(value, Tensor) and not value.is_cpu:
+            mean = value.detach().float().mean()  # Left there: reading it would wait for the GPU.
+        elif isinstance(value, Tensor) and not value.ndim:
+            mean = value.item()
+        else:
+            array = np.asarray(value.detach() if isinstance(value, Tensor) else value)
+            mean = array.sum() / array.size if array.size else math.nan
+        self._logged[prefix + name].append(mean)
 
     def schedule(self, kind: str) -> float:
         """The factor on a setting now: 1 if `kind` is `constant`, and falling to 0 if `linear`."""
@@ -141,7 +149,7 @@ class Learner:
             # Only now, so that a batch is read with the same statistics in all of its epochs.
             for _, model, batch in self._each(given):
                 model.preprocess.update(batch.obs)
-        metrics = {name: torch.stack(x).mean().item() for name, x in self._logged.items()}
+        metrics = {name: float(sum(x) / len(x)) for name, x in self._logged.items()}
         self._check_finite(metrics)
         return metrics
 
@@ -204,7 +212,8 @@ class Learner:
     def _clip(self, gradients: list[Tensor]) -> None:
         norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(gradients)))
         self.log("grad_norm", norm)
-        if limit := self.config.max_grad_norm:
+        limit = self.config.max_grad_norm
+        if limit and not (norm.is_cpu and norm.item() <= limit):
             torch._foreach_mul_(gradients, limit / norm.clamp_min(limit))
 
     def _check_finite(self, metrics: dict[str, float]) -> None:

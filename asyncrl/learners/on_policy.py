@@ -1,5 +1,6 @@
 """What on-policy algorithms share: fragments, epochs of minibatches, and normalisation."""
 
+import functools
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -47,7 +48,7 @@ class OnPolicyLearner(Learner):
             order = torch.randperm(count, device=self.device)
             # Even sizes: a last minibatch of a few rows would be a step of pure noise.
             for index in order.tensor_split(-(-count // self.config.minibatch_size)):
-                yield rows.map(lambda x, index=index: x.index_select(0, index))  # type: ignore[misc]
+                yield rows.map(functools.partial(torch.index_select, dim=0, index=index))
 
     def _normalize(self, model: Any, batch: Batch) -> Batch:
         if not self.config.normalize_reward:

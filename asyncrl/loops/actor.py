@@ -47,8 +47,8 @@ class Actor(Remote):
         else:
             inference = Inference(self.scene.model.build())
             batcher = LocalBatcher(inference, spaces, len(self.envs), crew.stopwatch)
-        batcher.table = Table(spaces, self.rollout, self.envs)
-        feed = Feed(self.name, self.learner, batcher.table, batcher, crew.tally, crew.stopwatch)
+        table = Table(spaces, self.rollout, self.envs)
+        feed = Feed(self.name, self.learner, table, batcher, crew.tally, crew.stopwatch)
         agents = [TrainingAgent(batcher, lane, feed) for lane in range(len(self.envs))]
         try:
             await crew.open(dict(zip(self.envs, agents, strict=True)), training=True)

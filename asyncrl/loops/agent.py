@@ -1,5 +1,6 @@
 """The policy and the learner, as one Loop sees them."""
 
+import asyncio
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -55,6 +56,7 @@ class TrainingAgent(Agent):
         self._rollout = self._table.rollout
         self._rewards = self._table.steps["reward"][:, lane]
         self._ticket: int | None = None
+        self._asked: asyncio.Future[int] | None = None
         self._t = 0
         self._acted = False
         self._latest: Step | None = None  # The last observed step, while its episode goes on.
@@ -66,7 +68,11 @@ class TrainingAgent(Agent):
             self._table.set_next_obs(self._t - 1, self._lane, step.obs)
             self._hand_over()
         if self._ticket is None:
-            self._ticket = await self._feed.admit()
+            asked = self._asked = self._asked or self._feed.ask()
+            self._ticket = asked.result() if asked.done() else await self._feed.wait(asked)
+            self._asked = None
+        if self._t == self._rollout - 1 and not self._asked:
+            self._asked = self._feed.ask()  # A step ahead, which hides the round trip.
         action = await self._batcher.request(self._lane, self._t)
         self.issued = action if type(action) is int else fingerprint(action)
         self._acted = True

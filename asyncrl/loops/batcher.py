@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+from collections.abc import Callable
 from time import perf_counter
 from typing import Any
 
@@ -10,7 +11,6 @@ import numpy as np
 from asyncrl.data import Nest, Step, assign, leaves, take
 from asyncrl.envs.spaces import Spaces, blank, unstack
 from asyncrl.loops.stopwatch import Stopwatch
-from asyncrl.loops.table import Table
 from asyncrl.models.inference import Inference
 
 Request = tuple[int, int, asyncio.Future[Any]]
@@ -21,8 +21,8 @@ class Batcher:
     """A batch goes at the end of the event loop's pass. A subclass says where."""
 
     def __init__(self, spaces: Spaces, lanes: int, stopwatch: Stopwatch) -> None:
-        self.table: Table | None = None
-        """Where forward passes are recorded, if anywhere."""
+        self.record: Callable[..., None] = lambda times, lanes, inputs, outputs: None
+        """Told of each forward pass."""
         self._spaces, self._stopwatch = spaces, stopwatch
         self._obs = blank(spaces.observation, lanes)
         self._shape = self._obs.shape[1:] if isinstance(self._obs, np.ndarray) else None
@@ -88,8 +88,7 @@ class Batcher:
         for _, array in leaves(actions):
             if array.dtype.kind == "f" and np.isnan(array).any():
                 raise ValueError("The model gave a NaN action. Check what the Loop gave agent.act.")
-        if self.table:
-            self.table.record(*index, inputs, outputs)
+        self.record(*index, inputs, outputs)
         rows = unstack(self._spaces.action, actions)
         for (_, _, future), action in zip(requests, rows, strict=True):
             if not future.cancelled():

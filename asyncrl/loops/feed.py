@@ -28,6 +28,7 @@ class Feed:
         self.table = table
         self._name, self._learner, self._batcher = name, learner, batcher
         self._tally, self._stopwatch = tally, stopwatch
+        batcher.record = self._record
         self._loop = asyncio.get_running_loop()
         self._waiting: deque[asyncio.Future[int]] = deque()
         self._asked = asyncio.Event()
@@ -38,19 +39,30 @@ class Feed:
     async def run(self) -> None:
         await together(self._admit_in_turn(), self._failure)
 
-    def admit(self) -> asyncio.Future[int]:
-        """The ticket for one more fragment, once it can be trained on in time."""
+    def ask(self) -> asyncio.Future[int]:
+        """The ticket for one more fragment, once that can be trained on in time."""
         self._waiting.append(self._loop.create_future())
         self._asked.set()
-        self._stopwatch.wait("waiting")
         return self._waiting[-1]
 
+    async def wait(self, ticket: asyncio.Future[int]) -> int:
+        self._stopwatch.wait("waiting")
+        try:
+            # A place that has been granted must be filled, so it outlasts a cancelled `act`.
+            return await asyncio.shield(ticket)
+        finally:
+            self._stopwatch.wait("waiting", -1)
+
     def ship(self, lanes: list[int], ticket: int, episodes: list[Episode]) -> None:
-        """Send a full fragment. It is copied before its Loop can be admitted again."""
+        """Send a full fragment, with the others of this pass."""
         if not self._lanes:
             self._loop.call_soon(self._send)
         self._lanes += lanes
         self._labels.append((ticket, episodes))
+
+    def _record(self, *forward_pass: Any) -> None:
+        self._send()  # First, because a lane's next fragment overwrites its last.
+        self.table.record(*forward_pass)
 
     async def _admit_in_turn(self) -> NoReturn:
         started = False
@@ -61,14 +73,14 @@ class Feed:
             if not started:
                 started = True
                 self._stopwatch.restart()
-            self._stopwatch.wait("waiting", -count)
             for _ in range(count):
-                if not (turn := self._waiting.popleft()).cancelled():
-                    turn.set_result(ticket)
+                self._waiting.popleft().set_result(ticket)
             if not self._waiting:
                 self._asked.clear()
 
     def _send(self) -> None:
+        if not self._lanes:
+            return
         began = perf_counter()
         lanes, labels, self._lanes, self._labels = self._lanes, self._labels, [], []
         try:

@@ -1,6 +1,6 @@
 """The env-agent loop that users override."""
 
-from collections.abc import Mapping
+from collections.abc import Coroutine, Mapping
 from typing import TYPE_CHECKING, Any
 
 from asyncrl.data import Step
@@ -37,13 +37,13 @@ class Loop:
             step = await self.step(action)
             await self.agent.observe(action, step)
 
-    async def reset(self, options: dict[str, Any] | None = None) -> Step:
-        """Start an episode. The env is seeded for you, and gets `options`."""
-        return await self._stepper.reset(options)
+    def reset(self, options: dict[str, Any] | None = None) -> Coroutine[Any, Any, Step]:
+        """Await it to start an episode. The env is seeded for you, and gets `options`."""
+        return self._stepper.reset(options)
 
-    async def step(self, action: Any) -> Step:
-        """Step the env, and give a checked copy of its answer. The score counts this reward."""
-        return await self._stepper.step(action)
+    def step(self, action: Any) -> Coroutine[Any, Any, Step]:
+        """Await it for a checked copy of the env's answer. The score counts this reward."""
+        return self._stepper.step(action)
 
     def log(self, name: str, value: float) -> None:
         """Report a metric. Its mean goes to `loop/NAME`, or in evaluation to `eval/NAME`."""

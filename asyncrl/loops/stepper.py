@@ -19,7 +19,6 @@ from asyncrl.loops.stopwatch import Stopwatch
 from asyncrl.rpc.worker import Worker
 from asyncrl.tally import Tally
 
-_new_step = functools.partial(tuple.__new__, Step)  # Half the cost of `Step(...)`.
 
 
 class Stepper:
@@ -110,7 +109,7 @@ class Stepper:
             truncated = True
         if terminated or truncated:
             self.end_episode()
-        return _new_step((obs, reward, terminated, truncated, info))
+        return tuple.__new__(Step, (obs, reward, terminated, truncated, info))  # Twice as quick.
 
     def end_episode(self) -> None:
         """Count the episode in play, if it has had a step."""

@@ -28,7 +28,8 @@ class ActorCritic(Model):
         obs, leading = self.preprocess(inputs.obs), self.preprocess.leading(inputs.obs)
         features = self.encoder(obs)
         value = self.value_head(features if self.value_encoder is None else self.value_encoder(obs))
-        features = features.reshape(*leading, -1)
+        if len(leading) != 1:
+            features = features.reshape(*leading, -1)
         return Batch(
             policy=self.policy_head(features), value=value.reshape(leading), features=features
         )

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from asyncrl.data import Nest, leaves
 from asyncrl.models.config import ModelConfig
+from asyncrl.models.tanh import tanh
 
 
 def linear(inputs: int, outputs: int, gain: float = math.sqrt(2)) -> nn.Linear:
@@ -26,7 +27,7 @@ class Encoder(nn.Module):
         widths = [self._join(example).shape[1], *config.hidden]
         self.layers = nn.ModuleList(linear(*pair) for pair in itertools.pairwise(widths))
         self.size = widths[-1]
-        self._activation = getattr(torch, config.activation)
+        self._activation = {"tanh": tanh, "relu": torch.relu_}[config.activation]
 
     def forward(self, obs: Nest) -> Tensor:
         x = self._join(obs)
@@ -35,5 +36,6 @@ class Encoder(nn.Module):
         return x
 
     def _join(self, obs: Nest) -> Tensor:
-        parts = [x if x.ndim == 2 else x.reshape(x.shape[0], -1) for _, x in leaves(obs)]
-        return parts[0] if len(parts) == 1 else torch.cat(parts, 1)
+        if isinstance(obs, Tensor):
+            return obs if obs.ndim == 2 else obs.reshape(obs.shape[0], -1)
+        return torch.cat([self._join(x) for _, x in leaves(obs)], 1)

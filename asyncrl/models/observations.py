@@ -12,7 +12,7 @@ from asyncrl.data import Nest, leaves, map_nest
 from asyncrl.envs.spaces import as_nest, choices
 from asyncrl.models.moments import RunningMoments
 
-_CLIP = 10.0
+CLIP = 10.0
 """Standardised observations are cut off at this many deviations."""
 
 
@@ -47,7 +47,7 @@ class Preprocessor(nn.Module):
 def _part(space: Any, normalize: bool) -> nn.Module:
     if isinstance(space, Discrete | MultiDiscrete):
         return _OneHot(space)
-    return _Standardised(space.shape) if normalize and isinstance(space, Box) else _Floats(space)
+    return _Standardised(space) if normalize and isinstance(space, Box) else _Floats(space)
 
 
 class _Floats(nn.Module):
@@ -60,21 +60,25 @@ class _Floats(nn.Module):
 
 
 class _Standardised(nn.Module):
+    mean: Tensor
     scale: Tensor
 
-    def __init__(self, shape: tuple[int, ...]) -> None:
+    def __init__(self, space: Box) -> None:
         super().__init__()
-        self._shape = shape
-        self.moments = RunningMoments(shape)
-        self.register_buffer("scale", torch.ones(shape))
+        self._shape = space.shape
+        self.moments = RunningMoments(space.shape)
+        # Wider values are centred in float64, which keeps small changes on a large offset.
+        self._dtype = torch.float32 if np.can_cast(space.dtype, np.float32) else torch.float64
+        self.register_buffer("mean", torch.zeros(space.shape, dtype=self._dtype))
+        self.register_buffer("scale", torch.ones(space.shape))
 
     def forward(self, x: Tensor) -> Tensor:
-        # Centred in float64, which keeps small changes on top of a large offset.
-        centred = (x.reshape(-1, *self._shape).double() - self.moments.mean).float()
-        return (centred * self.scale).clamp(-_CLIP, _CLIP)
+        centred = (x.reshape(-1, *self._shape).to(self._dtype) - self.mean).float()
+        return (centred * self.scale).clamp(-CLIP, CLIP)
 
     def update(self, x: Tensor) -> None:
         self.moments.update(x.reshape(-1, *self._shape))
+        self.mean.copy_(self.moments.mean)
         self.scale.copy_(self.moments.scale())
 
 
