@@ -38,7 +38,8 @@ class Batch(dict[str, Nest]):
         except KeyError:
             raise AttributeError(f"The batch has no {name!r}. It has: {', '.join(self)}.") from None
 
-    __setattr__ = dict.__setitem__
+    def __setattr__(self, name: str, value: Nest) -> None:
+        self[name] = value
 
     def map(self, function: Callable[[Any], Any]) -> "Batch":
         """A batch of `function(array)` for every array in this one."""

@@ -10,9 +10,9 @@ from typing import Any
 import gymnasium
 
 from asyncrl.envs.config import EnvConfig
-from asyncrl.envs.spaces import Spaces
 from asyncrl.errors import ConfigError, suggest
 from asyncrl.naming import check_arguments, name_of
+from asyncrl.spaces import Spaces
 
 
 class EnvSource:
@@ -39,7 +39,7 @@ class EnvSource:
         env = gymnasium.make(self._spec, disable_env_checker=True, **self.config.kwargs)
         if inspect.iscoroutinefunction(env.unwrapped.step):
             # Gymnasium's wrappers cannot await, so the time limit becomes ours to keep.
-            self.max_steps = self.config.max_steps or (env.spec and env.spec.max_episode_steps)
+            self.max_steps = self.config.max_steps or getattr(env.spec, "max_episode_steps", None)
             return env.unwrapped
         return env
 

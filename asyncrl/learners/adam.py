@@ -34,18 +34,28 @@ class Adam:
 
     @torch.no_grad()
     def step(self) -> None:
-        gradients = [parameter.grad for parameter in self._parameters]
-        lists: list[Any] = [self._parameters, gradients, self._means, self._squares, self._each_step]
+        gradients: list[Any] = [parameter.grad for parameter in self._parameters]
+        lists: list[Any] = [
+            self._parameters,
+            gradients,
+            self._means,
+            self._squares,
+            self._each_step,
+        ]
         if all(used := [gradient is not None for gradient in gradients]):
             self._steps.add_(1)
         else:
             self._steps.add_(torch.tensor(used, device=self._steps.device))
             lists = [list(itertools.compress(each, used)) for each in lists]
+        parameters, gradients, means, squares, steps = lists
         # What torch.optim.Adam(fused=True) calls, after much sorting that one device does not need.
         torch._fused_adam_(
-            *lists[:4],
+            parameters,
+            gradients,
+            means,
+            squares,
             [],
-            lists[4],
+            steps,
             lr=self.param_groups[0]["lr"],
             beta1=0.9,
             beta2=0.999,

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from asyncrl.data import Nest, Step, assign, leaves, take
-from asyncrl.envs.spaces import Spaces, blank, unstack
 from asyncrl.loops.stopwatch import Stopwatch
 from asyncrl.models.inference import Inference
+from asyncrl.spaces import Spaces, blank, unstack
 
 Request = tuple[int, int, asyncio.Future[Any]]
 """A lane, its step within its fragment, and where its action goes."""

@@ -88,11 +88,15 @@ class Feed:
             # Admission bounds these calls, so nothing need wait for their answers.
             self._learner.put.start(
                 steps, labels, self._tally.take(), self._name, self._stopwatch.read()
-            ).add_done_callback(lambda reply: reply.cancelled() or self._fail(reply.exception()))
+            ).add_done_callback(self._on_reply)
         except Exception as error:
             self._fail(error)
         self._stopwatch.seconds["rpc"] += perf_counter() - began
 
-    def _fail(self, error: BaseException | None) -> None:
-        if error and not self._failure.done():
+    def _on_reply(self, reply: asyncio.Future[None]) -> None:
+        if not reply.cancelled() and (error := reply.exception()):
+            self._fail(error)
+
+    def _fail(self, error: BaseException) -> None:
+        if not self._failure.done():
             self._failure.set_exception(error)

@@ -12,13 +12,12 @@ import numpy as np
 from asyncrl.data import Step, map_nest
 from asyncrl.envs import contract
 from asyncrl.envs.source import EnvSource
-from asyncrl.envs.spaces import Spaces
 from asyncrl.errors import EnvError
 from asyncrl.loops.agent import Agent, fingerprint
 from asyncrl.loops.stopwatch import Stopwatch
 from asyncrl.rpc.worker import Worker
+from asyncrl.spaces import Spaces
 from asyncrl.tally import Tally
-
 
 
 class Stepper:

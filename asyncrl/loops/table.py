@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 
 from asyncrl.data import Nest, assign, leaves, map_nest, stack, take
-from asyncrl.envs.spaces import Spaces, blank
 from asyncrl.replay.fragments import boundaries
+from asyncrl.spaces import Spaces, blank
 
 _OWN_OUTPUTS = ("action", "log_prob", "version")
 
@@ -56,7 +56,7 @@ class Table:
                 if array.dtype.kind == "f" and not np.isfinite(array).all():
                     raise ValueError(
                         f"The Loop gave its agent a {path} that is NaN, infinite or too large for "
-                        f"{array.dtype}. The env's own was finite, so check how the Loop changes it."
+                        f"{array.dtype}. The env's own was finite, so check what the Loop does."
                     )
         return steps
 

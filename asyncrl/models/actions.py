@@ -10,9 +10,9 @@ from gymnasium.spaces import Box, Discrete, MultiBinary, MultiDiscrete
 from torch import Tensor, nn
 
 from asyncrl.data import Nest, leaves, map_nest
-from asyncrl.envs.spaces import choices, map_space
 from asyncrl.models.distributions import Bernoulli, Categorical, Distribution, Joint, Normal
 from asyncrl.models.encoders import linear
+from asyncrl.spaces import choices, map_space
 
 # Finite, so that a row with no legal action is uniform and not NaN.
 _ILLEGAL = -1e9
@@ -102,7 +102,7 @@ class _Bounds(nn.Module):
     centre: Tensor
     radius: Tensor
 
-    def __init__(self, space: Box) -> None:
+    def __init__(self, space: Any) -> None:
         super().__init__()
         self._dtype = _torch_dtype(space.dtype)
         limit = float(np.finfo(space.dtype).max) if self._dtype.is_floating_point else 2.0**53

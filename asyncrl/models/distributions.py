@@ -25,7 +25,7 @@ class Distribution(Protocol):
 
 
 class Categorical:
-    """Choices counted from 0. `logits` is `[..., *action shape, choices]`, with `rank` such axes."""
+    """Choices counted from 0. `logits` is `[..., choices]`, and an action has `rank` axes."""
 
     def __init__(self, logits: Tensor, rank: int = 0) -> None:
         self.log_probs = logits.log_softmax(-1)

@@ -7,12 +7,12 @@ from gymnasium import Space
 from torch import Tensor, nn
 
 from asyncrl.data import Batch, Nest, map_nest
-from asyncrl.envs.spaces import Spaces, blank
 from asyncrl.models.actions import PolicyHead, ToEnv
 from asyncrl.models.config import ModelConfig
 from asyncrl.models.encoders import Encoder
 from asyncrl.models.moments import RunningMoments
 from asyncrl.models.observations import Preprocessor
+from asyncrl.spaces import Spaces, blank
 
 
 class Model(nn.Module):

@@ -9,8 +9,8 @@ from gymnasium.spaces import Box, Discrete, MultiDiscrete
 from torch import Tensor, nn
 
 from asyncrl.data import Nest, leaves, map_nest
-from asyncrl.envs.spaces import as_nest, choices
 from asyncrl.models.moments import RunningMoments
+from asyncrl.spaces import as_nest, choices
 
 CLIP = 10.0
 """Standardised observations are cut off at this many deviations."""
@@ -39,9 +39,10 @@ class Preprocessor(nn.Module):
 
     def update(self, obs: Nest) -> None:
         """Take `obs` into the running statistics."""
-        map_nest(
-            lambda part, x: isinstance(part, _Standardised) and part.update(x), self._parts, obs
-        )
+        pairs = map_nest(lambda part, leaf: [part, leaf], self._parts, obs)
+        for _, (part, leaf) in leaves(pairs):
+            if isinstance(part, _Standardised):
+                part.update(leaf)
 
 
 def _part(space: Any, normalize: bool) -> nn.Module:

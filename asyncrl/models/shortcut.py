@@ -35,7 +35,7 @@ class Shortcut:
 
     def __init__(self, model: Any, deterministic: bool) -> None:
         self._deterministic = deterministic
-        self._random = np.random.default_rng(torch.randint(2**62, ()).item())
+        self._random = np.random.default_rng(int(torch.randint(2**62, ())))
         (head,), (to_env,) = model.policy_head.heads, model.to_env.maps
         layers = [*model.encoder.layers, head.layer]
         self._layers = [(_view(layer.weight).T, _view(layer.bias)) for layer in layers]

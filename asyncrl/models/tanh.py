@@ -1,4 +1,4 @@
-"""tanh for hidden layers. On CPUs that are not Intel's, numpy's is nine times as fast as torch's."""
+"""tanh for hidden layers. On an AMD CPU, numpy's is nine times as fast as torch's."""
 
 from typing import Any
 

@@ -1,7 +1,7 @@
 """Rows into a batch and back, for `@remote(batch=...)`."""
 
 import sys
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -9,7 +9,7 @@ import numpy as np
 from asyncrl.data import Nest, leaves, map_nest
 
 
-def layout(row: Nest) -> Hashable:
+def layout(row: Nest) -> tuple[Any, ...]:
     """Rows are stacked only if this is equal, so that one odd row cannot spoil the others."""
     return tuple(
         (path, type(x), getattr(x, "dtype", None), len(x) if type(x) is list else _shape(x))

@@ -73,7 +73,8 @@ class Server:
         """A batch goes at once. What arrives while it runs is the next one."""
         rows = self._rows[method]
         while rows:
-            layout, calls = rows[0][0], []
+            layout = rows[0][0]
+            calls: list[_Call] = []
             while rows and len(calls) < limit and rows[0][0] == layout:
                 calls.append(rows.popleft()[1])
             await self._answer(method, calls)

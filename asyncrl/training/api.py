@@ -37,7 +37,7 @@ def train(
     `KeyboardInterrupt` once Ctrl-C has saved the run.
     """
     changes = _changes({"algo": algo} if algo else {}) + _changes(overrides)
-    values = Composer(config_dir and os.fspath(config_dir), config_name).compose(changes)
+    values = Composer(config_dir, config_name).compose(changes)
     return _run(Session.new(values), quiet)
 
 

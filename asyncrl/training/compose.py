@@ -3,6 +3,7 @@
 import importlib.resources
 import warnings
 from collections.abc import Sequence
+from os import PathLike
 from pathlib import Path
 from typing import Any
 
@@ -32,7 +33,9 @@ class Composer:
     It has a loader of its own, so it also works inside a user's `@hydra.main`.
     """
 
-    def __init__(self, config_dir: str | Path | None = None, config_name: str | None = None):
+    def __init__(
+        self, config_dir: str | PathLike[str] | None = None, config_name: str | None = None
+    ):
         self._folders = [Path(str(importlib.resources.files("asyncrl.configs")))]
         if config_dir is not None:
             if not absolute(config_dir).is_dir():
@@ -41,7 +44,8 @@ class Composer:
         self._primary = (config_name or _PRIMARY).removesuffix(".yaml")
         if self._primary not in (names := self._options("")):
             raise ConfigError(
-                f"There is no {self._primary}.yaml in the --config-dir. {suggest(self._primary, names)}"
+                f"There is no {self._primary}.yaml in the --config-dir. "
+                + suggest(self._primary, names)
             )
         Plugins.instance()  # Registers the sources that the search path names.
         setup_globals()

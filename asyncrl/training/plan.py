@@ -11,7 +11,6 @@ from typing import Any
 import torch
 
 from asyncrl.envs.source import EnvSource
-from asyncrl.envs.spaces import Spaces
 from asyncrl.errors import ConfigError
 from asyncrl.launch.part import failed
 from asyncrl.learners.learner import DEFAULT_MODULE
@@ -19,6 +18,7 @@ from asyncrl.loops.crew import Scene
 from asyncrl.models.model import Model, ModelSpec
 from asyncrl.rpc import Handle
 from asyncrl.runs.checkpoints import Checkpoint
+from asyncrl.spaces import Spaces
 from asyncrl.training.config import Config, parse, unparse
 
 # Below these sizes a model gains less from more threads, or from a GPU, than their hand-offs cost.

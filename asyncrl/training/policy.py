@@ -8,12 +8,12 @@ import torch
 from asyncrl import settings
 from asyncrl.data import Nest, stack
 from asyncrl.envs import contract
-from asyncrl.envs.spaces import Spaces, unstack
 from asyncrl.models import Model
 from asyncrl.models.config import ModelConfig
 from asyncrl.models.inference import Inference
 from asyncrl.models.model import ModelSpec
 from asyncrl.runs import Run, checkpoints
+from asyncrl.spaces import Spaces, unstack
 from asyncrl.training.config import find_algorithm
 from asyncrl.training.plan import build_quietly, load_weights
 

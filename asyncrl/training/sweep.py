@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 from asyncrl.errors import PartFailed
 from asyncrl.launch.launcher import Launcher
-from asyncrl.runs.run import check_unused, absolute, new_folder
+from asyncrl.runs.run import absolute, check_unused, new_folder
 from asyncrl.training.compose import Composer
 from asyncrl.training.overrides import Override
 from asyncrl.training.session import Session

@@ -1,0 +1,105 @@
+import numpy as np
+import pytest
+import torch
+from gymnasium.spaces import Box, Discrete
+
+import asyncrl
+from asyncrl import PPO, ActorCritic, Batch
+from tests.probes import Constant, Counter, Match
+
+
+class TenTimes(ActorCritic):
+    def value(self, inputs):
+        return 10 * inputs.obs[:, 0]
+
+
+@pytest.mark.parametrize("rollout", [3, 6, 7])
+@pytest.mark.parametrize(
+    ("ending", "expected"),
+    [("truncated", [5.5, 9, 16]), ("terminated", [1.75, 1.5, 1]), ("both", [1.75, 1.5, 1])],
+)
+def test_returns_bootstrap_from_the_final_observation_and_stay_in_their_episode(
+    train, rollout, ending, expected
+):
+    returns = []
+
+    class Watched(PPO):
+        Model = TenTimes
+
+        def prepare(self, model, batch):
+            returns.append(super().prepare(model, batch).returns[:, 0].tolist())
+            return batch
+
+    algo = {"gamma": 0.5, "gae_lambda": 1, "normalize_reward": False}
+    train(
+        Watched,
+        env={"factory": Counter, "kwargs": {"ending": ending}},
+        algo=algo | {"rollout": rollout, "batch_size": rollout},
+        stop={"steps": 1},
+    )
+    # A seventh step ends the fragment within an episode: 1 + 0.5 * V(1).
+    assert returns[0] == [*expected, *expected, 6][:rollout]
+
+
+@pytest.mark.parametrize("normalize", [True, False])
+@pytest.mark.parametrize(("ending", "value"), [("truncated", 10), ("terminated", 2.5)])
+def test_a_time_limit_is_not_an_ending(train, normalize, ending, value):
+    algo = {"gamma": 0.9, "lr": 0.01, "lr_schedule": "linear", "normalize_reward": normalize}
+    run = train(
+        env={"factory": Constant, "kwargs": {"length": 5, "ending": ending}},
+        algo=algo | {"rollout": 20, "batch_size": 80, "epochs": 4},
+        stop={"steps": 12_000},
+    )
+    assert asyncrl.load(run.dir).value([1.0]) == pytest.approx(value, abs=0.3)
+
+
+@pytest.mark.parametrize("continuous", [False, True])
+@pytest.mark.parametrize(("lr", "learns"), [(3e-3, True), (0, False)])
+def test_the_policy_learns_to_follow_the_observation(train, continuous, lr, learns):
+    run = train(
+        env={"factory": Match, "kwargs": {"continuous": continuous}},
+        algo={"lr": lr, "batch_size": 128, "epochs": 6},
+        stop={"steps": 8000},
+    )
+    assert (run.summary["return_mean"] > 0.75) == learns
+
+
+@pytest.mark.parametrize("inference", ["local", "server"])
+@pytest.mark.parametrize("launcher", ["inline", "local"])
+def test_cartpole_is_learned_wherever_the_parts_run(train, inference, launcher):
+    run = train(
+        env="cartpole",
+        inference=inference,
+        launcher=launcher,
+        actors={"processes": 2, "loops": 8},
+        algo={"rollout": 32, "batch_size": 512, "epochs": 4},
+        stop={"steps": 100_000, "score": 200, "window": 20},
+    )
+    assert run.summary["stopped_by"] == "stop.score"
+
+
+@pytest.mark.parametrize("continuous", [False, True])
+def test_the_ratio_is_one_before_the_first_step_of_every_batch_when_there_is_no_lag(
+    train, continuous
+):
+    run = train(env={"factory": Match, "kwargs": {"continuous": continuous}}, algo={"max_lag": 0})
+    assert [row["learner/approx_kl"] for row in run.metrics] == pytest.approx([0] * 4, abs=1e-9)
+
+
+def test_the_loss_and_its_gradient_are_those_of_the_paper():
+    torch.manual_seed(0)
+    model = ActorCritic(Box(-1, 1, (3,)), Discrete(4))
+    batch = Batch(obs=torch.randn(64, 3), action=torch.randint(4, (64,)), returns=torch.randn(64))
+    batch.advantage, batch.log_prob = torch.randn(64), np.log(0.25) + 0.4 * torch.randn(64)
+    ours = PPO(model, PPO.Config(entropy_coef=0.1)).loss(model, batch)
+    outputs = model(batch)
+    policy = torch.distributions.Categorical(logits=outputs.policy.log_probs)
+    ratio = (policy.log_prob(batch.action) - batch.log_prob).exp()
+    surrogate = torch.min(ratio * batch.advantage, ratio.clamp(0.8, 1.2) * batch.advantage)
+    papers = (
+        0.5 * (outputs.value - batch.returns) ** 2 - surrogate - 0.1 * policy.entropy()
+    ).mean()
+    torch.testing.assert_close(ours, papers)
+    torch.testing.assert_close(
+        *(torch.autograd.grad(x, model.parameters()) for x in (ours, papers))
+    )

@@ -1,0 +1,99 @@
+import itertools
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import hypothesis
+import psutil
+import pytest
+
+import asyncrl
+from asyncrl.training.overrides import merge
+from tests.probes import Recorder
+
+ROOT = Path(__file__).parent.parent
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+hypothesis.settings.load_profile("seeded")
+
+_SMALL = {
+    "launcher": "inline",
+    "algo": {"rollout": 8, "batch_size": 32, "epochs": 1},
+    "actors": {"loops": 4},
+    "stop": {"steps": 128},
+    "run": {"log_seconds": 0},
+}
+
+
+@pytest.fixture
+def train(tmp_path):
+    """`asyncrl.train`, small and inline unless told otherwise."""
+    numbers = itertools.count()
+
+    def run(algo="ppo", /, **settings):
+        folder = {"run": {"dir": tmp_path / f"run-{next(numbers)}"}}
+        return asyncrl.train(algo, quiet=True, **merge(merge(_SMALL, folder), settings))
+
+    return run
+
+
+@pytest.fixture
+def record(train):
+    """Train, and give the run with the batches that its learner got."""
+
+    def run(algo=Recorder, /, **settings):
+        Recorder.batches.clear()
+        return train(algo, **settings), list(Recorder.batches)
+
+    return run
+
+
+class Shell:
+    """Runs commands as a user would: outside the checkout, with a temporary folder of their own."""
+
+    def __init__(self, folder, temp):
+        self.folder, self.temp, self.started = folder, temp, []
+        path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
+        imports = os.pathsep.join([str(ROOT), str(ROOT / "examples")])
+        self.env = os.environ | {"PATH": path, "PYTHONPATH": imports, "TMPDIR": str(temp)}
+
+    def start(self, *words):
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+        process = psutil.Popen(
+            list(map(str, words)), cwd=self.folder, env=self.env, start_new_session=True, **pipes
+        )
+        self.started.append(process)
+        return process
+
+    def __call__(self, *words, code=0, stdin=None):
+        result = subprocess.run(
+            list(map(str, words)),
+            cwd=self.folder,
+            env=self.env,
+            input=stdin,
+            capture_output=True,
+            text=True,
+        )
+        assert result.returncode == code, result.stdout + result.stderr
+        return result
+
+    def wait_until(self, condition, seconds=60):
+        """For what another process does and cannot announce."""
+        deadline = time.monotonic() + seconds
+        while not condition():
+            assert time.monotonic() < deadline
+            time.sleep(0.02)
+
+
+@pytest.fixture
+def shell(tmp_path):
+    with tempfile.TemporaryDirectory() as temp:
+        shell = Shell(tmp_path, Path(temp))
+        yield shell
+        for process in shell.started:
+            if process.poll() is None:
+                process.kill()
+            process.communicate()

@@ -1,0 +1,94 @@
+import gymnasium
+import numpy as np
+import pytest
+from gymnasium import spaces
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+import asyncrl
+
+SHAPES = st.lists(st.integers(1, 3), max_size=3).map(tuple)
+INTEGERS = st.sampled_from([np.int8, np.int32, np.int64])
+
+
+@st.composite
+def boxes(draw):
+    dtype = draw(st.sampled_from(["f2", "f4", "f8", "i1", "i8", "u1", "u2", "u4", "bool"]))
+    bounds = [(0, 1), (1, 1)] + [(3, 100)] * (dtype != "bool") + [(-5, -2)] * (dtype[0] in "fi")
+    bounds += [(-np.inf, np.inf), (0.1, np.inf), (-np.inf, -3), (0.1, 0.3)] * (dtype[0] == "f")
+    return spaces.Box(*draw(st.sampled_from(bounds)), draw(SHAPES), np.dtype(dtype).type)
+
+
+@st.composite
+def multidiscretes(draw):
+    counts = np.random.default_rng(0).integers(1, 5, draw(SHAPES.filter(len)))
+    return spaces.MultiDiscrete(counts, draw(INTEGERS), start=counts * draw(st.integers(-1, 1)))
+
+
+SPACES = st.recursive(
+    boxes()
+    | multidiscretes()
+    | st.builds(spaces.Discrete, st.integers(1, 5), start=st.integers(-3, 3), dtype=INTEGERS)
+    | st.builds(spaces.MultiBinary, st.integers(1, 3) | SHAPES.filter(len)),
+    lambda inner: (
+        st.lists(inner, min_size=1, max_size=2).map(spaces.Tuple)
+        | st.dictionaries(st.sampled_from(["b", "a.x", "", "items"]), inner, min_size=1).map(
+            spaces.Dict
+        )
+    ),
+    max_leaves=3,
+)
+
+
+class Sampled(gymnasium.Env):
+    def __init__(self, observation_space, action_space):
+        self.observation_space, self.action_space = observation_space, action_space
+        observation_space.seed(0)
+
+    def reset(self, *, seed=None):
+        return self.observation_space.sample(), {}
+
+    def step(self, action):
+        assert self.action_space.contains(action), action
+        return self.observation_space.sample(), 1.0, False, False, {}
+
+
+@settings(max_examples=80, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@given(SPACES, SPACES, st.sampled_from(["local", "server"]))
+def test_generated_spaces_train_and_load(train, observation_space, action_space, inference):
+    run = train(
+        env={"factory": lambda: Sampled(observation_space, action_space), "max_steps": 5},
+        algo={"max_lag": 0},
+        stop={"steps": 64},
+        inference=inference,
+    )
+    assert run.metrics[-1]["learner/approx_kl"] == pytest.approx(0, abs=1e-6)
+    policy, obs = asyncrl.load(run), observation_space.sample()
+    assert (policy.model.observation_space, policy.model.action_space) == (
+        observation_space,
+        action_space,
+    )
+    assert action_space.contains(policy.act(obs))
+    assert np.isfinite(policy.value(obs))
+
+
+@pytest.mark.parametrize("side", [0, 1])
+@pytest.mark.parametrize(
+    "space",
+    [
+        spaces.Text(5),
+        spaces.Sequence(spaces.Discrete(2)),
+        spaces.Graph(spaces.Discrete(2), None),
+        spaces.OneOf([spaces.Discrete(2)]),
+        spaces.Dict(),
+        spaces.Box(0, 1, (0,)),
+        spaces.Discrete(10**12),
+    ],
+    ids=repr,
+)
+def test_other_spaces_are_refused_by_name_before_anything_starts(train, tmp_path, space, side):
+    pair = [spaces.Discrete(2), spaces.Discrete(2)]
+    pair[side] = spaces.Dict(part=space)
+    with pytest.raises(asyncrl.ConfigError, match=rf"_space\['part'\] = {type(space).__name__}"):
+        train(env=lambda: Sampled(*pair))
+    assert not list(tmp_path.iterdir())

@@ -1,0 +1,47 @@
+"""Each example is run by the command in its docstring."""
+
+import ast
+import shlex
+from pathlib import Path
+
+import pytest
+
+import asyncrl
+
+EXAMPLES = Path(__file__).parent.parent / "examples"
+
+
+@pytest.fixture
+def example(shell, tmp_path):
+    def run(name, *more):
+        text = ast.get_docstring(ast.parse((EXAMPLES / name).read_text()))
+        command = shlex.split(text.partition("\n\n")[2].replace("\\\n", ""))
+        shell(*command, *more, "run.dir=run")
+        return asyncrl.Run(tmp_path / "run")
+
+    return run
+
+
+def test_the_novelty_bonus_falls_as_states_are_visited(example, shell):
+    run = example("novelty.py", "stop.steps=20_000", "actors.processes=2", "run.log_seconds=0")
+    bonuses = [row["loop/bonus"] for row in run.metrics if "loop/bonus" in row]
+    assert bonuses[-1] < bonuses[0] / 2
+    assert run.summary["return_mean"] <= -100
+    assert "Mean return" in shell("asyncrl", "eval", run.dir, "--episodes", "2").stdout
+
+
+def test_the_auxiliary_head_learns_beside_the_policy(example):
+    run = example("auxiliary_loss.py", "stop.steps=30_000", "algo.spin_coef=0.2")
+    assert run.metrics[-1]["learner/spin_loss"] < run.metrics[0]["learner/spin_loss"] / 3
+    assert run.summary["return_mean"] > 80
+
+
+def test_the_new_algorithm_learns(example):
+    run = example("a2c.py", "stop.score=150", "stop.window=20")
+    assert run.summary["stopped_by"] == "stop.score"
+
+
+def test_remotes_batch_work_that_is_not_rl(shell):
+    words = shell("python", EXAMPLES / "nearest_neighbours.py").stdout.split()
+    assert words[:3] == ["5000", "of", "5000"]
+    assert int(words[-2]) < 500
