@@ -42,9 +42,16 @@ def name_of(target: Any) -> str:
     return path
 
 
+def parameters_of(target: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:
+    try:
+        return inspect.signature(target).parameters
+    except ValueError:  # A class written in C may not say, so it could take anything.
+        return inspect.signature(lambda **kwargs: None).parameters
+
+
 def check_arguments(target: Callable[..., Any], arguments: Mapping[str, Any], key: str) -> None:
     """Refuse keyword arguments that `target` does not take, or lacks. `key` is their group."""
-    parameters = inspect.signature(target).parameters.values()
+    parameters = parameters_of(target).values()
     named = {p.name: p for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)}
     open_ended = any(p.kind is p.VAR_KEYWORD for p in parameters)
     for name in arguments:
@@ -90,7 +97,7 @@ def _lack(parent: Any, name: str) -> str:
         nearby = [module.name for module in pkgutil.iter_modules(["."])]
         hint = suggest(name, nearby) if nearby else "Run from its folder, or install it."
         return f"there is no module {name} here or among the installed packages. {hint}"
-    members = [key for key, x in vars(parent).items() if callable(x) and key[0] != "_"]
+    members = [key for key in dir(parent) if not key.startswith("_")]
     return f"{parent.__name__} has no {name}. {suggest(name, members)}"
 
 

@@ -98,14 +98,14 @@ _ARGUMENTS = {
     Box: ["low", "high"],
     Discrete: ["n", "start"],
     MultiDiscrete: ["nvec", "start"],
-    MultiBinary: [],
+    MultiBinary: ["n"],
 }
 
 
 def _leaf_to_plain(space: Any) -> list[Any]:
     kind = next(kind for kind in _ARGUMENTS if isinstance(space, kind))
     arguments = {name: getattr(space, name) for name in _ARGUMENTS[kind]}
-    return [kind.__name__, list(space.shape), str(space.dtype), arguments]
+    return [kind.__name__, str(space.dtype), arguments]
 
 
 def _from_plain(plain: Any) -> Space[Any]:
@@ -113,8 +113,8 @@ def _from_plain(plain: Any) -> Space[Any]:
         return Dict([(key, _from_plain(child)) for key, child in plain.items()])
     if isinstance(plain, tuple):
         return Tuple(map(_from_plain, plain))
-    name, shape, dtype, arguments = plain
+    name, dtype, arguments = plain
     if name == "MultiBinary":
-        return MultiBinary(shape if len(shape) != 1 else shape[0])
+        return MultiBinary(**arguments)
     kind: Any = next(kind for kind in _ARGUMENTS if kind.__name__ == name)
     return kind(**arguments, dtype=dtype)

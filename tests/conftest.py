@@ -16,7 +16,13 @@ from tests.probes import Recorder
 
 ROOT = Path(__file__).parent.parent
 
-hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+hypothesis.settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    phases=[hypothesis.Phase.generate],  # Shrinking a failed training run takes minutes.
+)
 hypothesis.settings.load_profile("seeded")
 
 _SMALL = {

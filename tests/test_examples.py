@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 import asyncrl
+from asyncrl.runs import checkpoints
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
 
@@ -22,10 +23,11 @@ def example(shell, tmp_path):
     return run
 
 
-def test_the_novelty_bonus_falls_as_states_are_visited(example, shell):
-    run = example("novelty.py", "stop.steps=20_000", "actors.processes=2", "run.log_seconds=0")
-    bonuses = [row["loop/bonus"] for row in run.metrics if "loop/bonus" in row]
-    assert bonuses[-1] < bonuses[0] / 2
+def test_the_novelty_remote_counts_the_steps_of_every_actor(example, shell):
+    run = example("novelty.py", "stop.steps=20_000", "actors.processes=2")
+    saved = checkpoints.read(checkpoints.Checkpoints(run.dir).find())
+    assert sum(saved["services"]["novelty"]["visits"].values()) >= run.summary["env_steps"]
+    assert 0 < run.metrics[0]["loop/bonus"] <= 1
     assert run.summary["return_mean"] <= -100
     assert "Mean return" in shell("asyncrl", "eval", run.dir, "--episodes", "2").stdout
 

@@ -11,7 +11,7 @@ import gymnasium
 
 from asyncrl.envs.config import EnvConfig
 from asyncrl.errors import ConfigError, suggest
-from asyncrl.naming import check_arguments, name_of
+from asyncrl.naming import check_arguments, name_of, parameters_of
 from asyncrl.spaces import Spaces
 
 
@@ -71,7 +71,7 @@ class EnvSource:
 
     def _kwargs(self, index: int) -> dict[str, Any]:
         assert self.config.factory
-        numbered = "index" in inspect.signature(self.config.factory).parameters
+        numbered = "index" in parameters_of(self.config.factory)
         return ({"index": index} if numbered else {}) | self.config.kwargs
 
 

@@ -3,7 +3,6 @@
 import asyncio
 import functools
 import inspect
-import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -11,6 +10,7 @@ from typing import Any
 from asyncrl.errors import PartFailed
 from asyncrl.rpc.server import Server
 from asyncrl.rpc.tasks import together
+from asyncrl.rpc.tracebacks import describe
 from asyncrl.rpc.transport import Transport
 from asyncrl.rpc.worker import Worker
 
@@ -67,7 +67,7 @@ class Host:
 
 def failed(name: str, error: BaseException) -> PartFailed:
     """The report of an exception that ended a part."""
-    return PartFailed(f"{name} failed:\n{''.join(traceback.format_exception(error)).rstrip()}")
+    return PartFailed(f"{name} failed:\n{describe(error)}")
 
 
 def stop_order(parts: list[Part], leads: set[str]) -> list[list[str]]:

@@ -12,4 +12,4 @@ class ModelConfig:
     activation: Literal["tanh", "relu"] = setting("tanh", "What follows each of those layers.")
     shared: bool = setting(False, "Whether the policy and the value share one encoder.")
     normalize_obs: bool = setting(True, "Standardise Box observations by running statistics.")
-    log_std: float = setting(0.0, "Starting log deviation of continuous actions, on [-1, 1].")
+    log_std: float = setting(-0.5, "Starting log deviation of continuous actions, on [-1, 1].")

@@ -10,7 +10,7 @@ import numpy as np
 Buffer = Any
 """Anything with the buffer protocol."""
 
-_TUPLE, _SET, _ARRAY, _SCALAR, _TENSOR, _BIG_INT = range(6)
+_TUPLE, _SET, _ARRAY, _SCALAR, _TENSOR, _BIG_INT, _PAIRS = range(7)
 _PLAIN = frozenset({type(None), bool, float, str, bytes})
 # A frame of its own costs more than copying an array of up to this many bytes into the header.
 _INLINE_BYTES = 16_384
@@ -37,7 +37,9 @@ def _pack(value: Any, buffers: list[Buffer]) -> Any:
     if isinstance(value, np.ndarray):
         return _pack_array(_ARRAY, value, buffers)
     if isinstance(value, dict):
-        return {_pack(key, buffers): _pack(x, buffers) for key, x in value.items()}
+        if all(type(key) is str for key in value):
+            return {key: _pack(x, buffers) for key, x in value.items()}
+        return _Ext(_PAIRS, encode([list(pair) for pair in value.items()], buffers))
     if isinstance(value, list):
         return [_pack(x, buffers) for x in value]
     if isinstance(value, tuple | set | frozenset):
@@ -74,6 +76,8 @@ class _Reader:
     def _unpack(self, code: int, data: memoryview) -> Any:
         if code == _TUPLE:
             return tuple(self.read(data))
+        if code == _PAIRS:
+            return dict(self.read(data))
         if code == _SET:
             return set(self.read(data))
         if code == _BIG_INT:

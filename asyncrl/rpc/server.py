@@ -4,13 +4,13 @@ import asyncio
 import contextvars
 import functools
 import inspect
-import traceback
 from collections import deque
 from collections.abc import Coroutine
 from typing import Any, NamedTuple
 
 from asyncrl.rpc import batching, codec, wire
 from asyncrl.rpc.remote import remote_methods
+from asyncrl.rpc.tracebacks import describe
 from asyncrl.rpc.transport import Message, Send, Transport
 from asyncrl.rpc.worker import offload
 
@@ -49,8 +49,8 @@ class Server:
             try:
                 args, kwargs = codec.decode(payload, buffers)
                 self._accept(method, _Call(number, outbox, (tuple(args), kwargs)))
-            except Exception:
-                outbox.add(number, traceback.format_exc(), None)
+            except Exception as error:
+                outbox.add(number, describe(error), None)
         outbox.flush()
 
     def _accept(self, method: str, call: _Call) -> None:
@@ -91,8 +91,8 @@ class Server:
             for call, result in zip(calls, results, strict=True):
                 call.outbox.add(call.number, "", result)
                 answered += 1
-        except Exception:
-            text = traceback.format_exc()
+        except Exception as error:
+            text = describe(error)
             for call in calls[answered:]:
                 call.outbox.add(call.number, text, None)
         except SystemExit as exit:

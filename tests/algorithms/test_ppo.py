@@ -58,10 +58,11 @@ def test_a_time_limit_is_not_an_ending(train, normalize, ending, value):
 def test_the_policy_learns_to_follow_the_observation(train, continuous, lr, learns):
     run = train(
         env={"factory": Match, "kwargs": {"continuous": continuous}},
-        algo={"lr": lr, "batch_size": 128, "epochs": 6},
+        algo={"lr": lr, "lr_schedule": "linear", "batch_size": 128, "epochs": 6},
+        model={"log_std": -1.5},
         stop={"steps": 8000},
     )
-    assert (run.summary["return_mean"] > 0.75) == learns
+    assert (asyncrl.evaluate(run, 20)["return_mean"] > 0.8) == learns
 
 
 @pytest.mark.parametrize("inference", ["local", "server"])

@@ -28,7 +28,7 @@ def test_distributions_agree_with_those_of_torch(ours, theirs):
     sample = ours.sample()
     torch.testing.assert_close(ours.log_prob(sample), theirs.log_prob(sample.float()).sum(-1))
     torch.testing.assert_close(ours.entropy(), theirs.entropy().sum(-1))
-    assert -ours.log_prob(sample).mean() == pytest.approx(ours.entropy()[0], abs=0.03)
+    assert (ours.log_prob(sample) + ours.entropy()).mean().abs() < 0.03
     assert (ours.mode() == theirs.mode).all()
 
 
@@ -71,7 +71,7 @@ def test_acting_in_numpy_matches_the_torch_model_after_weights_change(
         if deterministic:
             torch.testing.assert_close(outputs.action, policy.mode(), **close)
         else:
-            assert -outputs.log_prob.mean() == pytest.approx(policy.entropy().mean(), abs=0.03)
+            assert (outputs.log_prob + policy.entropy()).mean().abs() < 0.03
     assert (outputs.version == 5).all()
 
 

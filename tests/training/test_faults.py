@@ -98,7 +98,7 @@ def test_a_service_that_raises_is_named_with_its_traceback(fails):
         async def run_episode(self):
             await self.services["judge"].score()
 
-    message = r"services\.judge\.score raised.*1 / 0"
+    message = r"services\.judge\.score raised.*in score.*ZeroDivisionError"
     fails(message, env=Counter, loop=Calling, services={"judge": Broken})
 
 

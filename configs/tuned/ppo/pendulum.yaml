@@ -3,8 +3,6 @@ algo:
   epochs: 6
   lr: 0.002
   lr_schedule: linear
-model:
-  log_std: -0.5
 stop:
   steps: 300_000
 eval:

@@ -1,0 +1,43 @@
+"""Learning runs and a soak test: `make test-long`."""
+
+import contextlib
+import time
+
+import psutil
+import pytest
+
+import asyncrl
+
+pytestmark = pytest.mark.long
+
+
+@pytest.mark.parametrize("seed", range(5))
+@pytest.mark.parametrize(
+    ("env", "score"), [("cartpole", 475), ("acrobot", -100), ("pendulum", -200)]
+)
+def test_a_preset_reaches_its_score(tmp_path, env, score, seed):
+    run = asyncrl.train("ppo", env=env, seed=seed, run={"dir": tmp_path}, quiet=True)
+    result = asyncrl.evaluate(run, 100)["return_mean"]
+    print(f"{env} seed {seed}: {result:.1f} after {run.summary['seconds']:.1f} s")
+    assert result >= score
+
+
+@pytest.mark.parametrize("inference", ["local", "server"])
+def test_memory_and_open_files_are_flat_over_a_run_ten_times_as_long(shell, inference):
+    def peaks(steps):
+        words = f"env=cartpole inference={inference} stop.steps={steps} checkpoint.seconds=1"
+        process = shell.start("asyncrl", "train", *words.split())
+        memory = files = 0
+        while process.poll() is None:
+            with contextlib.suppress(psutil.Error):
+                family = [process, *process.children(recursive=True)]
+                memory = max(memory, sum(each.memory_info().rss for each in family))
+                files = max(files, sum(each.num_fds() for each in family))
+            time.sleep(0.1)
+        assert process.returncode == 0
+        print(f"{inference}, {steps:,} steps: {memory / 1e6:.0f} MB, {files} open files")
+        return memory, files
+
+    short, long = peaks(150_000), peaks(1_500_000)
+    assert long[0] < short[0] + 20e6
+    assert long[1] <= short[1] + 3
