@@ -5,12 +5,14 @@ from typing import TYPE_CHECKING, Any
 
 # Lazily, so that `Remote` and `Program` need no torch and the command line starts at once.
 _HOMES = {
+    "algorithms.appo": ["APPO"],
+    "algorithms.impala": ["IMPALA"],
     "algorithms.ppo": ["PPO"],
     "data": ["Batch", "Step"],
     "errors": ["ConfigError", "EnvError", "PartFailed", "RemoteError", "Unavailable"],
     "launch": ["Program"],
-    "learners": ["Learner", "OnPolicyLearner", "gae"],
-    "loops": ["Agent", "Loop"],
+    "learners": ["Learner", "OnPolicyLearner", "gae", "vtrace"],
+    "loops": ["Agent", "Loop", "VectorLoop"],
     "models": ["ActorCritic", "Model", "ModelServer"],
     "rpc": ["Remote", "remote"],
     "runs": ["Run"],
@@ -20,6 +22,8 @@ _HOMES = {
 __all__ = [name for names in _HOMES.values() for name in names]
 
 if TYPE_CHECKING:
+    from asyncrl.algorithms.appo import APPO as APPO
+    from asyncrl.algorithms.impala import IMPALA as IMPALA
     from asyncrl.algorithms.ppo import PPO as PPO
     from asyncrl.data import Batch as Batch
     from asyncrl.data import Step as Step

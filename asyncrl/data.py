@@ -12,24 +12,29 @@ _BRANCHES = (dict, tuple)
 
 
 class Step(NamedTuple):
-    """What an env returned. After a reset the reward is 0 and both flags are false."""
+    """What an env returned. After a reset the reward is 0 and both flags are false.
+
+    From a vector env, each field has a row per env.
+    """
 
     obs: Any
-    reward: float
-    terminated: bool
-    truncated: bool
+    reward: Any
+    terminated: Any
+    truncated: Any
     info: dict[str, Any]
 
     @property
-    def done(self) -> bool:
-        return self.terminated or self.truncated
+    def done(self) -> Any:
+        return self.terminated | self.truncated
 
 
 class Batch(dict[str, Nest]):
     """Named nests that share their leading axes. `batch.reward` is `batch["reward"]`.
 
     A batch from Loops is `[time, batch, ...]` and holds `obs`, `action`, `reward`, `next_obs`,
-    `terminated`, `truncated`, `log_prob`, `version`, `env` and the dict `extras`.
+    `terminated`, `truncated`, `log_prob`, `version`, `env` and the dict `extras`. It may also
+    hold `action_mask`; a recurrent model's `state` and `next_state`; and `valid`, which is false
+    where a vector env spent the step on a reset.
     """
 
     def __getattr__(self, name: str) -> Nest:
@@ -40,6 +45,18 @@ class Batch(dict[str, Nest]):
 
     def __setattr__(self, name: str, value: Nest) -> None:
         self[name] = value
+
+    def mean(self, values: Any) -> Any:
+        """The mean of a tensor with one number per step, over the valid steps."""
+        if "valid" not in self:
+            return values.mean()
+        return values.where(self.valid, 0).sum() / self.valid.sum().clamp_min(1)
+
+    def standardize(self, values: Any) -> Any:
+        """Such a tensor with mean 0 and deviation 1 over the valid steps, unless all are equal."""
+        centred = values - self.mean(values)
+        deviation = self.mean(centred.square()).sqrt()
+        return (centred / (deviation + 1e-8)).where(deviation > 0, values)
 
     def map(self, function: Callable[[Any], Any]) -> "Batch":
         """A batch of `function(array)` for every array in this one."""

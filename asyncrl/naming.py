@@ -49,9 +49,15 @@ def parameters_of(target: Callable[..., Any]) -> Mapping[str, inspect.Parameter]
         return inspect.signature(lambda **kwargs: None).parameters
 
 
-def check_arguments(target: Callable[..., Any], arguments: Mapping[str, Any], key: str) -> None:
-    """Refuse keyword arguments that `target` does not take, or lacks. `key` is their group."""
-    parameters = parameters_of(target).values()
+def check_arguments(
+    target: Callable[..., Any], arguments: Mapping[str, Any], key: str, positional: int = 0
+) -> None:
+    """Refuse keyword arguments that `target` does not take, or lacks. `key` is their group.
+
+    Its first `positional` parameters will be given by position.
+    """
+    parameters = list(parameters_of(target).values())
+    parameters = [p for i, p in enumerate(parameters) if i >= positional or p.kind is p.VAR_KEYWORD]
     named = {p.name: p for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)}
     open_ended = any(p.kind is p.VAR_KEYWORD for p in parameters)
     for name in arguments:
@@ -97,7 +103,7 @@ def _lack(parent: Any, name: str) -> str:
         nearby = [module.name for module in pkgutil.iter_modules(["."])]
         hint = suggest(name, nearby) if nearby else "Run from its folder, or install it."
         return f"there is no module {name} here or among the installed packages. {hint}"
-    members = [key for key in dir(parent) if not key.startswith("_")]
+    members = [key for key in dir(parent) if key[0].isalpha()]
     return f"{parent.__name__} has no {name}. {suggest(name, members)}"
 
 

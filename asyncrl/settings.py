@@ -29,12 +29,12 @@ class Target(NamedTuple):
     kwargs: dict[str, Any]
 
     @classmethod
-    def parse(cls, values: Any, key: str) -> "Target":
+    def parse(cls, values: Any, key: str, positional: int = 0) -> "Target":
         values = dict(values) if isinstance(values, Mapping) else {"_target_": values}
         if values.get("_target_") is None:
             raise ConfigError(f"{key} names no class. Add +{key}._target_=my_module.MyClass.")
         target = locate(values.pop("_target_"), f"{key}._target_")
-        check_arguments(target, values, key)
+        check_arguments(target, values, key, positional)
         return cls(target, values)
 
 
@@ -162,6 +162,8 @@ def _describe(hint: Any) -> str:
         bool: "true or false",
         str: "text",
         type(None): "null",
+        list[Any]: "a list, such as [a,b]",
+        dict[str, Any]: "a group of keys",
         list[int]: "a list of whole numbers, such as [64,64]",
     }
     return words.get(hint, f"a {hint}")

@@ -1,15 +1,16 @@
 """Means of named numbers."""
 
 from collections.abc import Mapping
+from typing import Any
 
 
 class Tally:
     def __init__(self) -> None:
         self._sums: dict[str, list[float]] = {}
 
-    def add(self, name: str, value: float) -> None:
+    def add(self, name: str, value: Any) -> None:
         entry = self._sums.get(name) or self._sums.setdefault(name, [0.0, 0])
-        entry[0] += float(value)
+        entry[0] += float(value.mean() if getattr(value, "ndim", 0) else value)
         entry[1] += 1
 
     def merge(self, sums: Mapping[str, list[float]], prefix: str = "") -> None:

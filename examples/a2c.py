@@ -35,8 +35,8 @@ class A2C(asyncrl.OnPolicyLearner):
 
     def loss(self, model: asyncrl.ActorCritic, batch: asyncrl.Batch) -> torch.Tensor:
         outputs = model(batch)
-        policy_loss = -(outputs.policy.log_prob(batch.action) * batch.advantage).mean()
-        value_loss = torch.nn.functional.mse_loss(outputs.value, batch.returns)
-        entropy = outputs.policy.entropy().mean()
+        policy_loss = -batch.mean(outputs.policy.log_prob(batch.action) * batch.advantage)
+        value_loss = batch.mean((outputs.value - batch.returns).square())
+        entropy = batch.mean(outputs.policy.entropy())
         self.log("entropy", entropy)
         return policy_loss + 0.5 * value_loss - self.config.entropy_coef * entropy

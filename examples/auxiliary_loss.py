@@ -41,6 +41,6 @@ class AuxiliaryPPO(asyncrl.PPO):
     Model = SpinModel
 
     def objective(self, outputs: asyncrl.Batch, batch: asyncrl.Batch) -> torch.Tensor:
-        spin_loss = torch.nn.functional.mse_loss(outputs.spin, batch.extras["spin"])
+        spin_loss = batch.mean((outputs.spin - batch.extras["spin"]).square())
         self.log("spin_loss", spin_loss)
         return super().objective(outputs, batch) + self.config.spin_coef * spin_loss

@@ -8,7 +8,7 @@ from typing import ClassVar
 
 import gymnasium
 import numpy as np
-from gymnasium.spaces import Box, Discrete
+from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete
 
 import asyncrl
 
@@ -123,13 +123,86 @@ class Recorder(asyncrl.PPO):
         return super().update(batch, *args)
 
 
+def trained(batches, field):
+    """One field of every step that was trained on."""
+    return np.concatenate([b[field][b.get("valid", b.version >= 0)] for b in batches])
+
+
 def transitions(batches):
     """Each step's (obs, next_obs, terminated, truncated), for envs with one observed number."""
-    return [
-        row
-        for b in batches
-        for row in zip(
-            *(x.T.ravel().tolist() for x in (b.obs, b.next_obs, b.terminated, b.truncated)),
-            strict=True,
-        )
-    ]
+    fields = "obs", "next_obs", "terminated", "truncated"
+    return list(zip(*(trained(batches, x).ravel().tolist() for x in fields), strict=True))
+
+
+class Recall(gymnasium.Env):
+    """A cue is shown at the start only, and the last action is rewarded for matching it."""
+
+    observation_space = Box(-1, 1, (2,), np.float32)
+    action_space = Discrete(2)
+
+    def __init__(self, length=5):
+        self.length = length
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.t, self.cue = 0, int(self.np_random.integers(2))
+        return np.array([2 * self.cue - 1, 0], np.float32), {}
+
+    def step(self, action):
+        self.t += 1
+        done = self.t == self.length
+        obs = np.array([0, self.t / self.length], np.float32)
+        return obs, float(done and action == self.cue), done, False, {}
+
+
+class Masked(gymnasium.Env):
+    """Refuses illegal actions. The mask of a final observation is all zeros."""
+
+    def __init__(self, where="info", multi=False):
+        self.where, self.multi = where, multi
+        self.action_space = MultiDiscrete([2, 3]) if multi else Discrete(5, start=1)
+        parts = {"t": Discrete(4)} | ({"action_mask": MultiBinary(5)} if where == "obs" else {})
+        self.observation_space = Dict(parts)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.t = 0
+        return self.show()
+
+    def step(self, action):
+        assert self.mask[np.add(action, [0, 2]) if self.multi else action - 1].all()
+        self.t += 1
+        obs, info = self.show()
+        return obs, float(np.sum(action)), False, self.t == 3, info
+
+    def show(self):
+        self.mask = np.zeros(5, np.int8)
+        if self.t < 3:
+            self.mask[self.np_random.integers([0, 2, 0], [2, 5, 5])] = 1
+        mask = {"action_mask": self.mask}
+        return ({"t": self.t} | mask, {}) if self.where == "obs" else ({"t": self.t}, mask)
+
+
+class Lives(Counter):
+    """Three lives of two steps, with a reward of 7 in each."""
+
+    def __init__(self):
+        super().__init__(6, "terminated")
+
+    def reset(self, **kwargs):
+        return super().reset(**kwargs)[0], {"lives": 3}
+
+    def step(self, action):
+        obs, _, terminated, truncated, _ = super().step(action)
+        return obs, 7.0 * (self.t % 2), terminated, truncated, {"lives": 3 - self.t // 2}
+
+
+def vector(env, mode="NextStep", kind="Sync", **kwargs):
+    """The settings for a Gymnasium vector env of `env`."""
+    cls = getattr(gymnasium.vector, f"{kind}VectorEnv")
+    return {
+        "factory": lambda num_envs: cls([lambda: env(**kwargs)] * num_envs, autoreset_mode=mode)
+    }
+
+
+MODES = ["NextStep", "SameStep", "Disabled"]

@@ -22,6 +22,21 @@ def test_a_preset_reaches_its_score(tmp_path, env, score, seed):
     assert result >= score
 
 
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("algo", ["impala", "appo"])
+def test_the_asynchronous_algorithms_solve_cartpole(tmp_path, algo, seed):
+    run = asyncrl.train(algo, env="cartpole", seed=seed, run={"dir": tmp_path}, quiet=True)
+    result = asyncrl.evaluate(run, 100)["return_mean"]
+    print(f"{algo} seed {seed}: {result:.1f} after {run.summary['seconds']:.1f} s")
+    assert result >= 475
+
+
+@pytest.mark.timeout(1800)
+def test_ppo_runs_on_halfcheetah(tmp_path):
+    run = asyncrl.train("ppo", env="halfcheetah", run={"dir": tmp_path}, quiet=True)
+    assert run.summary["return_mean"] > 1500
+
+
 @pytest.mark.parametrize("inference", ["local", "server"])
 def test_memory_and_open_files_are_flat_over_a_run_ten_times_as_long(shell, inference):
     def peaks(steps):

@@ -42,11 +42,10 @@ class PPO(OnPolicyLearner):
             lam=self.config.gae_lambda,
         )
         batch.returns = advantage + value
-        variance = advantage.var(correction=0)
-        self.log("explained_variance", 1 - variance / (batch.returns.var(correction=0) + 1e-8))
-        if self.config.normalize_advantage and advantage.numel() > 1:
-            advantage = (advantage - advantage.mean()) / (variance.sqrt() + 1e-8)
-        batch.advantage = advantage
+        unexplained = advantage.var(correction=0) / (batch.returns.var(correction=0) + 1e-8)
+        self.log("explained_variance", 1 - unexplained)
+        normalize = self.config.normalize_advantage
+        batch.advantage = batch.standardize(advantage) if normalize else advantage
         return batch
 
     def loss(self, model: Any, batch: Batch) -> Tensor:
@@ -62,14 +61,14 @@ class PPO(OnPolicyLearner):
         # min(gain, cap) in the paper. Where the cap is the lesser, it has no gradient.
         cap = ratio.detach().clamp(1 - clip, 1 + clip) * batch.advantage
         clipped = gain > cap
-        policy_loss = -torch.where(clipped, cap, gain).mean()
-        value_loss = torch.nn.functional.mse_loss(outputs.value, batch.returns)
+        policy_loss = -batch.mean(torch.where(clipped, cap, gain))
+        value_loss = batch.mean((outputs.value - batch.returns).square())
         loss = policy_loss + self.config.value_coef * value_loss
 
         with torch.set_grad_enabled(self.config.entropy_coef > 0):
             entropy = outputs.policy.entropy()
         if self.config.entropy_coef:
-            loss = loss - self.config.entropy_coef * entropy.mean()
+            loss = loss - self.config.entropy_coef * batch.mean(entropy)
 
         self.log("policy_loss", policy_loss)
         self.log("value_loss", value_loss)

@@ -10,13 +10,18 @@ from collections.abc import Iterator
 import yaml
 
 from asyncrl.cli.display import LiveWatcher
+from asyncrl.errors import ConfigError, PartFailed
 from asyncrl.launch.launcher import Launcher
 from asyncrl.launch.program import open_launcher
 from asyncrl.runs import Run
+from asyncrl.runs.run import absolute
 from asyncrl.training import config, overrides
 from asyncrl.training.api import evaluate_with
+from asyncrl.training.check import check
 from asyncrl.training.compose import Composer
+from asyncrl.training.export import export_policy
 from asyncrl.training.overrides import Override
+from asyncrl.training.policy import load
 from asyncrl.training.session import Session
 from asyncrl.training.sweep import run_sweep
 from asyncrl.training.watcher import Watcher
@@ -48,7 +53,7 @@ def run_eval(arguments: Namespace) -> None:
         *overrides.parse(arguments.overrides)[0],
     ]
     with _printing_to_stderr():
-        result = evaluate_with(Run(arguments.run), arguments.checkpoint, changes)
+        result = evaluate_with(Run(arguments.run), arguments.checkpoint, changes, arguments.video)
     if arguments.json:
         print(json.dumps(result))
     else:
@@ -57,6 +62,31 @@ def run_eval(arguments: Namespace) -> None:
             f"over {result['episodes']} episodes, from the checkpoint at step "
             f"{result['env_steps']:,}."
         )
+
+
+def run_check(arguments: Namespace) -> None:
+    composer = Composer(arguments.config_dir, arguments.config_name)
+    verdict = check(composer.compose(overrides.parse(arguments.overrides)[0]))
+    scene = verdict.plan.scene
+    print(scene.source.name)
+    for name, space in scene.model.spaces._asdict().items():
+        print(f"  {name} space: {' '.join(str(space).split())}")
+    for fact in verdict.facts:
+        print(f"  {fact}")
+    for warning in verdict.warnings:
+        print(f"warning: {warning}")
+    if verdict.breaches:
+        raise PartFailed("\n".join(f"breach: {breach}" for breach in verdict.breaches))
+    print(f"It keeps the contract. Algorithms that fit: {', '.join(composer.algorithms())}.")
+
+
+def run_export(arguments: Namespace) -> None:
+    path = absolute(arguments.file or Run(arguments.run).dir / "policy.pt2")
+    if path.suffix != ".pt2" or not path.parent.is_dir():
+        raise ConfigError(f"{path} must be a .pt2 file in a folder that exists.")
+    description = export_policy(load(arguments.run, arguments.checkpoint), path)
+    print(f"Wrote {path}. Call torch.export.load(FILE).module() with these inputs, in order:")
+    print(json.dumps(description, indent=2))
 
 
 def _launcher(arguments: Namespace, session: Session) -> Launcher:

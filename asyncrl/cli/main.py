@@ -48,7 +48,7 @@ def _run(words: Sequence[str]) -> None:
             "Settings have no dashes: key=value."
         )
     with contextlib.ExitStack() as stack:
-        if words[0] != "eval" and "launcher=inline" not in words:
+        if words[0] in ("train", "resume") and "launcher=inline" not in words:
             from asyncrl.launch.program import open_launcher
 
             # Its processes import torch while this one does, which saves seconds.
@@ -68,20 +68,25 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
 
     train = commands.add_parser("train", help="start a run")
     train.add_argument("-m", "--multirun", action="store_true", help="a run for each of key=a,b")
-    train.add_argument("-cd", "--config-dir", metavar="DIR", help="a folder of your own configs")
-    train.add_argument("-cn", "--config-name", metavar="NAME", help="the file in it to start from")
     train.add_argument("--cfg", action="store_true", help="print every setting, and do not train")
+    check = commands.add_parser("check", help="test an env against the contract, and time it")
+    for command in (train, check):
+        command.add_argument("-cd", "--config-dir", metavar="DIR", help="a folder of your configs")
+        command.add_argument("-cn", "--config-name", metavar="NAME", help="the file to start from")
 
     resume = commands.add_parser("resume", help="go on with a run")
     evaluate = commands.add_parser("eval", help="score a run's policy")
-    for command in (resume, evaluate):
+    export = commands.add_parser("export", help="save a run's policy as a torch.export file")
+    for command in (resume, evaluate, export):
         command.add_argument("run", help="the run's folder")
         command.add_argument("--checkpoint", default="last", help=_CHECKPOINT)
     evaluate.add_argument("--episodes", default="10", metavar="N", help="default: 10")
     evaluate.add_argument("--stochastic", action="store_true", help="sample the actions")
     evaluate.add_argument("--json", action="store_true", help="print one JSON object")
+    evaluate.add_argument("--video", metavar="FILE", help="film the first episode: .mp4, .gif")
+    export.add_argument("file", nargs="?", help="default: policy.pt2 in the run's folder")
 
-    for command in (train, resume, evaluate):
+    for command in (train, check, resume, evaluate):
         command.add_argument("overrides", nargs="*", default=[], help=_OVERRIDES)
     return parser, dict(commands.choices)
 

@@ -17,6 +17,9 @@ _SHORT = 64
 class Breach(Exception):
     """What was wrong with a value. Whoever knows the env and the step adds them."""
 
+    row = 0
+    """Of a vector env, where that is known."""
+
 
 def reader(space: Space[Any], field: str, leading: tuple[int, ...] = ()) -> Reader:
     """A function that gives a checked copy of a value of `space`, or of `leading` of them.
@@ -72,7 +75,10 @@ def _array_reader(space: Any, field: str, leading: tuple[int, ...]) -> Reader:
         if floats:
             if not np.isfinite(array).all():
                 at = np.argwhere(~np.isfinite(array))[0].tolist()
-                raise Breach(f"{field}{at or ''} is {array[tuple(at)]}, but must be finite")
+                odd = array[tuple(at)]
+                breach = Breach(f"{field}{at[len(leading) :] or ''} is {odd}, but must be finite")
+                breach.row = at[0] if leading else 0
+                raise breach
         elif limits and ((array < limits[0]) | (array > limits[1])).any():
             raise Breach(f"{field} is {array}, which is outside its space, {space}")
         return int(array) if as_int else array

@@ -1,52 +1,51 @@
 """Makes the envs of a run, in whichever process needs them."""
 
 import asyncio
-import dataclasses
 import inspect
 import re
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import gymnasium
+import numpy as np
+from gymnasium.vector import VectorEnv
 
+from asyncrl.envs.backends import EnvPool, Order, choose_backend
 from asyncrl.envs.config import EnvConfig
-from asyncrl.errors import ConfigError, suggest
-from asyncrl.naming import check_arguments, name_of, parameters_of
+from asyncrl.envs.pools import Pool, split
+from asyncrl.envs.wrappers import Scorekeeper, wrap
+from asyncrl.errors import ConfigError
 from asyncrl.spaces import Spaces
 
 
 class EnvSource:
-    """Travels by cloudpickle with the env's spec, so that ids registered in a script work."""
-
     def __init__(self, config: EnvConfig) -> None:
         self.config = config
-        self.max_steps = config.max_steps
-        if config.id is not None and config.factory is not None:
-            raise ConfigError("env.id and env.factory are both set. Keep one.")
-        if config.factory is not None:
-            self.name = name_of(config.factory)
-            check_arguments(config.factory, self._kwargs(0), "env.kwargs")
-        elif config.id is not None:
-            self.name = config.id
-            # Loops keep to the order of reset and step themselves.
-            self._spec = dataclasses.replace(_find_spec(config.id), order_enforce=False)
-        else:
-            raise ConfigError("No env is set. Add env=cartpole, env.id=ID or env.factory=PATH.")
+        self.backend = choose_backend(config)
+        self.name = self.backend.name
+        atari = self.backend.atari
+        self.clip_reward = atari if config.clip_reward is None else config.clip_reward
+        self.life_terminal = atari if config.life_terminal is None else config.life_terminal
+        self.vector = False
+        """Known after `probe`, like the next."""
+        self.fixed_width: int | None = None
+        """Of a vector env whose size is not ours to choose."""
 
-    def make(self, index: int) -> Any:
-        if self.config.factory is not None:
-            return self.config.factory(**self._kwargs(index))
-        env = gymnasium.make(self._spec, disable_env_checker=True, **self.config.kwargs)
-        if inspect.iscoroutinefunction(env.unwrapped.step):
-            # Gymnasium's wrappers cannot await, so the time limit becomes ours to keep.
-            self.max_steps = self.config.max_steps or getattr(env.spec, "max_episode_steps", None)
-            return env.unwrapped
-        return env
+    def make(self, order: Order) -> tuple[Any, Scorekeeper | None]:
+        return wrap(self.backend.make(order), self.backend)
 
-    def probe(self) -> Spaces:
-        """Make one env to learn its spaces, and refuse those that cannot be trained on."""
+    def make_pools(self, order: Order, groups: int) -> list[Pool]:
+        """`groups` vector envs of `order.width`, numbered on from `order.index`."""
+        if isinstance(self.backend, EnvPool) and "batch_size" in self.config.kwargs:
+            return split(self.make(order._replace(width=order.width * groups))[0])
+        offsets = range(0, groups * order.width, order.width)
+        orders = [order._replace(index=order.index + i, seed=order.seed + i) for i in offsets]
+        return [pool for each in orders for pool in split(self.make(each)[0])]
+
+    def probe(self, render: bool = False) -> Spaces:
+        """Make one env to learn its spaces, and refuse what cannot be trained on."""
         try:
-            env = self.make(0)
+            env, _ = self.make(Order(0, render=render))
         except (gymnasium.error.Error, ImportError) as error:
             raise ConfigError(f"{self.name} cannot be made: {error}") from None
         except TypeError as error:
@@ -54,13 +53,19 @@ class EnvSource:
                 raise
             raise ConfigError(f"{self.name} does not fit env.kwargs: {error}") from None
         try:
+            if isinstance(env, VectorEnv):
+                self._learn_vector(env)
             spaces = self.spaces_of(env)
             spaces.check(self.name)
+            if render:
+                self._check_draws(env)
         finally:
-            _close(env)
+            _finish(env.close() if hasattr(env, "close") else None)
         return spaces
 
     def spaces_of(self, env: Any) -> Spaces:
+        if isinstance(env, VectorEnv):
+            return Spaces(env.single_observation_space, env.single_action_space)
         needed = ["observation_space", "action_space", "reset", "step"]
         if missing := [name for name in needed if not hasattr(env, name)]:
             raise ConfigError(
@@ -69,26 +74,44 @@ class EnvSource:
             )
         return Spaces(env.observation_space, env.action_space)
 
-    def _kwargs(self, index: int) -> dict[str, Any]:
-        assert self.config.factory
-        numbered = "index" in parameters_of(self.config.factory)
-        return ({"index": index} if numbered else {}) | self.config.kwargs
+    def frames_per_second(self, env: Any) -> float:
+        """Of a video with a frame for each step."""
+        if self.backend.atari:
+            return 60 / (self.config.frame_skip or 4)
+        return (getattr(env, "metadata", {}).get("render_fps") or 30) / (
+            self.config.frame_skip or 1
+        )
+
+    def _check_draws(self, env: Any) -> None:
+        pool = split(env)[0] if self.vector else None
+        _finish(pool.reset(0) if pool else env.reset())
+        try:
+            frame = _finish((pool or env).render())
+        except Exception as error:
+            frame = error
+        if not (isinstance(frame, np.ndarray) and frame.ndim == 3 and frame.shape[2] == 3):
+            raise ConfigError(
+                f"A video needs an RGB image from render(), but {self.name} gave {frame!r:.300}. "
+                "An env of your own must take render_mode='rgb_array'. With no screen, MuJoCo "
+                "needs OSMesa: apt install libosmesa6."
+            )
+
+    def _learn_vector(self, env: Any) -> None:
+        self.vector = True
+        split(env)
+        if self.config.max_steps and not self.backend.limits_steps:
+            raise ConfigError("env.max_steps cannot cut a vector env short. Set its own limit.")
+        if isinstance(self.backend, EnvPool):
+            self.fixed_width = self.config.kwargs.get("batch_size")
+        elif not self.backend.takes_width:
+            self.fixed_width = env.num_envs
+            if len(split(env)) > 1:
+                raise ConfigError("For async envpool, use env.backend=envpool and not a factory.")
 
 
-def _find_spec(name: str) -> Any:
-    try:
-        # Unlike gymnasium.spec, this is what `make` uses: it takes `module:id` and no version.
-        return gymnasium.envs.registration._find_spec(name)
-    except ImportError as error:
-        raise ConfigError(f"env.id={name} cannot be imported: {error}") from None
-    except (gymnasium.error.Error, ValueError):
-        raise ConfigError(
-            f"Unknown env id {name}. {suggest(name.rpartition(':')[2], gymnasium.registry)} "
-            "For an id that a module registers, write module:id."
-        ) from None
-
-
-def _close(env: Any) -> None:
-    if inspect.iscoroutine(closing := env.close() if hasattr(env, "close") else None):
-        with ThreadPoolExecutor(1) as thread:  # This one may be a notebook's, with a running loop.
-            thread.submit(asyncio.run, closing).result()
+def _finish(result: Any) -> Any:
+    """The result of a call that may have been to an `async def`."""
+    if not inspect.iscoroutine(result):
+        return result
+    with ThreadPoolExecutor(1) as thread:  # This one may be a notebook's, with a running loop.
+        return thread.submit(asyncio.run, result).result()

@@ -15,7 +15,11 @@ from asyncrl.settings import setting
 
 
 class OnPolicyLearner(Learner):
-    """`prepare` sees `[time, batch]`. `loss` sees shuffled rows of what `prepare` returned."""
+    """`prepare` sees `[time, batch]`. `loss` sees shuffled rows of what `prepare` returned.
+
+    With `sequences`, or a recurrent model, `loss` sees whole columns: `[time, fewer]`. Those can
+    hold steps that are not `valid`, which `batch.mean(values)` leaves out.
+    """
 
     @dataclass
     class Config(Learner.Config):
@@ -25,6 +29,8 @@ class OnPolicyLearner(Learner):
         minibatch_size: int = setting(256, "Steps per optimiser step, at most.", ge=1)
         normalize_reward: bool = setting(True, "Scale rewards so that returns are about 1.")
 
+    sequences = False
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self._running_returns: dict[Any, RunningReturn] = {
@@ -33,22 +39,34 @@ class OnPolicyLearner(Learner):
 
     def values(self, model: Any, batch: Batch) -> tuple[Tensor, Tensor]:
         """The model's value of each `obs` and of each `next_obs`, as `[time, batch]`."""
-        value = self._value(model, Batch(obs=batch.obs).map(lambda x: x.flatten(0, 1)))
-        value = value.view_as(batch.reward)
+        rows = Batch({key: batch[key] for key in ("obs", "state") if key in batch})
+        value = self._value(model, rows.map(lambda x: x.flatten(0, 1))).view_as(batch.reward)
+        return value, self.next_values(model, batch, value)
+
+    @torch.no_grad()
+    def next_values(self, model: Any, batch: Batch, value: Tensor) -> Tensor:
+        """The value of each `next_obs`. Most are the following step's `value`."""
         next_value = value.roll(-1, 0)
         ends = batch.terminated | batch.truncated
         ends[-1] = True
-        next_value[ends] = self._value(model, Batch(obs=take(batch.next_obs, ends)))
-        return value, next_value
+        rows = {key: batch[f"next_{key}"] for key in ("obs", "state") if key in batch}
+        next_value[ends] = self._value(model, Batch(take(rows, ends)))
+        return next_value
 
     def minibatches(self, model: Any, batch: Batch) -> Iterator[Batch]:
-        rows = batch.map(lambda x: x.flatten(0, 1))
-        count = len(rows.reward)
-        for _ in range(self.config.epochs):
-            order = torch.randperm(count, device=self.device)
+        size = self.config.minibatch_size
+        if self.sequences or model.state_size:
+            axis, size = 1, max(size // len(batch.reward), 1)
+            choices = torch.arange(batch.reward.shape[1], device=self.device)
+        else:
+            axis, batch = 0, batch.map(lambda x: x.flatten(0, 1))
+            choices = torch.arange(len(batch.reward), device=self.device)
+            choices = choices[batch.pop("valid", slice(None))]
+        for _ in range(self.config.epochs if len(choices) else 0):
+            order = choices[torch.randperm(len(choices), device=self.device)]
             # Even sizes: a last minibatch of a few rows would be a step of pure noise.
-            for index in order.tensor_split(-(-count // self.config.minibatch_size)):
-                yield rows.map(functools.partial(torch.index_select, dim=0, index=index))
+            for index in order.tensor_split(-(-len(order) // size)):
+                yield batch.map(functools.partial(torch.index_select, dim=axis, index=index))
 
     def _normalize(self, model: Any, batch: Batch) -> Batch:
         if not self.config.normalize_reward:

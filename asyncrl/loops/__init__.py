@@ -2,5 +2,6 @@
 
 from asyncrl.loops.agent import Agent
 from asyncrl.loops.loop import Loop
+from asyncrl.loops.vector_loop import VectorLoop
 
-__all__ = ["Agent", "Loop"]
+__all__ = ["Agent", "Loop", "VectorLoop"]

@@ -12,6 +12,7 @@ from asyncrl.loops.batcher import Batcher, LocalBatcher, ServerBatcher
 from asyncrl.loops.crew import Crew, Scene
 from asyncrl.loops.feed import Feed
 from asyncrl.loops.table import Table
+from asyncrl.loops.vector_agent import TrainingVectorAgent
 from asyncrl.models.inference import Inference
 from asyncrl.rpc import Remote, remote
 from asyncrl.rpc.tasks import together
@@ -22,7 +23,7 @@ class Actor(Remote):
     name: str
     scene: Scene
     envs: range
-    """The numbers in the run of this actor's envs."""
+    """As a `Crew` takes it."""
     rollout: int
     seed: int
     learner: Any
@@ -33,40 +34,41 @@ class Actor(Remote):
     """What the Loops saved, by env number."""
 
     def __post_init__(self) -> None:
-        self._crew = Crew(self.scene, len(self.envs))
+        self._crew = Crew(self.scene, self.envs, training=True)
         self._ready = asyncio.Event()
 
     async def main(self) -> None:
         torch.set_num_threads(1)
         seeds.seed_globals(seeds.derive(self.seed, self.name))
-        crew, spaces = self._crew, self.scene.model.spaces
+        crew, scene, vector = self._crew, self.scene, self.scene.source.vector
         batcher: Batcher
         if self.server:
-            size = -(-len(self.envs) // self.groups)
-            batcher = ServerBatcher(self.server, size, spaces, len(self.envs), crew.stopwatch)
+            batcher = ServerBatcher(self.server, -(-len(self.envs) // self.groups), scene, crew)
         else:
-            inference = Inference(self.scene.model.build())
-            batcher = LocalBatcher(inference, spaces, len(self.envs), crew.stopwatch)
-        table = Table(spaces, self.rollout, self.envs)
+            inference = Inference(scene.model.build())
+            batcher = LocalBatcher(inference, scene, crew)
+        envs = range(self.envs.start, self.envs.stop)
+        table = Table(scene.model.spaces, self.rollout, envs, vector)
         feed = Feed(self.name, self.learner, table, batcher, crew.tally, crew.stopwatch)
-        agents = [TrainingAgent(batcher, lane, feed) for lane in range(len(self.envs))]
+        kind = TrainingVectorAgent if vector else TrainingAgent
         try:
-            await crew.open(dict(zip(self.envs, agents, strict=True)), training=True)
-            for loop, stepper in zip(crew.loops, crew.steppers, strict=True):
-                stepper.seed = seeds.derive(self.seed, "env", loop.index)
+            await crew.open([kind(batcher, lane, feed) for lane in crew.lanes], self.seed)
+            for loop in crew.loops:
                 if loop.index in self.states:
-                    loop.load_state_dict(self.states[loop.index])  # type: ignore[attr-defined]
+                    loop.load_state_dict(self.states[loop.index])
             self._ready.set()
             weights = [] if self.server else [inference.follow(self.learner)]
-            await together(feed.run(), *weights, *map(self._play, range(len(agents)), agents))
+            play = crew.run_vector if vector else self._play
+            await together(feed.run(), *weights, *map(play, range(len(crew.loops))))
         finally:
             await crew.close()
 
     @remote
     async def loop_states(self) -> dict[int, Any]:
         await self._ready.wait()
-        return {loop.index: loop.state_dict() for loop in self._crew.loops}  # type: ignore[attr-defined]
+        return {loop.index: loop.state_dict() for loop in self._crew.loops}
 
-    async def _play(self, lane: int, agent: TrainingAgent) -> NoReturn:
+    async def _play(self, number: int) -> NoReturn:
+        agent = self._crew.loops[number].agent
         while True:
-            await self._crew.play(lane, lambda: agent.stored, "agent.observe")
+            await self._crew.play(number, lambda: agent.stored, "agent.observe")

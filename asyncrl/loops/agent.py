@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from asyncrl.data import Step, leaves, map_nest
+from asyncrl.data import Step, leaves
 from asyncrl.replay.fragments import Episode
 
 if TYPE_CHECKING:
@@ -44,21 +44,46 @@ class Agent:
 
     def start_episode(self) -> None:
         """Called by `Loop.reset`, and when `run_episode` returns."""
+        self._batcher.forget(self._lane)
 
 
-class TrainingAgent(Agent):
-    """Writes its steps into its lane of the actor's table, and hands them over by the fragment."""
+class Storing(Agent):
+    """Fills its lanes of the actor's table, and hands them over by the fragment."""
 
-    def __init__(self, batcher: "Batcher", lane: int, feed: "Feed") -> None:
+    def __init__(self, batcher: "Batcher", lane: Any, feed: "Feed") -> None:
         super().__init__(batcher, lane)
         self.stored = 0
         self._feed, self._table = feed, feed.table
         self._rollout = self._table.rollout
-        self._rewards = self._table.steps["reward"][:, lane]
+        self._lanes = list(range(lane.start, lane.stop)) if isinstance(lane, slice) else [lane]
         self._ticket: int | None = None
         self._asked: asyncio.Future[int] | None = None
         self._t = 0
         self._acted = False
+
+    async def _hold_ticket(self) -> None:
+        if self._ticket is None:
+            asked = self._asked = self._asked or self._feed.ask()
+            self._ticket = asked.result() if asked.done() else await self._feed.wait(asked)
+            self._asked = None
+        if self._t == self._rollout - 1 and not self._asked:
+            self._asked = self._feed.ask()  # A step ahead, which hides the round trip.
+
+    def _complete_act(self) -> None:
+        if not self._acted:
+            raise RuntimeError("agent.observe completes an agent.act, but none is waiting for it.")
+        self._acted = False
+
+    def _hand_over(self) -> None:
+        assert self._ticket is not None
+        self._feed.ship(self._lanes, self._ticket, self.episodes)
+        self._t, self._ticket, self.episodes = 0, None, []
+
+
+class TrainingAgent(Storing):
+    def __init__(self, batcher: "Batcher", lane: int, feed: "Feed") -> None:
+        super().__init__(batcher, lane, feed)
+        self._rewards = self._table.steps["reward"][:, lane]
         self._latest: Step | None = None  # The last observed step, while its episode goes on.
 
     async def act(self, step: Step) -> Any:
@@ -66,31 +91,22 @@ class TrainingAgent(Agent):
         if self._t == self._rollout:
             # Only now is it known what follows the fragment: the Loop may have changed `obs`.
             self._table.set_next_obs(self._t - 1, self._lane, step.obs)
+            self._latest = None
             self._hand_over()
-        if self._ticket is None:
-            asked = self._asked = self._asked or self._feed.ask()
-            self._ticket = asked.result() if asked.done() else await self._feed.wait(asked)
-            self._asked = None
-        if self._t == self._rollout - 1 and not self._asked:
-            self._asked = self._feed.ask()  # A step ahead, which hides the round trip.
+        if self._ticket is None or self._t == self._rollout - 1:
+            await self._hold_ticket()
         action = await self._batcher.request(self._lane, self._t)
         self.issued = action if type(action) is int else fingerprint(action)
         self._acted = True
         return action
 
     async def observe(self, action: Any, step: Step, extras: dict[str, Any] | None = None) -> None:
-        if not self._acted:
-            raise RuntimeError("agent.observe completes an agent.act, but none is waiting for it.")
+        self._complete_act()
         if action is not self.issued and fingerprint(action) != self.issued:
-            raise ValueError(
-                f"agent.observe got action {action!r}, which is not what agent.act returned, and "
-                "an on-policy algorithm cannot learn from that. Give the changed action to "
-                "self.step only, and the agent's own to agent.observe."
-            )
-        self._acted = False
+            raise changed_action(action)
         self._rewards[self._t] = step.reward
         if extras:
-            self._table.extras[self._lane].append(map_nest(_snapshot, extras))
+            self._table.add_extras(self._lane, extras)
         self._t += 1
         self.stored += 1
         if step.terminated or step.truncated:
@@ -99,6 +115,7 @@ class TrainingAgent(Agent):
             self._latest = step
 
     def start_episode(self) -> None:
+        super().start_episode()
         self._acted = False
         if self._latest is not None:
             self._end_episode(self._latest._replace(truncated=True))
@@ -112,10 +129,13 @@ class TrainingAgent(Agent):
         if self._t == self._rollout:
             self._hand_over()
 
-    def _hand_over(self) -> None:
-        assert self._ticket is not None
-        self._feed.ship([self._lane], self._ticket, self.episodes)
-        self._t, self._ticket, self._latest, self.episodes = 0, None, None, []
+
+def changed_action(action: Any) -> ValueError:
+    return ValueError(
+        f"agent.observe got action {action!r}, which is not what agent.act returned, and an "
+        "on-policy algorithm cannot learn from that. Give the changed action to self.step only, "
+        "and the agent's own to agent.observe."
+    )
 
 
 def fingerprint(action: Any) -> Any:
@@ -125,7 +145,3 @@ def fingerprint(action: Any) -> Any:
     if isinstance(action, dict | tuple):
         return {path: np.asarray(leaf).tolist() for path, leaf in leaves(action)}
     return np.asarray(action).tolist()
-
-
-def _snapshot(value: Any) -> Any:
-    return value if type(value) in (float, int, bool) else np.asarray(value).copy()

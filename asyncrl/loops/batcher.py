@@ -4,69 +4,126 @@ import asyncio
 import functools
 from collections.abc import Callable
 from time import perf_counter
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from asyncrl.data import Nest, Step, assign, leaves, take
-from asyncrl.loops.stopwatch import Stopwatch
+from asyncrl.envs import masks
+from asyncrl.envs.contract import Breach
+from asyncrl.errors import EnvError
 from asyncrl.models.inference import Inference
-from asyncrl.spaces import Spaces, blank, unstack
+from asyncrl.spaces import blank, unstack
 
-Request = tuple[int, int, asyncio.Future[Any]]
-"""A lane, its step within its fragment, and where its action goes."""
+if TYPE_CHECKING:
+    from asyncrl.loops.crew import Crew, Scene
+
+
+class _Pass(NamedTuple):
+    """A forward pass. A VectorLoop's has one time, a slice of lanes, and one future for all."""
+
+    times: Any
+    lanes: Any
+    futures: tuple[asyncio.Future[Any], ...]
+    inputs: dict[str, Nest]
 
 
 class Batcher:
     """A batch goes at the end of the event loop's pass. A subclass says where."""
 
-    def __init__(self, spaces: Spaces, lanes: int, stopwatch: Stopwatch) -> None:
+    def __init__(self, scene: "Scene", crew: "Crew") -> None:
         self.record: Callable[..., None] = lambda times, lanes, inputs, outputs: None
         """Told of each forward pass."""
-        self._spaces, self._stopwatch = spaces, stopwatch
-        self._obs = blank(spaces.observation, lanes)
+        self._spaces, self._crew, self._stopwatch = scene.model.spaces, crew, crew.stopwatch
+        self._obs = blank(self._spaces.observation, crew.lane_count)
+        self._inputs = {"obs": self._obs}
+        if scene.model.state_size:
+            self._inputs["state"] = np.zeros((crew.lane_count, scene.model.state_size), np.float32)
         self._shape = self._obs.shape[1:] if isinstance(self._obs, np.ndarray) else None
+        # None until the first step shows whether the env has masks.
+        self._masked: bool | None = None if scene.source.config.action_mask else False
+        self._seeks_mask = scene.source.config.action_mask
         self._loop = asyncio.get_running_loop()
-        self._requests: list[Request] = []
+        self._requests: list[tuple[int, int, asyncio.Future[Any]]] = []
         self._full = 0
 
     def show(self, lane: int, step: Step) -> None:
         """Copy in what a lane's next request is about."""
-        if step.terminated or step.truncated:
+        obs, _, terminated, truncated, info = step
+        if terminated or truncated:
             raise ValueError("agent.act got a step that is done. Call self.reset() first.")
-        obs = step.obs
         if type(obs) is np.ndarray and obs.shape == self._shape:
             self._obs[lane] = obs
-            return
-        found = {path: np.shape(leaf) for path, leaf in leaves(obs, "obs")}
-        wanted = {path: leaf.shape[1:] for path, leaf in leaves(self._obs, "obs")}
-        if found != wanted:
-            raise ValueError(
-                f"agent.act got an observation of shape {found}, but the env's has {wanted}. "
-                "To change the shape, wrap the env and declare its new observation_space."
-            )
-        assign(self._obs, lane, obs)
+        else:
+            self._show_checked(lane, obs)
+        if self._masked is not False or (info and masks.KEY in info):
+            self._show_mask(lane, step, None)
+
+    def show_rows(self, lanes: slice, step: Step) -> None:
+        self._show_checked(lanes, step.obs)
+        self._show_mask(lanes, step, ~np.asarray(step.done))
+
+    def forget(self, lanes: Any) -> None:
+        """Clear the recurrent state of envs that start an episode."""
+        if "state" in self._inputs:
+            self._inputs["state"][lanes] = 0
 
     def request(self, lane: int, t: int) -> asyncio.Future[Any]:
-        """The env action for what `lane` last showed."""
+        """The env action for what `lane` last showed, which is step `t` of its fragment."""
         action = self._loop.create_future()
         requests = self._requests
-        requests.append((lane, t, action))
+        requests.append((t, lane, action))
         if len(requests) == self._full:
             self._flush()
         elif len(requests) == 1:
             self._loop.call_soon(self._flush_if_current, requests)
         return action
 
+    def request_rows(self, lanes: slice, t: int) -> asyncio.Future[Any]:
+        """At once and alone: merged groups would step together, and overlap nothing."""
+        actions = self._loop.create_future()
+        self._start(t, lanes, (actions,))
+        return actions
+
     async def wait_for(self, version: int) -> None:
         """Return once every later action will come from `version` or a newer one."""
         raise NotImplementedError
 
-    def _submit(self, requests: list[Request], index: Any, inputs: dict[str, Nest]) -> None:
-        """Get the outputs for `inputs`, and pass all four to `_deliver`."""
+    def _submit(self, forward: _Pass) -> None:
+        """Get the outputs, and give them to `_deliver`."""
         raise NotImplementedError
 
-    def _flush_if_current(self, requests: list[Request]) -> None:
+    def _show_checked(self, lanes: Any, obs: Nest) -> None:
+        found = {path: np.shape(leaf) for path, leaf in leaves(obs, "obs")}
+        wanted = {path: leaf[lanes].shape for path, leaf in leaves(self._obs, "obs")}
+        if found != wanted:
+            raise ValueError(
+                f"agent.act got an observation of shape {found}, but the env's has {wanted}. "
+                "To change the shape, wrap the env and declare its new observation_space."
+            )
+        assign(self._obs, lanes, obs)
+
+    def _show_mask(self, lanes: Any, step: Step, rows: np.ndarray | None) -> None:
+        if not self._seeks_mask or (rows is not None and not rows.any() and self._masked):
+            return
+        mask = masks.find(step.obs, step.info)
+        if self._masked is None:
+            self._masked = mask is not None
+        try:
+            if self._masked != (mask is not None):
+                raise Breach(f"{masks.KEY} must come with every reset and step, or with none")
+            if mask is not None:
+                legal = masks.read(mask, self._spaces, rows)
+                if masks.KEY not in self._inputs:
+                    self._inputs[masks.KEY] = np.ones(
+                        (self._crew.lane_count, legal.shape[-1]), bool
+                    )
+                self._inputs[masks.KEY][lanes] = legal
+        except Breach as breach:
+            stepper = self._crew.steppers[self._crew.lanes.index(lanes)]
+            raise EnvError(f"{stepper.place()}: {breach}.") from None
+
+    def _flush_if_current(self, requests: list[Any]) -> None:
         if requests is self._requests:
             self._flush()
 
@@ -74,23 +131,27 @@ class Batcher:
         requests = [request for request in self._requests if not request[2].cancelled()]
         self._requests = []
         if requests:
-            lanes, times, _ = zip(*requests, strict=True)
-            index = np.array(times), np.array(lanes)
-            try:
-                self._submit(requests, index, {"obs": take(self._obs, index[1])})
-            except Exception as error:
-                _fail(requests, error)
+            times, lanes, futures = zip(*requests, strict=True)
+            self._start(np.array(times), np.array(lanes), futures)
 
-    def _deliver(
-        self, requests: list[Request], index: Any, inputs: dict[str, Nest], outputs: Any
-    ) -> None:
-        actions = outputs.pop("env_action")
+    def _start(self, times: Any, lanes: Any, futures: tuple[asyncio.Future[Any], ...]) -> None:
+        forward = _Pass(times, lanes, futures, take(self._inputs, lanes))
+        try:
+            self._submit(forward)
+        except Exception as error:
+            _fail(forward, error)
+
+    def _deliver(self, forward: _Pass, outputs: dict[str, Nest]) -> None:
+        times, lanes, futures, inputs = forward
+        actions, state = outputs.pop("env_action"), outputs.get("next_state")
         for _, array in leaves(actions):
             if array.dtype.kind == "f" and np.isnan(array).any():
                 raise ValueError("The model gave a NaN action. Check what the Loop gave agent.act.")
-        self.record(*index, inputs, outputs)
-        rows = unstack(self._spaces.action, actions)
-        for (_, _, future), action in zip(requests, rows, strict=True):
+        self.record(times, lanes, inputs, outputs)
+        if state is not None:
+            self._inputs["state"][lanes] = state
+        rows = [actions] if isinstance(lanes, slice) else unstack(self._spaces.action, actions)
+        for future, action in zip(futures, rows, strict=True):
             if not future.cancelled():
                 future.set_result(action)
 
@@ -105,9 +166,9 @@ class LocalBatcher(Batcher):
     async def wait_for(self, version: int) -> None:
         await self._inference.wait_for(version)
 
-    def _submit(self, requests: list[Request], index: Any, inputs: dict[str, Nest]) -> None:
+    def _submit(self, forward: _Pass) -> None:
         began = perf_counter()
-        self._deliver(requests, index, inputs, self._inference(inputs))
+        self._deliver(forward, self._inference(forward.inputs))
         self._stopwatch.seconds["inference"] += perf_counter() - began
 
 
@@ -124,30 +185,23 @@ class ServerBatcher(Batcher):
             await self._server.wait_for(version)
             self._version = version
 
-    def _submit(self, requests: list[Request], index: Any, inputs: dict[str, Nest]) -> None:
+    def _submit(self, forward: _Pass) -> None:
         began = perf_counter()
         # A Loop has one request at a time, which bounds these calls.
-        reply = self._server.act.start(inputs)
-        reply.add_done_callback(functools.partial(self._on_reply, requests, index, inputs, began))
+        reply = self._server.act.start(forward.inputs)
+        reply.add_done_callback(functools.partial(self._on_reply, forward, began))
         self._stopwatch.seconds["rpc"] += perf_counter() - began
-        self._stopwatch.wait("inference", len(requests))
+        self._stopwatch.wait("inference", len(forward.futures))
 
-    def _on_reply(
-        self,
-        requests: list[Request],
-        index: Any,
-        inputs: dict[str, Nest],
-        sent: float,
-        reply: asyncio.Future[Any],
-    ) -> None:
+    def _on_reply(self, forward: _Pass, sent: float, reply: asyncio.Future[Any]) -> None:
         seconds = self._stopwatch.seconds
         before, began = seconds["inference"], perf_counter()
-        self._stopwatch.wait("inference", -len(requests))
+        self._stopwatch.wait("inference", -len(forward.futures))
         try:
             outputs, served = reply.result()
-            self._deliver(requests, index, inputs, outputs)
+            self._deliver(forward, outputs)
         except Exception as error:
-            _fail(requests, error)
+            _fail(forward, error)
             return
         # Of the time spent idle, the share that the request was not in the server is RPC's.
         in_transit = (seconds["inference"] - before) * max(0.0, 1 - served / (began - sent))
@@ -155,7 +209,7 @@ class ServerBatcher(Batcher):
         seconds["rpc"] += in_transit + perf_counter() - began
 
 
-def _fail(requests: list[Request], error: Exception) -> None:
-    for _, _, future in requests:
+def _fail(forward: _Pass, error: Exception) -> None:
+    for future in forward.futures:
         if not future.done():
             future.set_exception(error)

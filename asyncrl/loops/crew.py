@@ -2,16 +2,18 @@
 
 import asyncio
 import contextlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NoReturn
 
+from asyncrl import seeds
+from asyncrl.envs.backends import Order
 from asyncrl.envs.source import EnvSource
 from asyncrl.errors import suggest
 from asyncrl.loops.agent import Agent
-from asyncrl.loops.loop import Loop
 from asyncrl.loops.stepper import Stepper
 from asyncrl.loops.stopwatch import Stopwatch
+from asyncrl.loops.vector_stepper import VectorStepper
 from asyncrl.loops.watchdog import Watchdog
 from asyncrl.models.model import ModelSpec
 from asyncrl.rpc.tasks import together
@@ -42,25 +44,40 @@ class _Services(dict[str, Any]):
 
 
 class Crew:
-    def __init__(self, scene: Scene, count: int) -> None:
-        self.loops: list[Loop] = []
-        self.steppers: list[Stepper] = []
+    """`envs` has the number in the run of each Loop's first env, and its step is their width."""
+
+    def __init__(self, scene: Scene, envs: range, training: bool) -> None:
+        self.loops: list[Any] = []
+        self.steppers: list[Any] = []
         self.tally = Tally()
-        self.stopwatch = Stopwatch(count)
-        self._scene = scene
+        self.stopwatch = Stopwatch(len(envs))
+        self.lane_count = len(envs) * envs.step
+        self.lanes: list[Any] = list(range(0, self.lane_count, envs.step))
+        """Where each Loop's envs are among those of this process: an int, or a slice of rows."""
+        if scene.source.vector:
+            self.lanes = [slice(lane, lane + envs.step) for lane in self.lanes]
+        self._scene, self._envs, self._training = scene, envs, training
         self._watchdog: Watchdog | None = None
 
-    async def open(self, agents: Mapping[int, Agent], training: bool) -> None:
-        """Make an env and a Loop for each agent. The keys are the envs' numbers in the run."""
-        scene = self._scene
-        for agent in agents.values():
-            spaces = scene.model.spaces
-            self.steppers.append(Stepper(scene.source, spaces, agent, self.tally, self.stopwatch))
-        await together(*(each.open(i) for each, i in zip(self.steppers, agents, strict=True)))
-        for stepper, (index, agent) in zip(self.steppers, agents.items(), strict=True):
+    async def open(self, agents: Sequence[Agent], seed: int, render: bool = False) -> None:
+        """Make the envs, and a Loop for each agent. Only the first can `render`."""
+        scene, envs = self._scene, self._envs
+        kind = VectorStepper if scene.source.vector else Stepper
+        self.steppers = [kind(scene, x, self._training, self.tally, self.stopwatch) for x in agents]
+        if scene.source.vector:
+            order = Order(envs.start, envs.step, seeds.derive(seed, "env", envs.start), render)
+            pools = scene.source.make_pools(order, len(envs))
+            for stepper, pool, index in zip(self.steppers, pools, envs, strict=True):
+                stepper.open(pool, index)
+        else:
+            orders = [Order(index, render=render and index == envs.start) for index in envs]
+            await together(*(x.open(order) for x, order in zip(self.steppers, orders, strict=True)))
+        for stepper, agent, index in zip(self.steppers, agents, envs, strict=True):
+            stepper.seed = seeds.derive(seed, "env", index)
             loop = scene.loop.cls.__new__(scene.loop.cls)
             loop.env, loop.agent, loop._stepper = stepper.env, agent, stepper
-            loop.services, loop.index, loop.training = _Services(scene.services), index, training
+            loop.services = _Services(scene.services)
+            loop.index, loop.training = index, self._training
             loop.__init__(**scene.loop.kwargs)
             self.loops.append(loop)
         if scene.timeout:
@@ -74,12 +91,12 @@ class Crew:
             for stepper in self.steppers:
                 stack.push_async_callback(stepper.close)
 
-    async def play(self, lane: int, progress: Callable[[], int], lacking: str) -> None:
+    async def play(self, number: int, progress: Callable[[], int], lacking: str) -> None:
         """Run a Loop's episodes until `progress` changes. `lacking` is what it would then lack."""
-        loop, before = self.loops[lane], progress()
+        loop, before = self.loops[number], progress()
         for _ in range(_MOST_IDLE_EPISODES):
             await loop.run_episode()
-            self.steppers[lane].end_episode()
+            self.steppers[number].end_episode()
             loop.agent.start_episode()
             if progress() != before:
                 return
@@ -88,3 +105,7 @@ class Crew:
             f"{type(loop).__name__}.run_episode returned {_MOST_IDLE_EPISODES} times in a row "
             f"without a call to {lacking}."
         )
+
+    async def run_vector(self, number: int) -> NoReturn:
+        await self.loops[number].run()
+        raise RuntimeError(f"{type(self.loops[number]).__name__}.run returned. It must go on.")

@@ -6,6 +6,7 @@ import itertools
 import statistics
 import sys
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,13 +15,15 @@ from asyncrl import seeds
 from asyncrl.loops.agent import Agent
 from asyncrl.loops.batcher import LocalBatcher
 from asyncrl.loops.crew import Crew, Scene
+from asyncrl.loops.vector_agent import VectorAgent
+from asyncrl.loops.video import Video
 from asyncrl.models.inference import Inference, Weights
 from asyncrl.replay.fragments import Episode
 from asyncrl.rpc import Remote, remote
-from asyncrl.rpc.tasks import together
+from asyncrl.rpc.tasks import together, until_done
 from asyncrl.settings import setting
 
-_MOST_LOOPS = 16
+_MOST_ENVS = 16
 
 
 @dataclass
@@ -29,45 +32,47 @@ class EvalConfig:
     episodes: int = setting(10, "Episodes in each.", ge=1)
     deterministic: bool = setting(True, "Take the most likely action.")
     max_steps: int = setting(100_000, "Cut off an episode that runs this long.", ge=1)
+    video: bool = setting(False, "Save the first episode of each in the run's `videos/`.")
 
 
 class Evaluator(Remote):
-    """Each episode has its own seed and is played to its end, so short ones are not favoured."""
+    """Each env plays a number of episodes that is fixed beforehand, so short ones gain nothing."""
 
     def __init__(
-        self, scene: Scene, config: EvalConfig, first_env: int, most_loops: int, seed: int
+        self, scene: Scene, config: EvalConfig, first_env: int, most_envs: int, seed: int
     ) -> None:
-        self._scene, self._config, self._seed = scene, config, seed
-        count = min(config.episodes, most_loops, _MOST_LOOPS)
-        self._envs = range(first_env, first_env + count)
-        self._crew = Crew(scene, count)
-        self._inference: Inference | None = None
+        self._scene, self._config, self._seed = scene, config, seeds.derive(seed, "evaluation")
+        self._width = scene.source.fixed_width or min(config.episodes, most_envs, _MOST_ENVS)
+        step = self._width if scene.source.vector else 1
+        self._envs = range(first_env, first_env + self._width, step)
+        self._inference = Inference(scene.model.build(), deterministic=config.deterministic)
+        self._crew: Crew | None = None
 
     async def main(self) -> None:
         try:
             await asyncio.Event().wait()
         finally:
-            await self._crew.close()
+            await self._close()
 
     @remote(in_flight=1)
-    async def evaluate(self, weights: Weights, states: dict[int, Any]) -> dict[str, Any]:
+    async def evaluate(
+        self, weights: Weights, states: dict[int, Any], video: str | None = None
+    ) -> dict[str, Any]:
         """`states` are those of the training Loops, which these Loops start from."""
-        inference = self._inference or await self._open()
-        inference.load(0, weights)
-        crew, count = self._crew, self._config.episodes
+        self._inference.load(0, weights)
+        crew = self._crew or await self._open(render=bool(video))
         for loop, state in zip(crew.loops, itertools.cycle(states.values())):
-            loop.load_state_dict(copy.deepcopy(state))  # type: ignore[attr-defined]
-        episodes: list[Episode] = [(0.0, 0)] * count
-
-        async def play(lane: int) -> None:
-            ended = crew.loops[lane].agent.episodes
-            for number in range(lane, count, len(crew.loops)):
-                crew.steppers[lane].seed = seeds.derive(self._seed, "evaluation", number)
-                ended.clear()
-                await crew.play(lane, ended.__len__, "self.step")
-                episodes[number] = ended[0]
-
-        await together(*map(play, range(len(crew.loops))))
+            loop.load_state_dict(copy.deepcopy(state))
+        film = video and Video(Path(video), self._scene.source.frames_per_second(crew.loops[0].env))
+        crew.steppers[0].on_frame = film and film.add
+        played: list[list[Episode]] = []
+        try:
+            played = await (self._play_vector if self._scene.source.vector else self._play)(crew)
+        finally:
+            if film:
+                film.close(keep=bool(played))
+        count = self._config.episodes
+        episodes = [played[i % self._width][i // self._width] for i in range(count)]
         returns, lengths = map(list, zip(*episodes, strict=True))
         if cut := lengths.count(self._config.max_steps):
             message = f"eval.max_steps={self._config.max_steps} cut off {cut} of {count} episodes."
@@ -82,13 +87,50 @@ class Evaluator(Remote):
             "metrics": crew.tally.take_means(),
         }
 
-    async def _open(self) -> Inference:
+    def _share(self, lane: int) -> range:
+        """The numbers of the episodes that one env plays."""
+        return range(lane, self._config.episodes, self._width)
+
+    async def _play(self, crew: Crew) -> list[list[Episode]]:
+        async def play(lane: int) -> list[Episode]:
+            ended, stepper, episodes = crew.loops[lane].agent.episodes, crew.steppers[lane], []
+            for number in self._share(lane):
+                stepper.seed = seeds.derive(self._seed, number)
+                ended.clear()
+                await crew.play(lane, ended.__len__, "self.step")
+                episodes.append(ended[0])
+                stepper.on_frame = None
+            return episodes
+
+        return await together(*map(play, range(self._width)))
+
+    async def _play_vector(self, crew: Crew) -> list[list[Episode]]:
+        played: list[list[Episode]] = [[] for _ in range(self._width)]
+        (stepper,), enough = crew.steppers, asyncio.Event()
+
+        def on_episode(row: int, episode: Episode) -> None:
+            played[row].append(episode)
+            if not row:
+                stepper.on_frame = None
+            if all(len(x) >= len(self._share(lane)) for lane, x in enumerate(played)):
+                enough.set()
+
+        stepper.on_episode = on_episode
+        await until_done(enough.wait(), crew.run_vector(0))
+        await self._close()  # Its envs are in mid-episode, and some can be seeded only when made.
+        return played
+
+    async def _open(self, render: bool) -> Crew:
         torch.set_num_threads(1)
-        crew, model = self._crew, self._scene.model
-        self._inference = Inference(model.build(), deterministic=self._config.deterministic)
-        batcher = LocalBatcher(self._inference, model.spaces, len(self._envs), crew.stopwatch)
-        agents = {index: Agent(batcher, lane) for lane, index in enumerate(self._envs)}
-        await crew.open(agents, training=False)
+        crew = self._crew = Crew(self._scene, self._envs, training=False)
+        batcher = LocalBatcher(self._inference, self._scene, crew)
+        kind = VectorAgent if self._scene.source.vector else Agent
+        await crew.open([kind(batcher, lane) for lane in crew.lanes], self._seed, render)
         for stepper in crew.steppers:
             stepper.max_steps = min(stepper.max_steps or sys.maxsize, self._config.max_steps)
-        return self._inference
+        return crew
+
+    async def _close(self) -> None:
+        crew, self._crew = self._crew, None
+        if crew:
+            await crew.close()

@@ -1,21 +1,17 @@
 """The env-agent loop that users override."""
 
 from collections.abc import Coroutine, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from asyncrl.data import Step
 from asyncrl.loops.agent import Agent
 
-if TYPE_CHECKING:
-    from asyncrl.loops.stepper import Stepper
 
+class BaseLoop:
+    """What a Loop has. It is all set by the time that your `__init__` runs.
 
-class Loop:
-    """One env and its agent. Whenever a Loop awaits, the others of its process run.
-
-    Override `run_episode`. Keys beside `loop._target_` are the arguments of your `__init__`, where
-    the attributes below are already set. With `state_dict` and `load_state_dict`, a Loop is saved
-    in checkpoints.
+    Keys beside `loop._target_` are the arguments of that `__init__`. With `state_dict` and
+    `load_state_dict`, a Loop is saved in checkpoints.
     """
 
     env: Any
@@ -27,10 +23,18 @@ class Loop:
     training: bool
     """False in evaluation, where the agent stores nothing."""
 
-    _stepper: "Stepper"
+    _stepper: Any
+
+    def log(self, name: str, value: float) -> None:
+        """Report a metric. Its mean goes to `loop/NAME`, or in evaluation to `eval/NAME`."""
+        self._stepper.tally.add(name, value)
+
+
+class Loop(BaseLoop):
+    """One env and its agent. Whenever a Loop awaits, the others of its process run."""
 
     async def run_episode(self) -> None:
-        """Called again and again. Returning before `step.done` truncates the episode."""
+        """Override this. It is called again and again. Returning early truncates the episode."""
         step = await self.reset()
         while not step.done:
             action = await self.agent.act(step)
@@ -44,7 +48,3 @@ class Loop:
     def step(self, action: Any) -> Coroutine[Any, Any, Step]:
         """Await it for a checked copy of the env's answer. The score counts this reward."""
         return self._stepper.step(action)
-
-    def log(self, name: str, value: float) -> None:
-        """Report a metric. Its mean goes to `loop/NAME`, or in evaluation to `eval/NAME`."""
-        self._stepper.tally.add(name, value)

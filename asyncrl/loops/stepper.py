@@ -2,7 +2,7 @@
 
 import copy
 import functools
-import inspect
+from collections.abc import Mapping
 from math import isfinite
 from time import perf_counter
 from typing import Any
@@ -11,60 +11,32 @@ import numpy as np
 
 from asyncrl.data import Step, map_nest
 from asyncrl.envs import contract
-from asyncrl.envs.source import EnvSource
+from asyncrl.envs.backends import Order
 from asyncrl.errors import EnvError
-from asyncrl.loops.agent import Agent, fingerprint
-from asyncrl.loops.stopwatch import Stopwatch
+from asyncrl.loops.agent import fingerprint
+from asyncrl.loops.caller import Caller
 from asyncrl.rpc.worker import Worker
-from asyncrl.spaces import Spaces
-from asyncrl.tally import Tally
 
 
-class Stepper:
-    def __init__(
-        self, source: EnvSource, spaces: Spaces, agent: Agent, tally: Tally, stopwatch: Stopwatch
-    ) -> None:
-        self.env: Any = None
-        self.tally = tally
-        self.seed: int | None = None
-        """For the next reset only."""
-        self.calls = 0
-        self.max_steps: int | None = None
-        self._source, self._spaces, self._agent, self._stopwatch = source, spaces, agent, stopwatch
-        self._read_obs = contract.reader(spaces.observation, "obs")
-        self._read_action = contract.reader(spaces.action, "action")
-        self._thread = Worker() if source.config.threads else None
-        self._index = self._steps = self._length = 0
-        self._return = 0.0
-        self._playing = False
-
-    async def open(self, index: int) -> None:
-        self._index = index
+class Stepper(Caller):
+    async def open(self, order: Order) -> None:
+        self._index = order.index
         # On its thread, if it has one: rendering contexts and connections are tied to theirs.
-        self.env = await (self._thread or Worker(threaded=False)).run(self._source.make, index)
-        self.max_steps = self._source.max_steps
-        if (found := self._source.spaces_of(self.env)) != self._spaces:
-            raise EnvError(f"{self._source.name} (env {index}) has {found}, not {self._spaces}.")
-
-    async def close(self) -> None:
-        if hasattr(self.env, "close"):
-            await self._call(self.env.close)
-        if self._thread:
-            self._thread.close()
+        worker = self._thread or Worker(threaded=False)
+        self.env, self._scorekeeper = await worker.run(self._source.make, order)
+        self.max_steps = self._source.backend.max_steps
+        self._check_spaces()
+        self._read_obs = contract.reader(self._spaces.observation, "obs")
+        self._read_action = contract.reader(self._spaces.action, "action")
+        self._adjusts = order.render or self._clip or self._life_terminal or self._scale != 1
+        self._return, self._length, self._lives = 0.0, 0, 0
+        self._playing = False
+        self._next_life: Step | None = None
 
     async def reset(self, options: dict[str, Any] | None) -> Step:
         self.end_episode()
         self._agent.start_episode()
-        arguments = {"seed": self.seed, "options": options}
-        given = {name: value for name, value in arguments.items() if value is not None}
-        result = await self._call(functools.partial(self.env.reset, **given))
-        self.seed = None
-        try:
-            if not (isinstance(result, tuple) and len(result) == 2):
-                raise contract.Breach("reset must return two values, (obs, info)")
-            step = Step(self._read_obs(result[0]), 0.0, False, False, result[1])
-        except contract.Breach as breach:
-            raise EnvError(f"{self.place()}, on reset: {breach}.") from None
+        step, self._next_life = self._next_life or await self._reset_env(options), None
         self._playing = True
         return step
 
@@ -95,29 +67,66 @@ class Stepper:
                 terminated, truncated = bool(terminated), bool(truncated)
             except (TypeError, ValueError):
                 raise contract.Breach(
-                    "step must return (obs, reward, terminated, truncated, info), with two bools"
+                    "step must return (obs, reward, terminated, truncated, info), with two bools. "
+                    "For the old interface, set env.backend=gym"
                 ) from None
             obs = self._read_obs(obs)
             if type(reward) is not float or not isfinite(reward):
                 reward = contract.read_reward(reward)
         except contract.Breach as breach:
             raise EnvError(f"{self.place()}: {breach}.") from None
-        self._return += reward
+        self._return += self._scorekeeper.take() if self._scorekeeper else reward
         self._length += 1
         if self._length == self.max_steps:
             truncated = True
         if terminated or truncated:
             self.end_episode()
-        return tuple.__new__(Step, (obs, reward, terminated, truncated, info))  # Twice as quick.
+        step = tuple.__new__(Step, (obs, reward, terminated, truncated, info))  # Twice as quick.
+        return await self._adjust(step) if self._adjusts else step
 
     def end_episode(self) -> None:
-        """Count the episode in play, if it has had a step."""
-        if self._length:
+        """Count the episode in play, if it has had a step and its game is not going on."""
+        self._playing = False
+        if self._length and not self._next_life:
             self._agent.episodes.append((self._return, self._length))
-        self._return, self._length, self._playing = 0.0, 0, False
+            self._return, self._length = 0.0, 0
 
-    def place(self) -> str:
-        return f"{self._source.name} (env {self._index}) at step {self._steps}"
+    async def _reset_env(self, options: dict[str, Any] | None) -> Step:
+        arguments = {"seed": self.seed, "options": options}
+        given = {name: value for name, value in arguments.items() if value is not None}
+        result = await self._call(functools.partial(self.env.reset, **given))
+        self.seed = None
+        try:
+            if not (
+                isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Mapping)
+            ):
+                raise contract.Breach(
+                    "reset must return (obs, info), where info is a dict. "
+                    "For the old interface, set env.backend=gym"
+                )
+            step = Step(self._read_obs(result[0]), 0.0, False, False, result[1])
+        except contract.Breach as breach:
+            raise EnvError(f"{self.place()}, on reset: {breach}.") from None
+        self._lives = step.info.get("lives", 0)
+        await self._film()
+        return step
+
+    async def _adjust(self, step: Step) -> Step:
+        """What is trained on. The score has already counted the step as it was."""
+        await self._film()
+        reward = step.reward * self._scale
+        step = step._replace(reward=max(-1.0, min(reward, 1.0)) if self._clip else reward)
+        if self._life_terminal:
+            lives, self._lives = self._lives, self._lives_in(step.info)
+            if self._lives < lives and not step.done:
+                self._next_life = Step(copy.deepcopy(step.obs), 0.0, False, False, step.info)
+                self._playing = False
+                return step._replace(terminated=True)
+        return step
+
+    async def _film(self) -> None:
+        if self.on_frame:
+            self.on_frame(await self._call(self.env.render))
 
     def _vet(self, action: Any) -> Any:
         """A copy that the env may change, of an action that its space contains."""
@@ -130,25 +139,3 @@ class Stepper:
         except contract.Breach:
             pass
         raise ValueError(f"{self.place()} was given action {action!r}, which is not in {space}.")
-
-    async def _call(self, function: Any, *args: Any) -> Any:
-        self.calls += 1
-        began = perf_counter()
-        try:
-            result = self._thread.run(function, *args) if self._thread else function(*args)
-            self._stopwatch.seconds["env"] += perf_counter() - began
-            return await self._wait(result)
-        except Exception as error:
-            error.add_note(f"Raised by {self.place()}.")
-            raise
-        finally:
-            self.calls += 1
-
-    async def _wait(self, result: Any) -> Any:
-        while inspect.isawaitable(result):
-            self._stopwatch.wait("env")
-            try:
-                result = await result
-            finally:
-                self._stopwatch.wait("env", -1)
-        return result

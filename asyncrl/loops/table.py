@@ -4,17 +4,17 @@ from typing import Any
 
 import numpy as np
 
-from asyncrl.data import Nest, assign, leaves, map_nest, stack, take
+from asyncrl.data import Nest, assign, concatenate, leaves, map_nest, stack, take
 from asyncrl.replay.fragments import boundaries
 from asyncrl.spaces import Spaces, blank
 
-_OWN_OUTPUTS = ("action", "log_prob", "version")
+_OWN_OUTPUTS = ("action", "log_prob", "version", "next_state")
 
 
 class Table:
     """Preallocated `[time, lane]` arrays, with a lane for each env."""
 
-    def __init__(self, spaces: Spaces, rollout: int, envs: range) -> None:
+    def __init__(self, spaces: Spaces, rollout: int, envs: range, vector: bool) -> None:
         self.rollout = rollout
         self._shape = shape = (rollout, len(envs))
         self.steps: dict[str, Nest] = {
@@ -23,7 +23,10 @@ class Table:
             "truncated": np.zeros(shape, bool),
             "env": np.broadcast_to(np.array(envs), shape),
         }
-        self.extras: list[list[dict[str, Any]]] = [[] for _ in envs]
+        if vector:
+            self.steps["valid"] = np.zeros(shape, bool)
+        self._vector = vector
+        self._extras: dict[int, list[Nest]] = {}
         self._next_obs = blank(spaces.observation, *shape)
         self._acts: dict[str, Nest] = {}
 
@@ -34,6 +37,14 @@ class Table:
         if not self._acts:
             self._acts = map_nest(lambda x: np.zeros((*self._shape, *x.shape[1:]), x.dtype), rows)
         assign(self._acts, (times, lanes), rows)
+
+    def add_extras(self, lane: int, extras: dict[str, Any], rows: int | None = None) -> None:
+        """The next step's. A VectorLoop's have `rows`, and go under its first lane."""
+        copied = map_nest(np.array, extras)
+        for path, array in leaves(copied, "extras") if rows else ():
+            if array.shape[:1] != (rows,):
+                raise ValueError(f"{path} needs a row for each of {rows} envs, but is {array!r}.")
+        self._extras.setdefault(lane, []).append(copied)
 
     def set_next_obs(self, times: Any, lanes: Any, obs: Nest) -> None:
         assign(self._next_obs, (times, lanes), obs)
@@ -61,23 +72,27 @@ class Table:
         return steps
 
     def _remove_extras(self, lanes: list[int]) -> dict[str, Nest]:
-        rows = [row for lane in lanes for row in self.extras[lane]]
-        if not rows:
+        fragments = [self._extras.pop(lane) for lane in lanes if lane in self._extras]
+        if not fragments:
             return {}
-        for lane in lanes:
-            self.extras[lane] = []
         try:
-            if len(rows) != len(lanes) * self.rollout:
+            if any(len(steps) != self.rollout for steps in fragments):
                 raise ValueError("some steps have none")
-            return map_nest(self._time_major, stack(rows))
+            columns = [stack(steps) for steps in fragments]
+            if not self._vector:
+                columns = [take(column, np.s_[:, None]) for column in columns]
+            joined = map_nest(_numbers, concatenate(columns, axis=1))
+            if next(leaves(joined))[1].shape[1] != len(lanes):
+                raise ValueError("some steps have none")
         except ValueError as error:
             raise ValueError(
                 f"agent.observe needs extras with the same keys and shapes at every step: {error}"
             ) from None
+        return joined
 
-    def _time_major(self, rows: np.ndarray) -> np.ndarray:
-        if rows.dtype.kind not in "biuf":
-            raise ValueError(f"they must be numbers, but one is {rows.flat[0]!r}")
-        if rows.dtype == np.float64:  # Python's floats, which would not mix with the model's.
-            rows = rows.astype(np.float32)
-        return rows.reshape(-1, self.rollout, *rows.shape[1:]).swapaxes(0, 1)
+
+def _numbers(array: np.ndarray) -> np.ndarray:
+    if array.dtype.kind not in "biuf":
+        raise ValueError(f"they must be numbers, but one is {array.flat[0]!r}")
+    # Python's floats would not mix with the model's.
+    return array.astype(np.float32) if array.dtype == np.float64 else array

@@ -2,11 +2,14 @@
 
 from typing import Any
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 
 from asyncrl.data import Batch, Nest
 from asyncrl.models.encoders import linear
+from asyncrl.models.memory import Memory
 from asyncrl.models.model import Model
+from asyncrl.models.observations import has_images
 
 
 class ActorCritic(Model):
@@ -17,30 +20,47 @@ class ActorCritic(Model):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
+        shared = self.config.shared
+        if shared is None:
+            shared = has_images(self.observation_space)
         self.encoder = self.make_encoder()
-        self.value_encoder = None if self.config.shared else self.make_encoder()
+        self.value_encoder = None if shared else self.make_encoder()
         self.feature_size = self.encoder.size
+        count = self.config.recurrent * (1 if shared else 2)
+        self.memories = nn.ModuleList(Memory(self.feature_size) for _ in range(count))
+        self.state_size = count * self.feature_size
         self.policy_head = self.make_policy_head(self.feature_size)
         self.value_head = linear(self.feature_size, 1, gain=1.0)
 
     def forward(self, inputs: Batch) -> Batch:
-        """`inputs.obs` may have any leading axes, and the outputs have the same."""
+        """`inputs` are rows or `[time, batch]`, and the outputs have the same leading axes."""
         obs, leading = self.preprocess(inputs.obs), self.preprocess.leading(inputs.obs)
-        features = self.encoder(obs)
-        value = self.value_head(features if self.value_encoder is None else self.value_encoder(obs))
+        towers = [self.encoder(obs)]
+        if self.value_encoder is not None:
+            towers.append(self.value_encoder(obs))
         if len(leading) != 1:
-            features = features.reshape(*leading, -1)
-        return Batch(
-            policy=self.policy_head(features), value=value.reshape(leading), features=features
-        )
+            towers = [x.reshape(*leading, -1) for x in towers]
+        outputs = Batch()
+        if self.state_size:
+            done = inputs.terminated | inputs.truncated if len(leading) == 2 else None
+            states = inputs.state.split(self.feature_size, -1)
+            pairs = [f(x, h, done) for f, x, h in zip(self.memories, towers, states, strict=True)]
+            towers = [x for x, _ in pairs]
+            outputs.next_state = torch.cat([state for _, state in pairs], -1)
+        outputs.features = towers[0]
+        outputs.policy = self.policy_head(towers[0], inputs.get("action_mask"))
+        outputs.value = self.value_head(towers[-1]).squeeze(-1)
+        return outputs
 
     def act(self, inputs: Batch, deterministic: bool) -> dict[str, Nest]:
-        if type(self).forward is ActorCritic.forward:  # Then the value can be left out.
-            policy = self.policy_head(self.encoder(self.preprocess(inputs.obs)))
+        if type(self).forward is ActorCritic.forward and not self.state_size:
+            features = self.encoder(self.preprocess(inputs.obs))  # The value can be left out.
+            outputs = Batch(policy=self.policy_head(features, inputs.get("action_mask")))
         else:
-            policy = self(inputs).policy
-        action = policy.mode() if deterministic else policy.sample()
-        return {"action": action, "log_prob": policy.log_prob(action)}
+            outputs = self(inputs)
+        action = outputs.policy.mode() if deterministic else outputs.policy.sample()
+        state = {"next_state": outputs.next_state} if self.state_size else {}
+        return {"action": action, "log_prob": outputs.policy.log_prob(action), **state}
 
     def value(self, inputs: Batch) -> Tensor:
         return self(inputs).value

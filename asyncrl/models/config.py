@@ -3,13 +3,18 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from asyncrl.settings import setting
+from asyncrl.settings import Importable, setting
 
 
 @dataclass
 class ModelConfig:
     hidden: list[int] = setting([64, 64], "Widths of the fully connected layers.", ge=1, le=65_536)
     activation: Literal["tanh", "relu"] = setting("tanh", "What follows each of those layers.")
-    shared: bool = setting(False, "Whether the policy and the value share one encoder.")
+    cnn: Literal["nature", "impala"] = setting("nature", "What reads images, before those layers.")
+    encoder: Importable | None = setting(None, "Your own network, in place of all of the above.")
+    shared: bool | None = setting(
+        None, "Whether the policy and the value share one encoder; null shares for images."
+    )
+    recurrent: bool = setting(False, "Put a GRU after the encoder.")
     normalize_obs: bool = setting(True, "Standardise Box observations by running statistics.")
     log_std: float = setting(-0.5, "Starting log deviation of continuous actions, on [-1, 1].")

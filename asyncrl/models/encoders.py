@@ -2,28 +2,36 @@
 
 import itertools
 import math
+from typing import Any
 
 import torch
+from gymnasium import Space
 from torch import Tensor, nn
 
-from asyncrl.data import Nest, leaves
+from asyncrl.data import Nest, leaves, map_nest
+from asyncrl.errors import ConfigError
+from asyncrl.models.cnns import CNNS, initialised
 from asyncrl.models.config import ModelConfig
+from asyncrl.models.observations import image_axes
 from asyncrl.models.tanh import tanh
+from asyncrl.spaces import as_nest
 
 
 def linear(inputs: int, outputs: int, gain: float = math.sqrt(2)) -> nn.Linear:
-    """A layer with orthogonal weights and no bias to begin with, as PPO's results assume."""
-    layer = nn.Linear(inputs, outputs)
-    nn.init.orthogonal_(layer.weight, gain)
-    nn.init.zeros_(layer.bias)
-    return layer
+    return initialised(nn.Linear(inputs, outputs), gain)
 
 
 class Encoder(nn.Module):
-    """Joins the parts of an observation and runs `model.hidden` on them, giving `[rows, size]`."""
+    """A CNN on each image, then `model.hidden` on all the parts side by side: `[rows, size]`."""
 
-    def __init__(self, example: Nest, config: ModelConfig) -> None:
+    def __init__(self, space: Space[Any], example: Nest, config: ModelConfig) -> None:
         super().__init__()
+
+        def reader(leaf: Space[Any], x: Tensor) -> Any:
+            return CNNS[config.cnn](*x.shape[1:]) if image_axes(leaf) else _flatten
+
+        self._readers = map_nest(reader, as_nest(space), example)
+        self.cnns = nn.ModuleList(x for _, x in leaves(self._readers) if x is not _flatten)
         widths = [self._join(example).shape[1], *config.hidden]
         self.layers = nn.ModuleList(linear(*pair) for pair in itertools.pairwise(widths))
         self.size = widths[-1]
@@ -36,6 +44,26 @@ class Encoder(nn.Module):
         return x
 
     def _join(self, obs: Nest) -> Tensor:
-        if isinstance(obs, Tensor):
-            return obs if obs.ndim == 2 else obs.reshape(obs.shape[0], -1)
-        return torch.cat([self._join(x) for _, x in leaves(obs)], 1)
+        parts = map_nest(lambda read, x: read(x), self._readers, obs)
+        return parts if isinstance(parts, Tensor) else torch.cat([x for _, x in leaves(parts)], 1)
+
+
+class OwnEncoder(nn.Module):
+    """The user's network, with the `size` of its output."""
+
+    def __init__(self, space: Space[Any], example: Nest, config: Any) -> None:
+        super().__init__()
+        self.network = config.encoder(space)
+        output = self.network.eval()(example)
+        self.network.train()
+        if not (isinstance(output, Tensor) and output.ndim == 2 and len(output) == 1):
+            found = getattr(output, "shape", type(output).__name__)
+            raise ConfigError(f"model.encoder must give [rows, features], but gave {found}.")
+        self.size = output.shape[1]
+
+    def forward(self, obs: Nest) -> Tensor:
+        return self.network(obs)
+
+
+def _flatten(x: Tensor) -> Tensor:
+    return x if x.ndim == 2 else x.reshape(x.shape[0], -1)

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from asyncrl.data import Batch, Nest, map_nest
 from asyncrl.models.actions import PolicyHead, ToEnv
 from asyncrl.models.config import ModelConfig
-from asyncrl.models.encoders import Encoder
+from asyncrl.models.encoders import Encoder, OwnEncoder
 from asyncrl.models.moments import RunningMoments
 from asyncrl.models.observations import Preprocessor
 from asyncrl.spaces import Spaces, blank
@@ -25,7 +25,8 @@ class Model(nn.Module):
             self.head = self.make_policy_head(self.encoder.size)
 
         def act(self, inputs, deterministic):
-            policy = self.head(self.encoder(self.preprocess(inputs.obs)))
+            features = self.encoder(self.preprocess(inputs.obs))
+            policy = self.head(features, inputs.get("action_mask"))
             action = policy.mode() if deterministic else policy.sample()
             return {"action": action, "log_prob": policy.log_prob(action)}
     """
@@ -42,6 +43,8 @@ class Model(nn.Module):
         self.preprocess = Preprocessor(observation_space, self.config.normalize_obs)
         self.to_env = ToEnv(action_space)
         self.returns = RunningMoments()
+        self.state_size = 0
+        """If more than 0, `act` gets `inputs.state`, zeros at first, and gives `next_state`."""
 
     @property
     def reward_scale(self) -> float:
@@ -56,7 +59,8 @@ class Model(nn.Module):
     def act(self, inputs: Batch, deterministic: bool) -> dict[str, Nest]:
         """An `action` for each row of `inputs.obs`, and its `log_prob` if the loss needs one.
 
-        Any other output, one row per observation, reaches the loss in `batch.extras`.
+        If the env has masks, it must obey `inputs.action_mask`. Any other output, one row per
+        observation, reaches the loss in `batch.extras`.
         """
         raise NotImplementedError(f"{type(self).__name__} must define act(inputs, deterministic).")
 
@@ -64,10 +68,12 @@ class Model(nn.Module):
         """The expected return of each row of `inputs.obs`."""
         raise NotImplementedError(f"{type(self).__name__} defines no value(inputs).")
 
-    def make_encoder(self) -> Encoder:
+    def make_encoder(self) -> Encoder | OwnEncoder:
         """A new network from `self.preprocess(obs)` to `[rows, encoder.size]`."""
         example = map_nest(torch.from_numpy, blank(self.observation_space, 1))
-        return Encoder(self.preprocess(example), self.config)
+        kind = OwnEncoder if self.config.encoder else Encoder
+        with torch.no_grad():
+            return kind(self.observation_space, self.preprocess(example), self.config)
 
     def make_policy_head(self, features: int) -> PolicyHead:
         """A new layer from features to a distribution over the action space."""
@@ -80,6 +86,7 @@ class ModelSpec(NamedTuple):
     cls: type[Model]
     spaces: Spaces
     config: ModelConfig
+    state_size: int = 0
 
     def build(self) -> Model:
         return self.cls(*self.spaces, self.config)

@@ -15,11 +15,15 @@ from asyncrl.spaces import as_nest, choices
 CLIP = 10.0
 """Standardised observations are cut off at this many deviations."""
 
+_SMALLEST_IMAGE = 36
+"""The Nature CNN leaves nothing of a smaller one, which is read as a vector instead."""
+
 
 class Preprocessor(nn.Module):
     """Keeps a nest's structure, and gives each leaf one leading axis of rows.
 
-    Boxes are standardised if asked, and discrete values become one-hot vectors.
+    Images become `[rows, channels, height, width]` on [0, 1], other Boxes are standardised if
+    asked, and discrete values become one-hot vectors.
     """
 
     def __init__(self, space: Space[Any], normalize: bool) -> None:
@@ -48,7 +52,40 @@ class Preprocessor(nn.Module):
 def _part(space: Any, normalize: bool) -> nn.Module:
     if isinstance(space, Discrete | MultiDiscrete):
         return _OneHot(space)
+    if image_axes(space):
+        return _Image(space)
     return _Standardised(space) if normalize and isinstance(space, Box) else _Floats(space)
+
+
+def image_axes(space: Any) -> tuple[int, ...] | None:
+    """For images, the order of axes that ends with height and width. The rest are channels."""
+    if not isinstance(space, Box) or not 2 <= len(space.shape) <= 4:
+        return None
+    if space.dtype != np.uint8 and not (space.low.min() == 0 and space.high.max() in (1, 255)):
+        return None
+    shape, axes = space.shape, tuple(range(len(space.shape)))
+    if len(shape) > 2 and shape[-1] < shape[-3]:  # Channels last, perhaps after a stack of frames.
+        axes = (*axes[:-3], axes[-1], axes[-3], axes[-2])
+    return axes if min(shape[axes[-1]], shape[axes[-2]]) >= _SMALLEST_IMAGE else None
+
+
+def has_images(space: Space[Any]) -> bool:
+    return any(image_axes(leaf) for _, leaf in leaves(as_nest(space)))
+
+
+class _Image(nn.Module):
+    def __init__(self, space: Any) -> None:
+        super().__init__()
+        *channels, height, width = image_axes(space) or ()
+        self._shape, self._size = space.shape, (space.shape[height], space.shape[width])
+        self._order = (0, *(axis + 1 for axis in (height, width, *channels)))
+        self._scale = 1 / max(float(space.high.max()), 1.0)
+
+    def forward(self, x: Tensor) -> Tensor:
+        # Channels last in memory, where convolutions are faster, and moved while they are bytes.
+        x = x.reshape(-1, *self._shape).permute(self._order)
+        x = x.reshape(x.shape[0], *self._size, -1).contiguous().permute(0, 3, 1, 2)
+        return x.to(torch.float32, copy=True).mul_(self._scale)
 
 
 class _Floats(nn.Module):

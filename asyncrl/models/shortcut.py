@@ -22,6 +22,7 @@ def applies_to(model: Model) -> bool:
     observation, action = model.observation_space, model.action_space
     return (
         type(model) is ActorCritic
+        and not (model.config.encoder or model.config.recurrent)
         and all(parameter.is_cpu for parameter in model.parameters())
         and sum(parameter.numel() for parameter in model.parameters()) <= _MOST_PARAMETERS
         and isinstance(observation, Box)

@@ -8,7 +8,9 @@ from typing import Any
 from asyncrl import seeds, settings
 from asyncrl.launch.launcher import Job
 from asyncrl.launch.program import open_launcher
+from asyncrl.loops.video import check_can_write
 from asyncrl.runs import Run, checkpoints
+from asyncrl.runs.run import absolute
 from asyncrl.training.compose import Composer, replace_env
 from asyncrl.training.overrides import Override, apply, from_values
 from asyncrl.training.plan import make_plan
@@ -55,26 +57,33 @@ def evaluate(
     *,
     checkpoint: str | int = "last",
     deterministic: bool = True,
+    video: Folder | None = None,
     **overrides: Any,
 ) -> dict[str, Any]:
     """Play whole episodes with the run's Loop and services, and give the env's own returns.
 
     The result has `episodes`, `return_mean`, `return_std`, `returns` and more. `checkpoint` is
-    `last`, `best`, a number of env steps or a file.
+    `last`, `best`, a number of env steps or a file. `video` is a file for the first episode.
     """
     changes = _changes({"eval": {"episodes": episodes, "deterministic": deterministic}})
-    return evaluate_with(Run(run), checkpoint, changes + _changes(overrides))
+    return evaluate_with(Run(run), checkpoint, changes + _changes(overrides), video)
 
 
-def evaluate_with(run: Run, choice: str | int, changes: Sequence[Override]) -> dict[str, Any]:
+def evaluate_with(
+    run: Run, choice: str | int, changes: Sequence[Override], video: Folder | None
+) -> dict[str, Any]:
+    if video is not None:
+        check_can_write(absolute(video))
     path = checkpoints.Checkpoints(run.dir).find(choice)
     saved = checkpoints.read(path)
     changes = [*replace_env(list(changes)), Override("launcher", "inline")]
+    changes.append(Override("eval.video", video is not None))
     plan = make_plan(apply(run.config, changes), for_training=False)
     plan.check_fits(saved, path)
     seeds.seed_globals(seeds.derive(plan.config.seed, EVALUATION))
     with contextlib.closing(open_launcher("inline")) as launcher, keeping_threads():
-        result = launcher.run(Job(evaluation_parts(plan, saved), {EVALUATION}))[EVALUATION]
+        parts = evaluation_parts(plan, saved, None if video is None else str(absolute(video)))
+        result = launcher.run(Job(parts, {EVALUATION}))[EVALUATION]
     return result | {"checkpoint": str(path), "env_steps": saved["progress"]["env_steps"]}
 
 

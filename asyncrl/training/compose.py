@@ -74,6 +74,9 @@ class Composer:
         values = merge(self._tuned(algorithm, chosen.get("env")), values)
         return _resolve(values, algorithm)
 
+    def algorithms(self) -> list[str]:
+        return sorted(set(self._options("algo")))
+
     def _options(self, group: str) -> list[str]:
         return [path.stem for folder in self._folders for path in (folder / group).glob("*.yaml")]
 
@@ -91,7 +94,7 @@ class Composer:
             return [Override("env.id", name)]
         if "." in name:
             return [Override("env.factory" if key == "env" else f"{key}._target_", name)]
-        if key == "env" and "-v" in name:
+        if key == "env" and ("-" in name or "/" in name):
             return [Override("env.id", name)]
         kind = {"algo": "algorithm", "env": "env preset"}.get(key, key)
         other = {"algo": " For your own, write algo=my_module.MyAlgorithm."}.get(key, "")

@@ -10,7 +10,7 @@ from asyncrl.envs.config import EnvConfig
 from asyncrl.errors import ConfigError
 from asyncrl.launch.program import check_name
 from asyncrl.learners import OnPolicyLearner
-from asyncrl.loops import Loop
+from asyncrl.loops import Loop, VectorLoop
 from asyncrl.loops.evaluator import EvalConfig
 from asyncrl.models.config import ModelConfig
 from asyncrl.naming import locate, name_of
@@ -23,8 +23,10 @@ DEFAULT_STEPS = 1_000_000
 @dataclass
 class ActorsConfig:
     processes: int = setting(1, "Actor processes.", ge=1, le=4096)
-    loops: int = setting(16, "Envs in each, with a Loop for every env.", ge=1, le=100_000)
-    groups: int = setting(2, "Groups in which a process's Loops call the model server.", ge=1)
+    loops: int = setting(16, "Envs in each.", ge=1, le=100_000)
+    groups: int = setting(
+        2, "Groups of them that take turns: vector envs, or calls to the model server.", ge=1
+    )
 
 
 @dataclass
@@ -73,7 +75,7 @@ class Config:
     env: EnvConfig = field(default_factory=EnvConfig)
     model: ModelConfig = field(default_factory=ModelConfig)
     loop: Any = None
-    """A `Target`."""
+    """A `Target`, or None for the default that suits the env."""
     services: Any = None
     """A `Target` by name."""
     actors: ActorsConfig = field(default_factory=ActorsConfig)
@@ -107,9 +109,10 @@ def parse(values: Mapping[str, Any]) -> tuple[Any, Config]:
     except UnknownKey as error:
         known = [*settings.keys(Config), *settings.keys(algorithm.Config, "algo.")]
         raise UnknownKey(error.key, None, [*known, "loop._target_"]) from None
-    loop = config.loop or {}
-    loop = {"_target_": "asyncrl.Loop", **loop} if isinstance(loop, Mapping) else loop
-    config.loop = _subclass(loop, "loop", Loop)
+    if (loop := config.loop or None) is not None:
+        loop = {"_target_": "asyncrl.Loop", **loop} if isinstance(loop, Mapping) else loop
+        loop = _subclass(loop, "loop", Loop, VectorLoop)
+    config.loop = loop
     if not isinstance(services := config.services or {}, Mapping):
         raise ConfigError("services go by name. Write +services.NAME._target_=my_module.MyRemote.")
     config.services = {}
@@ -131,14 +134,13 @@ def find_algorithm(target: Any) -> Any:
     return algorithm
 
 
-def _subclass(values: Any, key: str, base: type) -> Target:
+def _subclass(values: Any, key: str, *bases: type) -> Target:
     target = Target.parse(values, key)
-    _check_base(target.cls, key, base)
+    _check_base(target.cls, key, *bases)
     return target
 
 
-def _check_base(cls: Any, key: str, base: type) -> None:
-    if not (isinstance(cls, type) and issubclass(cls, base)):
-        raise ConfigError(
-            f"{key}._target_={name_of(cls)} must be a subclass of asyncrl.{base.__name__}."
-        )
+def _check_base(cls: Any, key: str, *bases: type) -> None:
+    if not (isinstance(cls, type) and issubclass(cls, bases)):
+        names = " or ".join(f"asyncrl.{base.__name__}" for base in bases)
+        raise ConfigError(f"{key}._target_={name_of(cls)} must be a subclass of {names}.")

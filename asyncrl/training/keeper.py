@@ -34,8 +34,8 @@ class Keeper:
     ) -> None:
         self._config, self._peers, self._learner = plan.config, peers, learner
         self._progress, self._tally = progress, tally
-        self._constant = {"config": plan.values(), "spaces": plan.scene.model.spaces.to_plain()}
-        self._checkpoints = Checkpoints(folder)
+        self._constant = {"config": plan.values, "spaces": plan.scene.model.spaces.to_plain()}
+        self._folder, self._checkpoints = folder, Checkpoints(folder)
         self._to_save: asyncio.Queue[Checkpoint] = asyncio.Queue()
         self._to_evaluate: asyncio.Queue[Checkpoint] = asyncio.Queue()
         self._saving = self._evaluating = False
@@ -94,11 +94,15 @@ class Keeper:
     async def _keep_evaluating(self) -> None:
         while True:
             checkpoint = await self._complete(await self._to_evaluate.get())
+            steps = checkpoint["progress"]["env_steps"]
+            video = (
+                f"{self._folder}/videos/step-{steps:09d}.mp4" if self._config.eval.video else None
+            )
             result = await self._peers.evaluator.evaluate(
-                weights_of(checkpoint), checkpoint["loops"]
+                weights_of(checkpoint), checkpoint["loops"], video
             )
             figures = {key: result[key] for key in ("return_mean", "return_std", "length_mean")}
-            figures["env_steps"] = checkpoint["progress"]["env_steps"]
+            figures["env_steps"] = steps
             self._tally.drop("eval/")  # A row shows the latest evaluation, not a blend of two.
             for name, value in (result["metrics"] | figures).items():
                 self._tally.add(f"eval/{name}", value)

@@ -14,12 +14,15 @@ from asyncrl.envs.source import EnvSource
 from asyncrl.errors import ConfigError
 from asyncrl.launch.part import failed
 from asyncrl.learners.learner import DEFAULT_MODULE
+from asyncrl.loops import Loop, VectorLoop
 from asyncrl.loops.crew import Scene
+from asyncrl.loops.video import check_can_write
 from asyncrl.models.model import Model, ModelSpec
 from asyncrl.rpc import Handle
 from asyncrl.runs.checkpoints import Checkpoint
+from asyncrl.settings import Target
 from asyncrl.spaces import Spaces
-from asyncrl.training.config import Config, parse, unparse
+from asyncrl.training.config import ActorsConfig, Config, parse, unparse
 
 # Below these sizes a model gains less from more threads, or from a GPU, than their hand-offs cost.
 _PARAMETERS_FOR_THREADS = 100_000
@@ -32,18 +35,16 @@ class Plan:
     config: Config
     scene: Scene
     name: str
+    width: int
+    """Envs in each Loop."""
+    envs_per_actor: int
     fragments_per_batch: int
     inference: str
     device: str
     threads: int
+    values: dict[str, Any]
+    """The content of config.yaml. Only the process that was given the classes can name them."""
     notes: list[str] = field(default_factory=list)
-
-    @property
-    def envs(self) -> int:
-        return self.config.actors.processes * self.config.actors.loops
-
-    def values(self) -> dict[str, Any]:
-        return unparse(self.algorithm, self.config)
 
     def check_fits(self, checkpoint: Checkpoint, path: Path) -> None:
         """Refuse weights that were trained for another env or model."""
@@ -56,11 +57,11 @@ class Plan:
                     f"{path} was trained with the {name} space {theirs}, but "
                     f"{self.scene.source.name} has {ours}."
                 )
-        theirs, ours = checkpoint["config"]["model"], self.values()["model"]
+        theirs, ours = checkpoint["config"]["model"], self.values["model"]
         changed = [
             f"model.{key}={str(x).replace(' ', '')}"
             for key, x in theirs.items()
-            if ours[key] != x and key != "log_std"
+            if ours[key] != x and key not in ("log_std", "encoder")
         ]
         if changed:
             raise ConfigError(f"{path} has another model. To use it, set {' '.join(changed)}.")
@@ -71,35 +72,75 @@ def make_plan(values: Mapping[str, Any], *, for_training: bool = True) -> Plan:
     algorithm, config = parse(values)
     source = EnvSource(config.env)
     try:
-        spaces = source.probe()
+        spaces = source.probe(render=config.eval.video)
     except ConfigError:
         raise
     except Exception as error:
         raise failed(f"The constructor of {source.name}", error) from None
-    model = ModelSpec(algorithm.Model, spaces, config.model)
-    parameters = sum(parameter.numel() for parameter in build_quietly(model).parameters())
-    services = {name: Handle(service_part(name), x.cls) for name, x in config.services.items()}
-    timeout = config.faults.timeout if config.launcher != "inline" else None
+    if config.eval.video:
+        check_can_write(Path("any.mp4"))
+        if not config.eval.every and for_training:
+            raise ConfigError("eval.video films periodic evaluations. Also set eval.every.")
+    spec = ModelSpec(algorithm.Model, spaces, config.model)
+    model = build_quietly(spec)
+    if config.model.recurrent and not model.state_size:
+        raise ConfigError(f"{spec.cls.__name__} has no state, so it needs model.recurrent=false.")
+    parameters = sum(parameter.numel() for parameter in model.parameters())
+    scene = Scene(
+        source,
+        spec._replace(state_size=model.state_size),
+        _choose_loop(config.loop, source),
+        {name: Handle(service_part(name), x.cls) for name, x in config.services.items()},
+        config.faults.timeout if config.launcher != "inline" else None,
+    )
     device = _choose_device(config.device, parameters) if for_training else "cpu"
     inference = config.inference
     if inference == "auto":
         inference = "server" if device == "cuda" else "local"
+    width = _choose_width(config.actors, source)
     plan = Plan(
         algorithm,
         config,
-        Scene(source, model, config.loop, services, timeout),
+        scene,
         config.run.name or f"{algorithm.__name__.lower()}-{source.name}",
-        math.ceil(config.algo.batch_size / config.algo.rollout),
+        width,
+        max(config.actors.loops // width, 1) * width,
+        math.ceil(config.algo.batch_size / (config.algo.rollout * width)),
         inference,
         device,
         config.learners.threads or (cpus() if parameters > _PARAMETERS_FOR_THREADS else 1),
+        unparse(algorithm, config),
     )
-    if (size := plan.fragments_per_batch * config.algo.rollout) != config.algo.batch_size:
+    if (size := plan.fragments_per_batch * config.algo.rollout * width) != config.algo.batch_size:
+        envs = f" from {width} envs" if width > 1 else ""
         plan.notes.append(
-            f"A batch is whole fragments of algo.rollout={config.algo.rollout}, so it has {size} "
-            f"steps and not algo.batch_size={config.algo.batch_size}."
+            f"A batch is whole fragments of algo.rollout={config.algo.rollout}{envs}, so it has "
+            f"{size} steps and not algo.batch_size={config.algo.batch_size}."
         )
     return plan
+
+
+def _choose_loop(loop: Target | None, source: EnvSource) -> Target:
+    if loop is None:
+        return Target(VectorLoop if source.vector else Loop, {})
+    if source.vector and not issubclass(loop.cls, VectorLoop):
+        raise ConfigError(
+            f"{source.name} steps many envs at once, so {loop.cls.__name__} must be an "
+            "asyncrl.VectorLoop. For single envs, use env.backend=gymnasium."
+        )
+    if not source.vector and issubclass(loop.cls, VectorLoop):
+        raise ConfigError(
+            f"{loop.cls.__name__} needs a vector env. Set env.backend to vector or envpool."
+        )
+    return loop
+
+
+def _choose_width(actors: ActorsConfig, source: EnvSource) -> int:
+    """The envs of one Loop. Groups are equal, so there may be fewer than were asked for."""
+    if not source.vector:
+        return 1
+    groups = max(n for n in range(1, min(actors.groups, actors.loops) + 1) if not actors.loops % n)
+    return source.fixed_width or actors.loops // groups
 
 
 def service_part(name: str) -> str:

@@ -1,13 +1,16 @@
 """A trained policy, for use with no servers and no event loop."""
 
+import contextlib
 import os
+from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 import torch
 
 from asyncrl import settings
 from asyncrl.data import Nest, stack
-from asyncrl.envs import contract
+from asyncrl.envs import contract, masks
 from asyncrl.models import Model
 from asyncrl.models.config import ModelConfig
 from asyncrl.models.inference import Inference
@@ -15,20 +18,41 @@ from asyncrl.models.model import ModelSpec
 from asyncrl.runs import Run, checkpoints
 from asyncrl.spaces import Spaces, unstack
 from asyncrl.training.config import find_algorithm
+from asyncrl.training.overrides import merge
 from asyncrl.training.plan import build_quietly, load_weights
 
 
 class Policy:
-    """Takes one observation as the env gives it. `model` is the torch module."""
+    """Takes one observation as the env gives it. `model` is the torch module.
 
-    def __init__(self, model: Model) -> None:
-        self.model = model
+    obs, info = env.reset()
+    policy.reset()                          # for a recurrent model
+    action = policy.act(obs, info=info)     # `info` for an action mask that is in it
+    """
+
+    def __init__(self, model: Model, masked: bool = False) -> None:
+        self.model, self.masked = model, masked
+        self._spaces = Spaces(model.observation_space, model.action_space)
         self._read = contract.reader(model.observation_space, "obs")
         self._inference = {each: Inference(model, deterministic=each) for each in (True, False)}
+        self.reset()
 
-    def act(self, obs: Any, deterministic: bool = True) -> Any:
+    def reset(self) -> None:
+        """Forget the episode so far."""
+        size = self.model.state_size
+        self._memory = {"state": np.zeros((1, size), np.float32)} if size else {}
+
+    def act(self, obs: Any, deterministic: bool = True, *, info: Any = None) -> Any:
         """An action that the env accepts."""
-        outputs = self._inference[bool(deterministic)](self._inputs(obs))
+        inputs = self._inputs(obs)
+        if self.masked:
+            if (mask := masks.find(obs, info)) is None:
+                raise ValueError("This policy needs its action mask. Call act(obs, info=info).")
+            with _as_value_error():
+                inputs[masks.KEY] = masks.read(mask, self._spaces)[None]
+        outputs = self._inference[bool(deterministic)](inputs)
+        if self._memory:
+            self._memory = {"state": outputs["next_state"]}
         return unstack(self.model.action_space, outputs["env_action"])[0]
 
     def value(self, obs: Any) -> float:
@@ -38,18 +62,27 @@ class Policy:
         return value.item() / self.model.reward_scale
 
     def _inputs(self, obs: Any) -> dict[str, Nest]:
-        try:
-            return {"obs": stack([self._read(obs)])}
-        except contract.Breach as breach:
-            raise ValueError(f"A policy takes one observation of its env, but {breach}.") from None
+        with _as_value_error():
+            return {"obs": stack([self._read(obs)]), **self._memory}
+
+
+@contextlib.contextmanager
+def _as_value_error() -> Iterator[None]:
+    try:
+        yield
+    except contract.Breach as breach:
+        raise ValueError(f"A policy takes one observation of its env, but {breach}.") from None
 
 
 def load(run: str | os.PathLike[str], checkpoint: str | int = "last") -> Policy:
     """The policy of a run, on the CPU. `checkpoint` is `last`, `best`, a step count or a file."""
     path = checkpoints.Checkpoints(Run(run).dir).find(checkpoint)
     saved = checkpoints.read(path)
-    algorithm = find_algorithm(Run(run).config.get("algo", {}).get("_target_"))
-    config = settings.build(ModelConfig, saved["config"]["model"], "model")
+    # Classes are named by config.yaml, which can be corrected if they move.
+    named = merge(saved["config"], Run(run).config)
+    algorithm = find_algorithm(named["algo"]["_target_"])
+    values = saved["config"]["model"] | {"encoder": named["model"].get("encoder")}
+    config = settings.build(ModelConfig, values, "model")
     model = build_quietly(ModelSpec(algorithm.Model, Spaces.from_plain(saved["spaces"]), config))
     load_weights(model, saved, path)
-    return Policy(model)
+    return Policy(model, saved["progress"].get("masked", False))

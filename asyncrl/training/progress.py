@@ -19,6 +19,8 @@ class Progress:
     seconds: float = 0.0
     recent: list[Episode] = field(default_factory=list)
     best_score: float | None = None
+    masked: bool = False
+    """Whether the policy has been trained with action masks."""
 
     def add(self, steps: int, episodes: list[Episode], window: int) -> None:
         self.env_steps += steps

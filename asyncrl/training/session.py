@@ -39,7 +39,7 @@ class Session:
         session = cls(make_plan(values))
         if source := session.plan.config.init_from:
             path = absolute(source)
-            session.plan.config.init_from = str(path)
+            session.plan.values["init_from"] = str(path)
             session.checkpoint = path if path.is_file() else Checkpoints(Run(source).dir).find()
             session.plan.check_fits(checkpoints.read(session.checkpoint), session.checkpoint)
         return session
@@ -75,12 +75,12 @@ class Session:
             return Run(self.folder)
         fresh = self.folder is None
         folder = self.folder = self.folder or new_folder(config.run.dir, plan.name)
-        config.run.dir = str(folder)
+        plan.values["run"]["dir"] = str(folder)
         with locked(folder):
             if not fresh:
                 progress.best_score = Checkpoints(folder).rewind(progress.env_steps)
             write_summary(folder, summarise(plan.name, "running", progress))
-            write_config(folder, plan.values())
+            write_config(folder, plan.values)
             (folder / "logs").mkdir(exist_ok=True)
             metrics = MetricsFile(folder)
             watcher.start(plan, folder, metrics.rewind(progress.env_steps))

@@ -120,7 +120,9 @@ class Trainer(Remote):
             for name, value in metrics.items():
                 self._journal.tally.add(f"learner/{name}", value)
             episodes = [episode for fragment in taken for episode in fragment.episodes]
-            progress.add(batch.reward.size, episodes, self._stop.window)
+            steps = int(batch.valid.sum()) if "valid" in batch else batch.reward.size
+            progress.add(steps, episodes, self._stop.window)
+            progress.masked = "action_mask" in batch
             progress.updates = self._learner.updates
             self._queue.advance()
             self._published.set()

@@ -28,7 +28,7 @@ class Watcher:
         chosen = " (auto)" if config.inference == "auto" else ""
         self.say(f"{plan.algorithm.__name__} on {plan.scene.source.name}, in {folder}")
         self.say(
-            f"actors={config.actors.processes}x{config.actors.loops} inference={plan.inference}"
+            f"actors={config.actors.processes}x{plan.envs_per_actor} inference={plan.inference}"
             f"{chosen} device={plan.device} launcher={config.launcher} seed={config.seed}"
         )
         for note in plan.notes:

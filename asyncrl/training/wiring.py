@@ -39,25 +39,25 @@ def training_parts(
     actors = []
     for number in range(config.actors.processes):
         name = f"actor-{number}"
-        envs = range(number * config.actors.loops, (number + 1) * config.actors.loops)
+        envs = range(number * plan.envs_per_actor, (number + 1) * plan.envs_per_actor, plan.width)
         states = {i: state for i, state in saved.get("loops", {}).items() if i in envs}
         collecting = config.algo.rollout, seed, learner, server, config.actors.groups, states
         actors.append(serve(name, Actor, name, plan.scene, envs, *collecting))
     peers = Peers(
         {key: plan.scene.services[key] for key, x in config.services.items() if has_state(x.cls)},
-        actors if has_state(config.loop.cls) else [],
+        actors if has_state(plan.scene.loop.cls) else [],
         serve("evaluator", Evaluator, *_evaluator(plan)) if config.eval.every else None,
     )
     serve(LEARNER, Trainer, plan, folder, peers, progress, checkpoint)
     return parts
 
 
-def evaluation_parts(plan: Plan, saved: Checkpoint) -> list[Part]:
+def evaluation_parts(plan: Plan, saved: Checkpoint, video: str | None) -> list[Part]:
     call = Handle("evaluator", Evaluator).evaluate
     return [
         *_services(plan, saved),
         Part("evaluator", Evaluator, _evaluator(plan), {}, served=True),
-        Part(EVALUATION, call, (weights_of(saved), saved["loops"]), {}, served=False),
+        Part(EVALUATION, call, (weights_of(saved), saved["loops"], video), {}, served=False),
     ]
 
 
@@ -71,4 +71,10 @@ def _services(plan: Plan, saved: Checkpoint) -> list[Part]:
 
 def _evaluator(plan: Plan) -> tuple[Any, ...]:
     config = plan.config
-    return plan.scene, config.eval, plan.envs, config.actors.loops, config.seed
+    return (
+        plan.scene,
+        config.eval,
+        config.actors.processes * plan.envs_per_actor,
+        plan.envs_per_actor,
+        config.seed,
+    )

@@ -37,9 +37,10 @@ def _rows(name: str, runs: dict[str, Any]) -> list[list[str]]:
     peer = fastest(spread[0] for side, spread in spreads.items() if side.startswith(PEER))
     rows = [["side", unit, "range", "ratio to the fastest peer", "mean return at the end"]]
     for side, (median, low, high) in spreads.items():
-        score = statistics.median(run["return_mean"] for run in runs[side])
+        scores = [run["return_mean"] for run in runs[side]]
+        score = "-" if None in scores else f"{statistics.median(scores):.0f}"
         span = f"{low:{form}} to {high:{form}}"
-        rows.append([side, f"{median:{form}}", span, f"{median / peer:.2f}", f"{score:.0f}"])
+        rows.append([side, f"{median:{form}}", span, f"{median / peer:.2f}", score])
     return rows
 
 
@@ -63,7 +64,7 @@ def _plot(results: dict[str, Any], docs: Path) -> None:
         spreads = _spreads(name, runs)
         medians = [median for median, _, _ in spreads.values()]
         errors = list(zip(*((x - low, high - x) for x, low, high in spreads.values()), strict=True))
-        colours = ["0.65" if side.startswith(PEER) else "tab:blue" for side in spreads]
+        colours = ["0.65" if PEER in side else "tab:blue" for side in spreads]
         axes.barh(list(spreads), medians, xerr=errors, color=colours)
         axes.invert_yaxis()
         axes.set_title(f"{name}: {UNITS[WORKLOADS[name].figure][0]}", loc="left", fontsize=10)

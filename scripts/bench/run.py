@@ -26,7 +26,7 @@ def measure(name: str) -> dict[str, Any]:
     runs: dict[str, Any] = {side: [] for side in workload.sides}
     for seed in range(workload.repeats):  # The sides alternate, so that drift hits them alike.
         for side, run in workload.sides.items():
-            runs[side].append({key: round(x, 2) for key, x in run(seed).items()})
+            runs[side].append({key: x and round(x, 2) for key, x in run(seed).items()})
             print(f"{name}, {side}, seed {seed}: {runs[side][-1]}", flush=True)
     return runs
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 HERE = Path(__file__).parent
 ROOT = HERE.parents[1]
-PEER_PACKAGES = ["stable-baselines3==2.9.*"]
+PEER_PACKAGES = ["stable-baselines3==2.9.*", "ale-py", "envpool", "opencv-python-headless"]
 
 Figures = dict[str, float]
 

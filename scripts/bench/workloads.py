@@ -38,6 +38,20 @@ WORKLOADS = {
         figure="wall",
         repeats=5,
     ),
+    "ppo-envpool": Workload(
+        {
+            "asyncrl": partial(asyncrl, f"{CARTPOLE} env.backend=envpool"),
+            **peers("ppo-cartpole", 200_000, 1, 2),
+            "on envpool, Stable-Baselines3": partial(sb3, "ppo-envpool", 200_000, 1),
+        }
+    ),
+    "ppo-pong": Workload(
+        {
+            "asyncrl": partial(asyncrl, "algo=ppo env=pong stop.steps=12_288 eval.every=null"),
+            **peers("ppo-pong", 4096, 2),
+            "on envpool, Stable-Baselines3": partial(sb3, "ppo-pong-envpool", 4096, 2),
+        }
+    ),
     "ppo-slow": Workload(
         {
             "asyncrl, async env": partial(asyncrl, f"{SLOW} env=bench_envs.AsyncSlowCartPole"),

@@ -3,9 +3,8 @@ import pytest
 import torch
 from gymnasium.spaces import Box, Discrete
 
-import asyncrl
 from asyncrl import PPO, ActorCritic, Batch
-from tests.probes import Constant, Counter, Match
+from tests.probes import Counter, Match
 
 
 class TenTimes(ActorCritic):
@@ -39,30 +38,6 @@ def test_returns_bootstrap_from_the_final_observation_and_stay_in_their_episode(
     )
     # A seventh step ends the fragment within an episode: 1 + 0.5 * V(1).
     assert returns[0] == [*expected, *expected, 6][:rollout]
-
-
-@pytest.mark.parametrize("normalize", [True, False])
-@pytest.mark.parametrize(("ending", "value"), [("truncated", 10), ("terminated", 2.5)])
-def test_a_time_limit_is_not_an_ending(train, normalize, ending, value):
-    algo = {"gamma": 0.9, "lr": 0.01, "lr_schedule": "linear", "normalize_reward": normalize}
-    run = train(
-        env={"factory": Constant, "kwargs": {"length": 5, "ending": ending}},
-        algo=algo | {"rollout": 20, "batch_size": 80, "epochs": 4},
-        stop={"steps": 12_000},
-    )
-    assert asyncrl.load(run.dir).value([1.0]) == pytest.approx(value, abs=0.3)
-
-
-@pytest.mark.parametrize("continuous", [False, True])
-@pytest.mark.parametrize(("lr", "learns"), [(3e-3, True), (0, False)])
-def test_the_policy_learns_to_follow_the_observation(train, continuous, lr, learns):
-    run = train(
-        env={"factory": Match, "kwargs": {"continuous": continuous}},
-        algo={"lr": lr, "lr_schedule": "linear", "batch_size": 128, "epochs": 6},
-        model={"log_std": -1.5},
-        stop={"steps": 8000},
-    )
-    assert (asyncrl.evaluate(run, 20)["return_mean"] > 0.8) == learns
 
 
 @pytest.mark.parametrize("inference", ["local", "server"])

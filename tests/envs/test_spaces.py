@@ -6,6 +6,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import asyncrl
+from tests.probes import MODES, vector
 
 SHAPES = st.lists(st.integers(1, 3), max_size=3).map(tuple)
 INTEGERS = st.sampled_from([np.int8, np.int32, np.int64])
@@ -45,7 +46,7 @@ class Sampled(gymnasium.Env):
         self.observation_space, self.action_space = observation_space, action_space
         observation_space.seed(0)
 
-    def reset(self, *, seed=None):
+    def reset(self, *, seed=None, options=None):
         return self.observation_space.sample(), {}
 
     def step(self, action):
@@ -54,10 +55,24 @@ class Sampled(gymnasium.Env):
 
 
 @settings(max_examples=80, suppress_health_check=[HealthCheck.function_scoped_fixture])
-@given(SPACES, SPACES, st.sampled_from(["local", "server"]))
-def test_generated_spaces_train_and_load(train, observation_space, action_space, inference):
+@given(
+    SPACES,
+    SPACES,
+    st.sampled_from(["local", "server"]),
+    st.sampled_from([None, *MODES]),
+    st.sampled_from(["ppo", "impala", "appo"]),
+    st.booleans(),
+)
+def test_generated_spaces_train_and_load(
+    train, observation_space, action_space, inference, mode, algo, recurrent
+):
+    def make():
+        return gymnasium.wrappers.TimeLimit(Sampled(observation_space, action_space), 5)
+
     run = train(
-        env={"factory": lambda: Sampled(observation_space, action_space), "max_steps": 5},
+        algo,
+        env=vector(make, mode) if mode else make,
+        model={"recurrent": recurrent},
         algo={"max_lag": 0},
         stop={"steps": 64},
         inference=inference,
@@ -70,6 +85,28 @@ def test_generated_spaces_train_and_load(train, observation_space, action_space,
     )
     assert action_space.contains(policy.act(obs))
     assert np.isfinite(policy.value(obs))
+
+
+@pytest.mark.parametrize("algo", ["ppo", "impala", "appo"])
+def test_float64_vectors_and_uint8_images_train_together_and_keep_their_dtypes(train, algo):
+    seen = []
+
+    class Looking(getattr(asyncrl, algo.upper())):
+        def update(self, batch, *args):
+            seen.append({key: x.dtype for key, x in batch.obs.items()})
+            return super().update(batch, *args)
+
+    observed = spaces.Dict(
+        image=spaces.Box(0, 255, (36, 36, 3), np.uint8), vector=spaces.Box(-1, 1, (2,), np.float64)
+    )
+    train(Looking, env=lambda: Sampled(observed, spaces.Box(-1, 1, (2,), np.float64)))
+    assert seen[-1] == {"image": np.uint8, "vector": np.float64}
+
+
+def test_blackjack_has_45_features_and_a_2_by_3_multibinary_has_6(train):
+    blackjack = asyncrl.load(train(env="Blackjack-v1")).model
+    binary = asyncrl.ActorCritic(spaces.MultiBinary([2, 3]), spaces.Discrete(2))
+    assert [model.encoder.layers[0].in_features for model in (blackjack, binary)] == [45, 6]
 
 
 @pytest.mark.parametrize("side", [0, 1])

@@ -57,6 +57,16 @@ BAD = {
     "env.factory=collections.OrderedDict": "must give a Gymnasium env",
     "env=cartpole +env.kwargs.speed=3": r"does not fit env\.kwargs.*speed",
     "env=cartpole env.id=CartPole-v1 env.factory=tests.probes.Counter": "Keep one",
+    "env=pong env.id=Pung-v5": r"envpool has no env Pung-v5\. Did you mean Pong-v5\?",
+    "env=pong +env.kwargs.reward_clip=true": r"Set env\.clip_reward in place of",
+    "env=pong +env.kwargs.stak_num=2": r"Did you mean stack_num\?",
+    "env=pong loop=tests.probes.asyncrl.Loop": r"must be an asyncrl\.VectorLoop",
+    "env=cartpole loop=asyncrl.VectorLoop": "needs a vector env",
+    "env=cartpole env.backend=envpool env.frame_stack=2": "cannot be applied to a vector env",
+    "env=cartpole env.resize=[8,8]": "needs images",
+    "env=cartpole env.wrappers=[gymnasium.wrappers.TimeLimit]": "needs max_episode_steps",
+    "env=cheetah_run env.id=cheeta-run": r"Did you mean cheetah-run\?",
+    "env.id=CartPole-v1 eval.video=true": r"Also set eval\.every",
     "env=cartpole run.name=${nothing}": "nothing",
 }
 

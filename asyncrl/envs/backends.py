@@ -1,0 +1,221 @@
+"""The libraries that make envs. Each checks its id at once, and travels to where envs are made."""
+
+import ctypes.util
+import dataclasses
+import importlib.util
+import inspect
+import os
+import sys
+from typing import Any, NamedTuple
+
+import gymnasium
+
+from asyncrl.envs.config import EnvConfig
+from asyncrl.envs.control import ControlEnv
+from asyncrl.envs.old_gym import OldGym
+from asyncrl.errors import ConfigError, suggest
+from asyncrl.extras import require
+from asyncrl.naming import check_arguments, name_of, parameters_of
+
+
+class Order(NamedTuple):
+    """What is wanted of one env."""
+
+    index: int
+    width: int = 1
+    """Of a vector env."""
+    seed: int = 0
+    """For backends that take it only at construction."""
+    render: bool = False
+
+
+class Backend:
+    atari = False
+    """Whether the envs are Atari games, which come with the standard preprocessing."""
+    limits_steps = False
+    """Whether the envs apply `env.max_steps` themselves."""
+    takes_width = True
+
+    def __init__(self, config: EnvConfig) -> None:
+        self.config = config
+        self.name = str(config.id)
+        self.max_steps = config.max_steps
+
+    def make(self, order: Order) -> Any:
+        raise NotImplementedError
+
+    def _kwargs(self, order: Order) -> dict[str, Any]:
+        render = order.render or self.config.pixels
+        return self.config.kwargs | ({"render_mode": "rgb_array"} if render else {})
+
+
+class Factory(Backend):
+    def __init__(self, config: EnvConfig) -> None:
+        super().__init__(config)
+        self._factory: Any = config.factory
+        self.name = name_of(self._factory)
+        asks = "num_envs" in parameters_of(self._factory)
+        self.takes_width = asks and "num_envs" not in config.kwargs
+        check_arguments(self._factory, self._kwargs(Order(0)), "env.kwargs")
+
+    def make(self, order: Order) -> Any:
+        env = self._factory(**self._kwargs(order))
+        from_gym = type(getattr(env, "action_space", None)).__module__.startswith("gym.")
+        return OldGym(env) if from_gym or self.config.backend == "gym" else env
+
+    def _kwargs(self, order: Order) -> dict[str, Any]:
+        offered = {"index": order.index, "num_envs": order.width} | super()._kwargs(order)
+        asked = parameters_of(self._factory)
+        return {key: x for key, x in offered.items() if key in asked} | self.config.kwargs
+
+
+class Gymnasium(Backend):
+    def __init__(self, config: EnvConfig) -> None:
+        super().__init__(config)
+        # The spec travels with this, so that ids registered in a script work. Loops keep to the
+        # order of reset and step themselves.
+        self._spec = dataclasses.replace(_find_spec(self.name), order_enforce=False)
+        home = self._spec.entry_point if isinstance(self._spec.entry_point, str) else ""
+        ram = (self._spec.kwargs | config.kwargs).get("obs_type") == "ram"
+        self.atari = home.startswith("ale_py") and not ram
+        if self.atari:
+            require("cv2", self.name)
+        if home.startswith("gymnasium.envs.mujoco"):
+            choose_renderer()
+            require("mujoco", self.name)
+
+    def make(self, order: Order) -> Any:
+        kwargs = ({"frameskip": 1} if self.atari else {}) | self._kwargs(order)
+        env = gymnasium.make(self._spec, disable_env_checker=True, **kwargs)
+        if self.atari:
+            height, width = self.config.resize or (84, 84)
+            skip = self.config.frame_skip or 4
+            return gymnasium.wrappers.AtariPreprocessing(env, 30, skip, (width, height))
+        if inspect.iscoroutinefunction(env.unwrapped.step):
+            # Gymnasium's wrappers cannot await, so the time limit becomes ours to keep.
+            self.max_steps = self.config.max_steps or getattr(env.spec, "max_episode_steps", None)
+            return env.unwrapped
+        return env
+
+
+class GymnasiumVector(Gymnasium):
+    """An env's own vectorised form if it has one, and otherwise a `SyncVectorEnv`."""
+
+    limits_steps = True
+
+    def make(self, order: Order) -> Any:
+        if self.atari:
+            raise ConfigError(f"For {self.name}, use env.backend=gymnasium or env.backend=envpool.")
+        limit = {"max_episode_steps": self.max_steps} if self.max_steps else {}
+        return gymnasium.make_vec(self._spec, order.width, **limit | self._kwargs(order))
+
+
+class EnvPool(Backend):
+    limits_steps = True
+
+    def __init__(self, config: EnvConfig) -> None:
+        super().__init__(config)
+        envpool = require("envpool", "env.backend=envpool")
+        self.name = self.name.removeprefix("ALE/")
+        if self.name not in (known := envpool.list_all_envs()):
+            raise ConfigError(f"envpool has no env {self.name}. {suggest(self.name, known)}")
+        options = envpool.make_spec(self.name).config._fields
+        self.atari = "episodic_life" in options
+        for key in config.kwargs:
+            if key in _OURS:
+                raise ConfigError(f"Set {_OURS[key]} in place of env.kwargs.{key}.")
+            if key not in options and not key.startswith(("render_", "from_pixels")):
+                raise ConfigError(f"Unknown key env.kwargs.{key}. {suggest(key, options)}")
+
+    def make(self, order: Order) -> Any:
+        config = self.config
+        options: dict[str, Any] = {"max_episode_steps": config.max_steps}
+        if self.atari:
+            options |= {"frame_skip": config.frame_skip, "stack_num": config.frame_stack}
+            options |= dict(zip(("img_height", "img_width"), config.resize or (), strict=False))
+        options = {key: x for key, x in options.items() if x is not None} | self._kwargs(order)
+        options["batch_size"] = min(options.get("batch_size", order.width), order.width)
+        return require("envpool", self.name).make_gymnasium(
+            self.name, num_envs=order.width, seed=order.seed % 2**30, **options
+        )
+
+
+# With envpool's own forms of these, the score or the seeds would be wrong.
+_OURS = {
+    "num_envs": "actors.loops",
+    "seed": "seed",
+    "episodic_life": "env.life_terminal",
+    "reward_clip": "env.clip_reward",
+}
+
+
+class Gym(Backend):
+    def __init__(self, config: EnvConfig) -> None:
+        super().__init__(config)
+        gym = require("gym", "env.backend=gym")
+        module, _, name = self.name.rpartition(":")
+        if module:
+            require(module, f"env.id={self.name}")
+        if name not in gym.envs.registry:
+            raise ConfigError(f"gym has no env {name}. {suggest(name, gym.envs.registry)}")
+        self._spec = gym.envs.registry[name]
+        self.max_steps = config.max_steps or self._spec.max_episode_steps
+
+    def make(self, order: Order) -> Any:
+        # Bare, because gym's wrappers fail on steps of four values, and its checker on NumPy 2.
+        gym, entry = require("gym", self.name), self._spec.entry_point
+        creator = entry if callable(entry) else gym.envs.registration.load(entry)
+        asks = "render_mode" in parameters_of(creator)
+        kwargs = self._kwargs(order) if asks else self.config.kwargs
+        return OldGym(creator(**self._spec.kwargs | kwargs))
+
+
+class Control(Backend):
+    def __init__(self, config: EnvConfig) -> None:
+        super().__init__(config)
+        choose_renderer()
+        suite = require("dm_control.suite", "env.backend=dm_control")
+        self.name = self.name.replace("/", "-")
+        if self.name not in (known := ["-".join(task) for task in suite.ALL_TASKS]):
+            raise ConfigError(
+                f"dm_control has no DOMAIN-TASK {self.name}. {suggest(self.name, known)}"
+            )
+
+    def make(self, order: Order) -> Any:
+        size = (self.config.resize or (84, 84)) if self.config.pixels else None
+        return ControlEnv(*self.name.split("-"), pixels=size, **self.config.kwargs)
+
+
+def choose_backend(config: EnvConfig) -> Backend:
+    if config.id is not None and config.factory is not None:
+        raise ConfigError("env.id and env.factory are both set. Keep one.")
+    if config.factory is not None:
+        return Factory(config)
+    if config.id is None:
+        raise ConfigError("No env is set. Add env=cartpole, env.id=ID or env.factory=PATH.")
+    backends = {"vector": GymnasiumVector, "envpool": EnvPool, "gym": Gym, "dm_control": Control}
+    return backends.get(config.backend, Gymnasium)(config)
+
+
+def choose_renderer() -> None:
+    """With no screen, MuJoCo draws only if told how before its import. Children inherit this."""
+    if sys.platform == "linux" and not {"MUJOCO_GL", "DISPLAY"} & os.environ.keys():
+        os.environ["MUJOCO_GL"] = "osmesa" if ctypes.util.find_library("OSMesa") else "disable"
+
+
+def _find_spec(name: str) -> Any:
+    if name not in gymnasium.registry and ":" not in name:
+        # Atari's ids appear once ale_py is imported, and envpool's names for them lack the `ALE/`.
+        if name.startswith("ALE/") or "NoFrameskip" in name or importlib.util.find_spec("ale_py"):
+            require("ale_py", name)
+        name = f"ALE/{name}" if f"ALE/{name}" in gymnasium.registry else name
+    try:
+        # Unlike gymnasium.spec, this is what `make` uses: it takes `module:id` and no version.
+        return gymnasium.envs.registration._find_spec(name)
+    except ImportError as error:
+        raise ConfigError(f"env.id={name} cannot be imported: {error}") from None
+    except (gymnasium.error.Error, ValueError):
+        raise ConfigError(
+            f"Unknown env id {name}. {suggest(name.rpartition(':')[2], gymnasium.registry)} "
+            "For an id that a module registers, write module:id."
+        ) from None

@@ -1,0 +1,54 @@
+"""A task of the DeepMind Control Suite as a Gymnasium env."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import gymnasium
+import numpy as np
+from gymnasium.spaces import Box
+
+from asyncrl.extras import require
+
+_VIDEO_SIZE = 240, 320
+
+
+class ControlEnv(gymnasium.Env[Any, Any]):
+    """Observes the state as one vector, or else images of size `pixels`."""
+
+    def __init__(
+        self, domain: str, task: str, pixels: Sequence[int] | None, camera: int = 0, **kwargs: Any
+    ) -> None:
+        self.env = require("dm_control.suite", domain).load(domain, task, task_kwargs=kwargs)
+        self._pixels, self._camera = pixels, camera
+        self.render_mode = "rgb_array"
+        fps = round(1 / self.env.control_timestep())
+        self.metadata = {"render_modes": ["rgb_array"], "render_fps": fps}
+        action = self.env.action_spec()
+        self.action_space = Box(action.minimum, action.maximum, action.shape, np.float64)
+        if pixels:
+            self.observation_space = Box(0, 255, (*pixels, 3), np.uint8)
+        else:
+            size = sum(int(np.prod(spec.shape)) for spec in self.env.observation_spec().values())
+            self.observation_space = Box(-np.inf, np.inf, (size,), np.float32)
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
+        if seed is not None:
+            self.env.task.random.seed(seed)
+        return self._observe(self.env.reset()), {}
+
+    def step(self, action: Any) -> Any:
+        step = self.env.step(action)
+        # The suite's tasks end by a time limit, which leaves the discount at 1.
+        terminated = step.last() and step.discount == 0
+        return self._observe(step), step.reward, terminated, step.last() and not terminated, {}
+
+    def render(self) -> Any:
+        return self.env.physics.render(*_VIDEO_SIZE, camera_id=self._camera)
+
+    def close(self) -> None:
+        self.env.physics.free()
+
+    def _observe(self, step: Any) -> np.ndarray:
+        if self._pixels:
+            return self.env.physics.render(*self._pixels, camera_id=self._camera)
+        return np.concatenate([np.ravel(x) for x in step.observation.values()], dtype=np.float32)

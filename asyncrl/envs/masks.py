@@ -1,0 +1,53 @@
+"""Action masks: true for each legal choice, with a MultiDiscrete's elements end to end."""
+
+from typing import Any
+
+import numpy as np
+from gymnasium.spaces import Dict, Discrete, MultiDiscrete
+
+from asyncrl.envs.contract import Breach
+from asyncrl.spaces import Spaces, choices
+
+KEY = "action_mask"
+
+
+def in_observation(space: Any) -> bool:
+    return isinstance(space, Dict) and KEY in space.spaces
+
+
+def find(obs: Any, info: Any) -> Any:
+    if isinstance(obs, dict) and KEY in obs:
+        return obs[KEY]
+    return info.get(KEY) if info else None
+
+
+def read(mask: Any, spaces: Spaces, rows: np.ndarray | None = None) -> np.ndarray:
+    """A checked mask for one step, or for a vector env's. Only its `rows` need a legal action."""
+    if not isinstance(spaces.action, Discrete | MultiDiscrete):
+        raise Breach(
+            f"{KEY} needs a Discrete or MultiDiscrete action space, but the env has "
+            f"{spaces.action}. To ignore it, set env.action_mask=false"
+        )
+    counts = choices(spaces.action)
+    shape = (*np.shape(rows), int(counts.sum()))
+    if rows is not None and getattr(mask, "dtype", None) == np.dtype(object):
+        mask = [np.ones(shape[-1]) if row is None else _flat(row) for row in mask]
+    elif rows is not None and isinstance(mask, tuple):
+        mask = np.concatenate(mask, axis=1)
+    array = np.asarray(_flat(mask) if rows is None else mask)
+    if array.size != np.prod(shape) or ((array != 0) & (array != 1)).any():
+        raise Breach(
+            f"{KEY} must be {shape[-1]} values of 0 or 1, one for each choice of {spaces.action}, "
+            f"but is {array}. To ignore it, set env.action_mask=false"
+        )
+    legal = array.reshape(shape).astype(bool)
+    if rows is not None:
+        legal[~rows] = True
+    if not np.logical_or.reduceat(legal, counts.cumsum() - counts, axis=-1).all():
+        raise Breach(f"{KEY} allows no action, but the episode has not ended")
+    return legal
+
+
+def _flat(mask: Any) -> Any:
+    """Gymnasium's own form for a MultiDiscrete is a tuple with an array for each element."""
+    return np.concatenate([np.ravel(x) for x in mask]) if isinstance(mask, tuple) else mask

@@ -1,0 +1,69 @@
+"""The agent of a VectorLoop."""
+
+from typing import Any
+
+import numpy as np
+
+from asyncrl.data import Step, assign, leaves, map_nest, take
+from asyncrl.loops.agent import Agent, Storing, changed_action
+
+
+class VectorAgent(Agent):
+    """Its lane is a slice of the actor's."""
+
+    _lane: Any
+
+    async def act(self, step: Step) -> Any:
+        self._batcher.show_rows(self._lane, step)
+        return self._issue(await self._batcher.request_rows(self._lane, 0))
+
+    def forget(self, rows: np.ndarray) -> None:
+        """Called after each step, with the envs whose next `act` starts afresh."""
+        self._batcher.forget(self._lane.start + np.flatnonzero(rows))
+
+    def has_issued(self, action: Any) -> bool:
+        ours, theirs = (dict(leaves(nest)) for nest in (self.issued, action))
+        return ours.keys() == theirs.keys() and all(
+            np.array_equal(ours[k], theirs[k]) for k in ours
+        )
+
+    def _issue(self, action: Any) -> Any:
+        self.issued = map_nest(np.copy, action)
+        return action
+
+
+class TrainingVectorAgent(Storing, VectorAgent):
+    """The lanes keep in step. A step that only reset its env is stored as not `valid`."""
+
+    async def act(self, step: Step) -> Any:
+        self._batcher.show_rows(self._lane, step)
+        if self._t == self._rollout:
+            going = ~self._ended
+            lanes = self._lane.start + np.flatnonzero(going)
+            self._table.set_next_obs(self._t - 1, lanes, take(step.obs, going))
+            self._hand_over()
+        await self._hold_ticket()
+        action = await self._batcher.request_rows(self._lane, self._t)
+        self._resetting, self._acted = step.done, True
+        self._shown = step.obs
+        return self._issue(action)
+
+    async def observe(self, action: Any, step: Step, extras: dict[str, Any] | None = None) -> None:
+        self._complete_act()
+        if not self.has_issued(action):
+            raise changed_action(action)
+        steps, here, idle = self._table.steps, (self._t, self._lane), self._resetting
+        if np.shape(step.reward) != idle.shape:
+            raise ValueError(f"agent.observe needs {len(idle)} rewards, but got {step.reward!r}.")
+        steps["reward"][here] = np.where(idle, 0, step.reward)
+        steps["terminated"][here], steps["truncated"][here] = step.terminated, step.truncated | idle
+        steps["valid"][here] = ~idle
+        self._ended = step.done | idle
+        if self._ended.any():
+            final = take(step.obs, self._ended)
+            assign(final, idle[self._ended], take(self._shown, idle))
+            self._table.set_next_obs(self._t, self._lane.start + np.flatnonzero(self._ended), final)
+        if extras:
+            self._table.add_extras(self._lane.start, extras, rows=len(idle))
+        self._t += 1
+        self.stored += 1

@@ -1,0 +1,34 @@
+"""The env-agent loop for envs that step many at once."""
+
+from typing import Any, NoReturn
+
+from asyncrl.data import Step
+from asyncrl.loops.loop import BaseLoop
+
+
+class VectorLoop(BaseLoop):
+    """A group of envs and their agent. Actions and the fields of a `Step` have a row per env.
+
+    Override `run`. Some vector envs spend a step on resetting: a row that is still `done` after
+    `restart` is such an env. Its next step has reward 0, and is not trained on.
+    """
+
+    async def run(self) -> NoReturn:
+        step = await self.reset()
+        while True:
+            action = await self.agent.act(step)
+            step = await self.step(action)
+            await self.agent.observe(action, step)
+            step = await self.restart(step)
+
+    async def reset(self) -> Step:
+        """Start every env, once."""
+        return await self._stepper.reset()
+
+    async def step(self, action: Any) -> Step:
+        """Step every env. Where an episode ends, `obs` is its final observation."""
+        return await self._stepper.step(action)
+
+    async def restart(self, step: Step) -> Step:
+        """`step`, with the first observation of a new episode in each row that was done."""
+        return await self._stepper.restart(step)

@@ -1,0 +1,2 @@
+id: Breakout-v5
+backend: envpool

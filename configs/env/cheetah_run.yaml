@@ -1,0 +1,2 @@
+id: cheetah-run
+backend: dm_control

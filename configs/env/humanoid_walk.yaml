@@ -1,0 +1,2 @@
+id: humanoid-walk
+backend: dm_control

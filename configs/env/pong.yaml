@@ -1,0 +1,2 @@
+id: Pong-v5
+backend: envpool

@@ -1,0 +1,44 @@
+import numpy as np
+import pytest
+import torch
+from gymnasium.spaces import Box, Discrete
+
+import asyncrl
+from asyncrl import ActorCritic, Batch
+from asyncrl.models.config import ModelConfig
+from tests.probes import Counter
+
+
+@pytest.mark.parametrize("cnn", ["nature", "impala"])
+@pytest.mark.parametrize(
+    ("shape", "to_channels_first"),
+    [
+        ((3, 40, 50), lambda x: x),
+        ((40, 50, 3), lambda x: x.permute(0, 3, 1, 2)),
+        ((40, 50), lambda x: x[:, None]),
+        ((2, 40, 50, 3), lambda x: x.permute(0, 1, 4, 2, 3).flatten(1, 2)),
+        ((2, 3, 40, 50), lambda x: x.flatten(1, 2)),
+    ],
+)
+def test_images_of_any_layout_reach_one_shared_cnn_channels_first(shape, to_channels_first, cnn):
+    model = ActorCritic(Box(0, 255, shape, np.uint8), Discrete(2), ModelConfig(cnn=cnn))
+    obs = torch.randint(256, (5, *shape), dtype=torch.uint8)
+    torch.testing.assert_close(model.preprocess(obs), to_channels_first(obs) / 255)
+    assert (len(model.encoder.cnns), model.value_encoder) == (1, None)
+    assert model(Batch(obs=obs)).value.shape == (5,)
+
+
+@pytest.mark.parametrize("space", [Box(0, 255, (7, 7, 3), np.uint8), Box(-9, 9, (50, 50))])
+def test_small_grids_and_matrices_are_read_as_vectors(space):
+    assert not ActorCritic(space, Discrete(2)).encoder.cnns
+
+
+def test_a_users_network_is_trained_in_another_process_and_loaded(train):
+    class Narrow(torch.nn.Linear):
+        def __init__(self, space):
+            super().__init__(space.shape[0], 3)
+
+    run = train(env=Counter, model={"encoder": Narrow}, launcher="local")
+    first, last = (asyncrl.load(run, x).model.encoder.network.weight for x in (0, "last"))
+    assert first.shape == (3, 1)
+    assert not torch.equal(first, last)
