@@ -6,6 +6,7 @@ import importlib.util
 import inspect
 import os
 import sys
+import warnings
 from typing import Any, NamedTuple
 
 import gymnasium
@@ -135,9 +136,12 @@ class EnvPool(Backend):
             options |= dict(zip(("img_height", "img_width"), config.resize or (), strict=False))
         options = {key: x for key, x in options.items() if x is not None} | self._kwargs(order)
         options["batch_size"] = min(options.get("batch_size", order.width), order.width)
-        return require("envpool", self.name).make_gymnasium(
+        env = require("envpool", self.name).make_gymnasium(
             self.name, num_envs=order.width, seed=order.seed % 2**30, **options
         )
+        with warnings.catch_warnings(action="ignore"):  # Its bounds are wider than its dtypes.
+            env.observation_space, env.action_space  # noqa: B018 - Both are built on first use.
+        return env
 
 
 # With envpool's own forms of these, the score or the seeds would be wrong.

@@ -25,6 +25,8 @@ _ORPHAN_GRACE = 6.0
 _DEFAULT_ENVIRONMENT = {
     # numpy's OpenBLAS would start a thread per CPU in every child.
     "OPENBLAS_NUM_THREADS": "1",
+    # torch's idle threads would spin on the cores that the other parts need.
+    "OMP_WAIT_POLICY": "passive",
     # glibc would hand each large temporary back to the kernel, and fault it in again.
     "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
     "MALLOC_TRIM_THRESHOLD_": str(256 << 20),
