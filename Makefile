@@ -1,27 +1,38 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/pip install --quiet --constraint constraints.txt
+SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 
-.PHONY: install demo test test-long lint bench
+.PHONY: install demo test test-long lint bench osmesa
 
-install: .venv/.installed
+install: .venv/.tools
 
-.venv/.installed: pyproject.toml setup.py constraints.txt
+# The demo needs none of the optional envs, which are over a gigabyte.
+.venv/.core: pyproject.toml setup.py constraints.txt
 	$(PYTHON) -m venv .venv
 	$(PIP) torch
+	$(PIP) --editable .
+	touch $@
+
+.venv/.tools: .venv/.core
 	$(PIP) --editable '.[dev]'
 	touch $@
 
-demo: install
+demo: .venv/.core
 	run=runs/demo-$$(date +%Y%m%d-%H%M%S) && \
 	$(BIN)/asyncrl train algo=ppo env=cartpole run.dir=$$run && \
 	$(BIN)/asyncrl eval $$run --episodes 20
 
-test: install
-	$(BIN)/pytest
+test: install osmesa
+	$(BIN)/pytest --numprocesses 2
 
 test-long: install
 	$(BIN)/pytest -m long
+
+# With no screen, MuJoCo draws through this library. The tests of pixels and videos need it.
+osmesa:
+	/sbin/ldconfig -p | grep -q libOSMesa || \
+	($(SUDO) apt-get update -qq && $(SUDO) apt-get install -y -qq libosmesa6)
 
 lint: install
 	$(BIN)/ruff check .

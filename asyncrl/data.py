@@ -21,7 +21,7 @@ class Step(NamedTuple):
     reward: Any
     terminated: Any
     truncated: Any
-    info: dict[str, Any]
+    info: Any
 
     @property
     def done(self) -> Any:

@@ -9,6 +9,7 @@ from pathlib import Path
 import hypothesis
 import psutil
 import pytest
+import torch
 
 import asyncrl
 from asyncrl.training.overrides import merge
@@ -24,6 +25,8 @@ hypothesis.settings.register_profile(
     phases=[hypothesis.Phase.generate],  # Shrinking a failed training run takes minutes.
 )
 hypothesis.settings.load_profile("seeded")
+
+torch.set_num_threads(1)
 
 _SMALL = {
     "launcher": "inline",

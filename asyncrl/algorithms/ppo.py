@@ -5,6 +5,7 @@ from typing import Any, Literal
 
 import torch
 from torch import Tensor
+from torch.nn.functional import mse_loss
 
 from asyncrl.data import Batch
 from asyncrl.learners import OnPolicyLearner, gae
@@ -62,17 +63,16 @@ class PPO(OnPolicyLearner):
         cap = ratio.detach().clamp(1 - clip, 1 + clip) * batch.advantage
         clipped = gain > cap
         policy_loss = -batch.mean(torch.where(clipped, cap, gain))
-        value_loss = batch.mean((outputs.value - batch.returns).square())
-        loss = policy_loss + self.config.value_coef * value_loss
-
-        with torch.set_grad_enabled(self.config.entropy_coef > 0):
-            entropy = outputs.policy.entropy()
+        value_loss = batch.mean(mse_loss(outputs.value, batch.returns, reduction="none"))
+        loss = torch.add(policy_loss, value_loss, alpha=self.config.value_coef)
         if self.config.entropy_coef:
-            loss = loss - self.config.entropy_coef * batch.mean(entropy)
+            loss = loss - self.config.entropy_coef * batch.mean(outputs.policy.entropy())
 
-        self.log("policy_loss", policy_loss)
-        self.log("value_loss", value_loss)
-        self.log("entropy", entropy)
-        self.log("approx_kl", log_ratio.detach().expm1() - log_ratio.detach())
-        self.log("clip_fraction", clipped)
+        if self.last_epoch:
+            with torch.no_grad():
+                self.log("policy_loss", policy_loss)
+                self.log("value_loss", value_loss)
+                self.log("entropy", batch.mean(outputs.policy.entropy()))
+                self.log("approx_kl", batch.mean(log_ratio.expm1() - log_ratio))
+                self.log("clip_fraction", batch.mean(clipped.float()))
         return loss

@@ -22,7 +22,8 @@ from asyncrl.naming import check_arguments, name_of, parameters_of
 class Order(NamedTuple):
     """What is wanted of one env."""
 
-    index: int
+    number: int
+    """In the run."""
     width: int = 1
     """Of a vector env."""
     seed: int = 0
@@ -53,7 +54,8 @@ class Backend:
 class Factory(Backend):
     def __init__(self, config: EnvConfig) -> None:
         super().__init__(config)
-        self._factory: Any = config.factory
+        assert config.factory
+        self._factory = config.factory
         self.name = name_of(self._factory)
         asks = "num_envs" in parameters_of(self._factory)
         self.takes_width = asks and "num_envs" not in config.kwargs
@@ -65,7 +67,7 @@ class Factory(Backend):
         return OldGym(env) if from_gym or self.config.backend == "gym" else env
 
     def _kwargs(self, order: Order) -> dict[str, Any]:
-        offered = {"index": order.index, "num_envs": order.width} | super()._kwargs(order)
+        offered = {"index": order.number, "num_envs": order.width} | super()._kwargs(order)
         asked = parameters_of(self._factory)
         return {key: x for key, x in offered.items() if key in asked} | self.config.kwargs
 
@@ -107,7 +109,7 @@ class GymnasiumVector(Gymnasium):
     def make(self, order: Order) -> Any:
         if self.atari:
             raise ConfigError(f"For {self.name}, use env.backend=gymnasium or env.backend=envpool.")
-        limit = {"max_episode_steps": self.max_steps} if self.max_steps else {}
+        limit: dict[str, Any] = {"max_episode_steps": self.max_steps} if self.max_steps else {}
         return gymnasium.make_vec(self._spec, order.width, **limit | self._kwargs(order))
 
 
@@ -187,7 +189,8 @@ class Control(Backend):
 
     def make(self, order: Order) -> Any:
         size = (self.config.resize or (84, 84)) if self.config.pixels else None
-        return ControlEnv(*self.name.split("-"), pixels=size, **self.config.kwargs)
+        domain, task = self.name.split("-")
+        return ControlEnv(domain, task, size, **self.config.kwargs)
 
 
 def choose_backend(config: EnvConfig) -> Backend:

@@ -29,7 +29,7 @@ def read(mask: Any, spaces: Spaces, rows: np.ndarray | None = None) -> np.ndarra
             f"{spaces.action}. To ignore it, set env.action_mask=false"
         )
     counts = choices(spaces.action)
-    shape = (*np.shape(rows), int(counts.sum()))
+    shape = (*getattr(rows, "shape", ()), int(counts.sum()))
     if rows is not None and getattr(mask, "dtype", None) == np.dtype(object):
         mask = [np.ones(shape[-1]) if row is None else _flat(row) for row in mask]
     elif rows is not None and isinstance(mask, tuple):

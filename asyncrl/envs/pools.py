@@ -66,7 +66,7 @@ class Pool:
         obs, fresh = self.env.reset(options={"reset_mask": done.copy()})
         info = dict(info)
         for key, rows in fresh.items():
-            if isinstance(rows, np.ndarray) and np.shape(info.get(key)) == rows.shape:
+            if isinstance(rows, np.ndarray) and getattr(info.get(key), "shape", 0) == rows.shape:
                 rows, new = info[key].copy(), rows
                 rows[done] = new[done]
             info[key] = rows

@@ -35,11 +35,11 @@ class EnvSource:
         return wrap(self.backend.make(order), self.backend)
 
     def make_pools(self, order: Order, groups: int) -> list[Pool]:
-        """`groups` vector envs of `order.width`, numbered on from `order.index`."""
+        """`groups` vector envs of `order.width`, numbered on from `order.number`."""
         if isinstance(self.backend, EnvPool) and "batch_size" in self.config.kwargs:
             return split(self.make(order._replace(width=order.width * groups))[0])
         offsets = range(0, groups * order.width, order.width)
-        orders = [order._replace(index=order.index + i, seed=order.seed + i) for i in offsets]
+        orders = [order._replace(number=order.number + i, seed=order.seed + i) for i in offsets]
         return [pool for each in orders for pool in split(self.make(each)[0])]
 
     def probe(self, render: bool = False) -> Spaces:

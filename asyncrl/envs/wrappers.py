@@ -22,7 +22,7 @@ class Scorekeeper(gymnasium.Wrapper[Any, Any, Any, Any]):
     earned = 0.0
 
     def step(self, action: Any) -> Any:
-        result = self.env.step(action)
+        result: Any = self.env.step(action)
         self.earned += result[1]
         return result
 

@@ -1,6 +1,7 @@
 """What on-policy algorithms share: fragments, epochs of minibatches, and normalisation."""
 
 import functools
+import operator
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -30,6 +31,8 @@ class OnPolicyLearner(Learner):
         normalize_reward: bool = setting(True, "Scale rewards so that returns are about 1.")
 
     sequences = False
+    last_epoch = True
+    """For diagnostics, which cost a small model as much as its loss does."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -62,11 +65,14 @@ class OnPolicyLearner(Learner):
             axis, batch = 0, batch.map(lambda x: x.flatten(0, 1))
             choices = torch.arange(len(batch.reward), device=self.device)
             choices = choices[batch.pop("valid", slice(None))]
-        for _ in range(self.config.epochs if len(choices) else 0):
+        # Even sizes: a last minibatch of a few rows would be a step of pure noise.
+        count = -(-len(choices) // size)
+        for epoch in range(self.config.epochs if count else 0):
+            self.last_epoch = epoch == self.config.epochs - 1
             order = choices[torch.randperm(len(choices), device=self.device)]
-            # Even sizes: a last minibatch of a few rows would be a step of pure noise.
-            for index in order.tensor_split(-(-len(order) // size)):
-                yield batch.map(functools.partial(torch.index_select, dim=axis, index=index))
+            shuffled = batch.map(functools.partial(_shuffled, axis, order, count))
+            for i in range(count):
+                yield shuffled.map(operator.itemgetter(i))
 
     def _normalize(self, model: Any, batch: Batch) -> Batch:
         if not self.config.normalize_reward:
@@ -76,7 +82,11 @@ class OnPolicyLearner(Learner):
         return Batch(batch, reward=batch.reward * model.reward_scale)
 
     def _value(self, model: Any, rows: Batch) -> Tensor:
-        """In pieces, so that a batch needs no more memory than a minibatch does."""
-        size = max(self.config.minibatch_size, 256)
+        """In pieces, which with no gradients need about the memory of a minibatch."""
+        size = 2 * max(self.config.minibatch_size, 256)
         starts = range(0, length(rows), size)
         return torch.cat([model.value(Batch(take(rows, slice(i, i + size)))) for i in starts])
+
+
+def _shuffled(axis: int, order: Tensor, count: int, x: Tensor) -> list[Tensor]:
+    return list(x.index_select(axis, order).tensor_split(count, axis))

@@ -20,7 +20,7 @@ from asyncrl.rpc.worker import Worker
 
 class Stepper(Caller):
     async def open(self, order: Order) -> None:
-        self._index = order.index
+        self._index = order.number
         # On its thread, if it has one: rendering contexts and connections are tied to theirs.
         worker = self._thread or Worker(threaded=False)
         self.env, self._scorekeeper = await worker.run(self._source.make, order)

@@ -35,6 +35,8 @@ class VectorAgent(Agent):
 class TrainingVectorAgent(Storing, VectorAgent):
     """The lanes keep in step. A step that only reset its env is stored as not `valid`."""
 
+    _ended: np.ndarray
+
     async def act(self, step: Step) -> Any:
         self._batcher.show_rows(self._lane, step)
         if self._t == self._rollout:

@@ -29,7 +29,15 @@ class PolicyHead(nn.Module):
         self.heads = nn.ModuleList(head for _, head in leaves(self._heads))
 
     def forward(self, features: Tensor, mask: Tensor | None = None) -> Distribution:
-        parts = map_nest(lambda head: head(features, mask), self._heads)
+        return self.distribution([layer(features) for layer in self.layers()], mask)
+
+    def layers(self) -> list[nn.Linear]:
+        return [head.layer for _, head in leaves(self._heads)]
+
+    def distribution(self, outputs: list[Tensor], mask: Tensor | None) -> Distribution:
+        """From the output of each of the `layers`."""
+        each = iter(outputs)
+        parts = map_nest(lambda head: head.distribution(next(each), mask), self._heads)
         return Joint(parts) if isinstance(parts, dict | tuple) else parts
 
 
@@ -53,8 +61,8 @@ class _Head(nn.Module):
             index = index.reshape(*space.shape, -1)
             self.register_buffer("padding", torch.from_numpy(index), persistent=False)
 
-    def forward(self, features: Tensor, mask: Tensor | None) -> Distribution:
-        out, space = self.layer(features), self._space
+    def distribution(self, out: Tensor, mask: Tensor | None) -> Distribution:
+        space = self._space
         if mask is not None:
             out = torch.where(mask, out, _ILLEGAL)
         if isinstance(space, Discrete):

@@ -6,10 +6,13 @@ import torch
 from torch import Tensor, nn
 
 from asyncrl.data import Batch, Nest
-from asyncrl.models.encoders import linear
+from asyncrl.models.actions import PolicyHead
+from asyncrl.models.encoders import Encoder, linear
 from asyncrl.models.memory import Memory
 from asyncrl.models.model import Model
 from asyncrl.models.observations import has_images
+
+_STOCK_TOWERS = Encoder, Encoder, PolicyHead, nn.Linear
 
 
 class ActorCritic(Model):
@@ -23,8 +26,8 @@ class ActorCritic(Model):
         shared = self.config.shared
         if shared is None:
             shared = has_images(self.observation_space)
-        self.encoder = self.make_encoder()
-        self.value_encoder = None if shared else self.make_encoder()
+        self.encoder: Any = self.make_encoder()
+        self.value_encoder: Any = None if shared else self.make_encoder()
         self.feature_size = self.encoder.size
         count = self.config.recurrent * (1 if shared else 2)
         self.memories = nn.ModuleList(Memory(self.feature_size) for _ in range(count))
@@ -35,6 +38,11 @@ class ActorCritic(Model):
     def forward(self, inputs: Batch) -> Batch:
         """`inputs` are rows or `[time, batch]`, and the outputs have the same leading axes."""
         obs, leading = self.preprocess(inputs.obs), self.preprocess.leading(inputs.obs)
+        if len(leading) == 1 and self._has_stock_towers():
+            features, *outs = self.encoder.with_heads(obs, self.policy_head.layers())
+            policy = self.policy_head.distribution(outs, inputs.get("action_mask"))
+            _, value = self.value_encoder.with_heads(obs, [self.value_head])
+            return Batch(features=features, policy=policy, value=value.squeeze(-1))
         towers = [self.encoder(obs)]
         if self.value_encoder is not None:
             towers.append(self.value_encoder(obs))
@@ -53,8 +61,8 @@ class ActorCritic(Model):
         return outputs
 
     def act(self, inputs: Batch, deterministic: bool) -> dict[str, Nest]:
-        if type(self).forward is ActorCritic.forward and not self.state_size:
-            features = self.encoder(self.preprocess(inputs.obs))  # The value can be left out.
+        if self._is_plain():
+            features = self.encoder(self.preprocess(inputs.obs))
             outputs = Batch(policy=self.policy_head(features, inputs.get("action_mask")))
         else:
             outputs = self(inputs)
@@ -63,4 +71,16 @@ class ActorCritic(Model):
         return {"action": action, "log_prob": outputs.policy.log_prob(action), **state}
 
     def value(self, inputs: Batch) -> Tensor:
+        if self._is_plain() and len(self.preprocess.leading(inputs.obs)) == 1:
+            encoder = self.value_encoder or self.encoder
+            return self.value_head(encoder(self.preprocess(inputs.obs))).squeeze(-1)
         return self(inputs).value
+
+    def _has_stock_towers(self) -> bool:
+        """Whether each encoder can run with its head as one piece, which is quicker."""
+        parts = self.encoder, self.value_encoder, self.policy_head, self.value_head
+        return not self.state_size and tuple(map(type, parts)) == _STOCK_TOWERS
+
+    def _is_plain(self) -> bool:
+        """Whether the policy and the value can each be had without the other."""
+        return type(self).forward is ActorCritic.forward and not self.state_size

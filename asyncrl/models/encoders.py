@@ -12,8 +12,8 @@ from asyncrl.data import Nest, leaves, map_nest
 from asyncrl.errors import ConfigError
 from asyncrl.models.cnns import CNNS, initialised
 from asyncrl.models.config import ModelConfig
+from asyncrl.models.dense import dense
 from asyncrl.models.observations import image_axes
-from asyncrl.models.tanh import tanh
 from asyncrl.spaces import as_nest
 
 
@@ -35,13 +35,14 @@ class Encoder(nn.Module):
         widths = [self._join(example).shape[1], *config.hidden]
         self.layers = nn.ModuleList(linear(*pair) for pair in itertools.pairwise(widths))
         self.size = widths[-1]
-        self._activation = {"tanh": tanh, "relu": torch.relu_}[config.activation]
+        self._activation = config.activation
 
     def forward(self, obs: Nest) -> Tensor:
-        x = self._join(obs)
-        for layer in self.layers:
-            x = self._activation(layer(x))
-        return x
+        return self.with_heads(obs, [])[0]
+
+    def with_heads(self, obs: Nest, heads: list[Any]) -> list[Tensor]:
+        """The features, and then the output of each of these linear layers on them."""
+        return dense(self._join(obs), self.layers, self._activation, heads)
 
     def _join(self, obs: Nest) -> Tensor:
         parts = map_nest(lambda read, x: read(x), self._readers, obs)

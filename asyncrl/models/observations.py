@@ -38,6 +38,8 @@ class Preprocessor(nn.Module):
 
     def leading(self, obs: Nest) -> tuple[int, ...]:
         """The axes of `obs` that are not those of one observation."""
+        if isinstance(obs, Tensor):
+            return obs.shape[: obs.ndim - self._ranks]
         shapes = map_nest(lambda rank, x: list(x.shape[: x.ndim - rank]), self._ranks, obs)
         return tuple(next(leaves(shapes))[1])
 

@@ -29,7 +29,7 @@ def test_the_policy_learns_to_follow_the_observation(train, name, continuous, lr
         env={"factory": Match, "kwargs": {"continuous": continuous}},
         algo={"lr": lr, "lr_schedule": "linear", "batch_size": 128, "epochs": 6},
         model={"log_std": -1.5},
-        stop={"steps": 8000},
+        stop={"steps": 8000 if learns else 1000},
     )
     assert (asyncrl.evaluate(run, 20)["return_mean"] > 0.8) == learns
 

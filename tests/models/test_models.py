@@ -7,9 +7,10 @@ from torch import distributions as reference
 from asyncrl import ActorCritic, Batch
 from asyncrl.models import distributions, shortcut
 from asyncrl.models.config import ModelConfig
+from asyncrl.models.dense import dense
 from asyncrl.models.inference import Inference
 from asyncrl.models.moments import RunningMoments
-from asyncrl.models.tanh import tanh
+from asyncrl.training.session import keeping_threads
 
 
 def distribution_pairs():
@@ -75,11 +76,23 @@ def test_acting_in_numpy_matches_the_torch_model_after_weights_change(
     assert (outputs.version == 5).all()
 
 
-def test_the_quick_tanh_has_the_first_and_second_derivatives_of_torch():
-    x = torch.randn(256, 64, requires_grad=True)
+@pytest.mark.parametrize("activation", ["tanh", "relu"])
+@pytest.mark.parametrize("used", [[0], [1], [2], [1, 2], [0, 1, 2]])
+@pytest.mark.parametrize("order", [1, 2])
+def test_dense_layers_in_numpy_have_the_values_and_derivatives_of_torch(activation, used, order):
+    torch.manual_seed(0)
+    layers = torch.nn.ModuleList(torch.nn.Linear(*x) for x in [(3, 5), (5, 4), (4, 2), (4, 1)])
+    x = torch.randn(9, 3, requires_grad=True)
+    inputs = [x, *layers.parameters()]
 
-    def derivatives(function):
-        (first,) = torch.autograd.grad(function(x * 1).square().sum(), x, create_graph=True)
-        return first, torch.autograd.grad(first.sum(), x), torch.func.vmap(function)(x * 1)
+    def derivatives(threads):
+        with keeping_threads():
+            torch.set_num_threads(threads)
+            outputs = dense(x, layers[:2], activation, layers[2:])
+        assert ("Dense" in outputs[0].grad_fn.name()) == (threads == 1)
+        loss = sum(outputs[i].sin().sum() for i in used)
+        if order == 2:
+            loss = torch.autograd.grad(loss, x, create_graph=True)[0].square().sum()
+        return outputs, torch.autograd.grad(loss, inputs, materialize_grads=True)
 
-    torch.testing.assert_close(derivatives(tanh), derivatives(torch.tanh))
+    torch.testing.assert_close(derivatives(threads=1), derivatives(threads=2))
