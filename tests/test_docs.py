@@ -23,7 +23,7 @@ def test_the_python_of_a_page_runs(shell, tmp_path, page):
     for code in blocks(page, "python"):
         if named := re.match(r"# (\w+)\.py\n", code):
             (tmp_path / f"{named[1]}.py").write_text(code)
-            command = next(x for x in blocks(page, "sh") if f"={named[1]}." in x)
+            command = next(x for x in blocks(page, "sh") if f"={named[1]}." in x and " train " in x)
             assert "Finished" in shell("sh", "-c", f"{command.strip()} stop.steps=2000").stdout
         else:
             assert shell("python", "-c", code).stdout
