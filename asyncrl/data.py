@@ -47,9 +47,10 @@ class Batch(dict[str, Nest]):
         self[name] = value
 
     def mean(self, values: Any) -> Any:
-        """The mean of a tensor with one number per step, over the valid steps."""
+        """The mean of a tensor whose leading axes are those of the steps, over the valid steps."""
         if "valid" not in self:
             return values.mean()
+        values = values.reshape(*self.valid.shape, -1).mean(-1)
         return values.where(self.valid, 0).sum() / self.valid.sum().clamp_min(1)
 
     def standardize(self, values: Any) -> Any:

@@ -111,7 +111,7 @@ class Learner:
         elif isinstance(value, Tensor) and not value.ndim:
             mean = value.item()
         else:
-            array = np.asarray(value.detach() if isinstance(value, Tensor) else value)
+            array = np.asarray(value.detach().float() if isinstance(value, Tensor) else value)
             mean = array.sum() / array.size if array.size else math.nan
         self._logged[prefix + name].append(mean)
 

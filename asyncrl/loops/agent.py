@@ -12,6 +12,8 @@ if TYPE_CHECKING:
     from asyncrl.loops.batcher import Batcher
     from asyncrl.loops.feed import Feed
 
+_MOST_UNOBSERVED = 10_000
+
 
 class Agent:
     """Chooses actions and takes in what they led to. This one, for evaluation, stores nothing.
@@ -60,6 +62,17 @@ class Storing(Agent):
         self._asked: asyncio.Future[int] | None = None
         self._t = 0
         self._acted = False
+        self._unobserved = (0, 0)
+
+    def _note_unobserved(self) -> None:
+        """The learner would wait for ever for a Loop that only acts."""
+        since, count = self._unobserved
+        self._unobserved = self.stored, count + 1 if since == self.stored else 1
+        if self._unobserved[1] > _MOST_UNOBSERVED:
+            raise RuntimeError(
+                f"A Loop called agent.act {_MOST_UNOBSERVED:,} times without a call to "
+                "agent.observe. Add `await self.agent.observe(action, step)` after each step."
+            )
 
     async def _hold_ticket(self) -> None:
         if self._ticket is None:
@@ -88,6 +101,8 @@ class TrainingAgent(Storing):
 
     async def act(self, step: Step) -> Any:
         self._batcher.show(self._lane, step)
+        if self._acted:
+            self._note_unobserved()
         if self._t == self._rollout:
             # Only now is it known what follows the fragment: the Loop may have changed `obs`.
             self._table.set_next_obs(self._t - 1, self._lane, step.obs)

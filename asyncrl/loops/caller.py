@@ -24,6 +24,7 @@ class Caller:
         self.seed: int | None = None
         """For the next reset only."""
         self.calls = 0
+        """Odd while the env is being called."""
         self.max_steps: int | None = None
         self.on_frame: Any = None
         """If set, it gets a picture of the env, or of the first of them, after each call."""

@@ -39,6 +39,8 @@ class TrainingVectorAgent(Storing, VectorAgent):
 
     async def act(self, step: Step) -> Any:
         self._batcher.show_rows(self._lane, step)
+        if self._acted:
+            self._note_unobserved()
         if self._t == self._rollout:
             going = ~self._ended
             lanes = self._lane.start + np.flatnonzero(going)

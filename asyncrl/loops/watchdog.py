@@ -1,26 +1,25 @@
-"""Fails a part whose env does not answer."""
+"""Fails a part whose env does not answer, or whose event loop is stuck."""
 
+import asyncio
 import sys
 import threading
 import traceback
+from collections import deque
 from collections.abc import Sequence
-from typing import Any
 
-from asyncrl.errors import EnvError
 from asyncrl.launch.child import report_failure
+from asyncrl.loops.caller import Caller
 
 _LOOKS_PER_TIMEOUT = 10
 
 
 class Watchdog:
-    """A thread, because a blocked env stops the event loop. It costs a step two increments.
+    """A thread, because a blocked env stops the event loop. It costs a step two increments."""
 
-    Each stepper's `calls` is odd while its env is being called.
-    """
-
-    def __init__(self, steppers: Sequence[Any], timeout: float) -> None:
-        self._steppers, self._timeout = steppers, timeout
-        self._watched = threading.get_ident()
+    def __init__(self, callers: Sequence[Caller], timeout: float) -> None:
+        self._callers, self._timeout = callers, timeout
+        self._loop, self._watched = asyncio.get_running_loop(), threading.get_ident()
+        self._beats = 0
         self._closed = threading.Event()
         threading.Thread(target=self._watch, daemon=True).start()
 
@@ -28,19 +27,27 @@ class Watchdog:
         self._closed.set()
 
     def _watch(self) -> None:
-        seen = [(0, 0.0)] * len(self._steppers)
         # Looks are counted, not timed, so that a suspended machine is no fault on waking.
+        looks: deque[tuple[int, list[int]]] = deque(maxlen=_LOOKS_PER_TIMEOUT + 1)
         while not self._closed.wait(self._timeout / _LOOKS_PER_TIMEOUT):
-            for i, stepper in enumerate(self._steppers):
-                calls, looks = seen[i]
-                seen[i] = stepper.calls, looks + 1 if stepper.calls == calls and calls % 2 else 0
-                if seen[i][1] >= _LOOKS_PER_TIMEOUT:
-                    report_failure(self._error(stepper))
-                    return
+            looks.append((self._beats, [caller.calls for caller in self._callers]))
+            self._loop.call_soon_threadsafe(self._beat)
+            if len(looks) < _LOOKS_PER_TIMEOUT + 1:
+                continue
+            pairs = zip(self._callers, looks[0][1], looks[-1][1], strict=True)
+            silent = [caller.place() for caller, then, now in pairs if then == now and now % 2]
+            if silent or looks[0] == looks[-1]:
+                self._report(silent[0] if silent else "A Loop")
+                return
 
-    def _error(self, stepper: Any) -> EnvError:
+    def _beat(self) -> None:
+        self._beats += 1
+
+    def _report(self, who: str) -> None:
         stack = traceback.format_stack(sys._current_frames()[self._watched], limit=4)
-        return EnvError(
-            f"{stepper.place()} has not answered for {self._timeout:g} s. "
-            f"If it is only slow, raise faults.timeout. The process is now at:\n{''.join(stack)}"
+        report_failure(
+            TimeoutError(
+                f"{who} has not answered for {self._timeout:g} s. If it is only slow, raise "
+                f"faults.timeout. The process is now at:\n{''.join(stack)}"
+            )
         )

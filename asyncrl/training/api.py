@@ -14,7 +14,7 @@ from asyncrl.runs.run import absolute
 from asyncrl.training.compose import Composer, replace_env
 from asyncrl.training.overrides import Override, apply, from_values
 from asyncrl.training.plan import make_plan
-from asyncrl.training.session import Session, keeping_threads
+from asyncrl.training.session import Session
 from asyncrl.training.watcher import Watcher
 from asyncrl.training.wiring import EVALUATION, evaluation_parts
 
@@ -80,8 +80,8 @@ def evaluate_with(
     changes.append(Override("eval.video", video is not None))
     plan = make_plan(apply(run.config, changes), for_training=False)
     plan.check_fits(saved, path)
-    seeds.seed_globals(seeds.derive(plan.config.seed, EVALUATION))
-    with contextlib.closing(open_launcher("inline")) as launcher, keeping_threads():
+    with contextlib.closing(open_launcher("inline")) as launcher, seeds.keeping_globals():
+        seeds.seed_globals(seeds.derive(plan.config.seed, EVALUATION))
         parts = evaluation_parts(plan, saved, None if video is None else str(absolute(video)))
         result = launcher.run(Job(parts, {EVALUATION}))[EVALUATION]
     return result | {"checkpoint": str(path), "env_steps": saved["progress"]["env_steps"]}

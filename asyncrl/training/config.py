@@ -1,6 +1,8 @@
 """Every setting of a run, typed and checked."""
 
 import dataclasses
+import difflib
+import functools
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -38,7 +40,9 @@ class LearnersConfig:
 @dataclass
 class FaultsConfig:
     restarts: int = setting(0, "Restarts allowed. 0 ends the run at the first fault.", ge=0, le=0)
-    timeout: float | None = setting(300.0, "Seconds that one env call may take.", gt=0)
+    timeout: float | None = setting(
+        300.0, "Seconds that one env call may take, or a Loop may run without awaiting.", gt=0
+    )
 
 
 @dataclass
@@ -137,6 +141,16 @@ def find_algorithm(target: Any) -> Any:
 def _subclass(values: Any, key: str, *bases: type) -> Target:
     target = Target.parse(values, key)
     _check_base(target.cls, key, *bases)
+    # Each of these mistakes would otherwise leave the user's code silently unused.
+    name, has = name_of(target.cls), functools.partial(hasattr, target.cls)
+    if has("state_dict") != has("load_state_dict"):
+        raise ConfigError(f"To be saved, {name} needs both state_dict and load_state_dict.")
+    if issubclass(target.cls, VectorLoop) and has("run_episode"):
+        raise ConfigError(f"{name} has run_episode, but a VectorLoop overrides run.")
+    if issubclass(target.cls, Loop) and target.cls.run_episode is Loop.run_episode:
+        for other in ["run", *difflib.get_close_matches("run_episode", dir(target.cls), 3, 0.8)]:
+            if other != "run_episode" and has(other):
+                raise ConfigError(f"{name} has {other}, but a Loop overrides run_episode.")
     return target
 
 

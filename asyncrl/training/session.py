@@ -7,8 +7,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from asyncrl.errors import ConfigError
 from asyncrl.launch.launcher import Job, Launcher
 from asyncrl.runs import Run, checkpoints
@@ -16,6 +14,7 @@ from asyncrl.runs.board import Board
 from asyncrl.runs.checkpoints import Checkpoint, Checkpoints
 from asyncrl.runs.metrics import MetricsFile
 from asyncrl.runs.run import absolute, locked, new_folder, write_config, write_summary
+from asyncrl.seeds import keeping_globals
 from asyncrl.training.compose import replace_env
 from asyncrl.training.journal import summarise
 from asyncrl.training.overrides import Override, apply
@@ -72,18 +71,25 @@ class Session:
                 f"{self.folder} has already met {reason}, at {progress.env_steps:,} steps. "
                 f"To train on, resume it with a higher {reason}."
             )
+            with locked(self.folder):
+                summary = Run(self.folder).summary
+                if summary["status"] != "finished" and summary["env_steps"] == progress.env_steps:
+                    write_summary(
+                        self.folder, summary | {"status": "finished", "stopped_by": reason}
+                    )
             return Run(self.folder)
         fresh = self.folder is None
         folder = self.folder = self.folder or new_folder(config.run.dir, plan.name)
         plan.values["run"]["dir"] = str(folder)
         with locked(folder):
+            metrics = MetricsFile(folder)
+            earlier = metrics.rewind(progress.env_steps)
             if not fresh:
                 progress.best_score = Checkpoints(folder).rewind(progress.env_steps)
             write_summary(folder, summarise(plan.name, "running", progress))
             write_config(folder, plan.values)
             (folder / "logs").mkdir(exist_ok=True)
-            metrics = MetricsFile(folder)
-            watcher.start(plan, folder, metrics.rewind(progress.env_steps))
+            watcher.start(plan, folder, earlier)
             board = Board(folder, progress.env_steps)
 
             def follow() -> None:
@@ -93,7 +99,7 @@ class Session:
 
             parts = training_parts(plan, folder, progress, self.checkpoint, self.saved)
             try:
-                with _recording_status(Run(folder)), keeping_threads():
+                with _recording_status(Run(folder)), keeping_globals():
                     launcher.run(Job(parts, {LEARNER}, folder / "logs", follow))
             finally:
                 with contextlib.closing(board), contextlib.closing(watcher):
@@ -103,20 +109,10 @@ class Session:
 
 
 @contextlib.contextmanager
-def keeping_threads() -> Iterator[None]:
-    """Inline parts set torch's thread count, which is the caller's."""
-    threads = torch.get_num_threads()
-    try:
-        yield
-    finally:
-        torch.set_num_threads(threads)
-
-
-@contextlib.contextmanager
 def _recording_status(run: Run) -> Iterator[None]:
     try:
         yield
-    except KeyboardInterrupt:
+    except (KeyboardInterrupt, BrokenPipeError):
         if run.summary["status"] == "running":
             write_summary(run.dir, run.summary | {"status": "interrupted"})
         saved = Checkpoints(run.dir).by_step()

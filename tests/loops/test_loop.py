@@ -245,3 +245,26 @@ def test_every_env_gets_its_index_and_is_closed(train, tmp_path, launcher):
     )
     assert not list(tmp_path.glob("*.open"))
     assert {path.name[0] for path in tmp_path.glob("*.closed")} == set("01234")
+
+
+def test_a_loop_that_never_observes_in_an_endless_episode_is_an_error(train):
+    class Deaf(Hooked):
+        async def observe(self, *_):
+            pass
+
+    with pytest.raises(PartFailed, match=r"10,000 times without a call to agent\.observe"):
+        train(env={"factory": Counter, "kwargs": {"length": -1}}, loop=Deaf, actors={"loops": 1})
+
+
+@pytest.mark.parametrize(
+    ("base", "method", "message"),
+    [
+        (Loop, "run", "a Loop overrides run_episode"),
+        (Loop, "run_epsiode", "a Loop overrides run_episode"),
+        (Loop, "state_dict", "needs both state_dict and load_state_dict"),
+        (asyncrl.VectorLoop, "run_episode", "a VectorLoop overrides run"),
+    ],
+)
+def test_a_method_that_would_never_be_called_is_refused(train, base, method, message):
+    with pytest.raises(asyncrl.ConfigError, match=message):
+        train(env=Counter, loop=type("Mine", (base,), {method: lambda self: None}))

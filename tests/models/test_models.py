@@ -10,7 +10,7 @@ from asyncrl.models.config import ModelConfig
 from asyncrl.models.dense import dense
 from asyncrl.models.inference import Inference
 from asyncrl.models.moments import RunningMoments
-from asyncrl.training.session import keeping_threads
+from asyncrl.seeds import keeping_globals
 
 
 def distribution_pairs():
@@ -86,7 +86,7 @@ def test_dense_layers_in_numpy_have_the_values_and_derivatives_of_torch(activati
     inputs = [x, *layers.parameters()]
 
     def derivatives(threads):
-        with keeping_threads():
+        with keeping_globals():
             torch.set_num_threads(threads)
             outputs = dense(x, layers[:2], activation, layers[2:])
         assert ("Dense" in outputs[0].grad_fn.name()) == (threads == 1)

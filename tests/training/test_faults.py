@@ -54,6 +54,15 @@ def test_an_env_that_raises_dies_or_hangs_ends_the_run_by_name(fails, fault, mes
     fails(message, env={"factory": Faulty, "kwargs": {"fault": fault}}, faults={"timeout": 2})
 
 
+def test_a_loop_that_never_awaits_ends_the_run(fails):
+    class Spinning(asyncrl.Loop):
+        async def run_episode(self):
+            while True:
+                pass
+
+    fails("A Loop has not answered.*run_episode", env=Counter, loop=Spinning, faults={"timeout": 2})
+
+
 def test_a_slow_constructor_and_a_slow_learner_are_no_fault(train):
     class Sluggish(Counter):
         def __init__(self):

@@ -1,13 +1,15 @@
 import asyncio
 import json
+import random
 import time
 
+import numpy as np
 import pytest
 import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import asyncrl
-from asyncrl import ConfigError
+from asyncrl import ConfigError, seeds
 from asyncrl.runs import checkpoints
 from tests.probes import Counter
 
@@ -91,6 +93,15 @@ def test_inline_runs_with_one_seed_give_identical_weights(train, inference):
     torch.testing.assert_close(first, weights(run(1, seconds=0.01)), rtol=0, atol=0)
     with pytest.raises(AssertionError):
         torch.testing.assert_close(first, weights(run(2, seconds=1000)))
+
+
+def test_inline_work_leaves_the_callers_random_numbers_alone(train):
+    def draw_after(work):
+        seeds.seed_globals(7)
+        work()
+        return random.random(), np.random.random(), torch.rand(()).item()
+
+    assert draw_after(lambda: asyncrl.evaluate(train(env=Counter))) == draw_after(lambda: None)
 
 
 def test_an_existing_folder_is_never_overwritten(train):
