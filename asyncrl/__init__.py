@@ -17,7 +17,7 @@ _HOMES = {
     "rpc": ["Remote", "remote"],
     "runs": ["Run"],
     "settings": ["setting"],
-    "training": ["Policy", "evaluate", "load", "resume", "train"],
+    "training": ["Policy", "evaluate", "load", "make_env", "resume", "train"],
 }
 __all__ = [name for names in _HOMES.values() for name in names]
 

@@ -68,7 +68,10 @@ def check_arguments(
             )
     for name, parameter in named.items():
         if parameter.default is parameter.empty and name not in arguments:
-            raise ConfigError(f"{name_of(target)} needs {name}. Add +{key}.{name}=...")
+            fix = f"Add +{key}.{name}=..."
+            if key[-1].isdigit() and positional:  # An override cannot reach into a list.
+                fix = f"Write it as {{_target_: {name_of(target)}, {name}: ...}}."
+            raise ConfigError(f"{name_of(target)} needs {name}. {fix}")
 
 
 def _import(path: str, key: str) -> Any:

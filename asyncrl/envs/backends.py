@@ -48,6 +48,8 @@ class Backend:
 
     def _kwargs(self, order: Order) -> dict[str, Any]:
         render = order.render or self.config.pixels
+        if render and not {"DISPLAY", "WAYLAND_DISPLAY"} & os.environ.keys():
+            os.environ.setdefault("SDL_VIDEODRIVER", "dummy")  # Or pygame prints errors.
         return self.config.kwargs | ({"render_mode": "rgb_array"} if render else {})
 
 
@@ -221,8 +223,8 @@ def _find_spec(name: str) -> Any:
         return gymnasium.envs.registration._find_spec(name)
     except ImportError as error:
         raise ConfigError(f"env.id={name} cannot be imported: {error}") from None
-    except (gymnasium.error.Error, ValueError):
+    except (gymnasium.error.Error, ValueError, TypeError):
         raise ConfigError(
             f"Unknown env id {name}. {suggest(name.rpartition(':')[2], gymnasium.registry)} "
-            "For an id that a module registers, write module:id."
+            "For an id that a module registers, write module:id; for a class, env=module.Class."
         ) from None

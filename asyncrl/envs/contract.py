@@ -1,5 +1,6 @@
 """Copies what an env returns into its declared form, or says how it does not fit."""
 
+import contextlib
 from collections.abc import Callable, Mapping
 from math import isfinite
 from typing import Any
@@ -46,6 +47,19 @@ def reader(space: Space[Any], field: str, leading: tuple[int, ...] = ()) -> Read
 
         return read_tuple
     return _array_reader(space, field, leading)
+
+
+def read_step(result: Any) -> tuple[Any, Any, bool, bool, Any]:
+    """A step's five values. A flag may be any single 0 or 1, but no other number."""
+    with contextlib.suppress(TypeError, ValueError):
+        obs, reward, *flags, info = result
+        terminated, truncated = (np.asarray(flag).item() for flag in flags)
+        if {terminated, truncated} <= {0, 1}:
+            return obs, reward, bool(terminated), bool(truncated), info
+    raise Breach(
+        "step must return (obs, reward, terminated, truncated, info), with two bools. "
+        "For the old interface, set env.backend=gym"
+    )
 
 
 def read_reward(reward: Any) -> float:

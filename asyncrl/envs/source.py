@@ -13,7 +13,7 @@ from gymnasium.vector import VectorEnv
 from asyncrl.envs.backends import EnvPool, Order, choose_backend
 from asyncrl.envs.config import EnvConfig
 from asyncrl.envs.pools import Pool, split
-from asyncrl.envs.wrappers import Scorekeeper, wrap
+from asyncrl.envs.wrappers import Scorekeeper, normalizes, wrap
 from asyncrl.errors import ConfigError
 from asyncrl.spaces import Spaces
 
@@ -26,8 +26,9 @@ class EnvSource:
         atari = self.backend.atari
         self.clip_reward = atari if config.clip_reward is None else config.clip_reward
         self.life_terminal = atari if config.life_terminal is None else config.life_terminal
+        self.notes: list[str] = []
         self.vector = False
-        """Known after `probe`, like the next."""
+        """Known after `probe`, like `notes` and `fixed_width`."""
         self.fixed_width: int | None = None
         """Of a vector env whose size is not ours to choose."""
 
@@ -57,6 +58,7 @@ class EnvSource:
                 self._learn_vector(env)
             spaces = self.spaces_of(env)
             spaces.check(self.name)
+            self._note_surprises(env)
             if render:
                 self._check_draws(env)
         finally:
@@ -81,6 +83,15 @@ class EnvSource:
         return (getattr(env, "metadata", {}).get("render_fps") or 30) / (
             self.config.frame_skip or 1
         )
+
+    def _note_surprises(self, env: Any) -> None:
+        if normalizes(env):
+            self.notes.append(
+                "NormalizeObservation's statistics are not saved, so evaluation will see other "
+                "inputs. Remove it: model.normalize_obs does the same and is saved."
+            )
+        if callable(getattr(getattr(env, "unwrapped", env), "action_masks", None)):
+            self.notes.append("action_masks() is not called. Put the mask in info['action_mask'].")
 
     def _check_draws(self, env: Any) -> None:
         pool = split(env)[0] if self.vector else None

@@ -54,6 +54,16 @@ def wrap(env: Any, backend: Backend) -> tuple[Any, Scorekeeper | None]:
     return env, keeper
 
 
+def normalizes(env: Any) -> bool:
+    """Whether a wrapper keeps running statistics of the observations, which are not saved."""
+    kinds = wrappers.NormalizeObservation, wrappers.vector.NormalizeObservation
+    while isinstance(env, gymnasium.Wrapper | gymnasium.vector.VectorWrapper):
+        if isinstance(env, kinds) and env.update_running_mean:
+            return True
+        env = env.env
+    return False
+
+
 def _skip_and_draw(env: Any, config: EnvConfig, draws: bool) -> Any:
     if (config.frame_skip or 1) > 1:
         env = wrappers.RepeatAction(env, config.frame_skip or 1)

@@ -48,7 +48,9 @@ class Learner:
     Model: ClassVar[Any] = ActorCritic
 
     def __init_subclass__(cls) -> None:
-        config = cls.Config
+        config, parent = cls.Config, super(cls, cls).Config  # type: ignore[misc]
+        if not issubclass(config, parent):
+            raise TypeError(f"{config.__qualname__} must be a subclass of {parent.__qualname__}.")
         if "__dataclass_fields__" not in vars(config):
             dataclass(config)
         typed = vars(config).get("__annotations__", {})
@@ -97,6 +99,8 @@ class Learner:
     def joint_loss(self, batches: dict[str, Batch]) -> Tensor:
         """The number to minimise, given a minibatch for each module id that has one."""
         losses = [self.loss(model, batch) for _, model, batch in self._each(batches)]
+        if odd := [x for x in losses if not (isinstance(x, Tensor) and x.numel() == 1)]:
+            raise TypeError(f"A loss must return a tensor of one number, but gave {odd[0]!r:.80}.")
         return sum(losses[1:], losses[0])
 
     def finish(self, model: Any, batch: Batch) -> None:

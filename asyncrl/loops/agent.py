@@ -61,7 +61,7 @@ class Storing(Agent):
         self._ticket: int | None = None
         self._asked: asyncio.Future[int] | None = None
         self._t = 0
-        self._acted = False
+        self._acted: Step | None = None  # What an `act` that waits for its `observe` was given.
         self._unobserved = (0, 0)
 
     def _note_unobserved(self) -> None:
@@ -82,10 +82,15 @@ class Storing(Agent):
         if self._t == self._rollout - 1 and not self._asked:
             self._asked = self._feed.ask()  # A step ahead, which hides the round trip.
 
-    def _complete_act(self) -> None:
-        if not self._acted:
+    def _complete_act(self, step: Step) -> None:
+        if self._acted is None:
             raise RuntimeError("agent.observe completes an agent.act, but none is waiting for it.")
-        self._acted = False
+        if step is self._acted:
+            raise ValueError(
+                "agent.observe got the step that agent.act was given. Give it the step that the "
+                "action led to, which self.step returned."
+            )
+        self._acted = None
 
     def _hand_over(self) -> None:
         assert self._ticket is not None
@@ -112,11 +117,11 @@ class TrainingAgent(Storing):
             await self._hold_ticket()
         action = await self._batcher.request(self._lane, self._t)
         self.issued = action if type(action) is int else fingerprint(action)
-        self._acted = True
+        self._acted = step
         return action
 
     async def observe(self, action: Any, step: Step, extras: dict[str, Any] | None = None) -> None:
-        self._complete_act()
+        self._complete_act(step)
         if action is not self.issued and fingerprint(action) != self.issued:
             raise changed_action(action)
         self._rewards[self._t] = step.reward
@@ -131,7 +136,7 @@ class TrainingAgent(Storing):
 
     def start_episode(self) -> None:
         super().start_episode()
-        self._acted = False
+        self._acted = None
         if self._latest is not None:
             self._end_episode(self._latest._replace(truncated=True))
 

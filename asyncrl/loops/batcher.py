@@ -49,6 +49,8 @@ class Batcher:
 
     def show(self, lane: int, step: Step) -> None:
         """Copy in what a lane's next request is about."""
+        if type(step) is not Step:
+            _check_step(step)
         obs, _, terminated, truncated, info = step
         if terminated or truncated:
             raise ValueError("agent.act got a step that is done. Call self.reset() first.")
@@ -60,6 +62,7 @@ class Batcher:
             self._show_mask(lane, step, None)
 
     def show_rows(self, lanes: slice, step: Step) -> None:
+        _check_step(step)
         self._show_checked(lanes, step.obs)
         self._show_mask(lanes, step, ~np.asarray(step.done))
 
@@ -207,6 +210,13 @@ class ServerBatcher(Batcher):
         in_transit = (seconds["inference"] - before) * max(0.0, 1 - served / (began - sent))
         seconds["inference"] -= in_transit
         seconds["rpc"] += in_transit + perf_counter() - began
+
+
+def _check_step(step: Any) -> None:
+    if not isinstance(step, Step):
+        raise TypeError(
+            f"agent.act takes the whole Step, but got a {type(step).__name__!r} object."
+        )
 
 
 def _fail(forward: _Pass, error: Exception) -> None:

@@ -17,6 +17,8 @@ from asyncrl.loops.agent import fingerprint
 from asyncrl.loops.caller import Caller
 from asyncrl.rpc.worker import Worker
 
+_BOOLS = {True: True, False: False}
+
 
 class Stepper(Caller):
     async def open(self, order: Order) -> None:
@@ -64,12 +66,9 @@ class Stepper(Caller):
         try:
             try:
                 obs, reward, terminated, truncated, info = result
-                terminated, truncated = bool(terminated), bool(truncated)
-            except (TypeError, ValueError):
-                raise contract.Breach(
-                    "step must return (obs, reward, terminated, truncated, info), with two bools. "
-                    "For the old interface, set env.backend=gym"
-                ) from None
+                terminated, truncated = _BOOLS[terminated], _BOOLS[truncated]
+            except (TypeError, ValueError, KeyError):
+                obs, reward, terminated, truncated, info = contract.read_step(result)
             obs = self._read_obs(obs)
             if type(reward) is not float or not isfinite(reward):
                 reward = contract.read_reward(reward)
@@ -94,7 +93,15 @@ class Stepper(Caller):
     async def _reset_env(self, options: dict[str, Any] | None) -> Step:
         arguments = {"seed": self.seed, "options": options}
         given = {name: value for name, value in arguments.items() if value is not None}
-        result = await self._call(functools.partial(self.env.reset, **given))
+        try:
+            result = await self._call(functools.partial(self.env.reset, **given))
+        except TypeError as error:
+            if "reset() got an unexpected keyword" not in str(error):
+                raise
+            raise EnvError(
+                f"{error}. Write reset(self, *, seed=None, options=None), or for the old "
+                "interface set env.backend=gym."
+            ) from None
         self.seed = None
         try:
             if not (

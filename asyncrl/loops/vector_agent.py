@@ -12,6 +12,8 @@ class VectorAgent(Agent):
     """Its lane is a slice of the actor's."""
 
     _lane: Any
+    restarted = False
+    """Whether `restart` has been called since the latest `act`."""
 
     async def act(self, step: Step) -> Any:
         self._batcher.show_rows(self._lane, step)
@@ -28,7 +30,7 @@ class VectorAgent(Agent):
         )
 
     def _issue(self, action: Any) -> Any:
-        self.issued = map_nest(np.copy, action)
+        self.issued, self.restarted = map_nest(np.copy, action), False
         return action
 
 
@@ -48,15 +50,16 @@ class TrainingVectorAgent(Storing, VectorAgent):
             self._hand_over()
         await self._hold_ticket()
         action = await self._batcher.request_rows(self._lane, self._t)
-        self._resetting, self._acted = step.done, True
-        self._shown = step.obs
+        self._acted = self._shown = step
         return self._issue(action)
 
     async def observe(self, action: Any, step: Step, extras: dict[str, Any] | None = None) -> None:
-        self._complete_act()
+        self._complete_act(step)
+        if self.restarted:
+            raise RuntimeError("Call agent.observe before self.restart, which hides episode ends.")
         if not self.has_issued(action):
             raise changed_action(action)
-        steps, here, idle = self._table.steps, (self._t, self._lane), self._resetting
+        steps, here, idle = self._table.steps, (self._t, self._lane), self._shown.done
         if np.shape(step.reward) != idle.shape:
             raise ValueError(f"agent.observe needs {len(idle)} rewards, but got {step.reward!r}.")
         steps["reward"][here] = np.where(idle, 0, step.reward)
@@ -65,7 +68,7 @@ class TrainingVectorAgent(Storing, VectorAgent):
         self._ended = step.done | idle
         if self._ended.any():
             final = take(step.obs, self._ended)
-            assign(final, idle[self._ended], take(self._shown, idle))
+            assign(final, idle[self._ended], take(self._shown.obs, idle))
             self._table.set_next_obs(self._t, self._lane.start + np.flatnonzero(self._ended), final)
         if extras:
             self._table.add_extras(self._lane.start, extras, rows=len(idle))

@@ -60,6 +60,7 @@ class VectorStepper(Caller):
 
     async def restart(self, step: Step) -> Step:
         self._enter("restart", then="step")
+        self._agent.restarted = True
         obs, info, over = step.obs, step.info, self._over
         if self._pool.resets_on_step:
             self._resetting = over
@@ -97,6 +98,8 @@ class VectorStepper(Caller):
 
     def _column(self, values: Any, field: str, dtype: Any) -> np.ndarray:
         column = np.asarray(values, dtype)
+        if dtype is bool and (column != values).any():
+            raise EnvError(f"{self.place()}: {field} is {values}, but must be bools.")
         if column.shape != self._over.shape:
             raise EnvError(f"{self.place()}: {field} has shape {column.shape}, not a row per env.")
         return column

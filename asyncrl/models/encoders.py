@@ -55,7 +55,11 @@ class OwnEncoder(nn.Module):
     def __init__(self, space: Space[Any], example: Nest, config: Any) -> None:
         super().__init__()
         self.network = config.encoder(space)
-        output = self.network.eval()(example)
+        try:
+            output = self.network.eval()(example)
+        except RuntimeError as error:
+            shapes = map_nest(lambda x: list(x.shape), example)
+            raise ConfigError(f"model.encoder fails on an input of {shapes}: {error}") from None
         self.network.train()
         if not (isinstance(output, Tensor) and output.ndim == 2 and len(output) == 1):
             found = getattr(output, "shape", type(output).__name__)

@@ -1,5 +1,6 @@
 """An exception as text for another process."""
 
+import re
 import traceback
 from pathlib import Path
 
@@ -11,4 +12,5 @@ def describe(error: BaseException) -> str:
     report = traceback.TracebackException.from_exception(error)
     if own := [frame for frame in report.stack if not frame.filename.startswith(_PLUMBING)]:
         report.stack[:] = own
-    return "".join(report.format()).rstrip()
+    unawaited = re.search("'coroutine' object|<coroutine object", str(error))
+    return "".join(report.format()).rstrip() + ("\nA call lacks its `await`." if unawaited else "")

@@ -23,6 +23,8 @@ class Run:
 
     def __init__(self, folder: "str | os.PathLike[str] | Run") -> None:
         self.dir: Path = folder.dir if isinstance(folder, Run) else absolute(folder)
+        if self.dir.suffix == ".pt":
+            raise ConfigError(f"{folder} is a checkpoint. Give its run, and it as --checkpoint.")
         if not (self.dir / "config.yaml").is_file():
             near = self.dir if self.dir.is_dir() else self.dir.parent
             runs = [os.path.relpath(path.parent) for path in near.glob("*/config.yaml")]

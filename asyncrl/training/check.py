@@ -22,6 +22,7 @@ from asyncrl.loops.crew import Crew
 from asyncrl.loops.vector_agent import VectorAgent
 from asyncrl.models import Model
 from asyncrl.models.inference import Inference
+from asyncrl.models.observations import image_axes
 from asyncrl.settings import Target
 from asyncrl.spaces import as_nest
 from asyncrl.training.plan import Plan, make_plan
@@ -68,7 +69,7 @@ def check(values: Mapping[str, Any], steps: int = 5000) -> Verdict:
         return Verdict(plan, [str(error)], [], [])
     except Exception as error:
         return Verdict(plan, [str(failed("The env", error))], [], [])
-    warnings = list(trace.outside.values())
+    warnings = [*plan.scene.source.notes, *trace.outside.values()]
     pairs = zip(trace.opening, again.opening, strict=False)
     if any(not np.array_equal(*pair) for x in pairs for _, pair in leaves(map_nest(_pair, *x))):
         warnings.append(
@@ -76,6 +77,8 @@ def check(values: Mapping[str, Any], steps: int = 5000) -> Verdict:
             "super().reset(seed=seed), and draw from self.np_random."
         )
     facts = [f"{trace.steps / trace.env_seconds:,.0f} steps/s in one process, for the env alone"]
+    parts = leaves(as_nest(plan.scene.model.spaces.observation), "obs")
+    facts += [f"{path} is read as an image" for path, space in parts if image_axes(space)]
     if trace.episodes:
         score, length = stack(trace.episodes)
         facts.append(

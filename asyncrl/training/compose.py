@@ -59,6 +59,11 @@ class Composer:
     def compose(self, overrides: Sequence[Override]) -> dict[str, Any]:
         choices = {o.key: o.value for o in overrides if self._is_choice(o)}
         values, chosen = self._load(self._primary, choices)
+        for group in choices.keys() & values.keys() - vars(Config()).keys():
+            raise ConfigError(
+                f"{group}/{choices[group]}.yaml needs this first line: # @package _global_"
+            )
+        dotted = [Override(key, values.pop(key)) for key in list(values) if "." in str(key)]
         for group in ("algo", "env"):
             if isinstance(name := values.get(group), str):  # A file said `env: cartpole`.
                 if name in self._options(group):
@@ -68,7 +73,7 @@ class Composer:
         # Choices of `algo` and `env` come first, wherever they were typed.
         changes = sorted(overrides, key=lambda override: override.key not in ("algo", "env"))
         changes = [x for each in changes if not self._is_choice(each) for x in self._expand(each)]
-        values = apply(values, replace_env(changes))
+        values = apply(apply(values, dotted), replace_env(changes))
         values = merge({"algo": {"_target_": "asyncrl.PPO"}}, values)
         algorithm = find_algorithm(values["algo"].get("_target_"))
         values = merge(self._tuned(algorithm, chosen.get("env")), values)
@@ -96,6 +101,8 @@ class Composer:
             return [Override("env.factory" if key == "env" else f"{key}._target_", name)]
         if key == "env" and ("-" in name or "/" in name):
             return [Override("env.id", name)]
+        if any((folder / key / f"{name}.yml").exists() for folder in self._folders):
+            raise ConfigError(f"Hydra reads only .yaml files. Rename {key}/{name}.yml.")
         kind = {"algo": "algorithm", "env": "env preset"}.get(key, key)
         other = {"algo": " For your own, write algo=my_module.MyAlgorithm."}.get(key, "")
         other = " For a Gymnasium id, write env.id=ID." if key == "env" else other

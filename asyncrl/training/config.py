@@ -1,8 +1,6 @@
 """Every setting of a run, typed and checked."""
 
 import dataclasses
-import difflib
-import functools
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -18,6 +16,7 @@ from asyncrl.models.config import ModelConfig
 from asyncrl.naming import locate, name_of
 from asyncrl.rpc import Remote
 from asyncrl.settings import Target, UnknownKey, setting
+from asyncrl.training.subclasses import check_overrides
 
 DEFAULT_STEPS = 1_000_000
 
@@ -107,6 +106,7 @@ def parse(values: Mapping[str, Any]) -> tuple[Any, Config]:
     """The algorithm's class, and the checked settings."""
     own = dict(values.get("algo") or {})
     algorithm = find_algorithm(own.pop("_target_", None))
+    check_overrides(algorithm)
     try:
         config = settings.build(Config, values)
         config.algo = settings.build(algorithm.Config, own, "algo")
@@ -141,16 +141,7 @@ def find_algorithm(target: Any) -> Any:
 def _subclass(values: Any, key: str, *bases: type) -> Target:
     target = Target.parse(values, key)
     _check_base(target.cls, key, *bases)
-    # Each of these mistakes would otherwise leave the user's code silently unused.
-    name, has = name_of(target.cls), functools.partial(hasattr, target.cls)
-    if has("state_dict") != has("load_state_dict"):
-        raise ConfigError(f"To be saved, {name} needs both state_dict and load_state_dict.")
-    if issubclass(target.cls, VectorLoop) and has("run_episode"):
-        raise ConfigError(f"{name} has run_episode, but a VectorLoop overrides run.")
-    if issubclass(target.cls, Loop) and target.cls.run_episode is Loop.run_episode:
-        for other in ["run", *difflib.get_close_matches("run_episode", dir(target.cls), 3, 0.8)]:
-            if other != "run_episode" and has(other):
-                raise ConfigError(f"{name} has {other}, but a Loop overrides run_episode.")
+    check_overrides(target.cls)
     return target
 
 

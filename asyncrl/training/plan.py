@@ -17,7 +17,9 @@ from asyncrl.learners.learner import DEFAULT_MODULE
 from asyncrl.loops import Loop, VectorLoop
 from asyncrl.loops.crew import Scene
 from asyncrl.loops.video import check_can_write
+from asyncrl.models.config import ModelConfig
 from asyncrl.models.model import Model, ModelSpec
+from asyncrl.models.observations import has_images
 from asyncrl.rpc import Handle
 from asyncrl.runs.checkpoints import Checkpoint
 from asyncrl.settings import Target
@@ -46,8 +48,8 @@ class Plan:
     """The content of config.yaml. Only the process that was given the classes can name them."""
     notes: list[str] = field(default_factory=list)
 
-    def check_fits(self, checkpoint: Checkpoint, path: Path) -> None:
-        """Refuse weights that were trained for another env or model."""
+    def check_fits(self, checkpoint: Checkpoint, path: Path, whole: bool = True) -> None:
+        """Refuse weights of another env or model. Unless `whole`, heads may come and go."""
         spaces = self.scene.model.spaces
         for name, theirs, ours in zip(
             Spaces._fields, Spaces.from_plain(checkpoint["spaces"]), spaces, strict=True
@@ -65,7 +67,10 @@ class Plan:
         ]
         if changed:
             raise ConfigError(f"{path} has another model. To use it, set {' '.join(changed)}.")
-        load_weights(build_quietly(self.scene.model), checkpoint, path)
+        fresh, unused = load_weights(build_quietly(self.scene.model), checkpoint, path, whole)
+        for keys, verb in [(fresh, "start afresh"), (unused, "are left out")]:
+            if keys:
+                self.notes.append(f"The weights {', '.join(keys)} {verb}.")
 
 
 def make_plan(values: Mapping[str, Any], *, for_training: bool = True) -> Plan:
@@ -110,7 +115,10 @@ def make_plan(values: Mapping[str, Any], *, for_training: bool = True) -> Plan:
         device,
         config.learners.threads or (cpus() if parameters > _PARAMETERS_FOR_THREADS else 1),
         unparse(algorithm, config),
+        list(source.notes),
     )
+    if config.model.cnn != ModelConfig.cnn and not has_images(spaces.observation):
+        plan.notes.append("model.cnn has no effect: no observation is an image of 36x36 or more.")
     if (size := plan.fragments_per_batch * config.algo.rollout * width) != config.algo.batch_size:
         envs = f" from {width} envs" if width > 1 else ""
         plan.notes.append(
@@ -157,9 +165,10 @@ def weights_of(checkpoint: Checkpoint) -> dict[str, torch.Tensor]:
     return checkpoint["learner"]["modules"][DEFAULT_MODULE]
 
 
-def load_weights(model: Model, checkpoint: Checkpoint, path: Path) -> None:
+def load_weights(model: Model, checkpoint: Checkpoint, path: Path, whole: bool = True) -> Any:
+    """Gives the keys that only the model has, and those that only the checkpoint has."""
     try:
-        model.load_state_dict(weights_of(checkpoint))
+        return model.load_state_dict(weights_of(checkpoint), strict=whole)
     except RuntimeError as error:
         raise ConfigError(
             f"{path} does not fit the model: {' '.join(str(error).split())[:400]}"

@@ -5,12 +5,16 @@ import os
 from collections.abc import Iterator
 from typing import Any
 
+import gymnasium
 import numpy as np
 import torch
 
 from asyncrl import settings
 from asyncrl.data import Nest, stack
 from asyncrl.envs import contract, masks
+from asyncrl.envs.backends import Order
+from asyncrl.envs.config import EnvConfig
+from asyncrl.envs.source import EnvSource
 from asyncrl.models import Model
 from asyncrl.models.config import ModelConfig
 from asyncrl.models.inference import Inference
@@ -72,6 +76,15 @@ def _as_value_error() -> Iterator[None]:
         yield
     except contract.Breach as breach:
         raise ValueError(f"A policy takes one observation of its env, but {breach}.") from None
+
+
+def make_env(run: str | os.PathLike[str], render: bool = False) -> Any:
+    """One env as the run saw it, with its wrappers. A vector backend gives a vector of one."""
+    source = EnvSource(settings.build(EnvConfig, Run(run).config["env"], "env"))
+    env, _ = source.make(Order(0, render=render))
+    plain = isinstance(env, gymnasium.Env) and not isinstance(env, gymnasium.vector.VectorEnv)
+    limit = source.backend.max_steps
+    return gymnasium.wrappers.TimeLimit(env, limit) if plain and limit else env
 
 
 def load(run: str | os.PathLike[str], checkpoint: str | int = "last") -> Policy:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from asyncrl.errors import ConfigError
+from asyncrl.errors import ConfigError, PartFailed
 from asyncrl.launch.launcher import Job, Launcher
 from asyncrl.runs import Run, checkpoints
 from asyncrl.runs.board import Board
@@ -40,7 +40,8 @@ class Session:
             path = absolute(source)
             session.plan.values["init_from"] = str(path)
             session.checkpoint = path if path.is_file() else Checkpoints(Run(source).dir).find()
-            session.plan.check_fits(checkpoints.read(session.checkpoint), session.checkpoint)
+            weights = checkpoints.read(session.checkpoint)
+            session.plan.check_fits(weights, session.checkpoint, whole=False)
         return session
 
     @classmethod
@@ -78,7 +79,7 @@ class Session:
                         self.folder, summary | {"status": "finished", "stopped_by": reason}
                     )
             return Run(self.folder)
-        fresh = self.folder is None
+        fresh, began = self.folder is None, progress.env_steps
         folder = self.folder = self.folder or new_folder(config.run.dir, plan.name)
         plan.values["run"]["dir"] = str(folder)
         with locked(folder):
@@ -87,6 +88,7 @@ class Session:
             if not fresh:
                 progress.best_score = Checkpoints(folder).rewind(progress.env_steps)
             write_summary(folder, summarise(plan.name, "running", progress))
+            previous = None if fresh else Run(folder).config
             write_config(folder, plan.values)
             (folder / "logs").mkdir(exist_ok=True)
             watcher.start(plan, folder, earlier)
@@ -101,6 +103,11 @@ class Session:
             try:
                 with _recording_status(Run(folder)), keeping_globals():
                     launcher.run(Job(parts, {LEARNER}, folder / "logs", follow))
+            except PartFailed:
+                # Overrides that never trained a step must not spoil a run that worked.
+                if previous and max(Checkpoints(folder).by_step(), default=0) == began:
+                    write_config(folder, previous)
+                raise
             finally:
                 with contextlib.closing(board), contextlib.closing(watcher):
                     follow()

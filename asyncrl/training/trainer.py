@@ -42,7 +42,7 @@ class Trainer(Remote):
         if checkpoint and progress.env_steps:
             self._learner.load_state_dict(checkpoints.read(checkpoint)["learner"])
         elif checkpoint:
-            self._model.load_state_dict(weights_of(checkpoints.read(checkpoint)))
+            self._model.load_state_dict(weights_of(checkpoints.read(checkpoint)), strict=False)
         self._stop, self._progress = config.stop, progress
         self._queue = FragmentQueue(plan.fragments_per_batch, config.algo.max_lag, progress.version)
         self._journal = Journal(folder, plan.name, config.run.log_seconds, progress)

@@ -107,7 +107,8 @@ def test_dm_control_ends_by_truncation_and_can_be_seen_in_pixels(record):
 
 
 def test_any_env_that_renders_can_be_seen_in_pixels(record):
-    _, batches = record(env={"id": "CartPole-v1", "pixels": True}, stop={"steps": 1})
+    run, batches = record(env={"id": "CartPole-v1", "pixels": True}, stop={"steps": 1})
+    assert asyncrl.load(run).act(asyncrl.make_env(run).reset()[0]) in (0, 1)
     assert batches[0].obs.shape[2:] == (84, 84, 3)
 
 

@@ -164,6 +164,8 @@ MISTAKES = {
     "same keys and shapes": lambda x, b, a, s: x.agent.observe(a, s, {str(b.obs[0]): 1}),
     "some steps have none": lambda x, b, a, s: x.agent.observe(a, s, {"x": 1} if a > 5 else None),
     "must be numbers": lambda x, _, a, s: x.agent.observe(a, s, {"x": "text"}),
+    "the step that agent.act was given": lambda x, b, a, s: x.agent.observe(a, b),
+    "takes the whole Step": lambda x, b, a, s: x.agent.act(b.obs),
     "step that is done": lambda x, _, a, s: x.agent.act(s),
     "observation of shape": lambda x, b, a, s: x.agent.act(b._replace(obs=np.zeros(2))),
     "No episode is in play": lambda x, _, a, s: x.step(a),
@@ -178,6 +180,16 @@ def test_a_mistake_in_a_loop_is_an_error_that_says_so(train, message):
 
     with pytest.raises(PartFailed, match=message):
         train(env={"factory": Match, "kwargs": {"continuous": True}}, loop=Mistaken)
+
+
+@pytest.mark.filterwarnings("ignore:coroutine .* was never awaited")
+def test_a_missing_await_is_pointed_out(train):
+    class Hasty(Loop):
+        async def run_episode(self):
+            await self.step(self.agent.act(await self.reset()))
+
+    with pytest.raises(PartFailed, match="lacks its `await`"):
+        train(env=Counter, loop=Hasty)
 
 
 def test_the_env_never_gets_an_action_outside_its_space(train):
@@ -261,6 +273,7 @@ def test_a_loop_that_never_observes_in_an_endless_episode_is_an_error(train):
     [
         (Loop, "run", "a Loop overrides run_episode"),
         (Loop, "run_epsiode", "a Loop overrides run_episode"),
+        (Loop, "run_episode", "must be an `async def`"),
         (Loop, "state_dict", "needs both state_dict and load_state_dict"),
         (asyncrl.VectorLoop, "run_episode", "a VectorLoop overrides run"),
     ],

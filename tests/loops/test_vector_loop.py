@@ -130,6 +130,16 @@ def test_forgetting_to_restart_is_an_error(train):
         train(env=vector(Counter), loop=Forgetful)
 
 
+def test_restarting_before_observing_is_an_error(train):
+    class Early(VectorLoop):
+        async def run(self):
+            action = await self.agent.act(await self.reset())
+            await self.agent.observe(action, await self.restart(await self.step(action)))
+
+    with pytest.raises(PartFailed, match=r"Call agent\.observe before self\.restart"):
+        train(env=vector(Counter, "SameStep"), loop=Early)
+
+
 @pytest.mark.parametrize(("fault", "field"), [("nan obs", r"obs\[0\]"), ("nan reward", "reward")])
 def test_a_nan_names_the_env_and_the_field(train, fault, field):
     with pytest.raises(PartFailed, match=rf"\(env \d\) at step 5: {field} is nan"):

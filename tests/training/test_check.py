@@ -19,6 +19,16 @@ class Negative(Counter):
         return -np.ones(1)
 
 
+class Swapped(Counter):
+    def step(self, action):
+        return self.obs(), False, 0.5, False, {}
+
+
+class Seedless(Counter):
+    def reset(self):
+        return super().reset()
+
+
 class Bare(Counter):
     def reset(self, **kwargs):
         return super().reset(**kwargs)[0]
@@ -47,6 +57,13 @@ def test_a_good_env_has_nothing_to_report(env):
             "at step 50: obs[0] is nan",
         ),
         ({"factory": Faulty, "kwargs": {"fault": "raise"}}, "breaches", "the simulator broke"),
+        ({"factory": Swapped}, "breaches", "with two bools"),
+        ({"factory": Seedless}, "breaches", "Write reset(self, *, seed=None"),
+        (
+            {"id": "CartPole-v1", "wrappers": ["gymnasium.wrappers.NormalizeObservation"]},
+            "warnings",
+            "model.normalize_obs",
+        ),
         ({"factory": Bare}, "breaches", "set env.backend=gym"),
         ({"factory": Unseeded}, "warnings", "super().reset(seed=seed)"),
         ({"factory": Negative}, "warnings", "outside its declared bounds"),

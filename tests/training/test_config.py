@@ -1,6 +1,6 @@
 import pytest
 
-from asyncrl import ConfigError
+from asyncrl import PPO, ConfigError
 from asyncrl.training import config, overrides
 from asyncrl.training.compose import Composer
 from asyncrl.training.plan import make_plan
@@ -67,6 +67,7 @@ BAD = {
     "env=cartpole env.wrappers=[gymnasium.wrappers.TimeLimit]": "needs max_episode_steps",
     "env=cheetah_run env.id=cheeta-run": r"Did you mean cheetah-run\?",
     "env.id=CartPole-v1 eval.video=true": r"Also set eval\.every",
+    "env=./e.py:C": r"for a class, env=module\.Class",
     "env=cartpole run.name=${nothing}": "nothing",
 }
 
@@ -103,6 +104,7 @@ def test_overrides_beat_files_which_beat_presets_which_beat_defaults(tmp_path):
         "defaults: [asyncrl, _self_, {override env: pendulum}]\nseed: 3",
         "defaults: [{env: pendulum}, _self_]\nseed: 3",
         "algo: ppo\nenv: pendulum\nseed: 3",
+        "env: pendulum\nseed: 3\nactors.processes: 1",
         "\ufeffalgo: ppo\r\nenv: pendulum\r\nseed: 3\r\n",
     ],
 )
@@ -116,6 +118,23 @@ def test_a_config_file_that_is_not_yaml_is_reported(tmp_path):
     (tmp_path / "mine.yaml").write_text("algo:\n\tlr: 1")
     with pytest.raises(ConfigError, match=r"mine\.yaml.*line 2"):
         compose("", tmp_path, "mine")
+
+
+@pytest.mark.parametrize(
+    ("file", "line", "message"),
+    [("experiment/a.yaml", "+experiment=a", "@package _global_"), ("env/a.yml", "env=a", "Rename")],
+)
+def test_a_config_file_that_hydra_would_misplace_is_explained(tmp_path, file, line, message):
+    (tmp_path / file).parent.mkdir()
+    (tmp_path / file).write_text("seed: 1")
+    with pytest.raises(ConfigError, match=message):
+        compose(line, tmp_path)
+
+
+@pytest.mark.parametrize(("typed", "meant"), [("objectve", "objective"), ("model", "Model")])
+def test_a_misspelt_override_is_pointed_out(typed, meant):
+    with pytest.warns(UserWarning, match=f"{typed} overrides nothing. Did you mean {meant}"):
+        config.parse({"algo": {"_target_": type("Mine", (PPO,), {typed: print})}})
 
 
 def test_a_subclass_gets_its_parents_preset_and_a_factory_replaces_the_presets_id():

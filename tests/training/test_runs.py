@@ -164,6 +164,30 @@ def test_init_from_takes_the_weights_and_starts_counting_again(train):
         train(env="cartpole", init_from=first.dir)
 
 
+def test_init_from_can_add_a_head(train):
+    class Headed(asyncrl.PPO):
+        class Model(asyncrl.ActorCritic):
+            def __init__(self, *args):
+                super().__init__(*args)
+                self.extra = torch.nn.Linear(1, 1)
+
+    first = train(env=Counter)
+    start = weights(train(Headed, env=Counter, init_from=first.dir), 0)
+    del start["extra.weight"], start["extra.bias"]
+    torch.testing.assert_close(start, weights(first))
+
+
+def test_a_resume_that_fails_at_once_leaves_the_config_that_worked(train):
+    class Broken(asyncrl.Loop):
+        async def run_episode(self):
+            raise KeyError
+
+    run = train(env=Counter)
+    with pytest.raises(asyncrl.PartFailed):
+        asyncrl.resume(run, stop={"steps": 256}, loop=Broken, quiet=True)
+    assert asyncrl.evaluate(run)["return_mean"] == 3
+
+
 def test_a_score_stops_the_run_only_once_its_window_is_full(train):
     summary = train(env=Counter, stop={"steps": 10**6, "score": 3, "window": 50}).summary
     assert summary["stopped_by"] == "stop.score"
