@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 import numpy as np
 import torch
+from threadpoolctl import threadpool_limits
 
 
 def derive(seed: int, *path: int | str) -> int:
@@ -25,7 +26,8 @@ def keeping_globals() -> Iterator[None]:
     """Inline parts seed the generators and set torch's thread count, which are the caller's."""
     threads, python, numpy = torch.get_num_threads(), random.getstate(), np.random.get_state()
     try:
-        with torch.random.fork_rng(devices=[]):
+        # On small matrices, numpy's own threads would only spin.
+        with torch.random.fork_rng(devices=[]), threadpool_limits(1, "blas"):
             yield
     finally:
         torch.set_num_threads(threads)

@@ -1,9 +1,14 @@
 algo:
-  gamma: 0.95
+  gamma: 0.97
+  rollout: 32
   epochs: 6
   lr: 0.002
   lr_schedule: linear
+model:
+  activation: relu
+actors:
+  loops: 32
 stop:
-  steps: 300_000
+  steps: 400_000
 eval:
   every: 50_000
