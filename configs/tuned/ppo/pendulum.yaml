@@ -1,13 +1,15 @@
 algo:
   gamma: 0.97
-  rollout: 32
-  epochs: 6
+  # A whole episode. All envs are at the same point of theirs, so with less a batch would hold only
+  # the balancing, and the swing-up would be forgotten.
+  rollout: 200
+  batch_size: 3200
+  minibatch_size: 400
   lr: 0.002
   lr_schedule: linear
+  entropy_coef: 0.003
 model:
   activation: relu
-actors:
-  loops: 32
 stop:
   steps: 400_000
 eval:
