@@ -28,6 +28,16 @@ class Step(NamedTuple):
         return self.terminated | self.truncated
 
 
+def _replace(step: Step, **changes: Any) -> Step:
+    if len(changes) == 1 and "reward" in changes:
+        return tuple.__new__(Step, (step[0], changes["reward"], step[2], step[3], step[4]))
+    return _replace_any(step, **changes)
+
+
+# Loops that shape rewards call this at every step, and the stock one takes four times as long.
+_replace_any, Step._replace = Step._replace, _replace  # type: ignore[method-assign, assignment]
+
+
 class Batch(dict[str, Nest]):
     """Named nests that share their leading axes. `batch.reward` is `batch["reward"]`.
 

@@ -62,16 +62,16 @@ class PPO(OnPolicyLearner):
         # min(gain, cap) in the paper. Where the cap is the lesser, it has no gradient.
         cap = ratio.detach().clamp(1 - clip, 1 + clip) * batch.advantage
         clipped = gain > cap
-        policy_loss = -batch.mean(torch.where(clipped, cap, gain))
-        value_loss = batch.mean(mse_loss(outputs.value, batch.returns, reduction="none"))
-        loss = torch.add(policy_loss, value_loss, alpha=self.config.value_coef)
+        surrogate = torch.where(clipped, cap, gain)
+        value_error = mse_loss(outputs.value, batch.returns, reduction="none")
+        loss = batch.mean(self.config.value_coef * value_error - surrogate)
         if self.config.entropy_coef:
             loss = loss - self.config.entropy_coef * batch.mean(outputs.policy.entropy())
 
         if self.last_epoch:
             with torch.no_grad():
-                self.log("policy_loss", policy_loss)
-                self.log("value_loss", value_loss)
+                self.log("policy_loss", -batch.mean(surrogate))
+                self.log("value_loss", batch.mean(value_error))
                 self.log("entropy", batch.mean(outputs.policy.entropy()))
                 self.log("approx_kl", batch.mean(log_ratio.expm1() - log_ratio))
                 self.log("clip_fraction", batch.mean(clipped.float()))

@@ -221,8 +221,8 @@ class Learner:
             torch._foreach_mul_(gradients, limit / norm.clamp_min(limit))
 
     def _check_finite(self, metrics: dict[str, float]) -> None:
-        sums = [p.detach().sum() for model in self.modules.values() for p in model.parameters()]
-        if not (math.isfinite(metrics.get("loss", 0)) and torch.stack(sums).isfinite().all()):
+        norms = torch._foreach_norm([p.data for x in self.modules.values() for p in x.parameters()])
+        if not (math.isfinite(metrics.get("loss", 0)) and torch.stack(norms).isfinite().all()):
             odd = [f"{name}={x}" for name, x in metrics.items() if not math.isfinite(x)]
             raise FloatingPointError(
                 f"Training diverged by update {self.updates}: {', '.join(odd) or 'NaN weights'}. "

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from asyncrl.data import Batch, Nest
 from asyncrl.models.actions import PolicyHead
+from asyncrl.models.dense import Tower, dense
 from asyncrl.models.encoders import Encoder, linear
 from asyncrl.models.memory import Memory
 from asyncrl.models.model import Model
@@ -38,11 +39,8 @@ class ActorCritic(Model):
     def forward(self, inputs: Batch) -> Batch:
         """`inputs` are rows or `[time, batch]`, and the outputs have the same leading axes."""
         obs, leading = self.preprocess(inputs.obs), self.preprocess.leading(inputs.obs)
-        if len(leading) == 1 and self._has_stock_towers():
-            features, *outs = self.encoder.with_heads(obs, self.policy_head.layers())
-            policy = self.policy_head.distribution(outs, inputs.get("action_mask"))
-            _, value = self.value_encoder.with_heads(obs, [self.value_head])
-            return Batch(features=features, policy=policy, value=value.squeeze(-1))
+        if len(leading) == 1 and (quick := self._both_at_once(obs, inputs.get("action_mask"))):
+            return quick
         towers = [self.encoder(obs)]
         if self.value_encoder is not None:
             towers.append(self.value_encoder(obs))
@@ -76,10 +74,16 @@ class ActorCritic(Model):
             return self.value_head(encoder(self.preprocess(inputs.obs))).squeeze(-1)
         return self(inputs).value
 
-    def _has_stock_towers(self) -> bool:
-        """Whether each encoder can run with its head as one piece, which is quicker."""
+    def _both_at_once(self, obs: Nest, mask: Tensor | None) -> Batch | None:
+        """Two stock MLPs run with their heads as one piece, which is quicker."""
         parts = self.encoder, self.value_encoder, self.policy_head, self.value_head
-        return not self.state_size and tuple(map(type, parts)) == _STOCK_TOWERS
+        first, second, head, value_head = parts
+        if self.state_size or tuple(map(type, parts)) != _STOCK_TOWERS or first.cnns:
+            return None
+        towers = Tower(list(first.layers), head.layers()), Tower(list(second.layers), [value_head])
+        features, *outputs, _, value = dense(first.join(obs), self.config.activation, *towers)
+        policy = head.distribution(outputs, mask)
+        return Batch(features=features, policy=policy, value=value.squeeze(-1))
 
     def _is_plain(self) -> bool:
         """Whether the policy and the value can each be had without the other."""

@@ -1,11 +1,12 @@
-"""Fully connected hidden layers, and linear heads on top of them.
+"""Towers of fully connected hidden layers, with linear heads on top.
 
 On one CPU thread they are a single autograd node that computes in numpy. For small layers that
 saves much of the overhead, and on an AMD CPU numpy's tanh is nine times as fast as torch's.
 """
 
-from collections.abc import Iterable, Sequence
-from typing import Any
+import itertools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -13,13 +14,19 @@ from torch import Tensor, from_numpy
 from torch.nn.functional import linear
 
 
-def dense(x: Tensor, layers: Iterable[Any], activation: str, heads: Sequence[Any]) -> list[Tensor]:
-    """For `[rows, inputs]`, the last hidden layer's output and then each head's."""
-    hidden = list(layers)
-    parameters = [tensor for layer in (*hidden, *heads) for tensor in (layer.weight, layer.bias)]
+class Tower(NamedTuple):
+    hidden: Sequence[Any]
+    heads: Sequence[Any]
+
+
+def dense(x: Tensor, activation: str, *towers: Tower) -> list[Tensor]:
+    """For `[rows, inputs]`, each tower's last hidden output and then that of each of its heads."""
+    layers = [layer for tower in towers for part in tower for layer in part]
+    parameters = [tensor for layer in layers for tensor in (layer.weight, layer.bias)]
+    sizes = [(len(hidden), len(heads)) for hidden, heads in towers]
     usual = x.is_cpu and x.dtype is torch.float32 and all(p is not None for p in parameters)
-    compute = _Dense.apply if hidden and usual and _suits_numpy() else _in_torch
-    return list(compute(activation, len(hidden), x, *parameters))
+    quick = usual and all(depth for depth, _ in sizes) and _suits_numpy()
+    return list((_Dense.apply if quick else _in_torch)(activation, sizes, x, *parameters))
 
 
 def _suits_numpy() -> bool:
@@ -34,60 +41,82 @@ def _suits_numpy() -> bool:
     )
 
 
-def _pairs(parameters: Sequence[Any]) -> list[tuple[Any, Any]]:
-    return list(zip(parameters[::2], parameters[1::2], strict=True))
+def _regroup(sizes: list[tuple[int, int]], parameters: Sequence[Any]) -> list[Tower]:
+    """Towers of (weight, bias) pairs."""
+    pairs = zip(parameters[::2], parameters[1::2], strict=True)
+    return [Tower(*[list(itertools.islice(pairs, n)) for n in size]) for size in sizes]
 
 
-def _in_torch(activation: str, depth: int, x: Tensor, *parameters: Tensor) -> list[Tensor]:
-    layers = _pairs(parameters)
-    for layer in layers[:depth]:
-        x = getattr(linear(x, *layer), activation)()
-    return [x, *(linear(x, *head) for head in layers[depth:])]
+def _in_torch(activation: str, sizes: Any, x: Tensor, *parameters: Tensor) -> list[Tensor]:
+    outputs = []
+    for hidden, heads in _regroup(sizes, parameters):
+        y = x
+        for layer in hidden:
+            y = getattr(linear(y, *layer), activation)()
+        outputs += [y, *(linear(y, *head) for head in heads)]
+    return outputs
 
 
 class _Dense(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, activation: str, depth: int, *inputs: Tensor) -> tuple[Tensor, ...]:
-        x, *arrays = (tensor.numpy() for tensor in inputs)
-        layers, signals = _pairs(arrays), [x]
-        for weight, bias in layers[:depth]:
-            x = x @ weight.T
-            x += bias
-            signals.append(np.tanh(x, out=x) if activation == "tanh" else np.maximum(x, 0, out=x))
-        ctx.activation, ctx.layers, ctx.signals = activation, layers, signals
-        features = from_numpy(x)
-        ctx.save_for_backward(features, *inputs)  # So that autograd notices if they are changed.
+    def forward(ctx: Any, activation: str, sizes: Any, *inputs: Tensor) -> tuple[Tensor, ...]:
+        x, *arrays = [tensor.numpy() for tensor in inputs]
+        ctx.activation, ctx.sizes, ctx.towers = activation, sizes, []
+        outputs, features = [], []
+        for hidden, heads in _regroup(sizes, arrays):
+            signals = [x]
+            for weight, bias in hidden:
+                y = signals[-1] @ weight.T
+                y += bias
+                signals.append(np.tanh(y, y) if activation == "tanh" else np.maximum(y, 0, out=y))
+            ctx.towers.append((hidden, heads, signals))
+            features.append(from_numpy(y))
+            outputs += [features[-1], *[from_numpy(y @ w.T + bias) for w, bias in heads]]
+        ctx.save_for_backward(*inputs, *features)  # So that autograd notices if they are changed.
         ctx.set_materialize_grads(False)
-        return features, *(from_numpy(x @ weight.T + bias) for weight, bias in layers[depth:])
+        return tuple(outputs)
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
-        _, *inputs = ctx.saved_tensors
-        signals, depth = ctx.signals, len(ctx.signals) - 1
+        inputs = ctx.saved_tensors[: -len(ctx.towers)]
         if torch.is_grad_enabled():  # These gradients will themselves be differentiated.
-            outputs = _in_torch(ctx.activation, depth, *inputs)
-            total: Any = [(y, g) for y, g in zip(outputs, gradients, strict=True) if g is not None]
-            ys, gs = zip(*total, strict=True)
+            outputs = _in_torch(ctx.activation, ctx.sizes, *inputs)
+            used: Any = [(y, g) for y, g in zip(outputs, gradients, strict=True) if g is not None]
+            ys, gs = zip(*used, strict=True)
             needed = [x for x in inputs if x.requires_grad]
             found = iter(torch.autograd.grad(ys, needed, gs, create_graph=True, allow_unused=True))
             return None, None, *(next(found) if x.requires_grad else None for x in inputs)
-        ones = np.ones(len(signals[0]), np.float32)
-        results: list[Tensor | None] = [None] * (2 * len(ctx.layers))
+        given = iter([None if each is None else each.numpy() for each in gradients])
+        of_x, results = None, []
+        for tower in ctx.towers:
+            g, of_parameters = _back(ctx.activation, *tower, given, ctx.needs_input_grad[2])
+            of_x = _plus(of_x, g)
+            results += of_parameters
+        return None, None, *[None if x is None else from_numpy(x) for x in (of_x, *results)]
 
-        def back_through(i: int, g: np.ndarray) -> Any:
-            results[2 * i] = from_numpy(g.T @ signals[min(i, depth)])
-            results[2 * i + 1] = from_numpy(ones @ g)
-            return np.dot(g, ctx.layers[i][0]) if i or ctx.needs_input_grad[2] else None
 
-        g, *heads = (None if each is None else each.numpy() for each in gradients)
-        for i, head in enumerate(heads, depth):
-            if head is not None:
-                g = back_through(i, head) if g is None else g + back_through(i, head)
-        for i in reversed(range(depth if g is not None else 0)):
-            y = signals[i + 1]
-            slope = np.square(y) if ctx.activation == "tanh" else np.sign(y)
-            if ctx.activation == "tanh":
-                np.subtract(1, slope, out=slope)
-            slope *= g
-            g = back_through(i, slope)
-        return None, None, None if g is None else from_numpy(g), *results
+def _back(
+    activation: str, hidden: Any, heads: Any, signals: Any, given: Any, wants_x: bool
+) -> tuple[Any, list[Any]]:
+    """The gradients of one tower's input and parameters, taking its outputs' from `given`."""
+    ones = np.ones(len(signals[0]), np.float32)
+    g, of_heads = next(given), []
+    for weight, _ in heads:
+        head = next(given)
+        of_heads += [None, None] if head is None else [head.T @ signals[-1], ones @ head]
+        g = g if head is None else _plus(g, np.dot(head, weight))
+    of_hidden = [None] * (2 * len(hidden))
+    for i in reversed(range(len(hidden) if g is not None else 0)):
+        pair = from_numpy(g), from_numpy(signals[i + 1])
+        g = (_TANH_BACKWARD(*pair) if activation == "tanh" else _RELU_BACKWARD(*pair, 0)).numpy()
+        of_hidden[2 * i : 2 * i + 2] = g.T @ signals[i], ones @ g
+        g = g @ hidden[i][0] if i or wants_x else None
+    return g, of_hidden + of_heads
+
+
+def _plus(first: Any, second: Any) -> Any:
+    return second if first is None else first if second is None else first + second
+
+
+_TANH_BACKWARD = torch.ops.aten.tanh_backward.default
+_RELU_BACKWARD = torch.ops.aten.threshold_backward.default

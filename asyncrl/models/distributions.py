@@ -40,6 +40,8 @@ class Categorical:
         return self.log_probs.argmax(-1)
 
     def log_prob(self, action: Tensor) -> Tensor:
+        if self.log_probs.ndim == 2 and not self._rank:  # The same in fewer operations.
+            return -functional.nll_loss(self.log_probs, action, reduction="none")
         return _total(self.log_probs.gather(-1, action.unsqueeze(-1)).squeeze(-1), self._rank)
 
     def entropy(self) -> Tensor:

@@ -12,7 +12,7 @@ from asyncrl.data import Nest, leaves, map_nest
 from asyncrl.errors import ConfigError
 from asyncrl.models.cnns import CNNS, initialised
 from asyncrl.models.config import ModelConfig
-from asyncrl.models.dense import dense
+from asyncrl.models.dense import Tower, dense
 from asyncrl.models.observations import image_axes
 from asyncrl.spaces import as_nest
 
@@ -32,19 +32,16 @@ class Encoder(nn.Module):
 
         self._readers = map_nest(reader, as_nest(space), example)
         self.cnns = nn.ModuleList(x for _, x in leaves(self._readers) if x is not _flatten)
-        widths = [self._join(example).shape[1], *config.hidden]
+        widths = [self.join(example).shape[1], *config.hidden]
         self.layers = nn.ModuleList(linear(*pair) for pair in itertools.pairwise(widths))
         self.size = widths[-1]
         self._activation = config.activation
 
     def forward(self, obs: Nest) -> Tensor:
-        return self.with_heads(obs, [])[0]
+        return dense(self.join(obs), self._activation, Tower(list(self.layers), []))[0]
 
-    def with_heads(self, obs: Nest, heads: list[Any]) -> list[Tensor]:
-        """The features, and then the output of each of these linear layers on them."""
-        return dense(self._join(obs), self.layers, self._activation, heads)
-
-    def _join(self, obs: Nest) -> Tensor:
+    def join(self, obs: Nest) -> Tensor:
+        """The input of the fully connected layers."""
         parts = map_nest(lambda read, x: read(x), self._readers, obs)
         return parts if isinstance(parts, Tensor) else torch.cat([x for _, x in leaves(parts)], 1)
 

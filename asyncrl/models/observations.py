@@ -113,8 +113,9 @@ class _Standardised(nn.Module):
         self.register_buffer("scale", torch.ones(space.shape))
 
     def forward(self, x: Tensor) -> Tensor:
-        centred = (x.reshape(-1, *self._shape).to(self._dtype) - self.mean).float()
-        return (centred * self.scale).clamp(-CLIP, CLIP)
+        if x.dtype is not self._dtype or x.ndim != len(self._shape) + 1:
+            x = x.reshape(-1, *self._shape).to(self._dtype)
+        return ((x - self.mean).float() * self.scale).clamp(-CLIP, CLIP)
 
     def update(self, x: Tensor) -> None:
         self.moments.update(x.reshape(-1, *self._shape))

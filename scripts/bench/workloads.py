@@ -26,8 +26,8 @@ WORKLOADS = {
     "ppo-cartpole": Workload(
         {
             "asyncrl": partial(asyncrl, CARTPOLE),
-            **peers("ppo-cartpole", 400_000, 1, 2),
             "asyncrl, overridden Loop": partial(asyncrl, f"{CARTPOLE} loop=bench_loops.ShapedLoop"),
+            **peers("ppo-cartpole", 200_000, 1, 2),
         }
     ),
     "ppo-solve": Workload(

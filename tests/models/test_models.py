@@ -7,7 +7,7 @@ from torch import distributions as reference
 from asyncrl import ActorCritic, Batch
 from asyncrl.models import distributions, shortcut
 from asyncrl.models.config import ModelConfig
-from asyncrl.models.dense import dense
+from asyncrl.models.dense import Tower, dense
 from asyncrl.models.inference import Inference
 from asyncrl.models.moments import RunningMoments
 from asyncrl.seeds import keeping_globals
@@ -77,18 +77,22 @@ def test_acting_in_numpy_matches_the_torch_model_after_weights_change(
 
 
 @pytest.mark.parametrize("activation", ["tanh", "relu"])
-@pytest.mark.parametrize("used", [[0], [1], [2], [1, 2], [0, 1, 2]])
+@pytest.mark.parametrize("used", [[0], [1], [2], [1, 2], [4], [0, 1, 2, 3, 4]])
 @pytest.mark.parametrize("order", [1, 2])
 def test_dense_layers_in_numpy_have_the_values_and_derivatives_of_torch(activation, used, order):
     torch.manual_seed(0)
-    layers = torch.nn.ModuleList(torch.nn.Linear(*x) for x in [(3, 5), (5, 4), (4, 2), (4, 1)])
+    layers = torch.nn.ModuleList(
+        torch.nn.Linear(*x) for x in [(3, 5), (5, 4), (4, 2), (4, 1), (3, 2), (2, 1)]
+    )
     x = torch.randn(9, 3, requires_grad=True)
     inputs = [x, *layers.parameters()]
 
     def derivatives(threads):
         with keeping_globals():
             torch.set_num_threads(threads)
-            outputs = dense(x, layers[:2], activation, layers[2:])
+            outputs = dense(
+                x, activation, Tower(layers[:2], layers[2:4]), Tower(layers[4:5], layers[5:])
+            )
         assert ("Dense" in outputs[0].grad_fn.name()) == (threads == 1)
         loss = sum(outputs[i].sin().sum() for i in used)
         if order == 2:
