@@ -35,7 +35,7 @@ def _rows(name: str, runs: dict[str, Any]) -> list[list[str]]:
     unit, form = UNITS[figure]
     fastest = min if figure == "wall" else max
     peer = fastest(spread[0] for side, spread in spreads.items() if side.startswith(PEER))
-    rows = [["side", unit, "range", "ratio to the fastest peer", "mean return at the end"]]
+    rows = [["side", unit, "range", "ratio to the peer", "mean return at the end"]]
     for side, (median, low, high) in spreads.items():
         scores = [run["return_mean"] for run in runs[side]]
         score = "-" if None in scores else f"{statistics.median(scores):.0f}"
