@@ -1,5 +1,6 @@
 """Raw observations into the floats that a network reads."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,10 @@ from asyncrl.spaces import as_nest, choices
 CLIP = 10.0
 """Standardised observations are cut off at this many deviations."""
 
+_IMAGES_PER_UPDATE = 32
+_LEAST_DEVIATION = 0.1
+"""Of an image, as a share of its range. It bounds how much a nearly still one is amplified."""
+
 _SMALLEST_IMAGE = 36
 """The Nature CNN leaves nothing of a smaller one, which is read as a vector instead."""
 
@@ -22,8 +27,8 @@ _SMALLEST_IMAGE = 36
 class Preprocessor(nn.Module):
     """Keeps a nest's structure, and gives each leaf one leading axis of rows.
 
-    Images become `[rows, channels, height, width]` on [0, 1], other Boxes are standardised if
-    asked, and discrete values become one-hot vectors.
+    Images become `[rows, channels, height, width]` on [0, 1]. They and other Boxes are then
+    standardised if asked. Discrete values become one-hot vectors.
     """
 
     def __init__(self, space: Space[Any], normalize: bool) -> None:
@@ -47,7 +52,7 @@ class Preprocessor(nn.Module):
         """Take `obs` into the running statistics."""
         pairs = map_nest(lambda part, leaf: [part, leaf], self._parts, obs)
         for _, (part, leaf) in leaves(pairs):
-            if isinstance(part, _Standardised):
+            if isinstance(part, _Standardised | _Image):
                 part.update(leaf)
 
 
@@ -55,7 +60,7 @@ def _part(space: Any, normalize: bool) -> nn.Module:
     if isinstance(space, Discrete | MultiDiscrete):
         return _OneHot(space)
     if image_axes(space):
-        return _Image(space)
+        return _Image(space, normalize)
     return _Standardised(space) if normalize and isinstance(space, Box) else _Floats(space)
 
 
@@ -76,18 +81,42 @@ def has_images(space: Space[Any]) -> bool:
 
 
 class _Image(nn.Module):
-    def __init__(self, space: Any) -> None:
+    """Normalising takes away each pixel's mean, and scales all pixels alike.
+
+    A still background otherwise swamps what moves, and kills many of the ReLUs.
+    """
+
+    offset: Tensor
+    scale: Tensor
+
+    def __init__(self, space: Any, normalize: bool) -> None:
         super().__init__()
         *channels, height, width = image_axes(space) or ()
         self._shape, self._size = space.shape, (space.shape[height], space.shape[width])
         self._order = (0, *(axis + 1 for axis in (height, width, *channels)))
-        self._scale = 1 / max(float(space.high.max()), 1.0)
+        self._white = max(float(space.high.max()), 1.0)
+        pixels = (*self._size, math.prod(space.shape[axis] for axis in channels))
+        self.moments = RunningMoments(pixels) if normalize else None
+        self.register_buffer("offset", torch.zeros(pixels))
+        self.register_buffer("scale", torch.tensor(1 / self._white))
 
     def forward(self, x: Tensor) -> Tensor:
-        # Channels last in memory, where convolutions are faster, and moved while they are bytes.
+        x = self._channels_last(x).to(torch.float32, copy=True)
+        return x.sub_(self.offset).mul_(self.scale).permute(0, 3, 1, 2)
+
+    def update(self, x: Tensor) -> None:
+        if self.moments is not None:
+            rows = x.reshape(-1, *self._shape)
+            sample = torch.randperm(len(rows), device=x.device)[:_IMAGES_PER_UPDATE]
+            self.moments.update(self._channels_last(rows[sample]))
+            self.offset.copy_(self.moments.mean)
+            deviation = self.moments.variance.mean().sqrt()
+            self.scale.copy_(1 / deviation.clamp_min(_LEAST_DEVIATION * self._white))
+
+    def _channels_last(self, x: Tensor) -> Tensor:
+        """In memory too, where convolutions are faster. They are moved while they are bytes."""
         x = x.reshape(-1, *self._shape).permute(self._order)
-        x = x.reshape(x.shape[0], *self._size, -1).contiguous().permute(0, 3, 1, 2)
-        return x.to(torch.float32, copy=True).mul_(self._scale)
+        return x.reshape(x.shape[0], *self._size, -1).contiguous()
 
 
 class _Floats(nn.Module):

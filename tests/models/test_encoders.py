@@ -28,6 +28,19 @@ def test_images_of_any_layout_reach_one_shared_cnn_channels_first(shape, to_chan
     assert model(Batch(obs=obs)).value.shape == (5,)
 
 
+@pytest.mark.parametrize(("normalize", "background", "dot"), [(True, 0, 5), (False, 0.4, 0.9)])
+def test_normalising_takes_a_still_background_away(normalize, background, dot):
+    config = ModelConfig(normalize_obs=normalize)
+    preprocess = ActorCritic(Box(0, 255, (2, 40, 50), np.uint8), Discrete(2), config).preprocess
+    still = torch.full((3, 4, 2, 40, 50), 102, dtype=torch.uint8)
+    preprocess.update(still)
+    still[0, 0, 1, 7, 9] = 230
+    image = preprocess(still[0, 0])[0]
+    assert (image[0, 7, 9].item(), image[1, 7, 9].item()) == pytest.approx(
+        (background, dot), abs=0.03
+    )
+
+
 @pytest.mark.parametrize("space", [Box(0, 255, (7, 7, 3), np.uint8), Box(-9, 9, (50, 50))])
 def test_small_grids_and_matrices_are_read_as_vectors(space):
     assert not ActorCritic(space, Discrete(2)).encoder.cnns

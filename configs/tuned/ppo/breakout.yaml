@@ -4,7 +4,6 @@ algo:
   epochs: 4
   lr: 0.0005
   lr_schedule: linear
-  clip: 0.1
   entropy_coef: 0.01
   normalize_reward: false
 model:
