@@ -9,6 +9,7 @@ from sides import Figures, asyncrl, sb3
 PEER = "Stable-Baselines3"
 PPO = "algo=ppo algo.rollout=32 algo.batch_size=2048 algo.minibatch_size=512 algo.epochs=4"
 CARTPOLE = f"{PPO} env.id=CartPole-v1 actors.loops=64 stop.steps=400_000"
+ONE_POOL = "env.backend=envpool actors.groups=1 env.kwargs.num_threads=1"
 SLOW = f"{PPO} actors.loops=64 algo.max_lag=3 stop.steps=60_000"
 
 
@@ -40,7 +41,7 @@ WORKLOADS = {
     ),
     "ppo-envpool": Workload(
         {
-            "asyncrl": partial(asyncrl, f"{CARTPOLE} env.backend=envpool"),
+            "asyncrl": partial(asyncrl, f"{CARTPOLE} {ONE_POOL}"),
             **peers("ppo-cartpole", 200_000, 1, 2),
             "on envpool, Stable-Baselines3": partial(sb3, "ppo-envpool", 200_000, 1),
         }
