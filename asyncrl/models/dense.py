@@ -89,16 +89,15 @@ class _Dense(torch.autograd.Function):
         given = iter([None if each is None else each.numpy() for each in gradients])
         of_x, results = None, []
         for tower in ctx.towers:
-            g, of_parameters = _back(ctx.activation, *tower, given, ctx.needs_input_grad[2])
+            g, of_parameters = _back(ctx.activation, tower, given, ctx.needs_input_grad[2])
             of_x = _plus(of_x, g)
             results += of_parameters
         return None, None, *[None if x is None else from_numpy(x) for x in (of_x, *results)]
 
 
-def _back(
-    activation: str, hidden: Any, heads: Any, signals: Any, given: Any, wants_x: bool
-) -> tuple[Any, list[Any]]:
+def _back(activation: str, tower: Any, given: Any, wants_x: bool) -> tuple[Any, list[Any]]:
     """The gradients of one tower's input and parameters, taking its outputs' from `given`."""
+    hidden, heads, signals = tower
     ones = np.ones(len(signals[0]), np.float32)
     g, of_heads = next(given), []
     for weight, _ in heads:
