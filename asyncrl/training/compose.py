@@ -110,11 +110,13 @@ class Composer:
 
     def _load(self, primary: str | None, choices: dict[str, str]) -> tuple[Any, dict[str, Any]]:
         """What the files say, and which file of each group was chosen."""
-        try:
-            listed = self._hydra(primary, []).hydra.runtime.choices if primary != _PRIMARY else []
-        except ConfigError:
-            listed = choices  # Its defaults list may need one of them.
-        listed = ["algo", "env"] if primary == _PRIMARY else listed
+        if primary == _PRIMARY:
+            listed: Any = ["algo", "env"]
+        else:
+            try:
+                listed = self._hydra(primary, []).hydra.runtime.choices
+            except ConfigError:
+                listed = choices  # Its defaults list may need one of them.
         words = [f"{'' if key in listed else '+'}{key}='{name}'" for key, name in choices.items()]
         loaded = self._hydra(primary, words)
         values: Any = OmegaConf.to_container(loaded)

@@ -1,6 +1,7 @@
 """What the learner writes about its run: rows of metrics, and the summary."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -39,11 +40,11 @@ class Journal:
             lag = {"policy_lag_max": self._longest_lag}
             self._file.append(figures | speed | lag | self.tally.take_means())
             self._written, self._longest_lag = (progress.env_steps, progress.seconds), 0
-        actors = Tally()
+        actors: Counter[str] = Counter()
         for seconds in self.actor_seconds.values():
-            actors.merge({stage: [x, 1] for stage, x in seconds.items()})
+            actors.update(seconds)
         time = {
-            "actors": _shares({stage: total for stage, (total, _) in actors.take().items()}),
+            "actors": _shares(actors),
             "learner": _shares(self.learner_seconds),
         }
         write_summary(self._folder, summarise(self._name, status, progress, reason, time))
@@ -67,6 +68,6 @@ def summarise(
     }
 
 
-def _shares(seconds: dict[str, float]) -> dict[str, float]:
+def _shares(seconds: Mapping[str, float]) -> dict[str, float]:
     total = sum(seconds.values())
     return {stage: round(x / total, 4) for stage, x in seconds.items()} if total else {}
