@@ -6,14 +6,20 @@ from typing import TYPE_CHECKING, Any
 # Lazily, so that `Remote` and `Program` need no torch and the command line starts at once.
 _HOMES = {
     "algorithms.appo": ["APPO"],
+    "algorithms.ddpg": ["DDPG"],
+    "algorithms.dqn": ["DQN"],
     "algorithms.impala": ["IMPALA"],
     "algorithms.ppo": ["PPO"],
+    "algorithms.redq": ["REDQ"],
+    "algorithms.sac": ["SAC"],
+    "algorithms.td3": ["TD3"],
     "data": ["Batch", "Step"],
     "errors": ["ConfigError", "EnvError", "PartFailed", "RemoteError", "Unavailable"],
     "launch": ["Program"],
-    "learners": ["Learner", "OnPolicyLearner", "gae", "vtrace"],
+    "learners": ["Learner", "OffPolicyLearner", "OnPolicyLearner", "gae", "vtrace"],
     "loops": ["Agent", "Loop", "VectorLoop"],
-    "models": ["ActorCritic", "Model", "ModelServer"],
+    "models": ["ActorCritic", "Model", "ModelServer", "OffPolicyModel", "QActorCritic"],
+    "replay": ["Replay"],
     "rpc": ["Remote", "remote"],
     "runs": ["Run"],
     "settings": ["setting"],
@@ -23,8 +29,13 @@ __all__ = [name for names in _HOMES.values() for name in names]
 
 if TYPE_CHECKING:
     from asyncrl.algorithms.appo import APPO as APPO
+    from asyncrl.algorithms.ddpg import DDPG as DDPG
+    from asyncrl.algorithms.dqn import DQN as DQN
     from asyncrl.algorithms.impala import IMPALA as IMPALA
     from asyncrl.algorithms.ppo import PPO as PPO
+    from asyncrl.algorithms.redq import REDQ as REDQ
+    from asyncrl.algorithms.sac import SAC as SAC
+    from asyncrl.algorithms.td3 import TD3 as TD3
     from asyncrl.data import Batch as Batch
     from asyncrl.data import Step as Step
     from asyncrl.errors import ConfigError as ConfigError
@@ -36,6 +47,7 @@ if TYPE_CHECKING:
     from asyncrl.learners import *  # noqa: F403
     from asyncrl.loops import *  # noqa: F403
     from asyncrl.models import *  # noqa: F403
+    from asyncrl.replay import *  # noqa: F403
     from asyncrl.rpc import *  # noqa: F403
     from asyncrl.runs import *  # noqa: F403
     from asyncrl.settings import setting as setting

@@ -77,7 +77,8 @@ def run_check(arguments: Namespace) -> None:
         print(f"warning: {warning}")
     if verdict.breaches:
         raise PartFailed("\n".join(f"breach: {breach}" for breach in verdict.breaches))
-    print(f"It keeps the contract. Algorithms that fit: {', '.join(composer.algorithms())}.")
+    fitting = composer.algorithms(scene.model.spaces.action)
+    print(f"It keeps the contract. Algorithms that fit: {', '.join(fitting)}.")
 
 
 def run_export(arguments: Namespace) -> None:

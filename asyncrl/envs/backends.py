@@ -192,7 +192,8 @@ class Control(Backend):
     def make(self, order: Order) -> Any:
         size = (self.config.resize or (84, 84)) if self.config.pixels else None
         domain, task = self.name.split("-")
-        return ControlEnv(domain, task, size, **self.config.kwargs)
+        repeat = 1 if self.config.wrappers else self.config.frame_skip or 1
+        return ControlEnv(domain, task, size, repeat, **self.config.kwargs)
 
 
 def choose_backend(config: EnvConfig) -> Backend:

@@ -9,6 +9,8 @@ import numpy as np
 from gymnasium import Space
 from gymnasium.spaces import Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
 
+from asyncrl.spaces import unstack
+
 Reader = Callable[[Any], Any]
 
 # Up to this size, summing Python floats finds a NaN sooner than numpy does.
@@ -47,6 +49,16 @@ def reader(space: Space[Any], field: str, leading: tuple[int, ...] = ()) -> Read
 
         return read_tuple
     return _array_reader(space, field, leading)
+
+
+def read_action(space: Space[Any], action: Any, leading: tuple[int, ...] = ()) -> Any:
+    """A checked copy of what a Loop chose for one env or for `leading`, or None if it is odd."""
+    try:
+        checked = reader(space, "action", leading)(action)
+    except Breach:
+        return None
+    rows = unstack(space, checked) if leading else [checked]
+    return checked if all(map(space.contains, rows)) else None
 
 
 def read_step(result: Any) -> tuple[Any, Any, bool, bool, Any]:

@@ -16,10 +16,19 @@ class ControlEnv(gymnasium.Env[Any, Any]):
     """Observes the state as one vector, or else images of size `pixels`."""
 
     def __init__(
-        self, domain: str, task: str, pixels: Sequence[int] | None, camera: int = 0, **kwargs: Any
+        self,
+        domain: str,
+        task: str,
+        pixels: Sequence[int] | None,
+        repeat: int,
+        camera: int = 0,
+        shadows: bool = True,
+        **kwargs: Any,
     ) -> None:
         self.env = require("dm_control.suite", domain).load(domain, task, task_kwargs=kwargs)
-        self._pixels, self._camera = pixels, camera
+        self._pixels, self._repeat, self._camera = pixels, repeat, camera
+        # Without a GPU, these are three quarters of the time that an image takes.
+        self._flags = {} if shadows else {"shadow": False, "reflection": False}
         self.render_mode = "rgb_array"
         fps = round(1 / self.env.control_timestep())
         self.metadata = {"render_modes": ["rgb_array"], "render_fps": fps}
@@ -37,10 +46,15 @@ class ControlEnv(gymnasium.Env[Any, Any]):
         return self._observe(self.env.reset()), {}
 
     def step(self, action: Any) -> Any:
-        step = self.env.step(action)
+        reward = 0.0
+        for _ in range(self._repeat):  # Here, so that the frames in between are not drawn.
+            step = self.env.step(action)
+            reward += step.reward
+            if step.last():
+                break
         # The suite's tasks end by a time limit, which leaves the discount at 1.
         terminated = step.last() and step.discount == 0
-        return self._observe(step), step.reward, terminated, step.last() and not terminated, {}
+        return self._observe(step), reward, terminated, step.last() and not terminated, {}
 
     def render(self) -> Any:
         return self.env.physics.render(*_VIDEO_SIZE, camera_id=self._camera)
@@ -50,5 +64,7 @@ class ControlEnv(gymnasium.Env[Any, Any]):
 
     def _observe(self, step: Any) -> np.ndarray:
         if self._pixels:
-            return self.env.physics.render(*self._pixels, camera_id=self._camera)
+            return self.env.physics.render(
+                *self._pixels, camera_id=self._camera, render_flag_overrides=self._flags
+            )
         return np.concatenate([np.ravel(x) for x in step.observation.values()], dtype=np.float32)

@@ -23,29 +23,51 @@ def find(obs: Any, info: Any) -> Any:
 
 def read(mask: Any, spaces: Spaces, rows: np.ndarray | None = None) -> np.ndarray:
     """A checked mask for one step, or for a vector env's. Only its `rows` need a legal action."""
+    legal = _parse(mask, spaces, getattr(rows, "shape", ()))
+    if rows is not None:
+        legal[~rows] = True
+    if not _allows_some(legal, spaces).all():
+        raise Breach(f"{KEY} allows no action, but the episode has not ended")
+    return legal
+
+
+def read_final(obs: Any, info: Any, spaces: Spaces, leading: tuple[int, ...] = ()) -> np.ndarray:
+    """The mask that a value is bootstrapped with. It is all true where the env gave no usable one.
+
+    At the end of an episode many envs give zeros, or nothing, though a time limit is no ending.
+    """
+    if leading and info and isinstance(info.get("final_info"), dict):
+        info = info["final_info"]  # A vector env has already reset.
+    try:
+        legal = _parse(find(obs, info), spaces, leading)
+    except Breach:
+        return np.ones((*leading, choices(spaces.action).sum()), bool)  # type: ignore[arg-type]
+    return legal | ~_allows_some(legal, spaces)[..., None]
+
+
+def _parse(mask: Any, spaces: Spaces, leading: tuple[int, ...]) -> np.ndarray:
     if not isinstance(spaces.action, Discrete | MultiDiscrete):
         raise Breach(
             f"{KEY} needs a Discrete or MultiDiscrete action space, but the env has "
             f"{spaces.action}. To ignore it, set env.action_mask=false"
         )
-    counts = choices(spaces.action)
-    shape = (*getattr(rows, "shape", ()), int(counts.sum()))
-    if rows is not None and getattr(mask, "dtype", None) == np.dtype(object):
+    shape = (*leading, int(choices(spaces.action).sum()))
+    if leading and getattr(mask, "dtype", None) == np.dtype(object):
         mask = [np.ones(shape[-1]) if row is None else _flat(row) for row in mask]
-    elif rows is not None and isinstance(mask, tuple):
+    elif leading and isinstance(mask, tuple):
         mask = np.concatenate(mask, axis=1)
-    array = np.asarray(_flat(mask) if rows is None else mask)
+    array = np.asarray(mask if leading else _flat(mask))
     if array.size != np.prod(shape) or ((array != 0) & (array != 1)).any():
         raise Breach(
             f"{KEY} must be {shape[-1]} values of 0 or 1, one for each choice of {spaces.action}, "
             f"but is {array}. To ignore it, set env.action_mask=false"
         )
-    legal = array.reshape(shape).astype(bool)
-    if rows is not None:
-        legal[~rows] = True
-    if not np.logical_or.reduceat(legal, counts.cumsum() - counts, axis=-1).all():
-        raise Breach(f"{KEY} allows no action, but the episode has not ended")
-    return legal
+    return array.reshape(shape).astype(bool)
+
+
+def _allows_some(legal: np.ndarray, spaces: Any) -> Any:
+    counts = choices(spaces.action)
+    return np.logical_or.reduceat(legal, counts.cumsum() - counts, axis=-1).all(-1)
 
 
 def _flat(mask: Any) -> Any:

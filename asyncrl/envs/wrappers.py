@@ -65,7 +65,7 @@ def normalizes(env: Any) -> bool:
 
 
 def _skip_and_draw(env: Any, config: EnvConfig, draws: bool) -> Any:
-    if (config.frame_skip or 1) > 1:
+    if (config.frame_skip or 1) > 1 and (config.wrappers or not draws):
         env = wrappers.RepeatAction(env, config.frame_skip or 1)
     if config.pixels and draws:
         return env

@@ -46,6 +46,8 @@ class Learner:
         max_grad_norm: float | None = setting(0.5, "Each module's gradient is clipped to it.", gt=0)
 
     Model: ClassVar[Any] = ActorCritic
+    defaults: ClassVar[dict[str, Any]] = {}
+    """Settings outside `algo` that suit this algorithm. Presets and overrides win over them."""
 
     def __init_subclass__(cls) -> None:
         config, parent = cls.Config, super(cls, cls).Config  # type: ignore[misc]
@@ -150,9 +152,8 @@ class Learner:
         with torch.no_grad():
             for _, model, batch in self._each(prepared):
                 self.finish(model, batch)
-            # Only now, so that a batch is read with the same statistics in all of its epochs.
             for _, model, batch in self._each(given):
-                model.preprocess.update(batch.obs)
+                self._track(model, batch)
         metrics = {name: float(sum(x) / len(x)) for name, x in self._logged.items()}
         self._check_finite(metrics)
         return metrics
@@ -173,6 +174,10 @@ class Learner:
 
     def _normalize(self, model: Any, batch: Batch) -> Batch:
         return Batch(batch)
+
+    def _track(self, model: Any, batch: Batch) -> None:
+        """After the update, so that a batch is read with the same statistics in all its epochs."""
+        model.preprocess.update(batch.obs)
 
     def _each(self, by_id: dict[str, Any]) -> Iterator[tuple[str, Any, Any]]:
         for self.module_id, value in by_id.items():

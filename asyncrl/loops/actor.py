@@ -26,7 +26,10 @@ class Actor(Remote):
     """As a `Crew` takes it."""
     rollout: int
     seed: int
+    off_policy: bool
     learner: Any
+    intake: Any
+    """Where fragments go: the learner, or a replay server."""
     server: Any
     """None for local inference."""
     groups: int
@@ -48,8 +51,8 @@ class Actor(Remote):
             inference = Inference(scene.model.build())
             batcher = LocalBatcher(inference, scene, crew)
         envs = range(self.envs.start, self.envs.stop)
-        table = Table(scene.model.spaces, self.rollout, envs, vector)
-        feed = Feed(self.name, self.learner, table, batcher, crew.tally, crew.stopwatch)
+        table = Table(scene.model.spaces, self.rollout, envs, vector, self.off_policy)
+        feed = Feed(self.name, self.intake, table, batcher, crew.tally, crew.stopwatch)
         kind = TrainingVectorAgent if vector else TrainingAgent
         try:
             await crew.open([kind(batcher, lane, feed) for lane in crew.lanes], self.seed)

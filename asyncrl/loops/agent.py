@@ -110,7 +110,7 @@ class TrainingAgent(Storing):
             self._note_unobserved()
         if self._t == self._rollout:
             # Only now is it known what follows the fragment: the Loop may have changed `obs`.
-            self._table.set_next_obs(self._t - 1, self._lane, step.obs)
+            self._table.set_next(self._t - 1, self._lane, step)
             self._latest = None
             self._hand_over()
         if self._ticket is None or self._t == self._rollout - 1:
@@ -123,7 +123,7 @@ class TrainingAgent(Storing):
     async def observe(self, action: Any, step: Step, extras: dict[str, Any] | None = None) -> None:
         self._complete_act(step)
         if action is not self.issued and fingerprint(action) != self.issued:
-            raise changed_action(action)
+            self._table.replace_action(self._t, self._lane, action)
         self._rewards[self._t] = step.reward
         if extras:
             self._table.add_extras(self._lane, extras)
@@ -145,17 +145,9 @@ class TrainingAgent(Storing):
         t = self._t - 1
         self._table.steps["terminated"][t, self._lane] = step.terminated
         self._table.steps["truncated"][t, self._lane] = step.truncated
-        self._table.set_next_obs(t, self._lane, step.obs)
+        self._table.set_next(t, self._lane, step)
         if self._t == self._rollout:
             self._hand_over()
-
-
-def changed_action(action: Any) -> ValueError:
-    return ValueError(
-        f"agent.observe got action {action!r}, which is not what agent.act returned, and an "
-        "on-policy algorithm cannot learn from that. Give the changed action to self.step only, "
-        "and the agent's own to agent.observe."
-    )
 
 
 def fingerprint(action: Any) -> Any:

@@ -39,6 +39,12 @@ class Batcher:
         self._inputs = {"obs": self._obs}
         if scene.model.state_size:
             self._inputs["state"] = np.zeros((crew.lane_count, scene.model.state_size), np.float32)
+        if scene.model.algo:
+            self._inputs["env"] = crew.first_env + np.arange(crew.lane_count)
+            self._inputs["episode_step"] = np.zeros(crew.lane_count, np.int64)
+        self._per_episode = [
+            self._inputs[x] for x in ("state", "episode_step") if x in self._inputs
+        ]
         self._shape = self._obs.shape[1:] if isinstance(self._obs, np.ndarray) else None
         # None until the first step shows whether the env has masks.
         self._masked: bool | None = None if scene.source.config.action_mask else False
@@ -67,9 +73,9 @@ class Batcher:
         self._show_mask(lanes, step, ~np.asarray(step.done))
 
     def forget(self, lanes: Any) -> None:
-        """Clear the recurrent state of envs that start an episode."""
-        if "state" in self._inputs:
-            self._inputs["state"][lanes] = 0
+        """Clear the recurrent state and the step count of envs that start an episode."""
+        for array in self._per_episode:
+            array[lanes] = 0
 
     def request(self, lane: int, t: int) -> asyncio.Future[Any]:
         """The env action for what `lane` last showed, which is step `t` of its fragment."""
@@ -153,6 +159,8 @@ class Batcher:
         self.record(times, lanes, inputs, outputs)
         if state is not None:
             self._inputs["state"][lanes] = state
+        if "episode_step" in inputs:
+            self._inputs["episode_step"][lanes] += 1
         rows = [actions] if isinstance(lanes, slice) else unstack(self._spaces.action, actions)
         for future, action in zip(futures, rows, strict=True):
             if not future.cancelled():

@@ -51,7 +51,7 @@ class Crew:
         self.steppers: list[Any] = []
         self.tally = Tally()
         self.stopwatch = Stopwatch(len(envs))
-        self.lane_count = len(envs) * envs.step
+        self.first_env, self.lane_count = envs.start, len(envs) * envs.step
         self.lanes: list[Any] = list(range(0, self.lane_count, envs.step))
         """Where each Loop's envs are among those of this process: an int, or a slice of rows."""
         if scene.source.vector:

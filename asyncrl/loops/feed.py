@@ -19,14 +19,14 @@ class Feed:
     def __init__(
         self,
         name: str,
-        learner: Any,
+        intake: Any,
         table: Table,
         batcher: Batcher,
         tally: Tally,
         stopwatch: Stopwatch,
     ) -> None:
         self.table = table
-        self._name, self._learner, self._batcher = name, learner, batcher
+        self._name, self._intake, self._batcher = name, intake, batcher
         self._tally, self._stopwatch = tally, stopwatch
         batcher.record = self._record
         self._loop = asyncio.get_running_loop()
@@ -68,7 +68,7 @@ class Feed:
         started = False
         while True:
             await self._asked.wait()
-            ticket, count = await self._learner.admit(len(self._waiting))
+            ticket, count = await self._intake.admit(len(self._waiting))
             await self._batcher.wait_for(ticket)
             if not started:
                 started = True
@@ -86,7 +86,7 @@ class Feed:
         try:
             steps = self.table.remove(lanes)
             # Admission bounds these calls, so nothing need wait for their answers.
-            self._learner.put.start(
+            self._intake.put.start(
                 steps, labels, self._tally.take(), self._name, self._stopwatch.read()
             ).add_done_callback(self._on_reply)
         except Exception as error:

@@ -29,7 +29,6 @@ class Stepper(Caller):
         self.max_steps = self._source.backend.max_steps
         self._check_spaces()
         self._read_obs = contract.reader(self._spaces.observation, "obs")
-        self._read_action = contract.reader(self._spaces.action, "action")
         self._adjusts = order.render or self._clip or self._life_terminal or self._scale != 1
         self._return, self._length, self._lives = 0.0, 0, 0
         self._playing = False
@@ -140,9 +139,6 @@ class Stepper(Caller):
         if fingerprint(action) == self._agent.issued:
             return action.copy() if type(action) is np.ndarray else map_nest(copy.copy, action)
         space = self._spaces.action
-        try:
-            if space.contains(checked := self._read_action(action)):
-                return checked
-        except contract.Breach:
-            pass
+        if (checked := contract.read_action(space, action)) is not None:
+            return checked
         raise ValueError(f"{self.place()} was given action {action!r}, which is not in {space}.")

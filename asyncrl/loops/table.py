@@ -4,7 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from asyncrl.data import Nest, assign, concatenate, leaves, map_nest, stack, take
+from asyncrl.data import Nest, Step, assign, concatenate, leaves, map_nest, stack, take
+from asyncrl.envs import contract, masks
+from asyncrl.models.actions import ToEnv
 from asyncrl.replay.fragments import boundaries
 from asyncrl.spaces import Spaces, blank
 
@@ -14,8 +16,11 @@ _OWN_OUTPUTS = ("action", "log_prob", "version", "next_state")
 class Table:
     """Preallocated `[time, lane]` arrays, with a lane for each env."""
 
-    def __init__(self, spaces: Spaces, rollout: int, envs: range, vector: bool) -> None:
-        self.rollout = rollout
+    def __init__(
+        self, spaces: Spaces, rollout: int, envs: range, vector: bool, off_policy: bool
+    ) -> None:
+        self.rollout, self._spaces = rollout, spaces
+        self._to_env = ToEnv(spaces.action) if off_policy else None
         self._shape = shape = (rollout, len(envs))
         self.steps: dict[str, Nest] = {
             "reward": np.zeros(shape, np.float32),
@@ -27,7 +32,7 @@ class Table:
             self.steps["valid"] = np.zeros(shape, bool)
         self._vector = vector
         self._extras: dict[int, list[Nest]] = {}
-        self._next_obs = blank(spaces.observation, *shape)
+        self._next = {"next_obs": blank(spaces.observation, *shape)}
         self._acts: dict[str, Nest] = {}
 
     def record(self, times: Any, lanes: Any, inputs: dict[str, Nest], outputs: Any) -> None:
@@ -36,6 +41,8 @@ class Table:
         rows["extras"] = outputs
         if not self._acts:
             self._acts = map_nest(lambda x: np.zeros((*self._shape, *x.shape[1:]), x.dtype), rows)
+            if masks.KEY in rows:
+                self._next[f"next_{masks.KEY}"] = np.ones_like(self._acts[masks.KEY])
         assign(self._acts, (times, lanes), rows)
 
     def add_extras(self, lane: int, extras: dict[str, Any], rows: int | None = None) -> None:
@@ -46,15 +53,41 @@ class Table:
                 raise ValueError(f"{path} needs a row for each of {rows} envs, but is {array!r}.")
         self._extras.setdefault(lane, []).append(copied)
 
-    def set_next_obs(self, times: Any, lanes: Any, obs: Nest) -> None:
-        assign(self._next_obs, (times, lanes), obs)
+    def set_next(self, t: int, lane: Any, step: Step, rows: np.ndarray | None = None) -> None:
+        """What follows step `t`. Of a VectorLoop's lanes, only `rows` are set."""
+        values = {"next_obs": step.obs}
+        if masks.KEY in self._acts:
+            leading = getattr(rows, "shape", ())
+            values[f"next_{masks.KEY}"] = masks.read_final(
+                step.obs, step.info, self._spaces, leading
+            )
+        if rows is None:
+            assign(self._next, (t, lane), values)
+        else:
+            assign(self._next, (t, lane.start + np.flatnonzero(rows)), take(values, rows))
+
+    def replace_action(self, t: int, lane: Any, action: Any) -> None:
+        """With the one that the Loop took in place of the agent's."""
+        if self._to_env is None:
+            raise ValueError(
+                f"agent.observe got action {action!r}, which is not what agent.act returned, and "
+                "an on-policy algorithm cannot learn from that. Give the changed action to "
+                "self.step only, and the agent's own to agent.observe."
+            )
+        leading = (lane.stop - lane.start,) if self._vector else ()
+        checked = contract.read_action(self._spaces.action, action, leading)
+        if checked is None:
+            raise ValueError(
+                f"agent.observe got {action!r}, which is not in {self._spaces.action}."
+            )
+        assign(self._acts["action"], (t, lane), self._to_env.inverse(checked))
 
     def remove(self, lanes: list[int]) -> dict[str, Nest]:
         """The full fragments of some lanes, as they travel. The lanes are then free."""
         columns = np.array(lanes)
         steps = map_nest(lambda array: array.take(columns, axis=1), self.steps | self._acts)
         times, among = np.nonzero(boundaries(steps))
-        steps["next_obs"] = take(self._next_obs, (times, columns[among]))
+        steps |= take(self._next, (times, columns[among]))
         self.steps["terminated"][:, columns] = self.steps["truncated"][:, columns] = False
         extras = self._remove_extras(lanes)
         if shared := extras.keys() & steps["extras"].keys():

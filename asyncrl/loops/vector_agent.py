@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from asyncrl.data import Step, assign, leaves, map_nest, take
-from asyncrl.loops.agent import Agent, Storing, changed_action
+from asyncrl.data import Step, leaves, map_nest
+from asyncrl.loops.agent import Agent, Storing
 
 
 class VectorAgent(Agent):
@@ -44,9 +44,9 @@ class TrainingVectorAgent(Storing, VectorAgent):
         if self._acted:
             self._note_unobserved()
         if self._t == self._rollout:
-            going = ~self._ended
-            lanes = self._lane.start + np.flatnonzero(going)
-            self._table.set_next_obs(self._t - 1, lanes, take(step.obs, going))
+            # After `restart`, what a same-step env said of its finished episodes is out of date.
+            info = {key: x for key, x in (step.info or {}).items() if key != "final_info"}
+            self._table.set_next(self._t - 1, self._lane, step._replace(info=info), ~self._ended)
             self._hand_over()
         await self._hold_ticket()
         action = await self._batcher.request_rows(self._lane, self._t)
@@ -58,7 +58,7 @@ class TrainingVectorAgent(Storing, VectorAgent):
         if self.restarted:
             raise RuntimeError("Call agent.observe before self.restart, which hides episode ends.")
         if not self.has_issued(action):
-            raise changed_action(action)
+            self._table.replace_action(self._t, self._lane, action)
         steps, here, idle = self._table.steps, (self._t, self._lane), self._shown.done
         if np.shape(step.reward) != idle.shape:
             raise ValueError(f"agent.observe needs {len(idle)} rewards, but got {step.reward!r}.")
@@ -67,9 +67,9 @@ class TrainingVectorAgent(Storing, VectorAgent):
         steps["valid"][here] = ~idle
         self._ended = step.done | idle
         if self._ended.any():
-            final = take(step.obs, self._ended)
-            assign(final, idle[self._ended], take(self._shown.obs, idle))
-            self._table.set_next_obs(self._t, self._lane.start + np.flatnonzero(self._ended), final)
+            self._table.set_next(self._t, self._lane, step, self._ended)
+        if idle.any():
+            self._table.set_next(self._t, self._lane, self._shown, idle)
         if extras:
             self._table.add_extras(self._lane.start, extras, rows=len(idle))
         self._t += 1

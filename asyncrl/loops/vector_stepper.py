@@ -10,7 +10,6 @@ from asyncrl.envs import contract
 from asyncrl.envs.pools import Pool
 from asyncrl.errors import EnvError
 from asyncrl.loops.caller import Caller
-from asyncrl.spaces import unstack
 
 
 class VectorStepper(Caller):
@@ -20,7 +19,6 @@ class VectorStepper(Caller):
         self.on_episode = lambda row, episode: self._agent.episodes.append(episode)
         width = (pool.width,)
         self._read_obs = contract.reader(self._spaces.observation, "obs", width)
-        self._read_action = contract.reader(self._spaces.action, "action", width)
         self._returns, self._lengths = np.zeros(width), np.zeros(width, int)
         self._lives = np.zeros(width, int)
         self._resetting = np.zeros(width, bool)  # The rows whose next step only resets.
@@ -108,11 +106,8 @@ class VectorStepper(Caller):
         if self._agent.has_issued(action):
             return map_nest(np.copy, action)
         space = self._spaces.action
-        try:
-            if all(map(space.contains, unstack(space, checked := self._read_action(action)))):
-                return checked
-        except contract.Breach:
-            pass
+        if (checked := contract.read_action(space, action, self._over.shape)) is not None:
+            return checked
         raise ValueError(f"{self.place()} was given actions {action!r}, not all in {space}.")
 
     async def _film(self) -> None:

@@ -2,6 +2,8 @@
 
 from asyncrl.models.actor_critic import ActorCritic
 from asyncrl.models.model import Model
+from asyncrl.models.off_policy import OffPolicyModel
+from asyncrl.models.q_actor_critic import QActorCritic
 from asyncrl.models.server import ModelServer
 
-__all__ = ["ActorCritic", "Model", "ModelServer"]
+__all__ = ["ActorCritic", "Model", "ModelServer", "OffPolicyModel", "QActorCritic"]

@@ -90,6 +90,15 @@ class ToEnv(nn.Module):
     def forward(self, action: Nest) -> Nest:
         return map_nest(lambda convert, leaf: convert(leaf), self._maps, action)
 
+    def inverse(self, action: Nest) -> Nest:
+        """The raw form of the env's action, in numpy."""
+        return map_nest(lambda convert, leaf: convert.inverse(leaf), self._maps, action)
+
+
+def is_bounded(space: Space[Any]) -> bool:
+    """Whether it is a Box that raw actions on [-1, 1] cover."""
+    return isinstance(space, Box) and _Bounds(space).bounded
+
 
 class _Start(nn.Module):
     start: Tensor
@@ -102,6 +111,9 @@ class _Start(nn.Module):
 
     def forward(self, action: Tensor) -> Tensor:
         return (action + self.start if self._shifts else action).to(self._dtype)
+
+    def inverse(self, action: Any) -> Any:
+        return np.asarray(action, np.int64) - self.start.numpy()
 
 
 class _Bounds(nn.Module):
@@ -117,6 +129,7 @@ class _Bounds(nn.Module):
         low, high = (np.clip(x.astype(np.float64), -limit, limit) for x in (space.low, space.high))
         radius = high / 2 - low / 2
         scaled = (radius <= _WIDEST_SCALED) & space.bounded_below & space.bounded_above
+        self.bounded = bool(scaled.all())
         values = {
             "low": low,
             "high": high,
@@ -129,6 +142,10 @@ class _Bounds(nn.Module):
     def forward(self, action: Tensor) -> Tensor:
         action = torch.addcmul(self.centre, action.double(), self.radius).clamp(self.low, self.high)
         return (action if self._dtype.is_floating_point else action.round()).to(self._dtype)
+
+    def inverse(self, action: Any) -> Any:
+        radius = self.radius.numpy()
+        return (action - self.centre.numpy()) / np.where(radius > 0, radius, 1)
 
 
 def _torch_dtype(dtype: Any) -> torch.dtype:

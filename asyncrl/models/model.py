@@ -56,6 +56,11 @@ class Model(nn.Module):
         square = (self.returns.variance + self.returns.mean.square()).item()
         return square**-0.5 if self.returns.count > 0 and square > 0 else 1.0
 
+    @staticmethod
+    def needs(action_space: Space[Any]) -> str | None:
+        """None if this model suits the space, and otherwise words for the kind that it needs."""
+        return None
+
     def act(self, inputs: Batch, deterministic: bool) -> dict[str, Nest]:
         """An `action` for each row of `inputs.obs`, and its `log_prob` if the loss needs one.
 
@@ -68,12 +73,13 @@ class Model(nn.Module):
         """The expected return of each row of `inputs.obs`."""
         raise NotImplementedError(f"{type(self).__name__} defines no value(inputs).")
 
-    def make_encoder(self) -> Encoder | OwnEncoder:
+    def make_encoder(self, config: ModelConfig | None = None) -> Encoder | OwnEncoder:
         """A new network from `self.preprocess(obs)` to `[rows, encoder.size]`."""
         example = map_nest(torch.from_numpy, blank(self.observation_space, 1))
-        kind = OwnEncoder if self.config.encoder else Encoder
+        config = config or self.config
+        kind = OwnEncoder if config.encoder else Encoder
         with torch.no_grad():
-            return kind(self.observation_space, self.preprocess(example), self.config)
+            return kind(self.observation_space, self.preprocess(example), config)
 
     def make_policy_head(self, features: int) -> PolicyHead:
         """A new layer from features to a distribution over the action space."""
@@ -83,10 +89,12 @@ class Model(nn.Module):
 class ModelSpec(NamedTuple):
     """Enough to build a run's model in any process."""
 
-    cls: type[Model]
+    cls: Any
     spaces: Spaces
     config: ModelConfig
     state_size: int = 0
+    algo: Any = None
+    """The algorithm's settings, if the model is an `OffPolicyModel`."""
 
     def build(self) -> Model:
-        return self.cls(*self.spaces, self.config)
+        return self.cls(*self.spaces, self.config, *[self.algo] * bool(self.algo))

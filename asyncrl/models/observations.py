@@ -80,6 +80,20 @@ def has_images(space: Space[Any]) -> bool:
     return any(image_axes(leaf) for _, leaf in leaves(as_nest(space)))
 
 
+def shifted(images: Tensor, most: int) -> Tensor:
+    """Each preprocessed image moved by up to `most` pixels each way, with its edges repeated."""
+    rows, channels, height, width = images.shape
+    steps = torch.randint(-most, most + 1, (2, rows, 1), device=images.device)
+    ys, xs = (
+        (torch.arange(size, device=images.device) + step).clamp_(0, size - 1)
+        for size, step in zip((height, width), steps, strict=True)
+    )
+    lines = ys + height * torch.arange(rows, device=images.device)[:, None]
+    pixels = (lines[:, :, None] * width + xs[:, None]).flatten()
+    moved = images.permute(0, 2, 3, 1).reshape(-1, channels).index_select(0, pixels)
+    return moved.view(rows, height, width, channels).permute(0, 3, 1, 2)
+
+
 class _Image(nn.Module):
     """Normalising takes away each pixel's mean, and scales all pixels alike.
 

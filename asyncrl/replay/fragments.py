@@ -2,6 +2,7 @@
 
 A fragment is `rollout` steps of one Loop, as `[time, width]` with a column per env. Several travel
 side by side. Within an episode `next_obs` is the following `obs`, so only the others are sent.
+So it is with `next_action_mask`.
 """
 
 from typing import Any, NamedTuple
@@ -31,11 +32,16 @@ def boundaries(steps: dict[str, Any]) -> np.ndarray:
     return ends
 
 
+def count_steps(steps: dict[str, Any]) -> int:
+    return int(steps["valid"].sum()) if "valid" in steps else steps["reward"].size
+
+
 def unpack(steps: dict[str, Any], labels: list[tuple[int, list[Episode]]]) -> list[Fragment]:
     """The fragments of one shipment, given the ticket and the episodes of each."""
     batch = Batch(steps)
-    batch.next_obs = map_nest(lambda obs: np.roll(obs, -1, axis=0), batch.obs)
-    assign(batch.next_obs, boundaries(batch), steps["next_obs"])
+    for key in steps.keys() & {"obs", "action_mask"}:
+        batch[f"next_{key}"] = map_nest(lambda array: np.roll(array, -1, axis=0), batch[key])
+        assign(batch[f"next_{key}"], boundaries(batch), steps[f"next_{key}"])
     width = batch.reward.shape[1] // len(labels)
     return [
         Fragment(ticket, episodes, batch, range(i * width, (i + 1) * width))

@@ -1,4 +1,4 @@
-"""The on-policy queue: it bounds policy lag by admission, and never drops a step."""
+"""The queue that paces actors: it bounds their lead by admission, and never drops a step."""
 
 import asyncio
 from collections import Counter, deque
@@ -15,12 +15,13 @@ class FragmentQueue:
         queue.advance()                               # once the new weights can be fetched
 
     A fragment with ticket `k` is due in batch `k + max_lag` at the latest. So no more are admitted
-    than those batches can hold, and a batch waits if going ahead would leave too many due.
+    than those batches can hold, and a batch waits if going ahead would leave too many due. Unless
+    the queue is `patient`, it does not wait, and only the actors' lead is bounded.
     """
 
-    def __init__(self, per_batch: int, max_lag: int, version: int = 0) -> None:
-        self.version = version
-        self._per_batch, self._max_lag = per_batch, max_lag
+    def __init__(self, per_batch: int, max_lag: int, version: int = 0, patient: bool = True):
+        self.version = self._batch_number = version
+        self._per_batch, self._max_lag, self._patient = per_batch, max_lag, patient
         self._places = per_batch * (max_lag + 1)
         self._untrained: Counter[int] = Counter()
         self._ready: list[Fragment] = []
@@ -44,6 +45,7 @@ class FragmentQueue:
             await self._arrived.wait()
         del self._ready[: len(batch)]
         self._untrained -= Counter(fragment.ticket for fragment in batch)
+        self._batch_number += 1
         return batch
 
     def advance(self) -> None:
@@ -58,9 +60,9 @@ class FragmentQueue:
         batch = self._ready[: self._per_batch]
         left = self._untrained - Counter(fragment.ticket for fragment in batch)
         due = 0
-        for ticket in sorted(left):
+        for ticket in sorted(left) if self._patient else ():
             due += left[ticket]
-            if due > (ticket + self._max_lag - self.version) * self._per_batch:
+            if due > (ticket + self._max_lag - self._batch_number) * self._per_batch:
                 return None
         return batch
 

@@ -99,7 +99,7 @@ def _pair(first: Any, second: Any) -> list[Any]:
 
 async def _play(plan: Plan, steps: int) -> _Trace:
     source, spec, trace = plan.scene.source, plan.scene.model, _Trace()
-    spec = spec._replace(cls=_Random, state_size=0)
+    spec = spec._replace(cls=_Random, state_size=0, algo=None)
     loop_class = VectorLoop if source.vector else Loop
     scene = dataclasses.replace(plan.scene, model=spec, loop=Target(loop_class, {}), timeout=None)
     crew = Crew(scene, range(0, plan.width, plan.width), training=True)

@@ -76,11 +76,18 @@ class Composer:
         values = apply(apply(values, dotted), replace_env(changes))
         values = merge({"algo": {"_target_": "asyncrl.PPO"}}, values)
         algorithm = find_algorithm(values["algo"].get("_target_"))
-        values = merge(self._tuned(algorithm, chosen.get("env")), values)
+        tuned = self._tuned(algorithm, chosen.get("env"))
+        values = merge(merge(settings.plain(algorithm.defaults), tuned), values)
         return _resolve(values, algorithm)
 
-    def algorithms(self) -> list[str]:
-        return sorted(set(self._options("algo")))
+    def algorithms(self, action_space: Any) -> list[str]:
+        """The names of those that suit an action space."""
+        files = {name: self._load(None, {"algo": name})[0] for name in self._options("algo")}
+        found = {
+            name: find_algorithm(x["algo"].get("_target_", "asyncrl.PPO"))
+            for name, x in files.items()
+        }
+        return sorted(name for name, cls in found.items() if not cls.Model.needs(action_space))
 
     def _options(self, group: str) -> list[str]:
         return [path.stem for folder in self._folders for path in (folder / group).glob("*.yaml")]

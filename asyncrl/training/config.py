@@ -9,11 +9,12 @@ from asyncrl import settings
 from asyncrl.envs.config import EnvConfig
 from asyncrl.errors import ConfigError
 from asyncrl.launch.program import check_name
-from asyncrl.learners import OnPolicyLearner
+from asyncrl.learners import OffPolicyLearner, OnPolicyLearner
 from asyncrl.loops import Loop, VectorLoop
 from asyncrl.loops.evaluator import EvalConfig
 from asyncrl.models.config import ModelConfig
 from asyncrl.naming import locate, name_of
+from asyncrl.replay.config import ReplayConfig
 from asyncrl.rpc import Remote
 from asyncrl.settings import Target, UnknownKey, setting
 from asyncrl.training.subclasses import check_overrides
@@ -77,6 +78,7 @@ class Config:
     """The algorithm's own `Config`."""
     env: EnvConfig = field(default_factory=EnvConfig)
     model: ModelConfig = field(default_factory=ModelConfig)
+    replay: ReplayConfig = field(default_factory=ReplayConfig)
     loop: Any = None
     """A `Target`, or None for the default that suits the env."""
     services: Any = None
@@ -134,7 +136,7 @@ def unparse(algorithm: type, config: Config) -> dict[str, Any]:
 
 def find_algorithm(target: Any) -> Any:
     algorithm = locate(target, "algo._target_")
-    _check_base(algorithm, "algo", OnPolicyLearner)
+    _check_base(algorithm, "algo", OnPolicyLearner, OffPolicyLearner)
     return algorithm
 
 

@@ -18,6 +18,8 @@ class Peers(NamedTuple):
     services: dict[str, Any]
     actors: list[Any]
     evaluator: Any
+    intake: Any
+    """None until the learner makes its own, unless there is a replay server."""
 
 
 class Keeper:
@@ -65,7 +67,7 @@ class Keeper:
             await self._to_evaluate.join()
 
     async def save(self) -> None:
-        await self._save(self._snapshot())
+        await self._save(self._snapshot(), last=True)
 
     def _start_evaluation(self) -> None:
         self._evaluating, self._evaluated_at = True, self._progress.env_steps
@@ -82,8 +84,10 @@ class Keeper:
             loops |= await actor.loop_states()
         return checkpoint | {"services": services, "loops": loops}
 
-    async def _save(self, checkpoint: Checkpoint) -> None:
+    async def _save(self, checkpoint: Checkpoint, last: bool = False) -> None:
         self._checkpoints.save(await self._complete(checkpoint), self._config.checkpoint.keep)
+        if self._config.replay.save:
+            await self._peers.intake.save(checkpoint["progress"]["env_steps"], last)
 
     async def _keep_saving(self) -> None:
         while True:

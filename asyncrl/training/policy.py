@@ -15,15 +15,14 @@ from asyncrl.envs import contract, masks
 from asyncrl.envs.backends import Order
 from asyncrl.envs.config import EnvConfig
 from asyncrl.envs.source import EnvSource
-from asyncrl.models import Model
+from asyncrl.models import Model, OffPolicyModel
 from asyncrl.models.config import ModelConfig
 from asyncrl.models.inference import Inference
-from asyncrl.models.model import ModelSpec
 from asyncrl.runs import Run, checkpoints
 from asyncrl.spaces import Spaces, unstack
 from asyncrl.training.config import find_algorithm
 from asyncrl.training.overrides import merge
-from asyncrl.training.plan import build_quietly, load_weights
+from asyncrl.training.plan import build_quietly, load_weights, model_spec
 
 
 class Policy:
@@ -45,29 +44,35 @@ class Policy:
         """Forget the episode so far."""
         size = self.model.state_size
         self._memory = {"state": np.zeros((1, size), np.float32)} if size else {}
+        if isinstance(self.model, OffPolicyModel):
+            env = self.model.env_count.numpy(force=True)[None]
+            self._memory |= {"env": env, "episode_step": np.zeros(1, np.int64)}
 
     def act(self, obs: Any, deterministic: bool = True, *, info: Any = None) -> Any:
         """An action that the env accepts."""
-        inputs = self._inputs(obs)
-        if self.masked:
-            if (mask := masks.find(obs, info)) is None:
-                raise ValueError("This policy needs its action mask. Call act(obs, info=info).")
-            with _as_value_error():
-                inputs[masks.KEY] = masks.read(mask, self._spaces)[None]
-        outputs = self._inference[bool(deterministic)](inputs)
-        if self._memory:
-            self._memory = {"state": outputs["next_state"]}
+        outputs = self._inference[bool(deterministic)](self._inputs(obs, info, self.masked))
+        if "state" in self._memory:
+            self._memory["state"] = outputs["next_state"]
+        if "episode_step" in self._memory:
+            self._memory["episode_step"] += 1
         return unstack(self.model.action_space, outputs["env_action"])[0]
 
-    def value(self, obs: Any) -> float:
+    def value(self, obs: Any, *, info: Any = None) -> float:
         """The expected discounted return, in the units of the rewards that the Loop gave."""
+        # A value that is the best of the actions' must leave out the illegal ones.
+        inputs = self._inputs(obs, info, self.masked and isinstance(self.model, OffPolicyModel))
         with torch.inference_mode():
-            value = self.model.value(self._inference[True].tensors(self._inputs(obs)))
+            value = self.model.value(self._inference[True].tensors(inputs))
         return value.item() / self.model.reward_scale
 
-    def _inputs(self, obs: Any) -> dict[str, Nest]:
+    def _inputs(self, obs: Any, info: Any, masked: bool) -> dict[str, Nest]:
         with _as_value_error():
-            return {"obs": stack([self._read(obs)]), **self._memory}
+            inputs = {"obs": stack([self._read(obs)]), **self._memory}
+            if masked:
+                if (mask := masks.find(obs, info)) is None:
+                    raise ValueError("This policy needs its action mask. Call it with info=info.")
+                inputs[masks.KEY] = masks.read(mask, self._spaces)[None]
+        return inputs
 
 
 @contextlib.contextmanager
@@ -96,6 +101,10 @@ def load(run: str | os.PathLike[str], checkpoint: str | int = "last") -> Policy:
     algorithm = find_algorithm(named["algo"]["_target_"])
     values = saved["config"]["model"] | {"encoder": named["model"].get("encoder")}
     config = settings.build(ModelConfig, values, "model")
-    model = build_quietly(ModelSpec(algorithm.Model, Spaces.from_plain(saved["spaces"]), config))
+    algo = None
+    if issubclass(algorithm.Model, OffPolicyModel):
+        values = {key: x for key, x in saved["config"]["algo"].items() if key != "_target_"}
+        algo = settings.build(algorithm.Config, values, "algo")
+    model = build_quietly(model_spec(algorithm, Spaces.from_plain(saved["spaces"]), config, algo))
     load_weights(model, saved, path)
     return Policy(model, saved["progress"].get("masked", False))

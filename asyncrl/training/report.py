@@ -44,7 +44,8 @@ def diagnose(time: dict[str, dict[str, float]], plan: Plan) -> tuple[str, str]:
         return "launcher=inline, whose parts take turns", "For speed, use launcher=local."
     if time["learner"].get("waiting", 0) < _IDLE:
         gpu = ", or use device=cuda" if plan.device == "cpu" else ""
-        return "the learner", f"Lower algo.epochs or raise algo.minibatch_size{gpu}."
+        less = "updates_per_step or algo.batch_size" if plan.off_policy else None
+        return "the learner", f"Lower algo.{less or 'epochs or raise algo.minibatch_size'}{gpu}."
     if actors.pop("waiting", 0) > _IDLE:
         return "the lag bound: each side waits for the other", "Raise algo.max_lag."
     more = f"Raise actors.processes (now {config.actors.processes}, on {cpus()} CPUs)."

@@ -9,7 +9,7 @@ from typing import Any
 
 from asyncrl.errors import ConfigError, PartFailed
 from asyncrl.launch.launcher import Job, Launcher
-from asyncrl.runs import Run, checkpoints
+from asyncrl.runs import Run, checkpoints, replay_file
 from asyncrl.runs.board import Board
 from asyncrl.runs.checkpoints import Checkpoint, Checkpoints
 from asyncrl.runs.metrics import MetricsFile
@@ -61,6 +61,8 @@ class Session:
             path = Checkpoints(run.dir).find(choice)
             session = cls(make_plan(values), checkpoint=path, saved=checkpoints.read(path))
             session.plan.check_fits(session.saved, path)
+            if session.plan.off_policy:
+                session.plan.notes.append(_replay_note(run, session))
         session.folder = run.dir
         return session
 
@@ -113,6 +115,15 @@ class Session:
                     follow()
         watcher.finish(Run(folder).summary)
         return Run(folder)
+
+
+def _replay_note(run: Run, session: Session) -> str:
+    if replay_file.usable(run.dir, session.saved["progress"]["env_steps"]):
+        return f"The replay buffer starts from {replay_file.NAME}."
+    return (
+        f"The replay buffer refills for {session.plan.config.algo.learning_starts:,} steps before "
+        "learning goes on. replay.save=true would keep it."
+    )
 
 
 @contextlib.contextmanager

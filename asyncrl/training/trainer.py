@@ -1,6 +1,7 @@
 """The part named `learner`: it takes fragments in, trains, and gives weights out."""
 
 import asyncio
+import contextlib
 import threading
 from pathlib import Path
 from time import perf_counter
@@ -10,18 +11,19 @@ import torch
 
 from asyncrl import seeds
 from asyncrl.data import Batch
-from asyncrl.learners.learner import DEFAULT_MODULE
+from asyncrl.models import OffPolicyModel
 from asyncrl.models.inference import Weights
-from asyncrl.replay import fragments
-from asyncrl.replay.queue import FragmentQueue
+from asyncrl.replay.fragments import Episode, count_steps
 from asyncrl.rpc import Remote, remote
 from asyncrl.rpc.tasks import until_done
 from asyncrl.rpc.worker import offload
 from asyncrl.runs import checkpoints
+from asyncrl.training.intake import Intake, ReplayIntake
 from asyncrl.training.journal import Journal
 from asyncrl.training.keeper import Keeper, Peers
 from asyncrl.training.plan import Plan, weights_of
 from asyncrl.training.progress import Progress, fraction_done
+from asyncrl.training.supply import ReplaySupply, Supply
 
 
 class Trainer(Remote):
@@ -37,25 +39,31 @@ class Trainer(Remote):
         config = plan.config
         torch.set_num_threads(plan.threads)
         seeds.seed_globals(seeds.derive(config.seed, "learner", progress.env_steps))
-        self._learner = plan.algorithm(plan.scene.model.build(), config.algo, plan.device)
-        self._model = self._learner.modules[DEFAULT_MODULE]
-        if checkpoint and progress.env_steps:
-            self._learner.load_state_dict(checkpoints.read(checkpoint)["learner"])
-        elif checkpoint:
-            self._model.load_state_dict(weights_of(checkpoints.read(checkpoint)), strict=False)
+        self._model = plan.scene.model.build()
+        saved = checkpoints.read(checkpoint) if checkpoint else None
+        if saved:
+            self._model.load_state_dict(weights_of(saved), strict=False)
+        self._learner = plan.algorithm(self._model, config.algo, plan.device)
+        if saved and progress.env_steps:
+            self._learner.load_state_dict(saved["learner"])
+        if isinstance(self._model, OffPolicyModel):
+            self._model.env_steps.fill_(progress.env_steps)
+            self._model.env_count.fill_(plan.env_count)
         self._stop, self._progress = config.stop, progress
-        self._queue = FragmentQueue(plan.fragments_per_batch, config.algo.max_lag, progress.version)
+        intake, supply = (ReplayIntake, ReplaySupply) if plan.off_policy else (Intake, Supply)
+        self._intake = peers.intake or intake(plan, folder, progress)
         self._journal = Journal(folder, plan.name, config.run.log_seconds, progress)
-        self._keeper = Keeper(plan, folder, peers, self._learner, progress, self._journal.tally)
+        tally, peers = self._journal.tally, peers._replace(intake=self._intake)
+        self._supply = supply(plan, self._intake, self._learner, tally)
+        self._keeper = Keeper(plan, folder, peers, self._learner, progress, tally)
         self._weights = self._copy_weights()
         self._published = asyncio.Event()
-        self._started = asyncio.Event()
         self._aborted = threading.Event()
         self._lap_began = 0.0
 
     async def main(self) -> None:
         try:
-            reason = await until_done(self._train(), self._keeper.run())
+            reason = await until_done(self._train(), self._keeper.run(), self._supply.run())
         except asyncio.CancelledError:
             self._journal.write("interrupted")
             await self._keeper.save()
@@ -64,28 +72,23 @@ class Trainer(Remote):
 
     @remote
     async def admit(self, wanted: int) -> tuple[int, int]:
-        self._started.set()
-        return await self._queue.admit(wanted)
+        return await self._intake.admit(wanted)
 
     @remote
-    async def put(
-        self, steps: Any, labels: Any, metrics: Any, actor: str, seconds: dict[str, float]
-    ) -> None:
-        self._queue.put(fragments.unpack(steps, labels))
-        self._journal.tally.merge(metrics, "loop/")
-        self._journal.actor_seconds[actor] = seconds
+    async def put(self, *shipment: Any) -> None:
+        await self._intake.put(*shipment)
 
     @remote
     async def weights(self, have: int) -> tuple[int, Weights]:
         """The latest version, once it is newer than the one that the caller has."""
-        while self._queue.version <= have:
+        while self._progress.version <= have:
             await self._published.wait()
-        return self._queue.version, self._weights
+        return self._progress.version, self._weights
 
     async def _train(self) -> str:
         progress = self._progress
         self._keeper.start_what_is_due()
-        await self._started.wait()
+        await self._intake.wait_for_actors()
         self._lap_began = perf_counter()
         while not (reason := progress.reason_to_stop(self._stop)):
             self._journal.write_if_due()
@@ -95,42 +98,51 @@ class Trainer(Remote):
                 async with asyncio.timeout(
                     self._stop.seconds and self._stop.seconds - progress.seconds
                 ):
-                    taken = await self._queue.get()
+                    taken = await self._supply.take()
             except TimeoutError:
                 continue
             finally:
                 self._lap("waiting")
             await self._learn(taken)
+            await self._intake.advance()
         await self._keeper.finish()
         return reason
 
-    async def _learn(self, taken: list[fragments.Fragment]) -> None:
-        progress, batch = self._progress, fragments.join(taken)
+    async def _learn(self, taken: dict[str, Any]) -> None:
+        progress, steps = self._progress, Batch(taken["steps"])
         self._learner.progress = fraction_done(self._stop, progress.env_steps, progress.seconds)
-        lags = progress.version - batch.version[0]
+        lags = progress.version - steps.version[0]
         self._journal.add_lags(lags.mean(), int(lags.max()))
-        update = asyncio.ensure_future(offload(self._update, batch))
+        self._journal.tally.merge(taken["metrics"])
+        self._journal.actor_seconds = taken["actor_seconds"]
+        try:
+            async with contextlib.aclosing(self._supply.batches(steps)) as batches:
+                async for batch in batches:
+                    await self._update(batch)
+        except asyncio.CancelledError:
+            self._count(steps, taken["episodes"])
+            raise
+        self._count(steps, taken["episodes"])
+        self._weights = self._copy_weights()
+        self._published.set()
+        self._published.clear()
+
+    async def _update(self, batch: Batch) -> None:
+        update = asyncio.ensure_future(offload(self._learner.update, batch, self._aborted.is_set))
         try:
             await asyncio.shield(update)
         finally:
             # If cancelled, wait for the optimiser step in hand, so that what is saved is whole.
             if not update.done():
                 self._aborted.set()
-            metrics, self._weights = await update
-            for name, value in metrics.items():
+            for name, value in (await update).items():
                 self._journal.tally.add(f"learner/{name}", value)
-            episodes = [episode for fragment in taken for episode in fragment.episodes]
-            steps = int(batch.valid.sum()) if "valid" in batch else batch.reward.size
-            progress.add(steps, episodes, self._stop.window)
-            progress.masked = "action_mask" in batch
-            progress.updates = self._learner.updates
-            self._queue.advance()
-            self._published.set()
-            self._published.clear()
-            self._lap("update")
 
-    def _update(self, batch: Batch) -> tuple[dict[str, float], Weights]:
-        return self._learner.update(batch, self._aborted.is_set), self._copy_weights()
+    def _count(self, steps: Batch, episodes: list[Episode]) -> None:
+        self._progress.add(count_steps(steps), episodes, self._stop.window)
+        self._progress.masked = "action_mask" in steps
+        self._progress.updates = self._learner.updates
+        self._lap("update")
 
     def _copy_weights(self) -> Weights:
         return {name: x.to("cpu", copy=True) for name, x in self._model.state_dict().items()}

@@ -11,6 +11,7 @@ from asyncrl.models import ModelServer
 from asyncrl.rpc import Handle, Remote
 from asyncrl.rpc.remote import has_state
 from asyncrl.runs.checkpoints import Checkpoint
+from asyncrl.training.intake import ReplayIntake
 from asyncrl.training.keeper import Peers
 from asyncrl.training.plan import Plan, service_part, weights_of
 from asyncrl.training.progress import Progress
@@ -34,19 +35,22 @@ def training_parts(
     seed = seeds.derive(config.seed, progress.env_steps)
     learner, server = Handle(LEARNER, Trainer), None
     if plan.inference == "server":
-        arguments = plan.scene.model, learner, plan.device, plan.threads, seed
-        server = serve("model-server", ModelServer, *arguments)
+        placing = plan.device, plan.threads, seed
+        server = serve("model-server", ModelServer, plan.scene.model, learner, *placing)
+    replay = serve("replay", ReplayIntake, plan, folder, progress) if config.replay.server else None
     actors = []
     for number in range(config.actors.processes):
         name = f"actor-{number}"
         envs = range(number * plan.envs_per_actor, (number + 1) * plan.envs_per_actor, plan.width)
         states = {i: state for i, state in saved.get("loops", {}).items() if i in envs}
-        collecting = config.algo.rollout, seed, learner, server, config.actors.groups, states
-        actors.append(serve(name, Actor, name, plan.scene, envs, *collecting))
+        arguments = name, plan.scene, envs, config.algo.rollout, seed, plan.off_policy
+        handles = learner, replay or learner, server
+        actors.append(serve(name, Actor, *arguments, *handles, config.actors.groups, states))
     peers = Peers(
         {key: plan.scene.services[key] for key, x in config.services.items() if has_state(x.cls)},
         actors if has_state(plan.scene.loop.cls) else [],
         serve("evaluator", Evaluator, *_evaluator(plan)) if config.eval.every else None,
+        replay,
     )
     serve(LEARNER, Trainer, plan, folder, peers, progress, checkpoint)
     return parts
@@ -70,11 +74,4 @@ def _services(plan: Plan, saved: Checkpoint) -> list[Part]:
 
 
 def _evaluator(plan: Plan) -> tuple[Any, ...]:
-    config = plan.config
-    return (
-        plan.scene,
-        config.eval,
-        config.actors.processes * plan.envs_per_actor,
-        plan.envs_per_actor,
-        config.seed,
-    )
+    return plan.scene, plan.config.eval, plan.env_count, plan.envs_per_actor, plan.config.seed

@@ -10,7 +10,13 @@ from pathlib import Path
 
 HERE = Path(__file__).parent
 ROOT = HERE.parents[1]
-PEER_PACKAGES = ["stable-baselines3==2.9.*", "ale-py", "envpool", "opencv-python-headless"]
+PEER_PACKAGES = [
+    "stable-baselines3==2.9.*",
+    "ale-py",
+    "envpool",
+    "gymnasium[mujoco]",
+    "opencv-python-headless",
+]
 
 Figures = dict[str, float]
 
@@ -40,7 +46,7 @@ def _peer_python() -> Path:
     home = ROOT / ".bench" / "sb3"
     stamp = home / "installed.txt"
     if not (stamp.exists() and stamp.read_text().split() == PEER_PACKAGES):
-        venv.create(home, with_pip=True)
+        venv.create(home, with_pip=True, symlinks=True)
         pip = [home / "bin/pip", "install", "--quiet", "--constraint", ROOT / "constraints.txt"]
         subprocess.run([*pip, "torch"], check=True)
         subprocess.run([*pip, *PEER_PACKAGES], check=True)

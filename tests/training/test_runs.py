@@ -127,7 +127,7 @@ def test_resume_goes_on_with_the_step_optimiser_normaliser_schedule_and_user_sta
     assert [row["env_steps"] for row in rows] == list(range(32, 257, 32))
     assert rows[4]["learner/lr"] == pytest.approx(0.05)
     assert rows[4]["loop/visits"] > before["services"]["visits"]["count"] > 1030
-    assert rows[4]["loop/played"] >= before["loops"][0]["played"] > 5
+    assert rows[4]["loop/played"] >= min(x["played"] for x in before["loops"].values()) > 5
     assert after["learner"]["optimizers"]["default"]["step"][0] == run.summary["updates"] == 8
     assert after["learner"]["modules"]["default"]["preprocess.parts.0.moments.count"] == 256
 

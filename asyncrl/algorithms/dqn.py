@@ -1,0 +1,99 @@
+"""Deep Q-learning (Mnih et al. 2015), with the additions that Ape-X uses (Horgan et al. 2018)."""
+
+from dataclasses import dataclass
+from typing import Any, ClassVar, Literal
+
+import torch
+from gymnasium.spaces import Discrete
+from torch import Tensor, nn
+
+from asyncrl.data import Batch
+from asyncrl.learners import OffPolicyLearner
+from asyncrl.models import OffPolicyModel
+from asyncrl.settings import setting
+
+
+def best(scores: Tensor, mask: Tensor | None) -> Tensor:
+    """The legal action with the greatest score."""
+    return (scores if mask is None else scores.masked_fill(~mask, -torch.inf)).argmax(1)
+
+
+class QNetwork(OffPolicyModel):
+    """`model(obs)` gives the value of each action."""
+
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        self.choices = int(self.action_space.n)  # type: ignore[attr-defined]
+        self.encoder = self.make_encoder()
+        self.head = nn.Linear(self.encoder.size, self.choices + self.algo.dueling)
+
+    @staticmethod
+    def needs(action_space: Any) -> str | None:
+        return None if isinstance(action_space, Discrete) else "a Discrete action space"
+
+    def forward(self, obs: Any) -> Tensor:
+        outputs = self.head(self.encoder(self.preprocess(obs)))
+        if not self.algo.dueling:
+            return outputs
+        advantage, value = outputs.split([self.choices, 1], 1)
+        return advantage + (value - advantage.mean(1, keepdim=True))
+
+    def epsilon(self, env: Tensor) -> Tensor:
+        """Each env's chance of a random action. Those of evaluation share the last one's."""
+        rank = (env / (self.env_count - 1).clamp_min(1)).clamp_max(self.env_count > 1)
+        final = self.algo.epsilon ** (1 + self.algo.epsilon_spread * rank)
+        return self.anneal(1.0, final, self.algo.epsilon_steps)
+
+    def act(self, inputs: Batch, deterministic: bool) -> dict[str, Tensor]:
+        scores = self(inputs.obs)
+        if not deterministic:
+            chance = 1.0 if self.warming_up else self.epsilon(inputs.env)
+            explores = torch.rand_like(scores[:, 0]) < chance
+            scores = torch.where(explores[:, None], torch.rand_like(scores), scores)
+        return {"action": best(scores, inputs.get("action_mask"))}
+
+    def value(self, inputs: Batch) -> Tensor:
+        return chosen(q := self(inputs.obs), best(q, inputs.get("action_mask")))
+
+
+class DQN(OffPolicyLearner):
+    @dataclass
+    class Config(OffPolicyLearner.Config):
+        lr: float = setting(5e-4, "Learning rate.", ge=0)
+        batch_size: int = setting(64, "Transitions per optimiser step.", ge=1)
+        max_grad_norm: float | None = setting(10.0, "Gradients are clipped to it.", gt=0)
+        updates_per_step: float = setting(0.25, "Optimiser steps per env step.", gt=0, le=10_000)
+        train_every: int = setting(64, "Env steps per round of updates and new weights.", ge=1)
+        n_step: int = setting(3, "Rewards in a target, before its bootstrap.", ge=1, le=1000)
+        tau: float = setting(1.0, "How far the target network moves; 1 copies.", gt=0, le=1)
+        target_every: int = setting(100, "Optimiser steps between those moves.", ge=1)
+        loss: Literal["l1", "l2", "huber"] = setting("huber", "Of a value's error.")
+        double: bool = setting(True, "The online network picks the next action.")
+        dueling: bool = setting(True, "Learn a state's value and each action's advantage.")
+        epsilon: float = setting(0.05, "The final chance of a random action.", ge=0, le=1)
+        epsilon_steps: int = setting(10_000, "Env steps over which it falls from 1.", ge=1)
+        epsilon_spread: float = setting(
+            0.0, "Env i of n has `epsilon ** (1 + spread * i / (n - 1))`. Ape-X has 7.", ge=0
+        )
+
+    Model = QNetwork
+    defaults: ClassVar[dict[str, Any]] = OffPolicyLearner.defaults | {
+        "actors": {"loops": 8},
+        "replay": {"prioritized": True},
+    }
+
+    def loss(self, model: Any, batch: Batch) -> Tensor:
+        value = chosen(model(batch.obs), batch.action)
+        return self.regress(batch, value, self.returns(model, batch))
+
+    @torch.no_grad()
+    def returns(self, model: Any, batch: Batch) -> Tensor:
+        """reward + discount * Q_target(next_obs, the best legal action)."""
+        next_q = self.target(batch.next_obs)
+        scores = model(batch.next_obs) if self.config.double else next_q
+        action = best(scores, batch.get("next_action_mask"))
+        return batch.reward + batch.discount * chosen(next_q, action)
+
+
+def chosen(q: Tensor, action: Tensor) -> Tensor:
+    return q.gather(1, action[:, None]).squeeze(1)

@@ -1,0 +1,104 @@
+"""Soft actor-critic with a learned temperature (Haarnoja et al. 2018)."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import softplus
+
+from asyncrl.data import Batch
+from asyncrl.learners import OffPolicyLearner
+from asyncrl.models import QActorCritic
+from asyncrl.settings import setting
+
+
+class SquashedGaussian(QActorCritic):
+    """action = tanh(mean + deviation * noise). With gSDE, see Raffin et al. 2021."""
+
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        width = self.actor.size
+        if self.algo.sde:
+            start = self.config.log_std - 0.5 * math.log(width)
+            self.sde_log_std = nn.Parameter(torch.full((width, self.action_size), start))
+        else:
+            self.log_std = nn.Linear(width, self.action_size)
+        self.log_temperature = nn.Parameter(torch.tensor(self.algo.temperature).log())
+
+    def log_deviation(self, hidden: Tensor) -> Tensor:
+        if self.algo.sde:
+            return 0.5 * (hidden.square() @ (2 * self.sde_log_std).exp() + 1e-6).log()
+        return self.log_std(hidden).clamp(-20, 2)
+
+    def explore(self, inputs: Batch, mean: Tensor, hidden: Tensor) -> Tensor:
+        noise = self.noise(inputs)
+        if self.algo.sde:
+            return (mean + (hidden[:, None] @ (noise * self.sde_log_std.exp())).squeeze(1)).tanh()
+        return (mean + self.log_deviation(hidden).exp() * noise).tanh()
+
+    def sample(self, features: Tensor) -> tuple[Tensor, Tensor]:
+        """Actions that gradients flow through, and their log-probabilities."""
+        mean, hidden = self.actor(features)
+        log_std, noise = self.log_deviation(hidden), torch.randn_like(mean)
+        x = torch.addcmul(mean, log_std.exp(), noise)
+        # log(1 - tanh(x)^2) = 2 (log 2 - x - softplus(-2x)), which stays finite for large x.
+        varying = 2 * (x + softplus(-2 * x)) - log_std - 0.5 * noise.square()
+        constant = self.action_size * (0.5 * math.log(2 * math.pi) + 2 * math.log(2))
+        return x.tanh(), varying.sum(1) - constant
+
+
+class SAC(OffPolicyLearner):
+    """One optimiser step moves the critics, the actor and the temperature, each by its own term."""
+
+    @dataclass
+    class Config(QActorCritic.Settings, OffPolicyLearner.Config):
+        policy_delay: int = setting(1, "Steps of the critics for each of the actor.", ge=1)
+        temperature: float = setting(1.0, "The starting weight of entropy.", ge=1e-30)
+        learn_temperature: bool = setting(True, "Steer it towards `target_entropy`.")
+        target_entropy: float | None = setting(None, "null is -1 for each element of an action.")
+
+    Model = SquashedGaussian
+
+    def target_of(self, model: Any) -> nn.Module:
+        return model.critics
+
+    def loss(self, model: Any, batch: Batch) -> Tensor:
+        features = model.features(batch.obs, augment=True)
+        values = model.critics(features, batch.action)
+        loss = self.regress(batch, values, self.returns(model, batch))
+        if self.updates % self.config.policy_delay:
+            return loss
+        features, temperature = features.detach(), self.temperature(model)
+        action, log_prob = model.sample(features)
+        entropy = -log_prob.mean()
+        gain = self.policy_value(model.critics(features, action, frozen=True)).mean()
+        policy_loss = -gain - temperature * entropy
+        if self.config.learn_temperature:
+            wanted = self.config.target_entropy
+            excess = entropy.detach() - (-model.action_size if wanted is None else wanted)
+            loss = loss + model.log_temperature * excess
+        self.log("policy_loss", policy_loss)
+        self.log("entropy", entropy)
+        self.log("temperature", temperature)
+        return loss + policy_loss
+
+    @torch.no_grad()
+    def returns(self, model: Any, batch: Batch) -> Tensor:
+        """reward + discount * (Q_target(next_obs, a) - temperature * log p(a)), for a fresh a."""
+        features = model.features(batch.next_obs, augment=True)
+        action, log_prob = model.sample(features)
+        soft_value = self.next_value(features, action) - self.temperature(model) * log_prob
+        return batch.reward + batch.discount * soft_value
+
+    def temperature(self, model: Any) -> Tensor | float:
+        learned = self.config.learn_temperature
+        return model.log_temperature.detach().exp() if learned else self.config.temperature
+
+    def next_value(self, features: Tensor, action: Tensor) -> Tensor:
+        return self.target(features, action).amin(0)
+
+    def policy_value(self, values: Tensor) -> Tensor:
+        """What the actor climbs, given `[critics, rows]`."""
+        return values.min(0).values

@@ -1,0 +1,158 @@
+"""What off-policy algorithms share: replayed minibatches, a target network, and priorities."""
+
+import copy
+import functools
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar, Literal
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from asyncrl.data import Batch, take
+from asyncrl.learners.adam import Adam, Optimizer
+from asyncrl.learners.learner import Learner
+from asyncrl.learners.running_return import RunningReturn
+from asyncrl.settings import setting
+
+_LOSSES: dict[str, Any] = {
+    "l1": functional.l1_loss,
+    "l2": functional.mse_loss,
+    "huber": functional.huber_loss,
+}
+
+
+class OffPolicyLearner(Learner):
+    """`loss` sees rows from replay, where the target is `reward + discount * value(next_obs)`.
+
+    learner.observe(steps)                      # each new [time, batch], once
+    learner.update(buffer.sample(8, 256))       # eight optimiser steps
+    buffer.update_priorities(*learner.take_priorities()["default"])
+    """
+
+    @dataclass
+    class Config(Learner.Config):
+        batch_size: int = setting(256, "Transitions per optimiser step.", ge=1)
+        max_grad_norm: float | None = setting(None, "Gradients are clipped to it.", gt=0)
+        updates_per_step: float = setting(1.0, "Optimiser steps per env step.", gt=0, le=10_000)
+        learning_starts: int = setting(1000, "Steps in replay before the first update.", ge=0)
+        random_steps: int | None = setting(
+            None, "Env steps of random actions; null is `learning_starts`.", ge=0
+        )
+        rollout: int = setting(8, "Steps of one env in a fragment.", ge=1)
+        train_every: int = setting(32, "Env steps per round of updates and new weights.", ge=1)
+        max_lag: int | None = setting(
+            None, "Rounds that actors may be ahead. 0 takes turns; null keeps all busy.", ge=0
+        )
+        n_step: int = setting(1, "Rewards in a target, before its bootstrap.", ge=1, le=1000)
+        tau: float = setting(0.005, "How far the target network moves; 1 copies.", gt=0, le=1)
+        target_every: int = setting(1, "Optimiser steps between those moves.", ge=1)
+        loss: Literal["l1", "l2", "huber"] = setting("l2", "Of a value's error.")
+        normalize_reward: bool = setting(False, "Scale rewards so that returns are about 1.")
+
+    defaults: ClassVar[dict[str, Any]] = {
+        "model": {"hidden": [256, 256], "activation": "relu"},
+        "actors": {"loops": 4},
+    }
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._sources = {key: self.target_of(model) for key, model in self.modules.items()}
+        self.targets = {k: copy.deepcopy(x).requires_grad_(False) for k, x in self._sources.items()}
+        self._running_returns = {key: RunningReturn(self.config.gamma) for key in self.modules}
+        self._errors: defaultdict[Any, list[tuple[Tensor, Tensor]]] = defaultdict(list)
+
+    @property
+    def target(self) -> Any:
+        """The target network of the module that is being worked on."""
+        return self.targets[self.module_id or next(iter(self.targets))]
+
+    def target_of(self, model: Any) -> nn.Module:
+        """The part of a model that its target network is a trailing copy of."""
+        return model
+
+    def make_optimizer(self, model: Any) -> Optimizer:
+        return Adam(model.parameters(), self.config.lr, eps=1e-8)
+
+    def minibatches(self, model: Any, batch: Batch) -> Iterator[Batch]:
+        if batch.reward.ndim == 1:
+            yield batch
+        else:
+            yield from (Batch(take(batch, i)) for i in range(len(batch.reward)))
+
+    def regress(self, batch: Batch, value: Tensor, target: Tensor) -> Tensor:
+        """The loss of `[rows]` or `[critics, rows]` values, whose errors become the priorities."""
+        if target.shape != batch.reward.shape or value.shape[-1:] != target.shape:
+            raise ValueError(
+                f"regress needs a value and a target for each of {len(batch.reward)} rows, but "
+                f"their shapes are {list(value.shape)} and {list(target.shape)}."
+            )
+        target = target.detach().expand_as(value)
+        losses = _LOSSES[self.config.loss](value, target, reduction="none")
+        error = (value.detach() - target).abs_().reshape(-1, len(batch.reward)).mean(0)
+        if "id" in batch:
+            self._errors[self.module_id].append((batch.id, error))
+        self.log("q", value)
+        self.log("td_error", error)
+        return (losses * batch.weight if "weight" in batch else losses).mean()
+
+    def take_priorities(self) -> dict[str, tuple[np.ndarray, ...]]:
+        """By module id, the ids and errors that `regress` saw in the last update."""
+        errors, self._errors = self._errors, defaultdict(list)
+        return {
+            key: tuple(torch.cat(column).numpy(force=True) for column in zip(*pairs, strict=True))
+            for key, pairs in errors.items()
+        }
+
+    @torch.no_grad()
+    def observe(self, steps: Batch | Mapping[str, Batch]) -> None:
+        """Take new steps into the normalisers, which replayed ones would weigh unevenly."""
+        for key, model, batch in self._each(self._tensors(steps)):
+            model.preprocess.update(batch.obs)
+            model.env_steps += batch.valid.sum() if "valid" in batch else batch.reward.numel()
+            if self.config.normalize_reward:
+                model.returns.update(self._running_returns[key](batch).flatten())
+            else:
+                model.returns.count.zero_()  # The weights may come from a run that did normalise.
+
+    def state_dict(self) -> dict[str, Any]:
+        targets = {key: dict(target.state_dict()) for key, target in self.targets.items()}
+        return super().state_dict() | {"targets": targets}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        super().load_state_dict(state)
+        for key, target in self.targets.items():
+            target.load_state_dict(state["targets"][key])
+
+    def _normalize(self, model: Any, batch: Batch) -> Batch:
+        self._errors.pop(self.module_id, None)
+        return Batch(batch, reward=batch.reward * model.reward_scale)
+
+    def _track(self, model: Any, batch: Batch) -> None:
+        pass
+
+    def _clip(self, gradients: list[Tensor]) -> None:
+        if self.config.max_grad_norm:
+            super()._clip(gradients)
+
+    def _step(self, minibatches: dict[str, Batch]) -> None:
+        super()._step(minibatches)
+        if self.updates % self.config.target_every == 0:
+            with torch.no_grad():
+                for key in minibatches:
+                    (ours, theirs), buffers = self._pairs[key]
+                    torch._foreach_lerp_(ours, theirs, self.config.tau)
+                    if buffers[0]:
+                        torch._foreach_copy_(*buffers)
+
+    @functools.cached_property
+    def _pairs(self) -> dict[str, Any]:
+        """Walking the modules at each step would cost more than moving a small target."""
+        pairs = {key: (target, self._sources[key]) for key, target in self.targets.items()}
+        return {
+            key: ([list(x.parameters()) for x in pair], [list(x.buffers()) for x in pair])
+            for key, pair in pairs.items()
+        }

@@ -1,0 +1,44 @@
+"""What the model of an off-policy algorithm knows so that it can explore."""
+
+from typing import Any
+
+import torch
+from gymnasium import Space
+from torch import Tensor
+
+from asyncrl.models.config import ModelConfig
+from asyncrl.models.model import Model
+
+
+class OffPolicyModel(Model):
+    """It gets the algorithm's settings as `self.algo`, because they shape networks and noise.
+
+    To explore, `act` also gets each row's `inputs.env` and `inputs.episode_step`. The envs of
+    training are numbered below `self.env_count`.
+    """
+
+    env_steps: Tensor
+    """Of the run so far. Like `env_count`, it travels with the weights."""
+    env_count: Tensor
+
+    def __init__(
+        self,
+        observation_space: Space[Any],
+        action_space: Space[Any],
+        config: ModelConfig | None,
+        algo: Any,
+    ) -> None:
+        super().__init__(observation_space, action_space, config)
+        self.algo = algo
+        self.register_buffer("env_steps", torch.tensor(0))
+        self.register_buffer("env_count", torch.tensor(1))
+
+    @property
+    def warming_up(self) -> bool:
+        """Whether exploration should still be uniformly random."""
+        steps = self.algo.random_steps
+        return bool(self.env_steps < (self.algo.learning_starts if steps is None else steps))
+
+    def anneal(self, start: Any, end: Any, steps: int) -> Any:
+        """A value that moves in a line from `start` to `end` over the run's first `steps`."""
+        return start + (end - start) * min(int(self.env_steps) / steps, 1.0)

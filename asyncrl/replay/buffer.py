@@ -1,0 +1,153 @@
+"""A replay buffer: storage, and uniform or prioritized sampling from it."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from asyncrl.data import Batch, Nest, leaves, map_nest, take
+from asyncrl.replay import memory
+from asyncrl.replay.storage import REQUIRED, Storage
+from asyncrl.replay.sum_tree import SumTree
+
+_LEAST_PRIORITY = 1e-6
+"""So that no step is lost for ever to one error of 0."""
+
+
+class Buffer:
+    """A step is drawn in proportion to `priority ** alpha` (Schaul et al. 2016).
+
+    A new step has the greatest priority so far. With `alpha` 0, all steps are equally likely.
+    """
+
+    def __init__(
+        self,
+        capacity: int,
+        n_step: int = 1,
+        gamma: float = 0.99,
+        alpha: float = 0.0,
+        seed: int | None = None,
+    ) -> None:
+        self.capacity, self._n_step, self._gamma, self._alpha = capacity, n_step, gamma, alpha
+        self._random = np.random.default_rng(seed)
+        self._ids_used = 0
+        self.clear()
+
+    def __len__(self) -> int:
+        return len(self._storage or ())
+
+    @property
+    def nbytes(self) -> int:
+        tree = 2 * self._tree.weights.nbytes if self._tree else 0
+        return tree + (self._storage.nbytes if self._storage else 0)
+
+    def clear(self) -> None:
+        self._storage: Storage | None = None
+        self._tree: SumTree | None = None
+        self._greatest = 1.0
+
+    def insert(self, steps: Mapping[str, Nest]) -> None:
+        """`[time, batch]`. A column goes on from the last one with its `env`, or in its place."""
+        time, width = checked_shape(steps)
+        if time * width > self.capacity:
+            raise ValueError(
+                f"{time * width:,} steps at once exceed a capacity of {self.capacity:,}."
+            )
+        if self._storage is None:
+            step = take(dict(steps), (0, 0))
+            others = {key: x for key, x in step.items() if key not in ("obs", "next_obs")}
+            memory.check_fits(
+                self.capacity, memory.step_bytes(step["obs"], others, True), "capacity"
+            )
+            self._open(Storage(self.capacity, step, self._ids_used))
+        assert self._storage is not None
+        slots = self._storage.add(dict(steps))
+        self._ids_used += len(slots)
+        if self._tree:
+            self._tree.set(slots, self._greatest**self._alpha)
+
+    def sample(self, *shape: int, beta: float = 1.0) -> Batch:
+        """Transitions with these leading axes, each with its `id` and its importance `weight`.
+
+        The weight is `probability ** -beta`, over the greatest along the last axis.
+        """
+        if not self._storage:
+            raise ValueError("The buffer is empty, so there is nothing to sample.")
+        count = math.prod(shape)
+        if self._tree:
+            slots = self._tree.find(self._random.random(count) * self._tree.total)
+            chances = self._tree.weights[slots].reshape(shape)
+            weight = (chances.min(-1, keepdims=True) / chances) ** beta
+        else:
+            slots, weight = self._random.integers(len(self), size=count), np.ones(shape)
+        batch = self._storage.read(slots, self._n_step, self._gamma)
+        batch.id = self._storage.ids(slots)
+        batch = batch.map(lambda array: array.reshape(*shape, *array.shape[1:]))
+        batch.weight = weight.astype(np.float32)
+        return batch
+
+    def update_priorities(self, ids: Any, priorities: Any) -> None:
+        """Those of steps that have since gone are ignored."""
+        ids, priorities = np.ravel(ids), np.ravel(priorities).astype(np.float64)
+        if len(ids) != len(priorities):
+            raise ValueError(f"There are {len(ids)} ids, but {len(priorities)} priorities.")
+        if (odd := priorities[~(np.isfinite(priorities) & (priorities >= 0))]).size:
+            raise ValueError(f"A priority must be finite and at least 0, but one is {odd[0]}.")
+        if self._tree and self._storage:
+            slots = self._storage.slots(ids)
+            kept = priorities[slots >= 0].clip(_LEAST_PRIORITY)
+            self._greatest = kept.max(initial=self._greatest)
+            self._tree.set(slots[slots >= 0], kept**self._alpha)
+
+    def state_dict(self) -> dict[str, Any]:
+        if not self._storage:
+            return {}
+        state = self._storage.state_dict()
+        if self._tree:
+            state["priority"] = self._tree.weights[self._storage.oldest_first()] ** (
+                1 / self._alpha
+            )
+        return state
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.clear()
+        if state:
+            self._open(Storage.restore(self.capacity, state, self._ids_used))
+            self._ids_used += len(self)
+            if self._tree:
+                priority = state.get("priority", np.ones(len(self)))[-len(self) :]
+                self._greatest = max(1.0, priority.max())
+                self._tree.set(np.arange(len(self)), priority**self._alpha)
+
+    def _open(self, storage: Storage) -> None:
+        self._storage = storage
+        self._tree = SumTree(self.capacity) if self._alpha else None
+
+
+def checked_shape(steps: Mapping[str, Nest]) -> tuple[int, int]:
+    """The `[time, batch]` that all the arrays share."""
+    if missing := [key for key in REQUIRED if key not in steps]:
+        raise ValueError(f"The steps have no {missing[0]}. They need {', '.join(REQUIRED)}.")
+    shape = np.shape(steps["reward"])
+    if len(shape) != 2 or 0 in shape:
+        raise ValueError(
+            f"Steps are [time, batch], but reward has shape {list(shape)}. "
+            "For the steps of one env, add an axis: array[:, None]."
+        )
+    for key, nest in steps.items():
+        for path, array in leaves(nest, key):
+            if not isinstance(array, np.ndarray) or array.shape[:2] != shape:
+                raise ValueError(
+                    f"{path} must be an array that starts with the axes {list(shape)}."
+                )
+    if any(steps[key].dtype != bool for key in ("terminated", "truncated")):
+        raise ValueError("terminated and truncated must be arrays of bools.")
+    forms = (map_nest(lambda x: [x.dtype, x.shape], steps[key]) for key in ("obs", "next_obs"))
+    if next(forms) != next(forms):
+        raise ValueError("obs and next_obs must have the same shapes and dtypes.")
+    if not np.isfinite(steps["reward"]).all():
+        raise ValueError("A reward is NaN or infinite.")
+    if "env" in steps and len(set(steps["env"][0].tolist())) < shape[1]:
+        raise ValueError("Each column needs an env of its own.")
+    return shape[0], shape[1]

@@ -1,0 +1,40 @@
+"""Whether a replay buffer fits in memory."""
+
+import contextlib
+import os
+from pathlib import Path
+
+import numpy as np
+
+from asyncrl.data import Nest, leaves
+from asyncrl.errors import ConfigError
+from asyncrl.replay.frames import depth
+
+_BOOKKEEPING = 64
+"""About the bytes of one step's links, flags and priority."""
+
+
+def step_bytes(obs: Nest, others: Nest, stacked: bool) -> int:
+    """For one step's arrays. If `stacked`, each observation repeats all but one of its frames."""
+    size = _BOOKKEEPING + sum(array.nbytes for _, array in leaves(others))
+    for _, array in leaves(obs):
+        frames = depth(np.shape(array), array.dtype)
+        size += array.nbytes // (frames if stacked else 1) + 8 * frames + 8
+    return size
+
+
+def check_fits(capacity: int, each: int, key: str, advice: str = "") -> None:
+    if (needed := capacity * each) > (limit := total()):
+        raise ConfigError(
+            f"{key}={capacity:,} needs {needed / 1e9:,.1f} GB, at {each:,} bytes a step, but there "
+            f"are {limit / 1e9:,.1f} GB of memory. Lower it to well under {limit // each:,}."
+            + advice
+        )
+
+
+def total() -> int:
+    """The machine's, or the container's if that is less."""
+    limit = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    with contextlib.suppress(OSError, ValueError):
+        return min(limit, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    return limit

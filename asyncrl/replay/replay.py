@@ -1,0 +1,112 @@
+"""A replay buffer that other processes fill and sample, at a set ratio if need be."""
+
+import asyncio
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from asyncrl.data import Nest
+from asyncrl.errors import ConfigError
+from asyncrl.replay.buffer import Buffer, checked_shape
+from asyncrl.rpc import Remote, remote
+
+
+class Replay(Remote):
+    """Stores each step once, and gives transitions of `n_step` steps.
+
+        replay = program.serve("replay", Replay, 100_000, alpha=0.6)
+        await replay.insert(steps)                      # [time, batch]
+        batch = await replay.sample(256, beta=0.4)
+        await replay.update_priorities(batch["id"], errors)
+
+    `sample` waits for `min_size` steps. With `samples_per_insert`, each later step pays for that
+    many samples: `sample` waits until they are paid for, and `insert` waits rather than run more
+    than `slack` steps ahead of them.
+    """
+
+    def __init__(
+        self,
+        capacity: int,
+        *,
+        n_step: int = 1,
+        gamma: float = 0.99,
+        alpha: float = 0.0,
+        min_size: int = 1,
+        samples_per_insert: float | None = None,
+        slack: int = 1000,
+        seed: int | None = None,
+    ) -> None:
+        counts = {"capacity": capacity, "n_step": n_step, "min_size": min_size, "slack": slack}
+        for name, value in counts.items():
+            if not (1 <= value < 2**31 and value == int(value)):
+                raise ConfigError(f"{name}={value} must be a whole number from 1 to 2**31 - 1.")
+        for name, share in {"gamma": gamma, "alpha": alpha}.items():
+            if not 0 <= share <= 1:
+                raise ConfigError(f"{name}={share} must be from 0 to 1.")
+        if min_size > capacity:
+            raise ConfigError(
+                f"min_size={min_size:,} is more than capacity={capacity:,}, so sample would wait "
+                "for ever. Lower min_size."
+            )
+        if samples_per_insert is not None and not 0 < samples_per_insert < math.inf:
+            raise ConfigError(f"samples_per_insert={samples_per_insert} must be above 0, or None.")
+        self._buffer = Buffer(int(capacity), int(n_step), gamma, alpha, seed)
+        self._min_size, self._ratio, self._slack = min_size, samples_per_insert, slack
+        self._changed = asyncio.Condition()
+        self._inserted = self._sampled = self._largest_insert = self._largest_sample = 0
+
+    @remote
+    async def insert(self, steps: Mapping[str, Nest]) -> None:
+        """Arrays of `[time, batch]`: obs, action, reward, next_obs, the two flags, and any more."""
+        size = math.prod(checked_shape(steps))
+        self._note_sizes(size, 0)
+        await self._wait(lambda: not self._ratio or self._lead() + size <= self._slack)
+        self._buffer.insert(steps)
+        self._inserted += int(steps["valid"].sum()) if "valid" in steps else size
+
+    @remote
+    async def sample(self, size: int, beta: float = 1.0) -> dict[str, Nest]:
+        """Rows with the inserted fields, and their `discount`, `weight` and `id`."""
+        if size < 1:
+            raise ValueError(f"size={size} must be at least 1.")
+        self._note_sizes(0, size)
+        await self._wait(lambda: len(self._buffer) >= self._min_size and self._lead(size) >= 0)
+        self._sampled += size
+        return self._buffer.sample(size, beta=beta)
+
+    @remote
+    async def update_priorities(self, ids: Any, priorities: Any) -> None:
+        self._buffer.update_priorities(ids, priorities)
+
+    @remote
+    async def clear(self) -> None:
+        await self._wait(lambda: True)
+        self._buffer.clear()
+        self._inserted = self._sampled = 0
+
+    @remote
+    async def info(self) -> dict[str, int]:
+        """The steps that it holds, their bytes, and the counts since it was last cleared."""
+        counts = {"inserted": self._inserted, "sampled": self._sampled}
+        return {"size": len(self._buffer), "bytes": self._buffer.nbytes, **counts}
+
+    def _lead(self, samples: int = 0) -> float:
+        """In steps, how far inserts would be ahead after this many more samples."""
+        paid = (self._sampled + samples) / self._ratio if self._ratio else 0
+        return self._inserted - self._min_size - paid
+
+    def _note_sizes(self, insert: int, sample: int) -> None:
+        """Refuse the call that could leave an insert and a sample waiting for each other."""
+        insert, sample = max(insert, self._largest_insert), max(sample, self._largest_sample)
+        if self._ratio and (needed := insert + sample / self._ratio) > self._slack:
+            raise ValueError(
+                f"Inserts of {insert:,} steps and samples of {sample:,} could wait for each other "
+                f"for ever with slack={self._slack:,}. Raise it to {math.ceil(needed):,} or more."
+            )
+        self._largest_insert, self._largest_sample = insert, sample
+
+    async def _wait(self, ready: Callable[[], bool]) -> None:
+        """The other waiters look again once the caller, who must not await first, has acted."""
+        async with self._changed:
+            await self._changed.wait_for(ready)
+            self._changed.notify_all()

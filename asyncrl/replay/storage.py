@@ -1,0 +1,136 @@
+"""A ring of steps, read as transitions of one step or of several."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from asyncrl.data import Batch, Nest, assign, leaves, map_nest, take
+from asyncrl.replay.frames import Frames
+
+REQUIRED = ("obs", "action", "reward", "next_obs", "terminated", "truncated")
+_APART = ("obs", "next_obs", "valid")
+
+
+class Storage:
+    """Ids count up from `first`, and step `i` is in slot `(i - first) % capacity`."""
+
+    def __init__(self, capacity: int, step: Mapping[str, Nest], first: int) -> None:
+        """`step` is an example, with no leading axes."""
+        self.capacity = capacity
+        self._first = self._next = first
+        self._form = form(step)
+        self._frames = map_nest(lambda x: Frames(capacity, x.shape, x.dtype), step["obs"])
+        self._fields = map_nest(
+            lambda x: np.zeros((capacity, *x.shape), x.dtype),
+            {key: x for key, x in step.items() if key not in _APART},
+        )
+        self._following = np.full(capacity, -1, np.int32)
+        """The slot of the next step of the same episode, once that has come."""
+        self._latest: dict[int, int] = {}
+        """The id of each env's last step."""
+
+    def __len__(self) -> int:
+        return min(self._next - self._first, self.capacity)
+
+    @property
+    def nbytes(self) -> int:
+        return sum(x.nbytes for _, x in leaves((self._frames, self._fields, self._following)))
+
+    def slots(self, ids: np.ndarray) -> np.ndarray:
+        """-1 for a step that is gone."""
+        held = (ids >= self._next - len(self)) & (ids < self._next)
+        return np.where(held, (ids - self._first) % self.capacity, -1)
+
+    def ids(self, slots: np.ndarray) -> np.ndarray:
+        return self._next - 1 - (self._next - 1 - self._first - slots) % self.capacity
+
+    def add(self, steps: Mapping[str, Nest]) -> np.ndarray:
+        """Take in `[time, batch]`, at most `capacity` of them, and give their slots."""
+        if (found := form(take(steps, (0, 0)))) != self._form:
+            odd = sorted(set(found.items()) ^ set(self._form.items()))[0][0]
+            raise ValueError(
+                f"Every step needs the same fields, extras too. {odd} is "
+                f"{found.get(odd, 'missing')} now, and was {self._form.get(odd, 'missing')}."
+            )
+        time, width = steps["reward"].shape
+        valid = steps["valid"] if "valid" in steps else np.ones((time, width), bool)
+        envs = steps["env"][0].tolist() if "env" in steps else list(range(width))
+        before = self.slots(np.array([self._latest.get(env, -1) for env in envs]))
+        ids = np.where(valid, self._next - 1 + valid.cumsum().reshape(time, width), -1)
+        slots = np.where(valid, (ids - self._first) % self.capacity, -1)
+        new, earlier = slots[valid], np.concatenate([before[None], slots[:-1]])
+
+        linked = valid & (earlier >= 0)
+        linked[0] &= ~(self._fields["terminated"][before] | self._fields["truncated"][before])
+        linked[1:] &= ~(steps["terminated"] | steps["truncated"])[:-1]
+        linked[0] &= ~np.isin(before, new)  # That step is about to be overwritten.
+        pairs = map_nest(lambda *each: list(each), self._frames, steps["obs"], steps["next_obs"])
+        for _, (frames, obs, next_obs) in leaves(pairs):
+            places, continues = frames.store(obs, next_obs, before)
+            frames.hold(new, places, valid, len(self))
+            linked &= continues
+        assign(self._fields, new, take({key: steps[key] for key in self._fields}, valid))
+        self._following[new] = -1
+        self._following[earlier[linked]] = slots[linked]
+        self._latest.update(zip(envs, ids[-1].tolist(), strict=True))
+        self._next += len(new)
+        return new
+
+    def read(self, slots: np.ndarray, n_step: int, gamma: float) -> Batch:
+        """Transitions of `n_step` steps, or of fewer where the episode or the data ends first.
+
+        `reward` is their discounted sum, and `discount` is the factor on the value of `next_obs`.
+        Fields named `next_...`, and the two flags, are those of the last step.
+        """
+        rewards, last = self._fields["reward"], slots
+        reward, discount = rewards[slots].astype(np.float64), np.full(len(slots), float(gamma))
+        for _ in range(n_step - 1):
+            following = self._following[last]
+            goes_on = following >= 0
+            last = np.where(goes_on, following, last)
+            reward += goes_on * discount * rewards[last]
+            discount[goes_on] *= gamma
+        batch = Batch()
+        for key, nest in self._fields.items():
+            at_end = key.startswith("next_") or key in ("terminated", "truncated")
+            batch[key] = take(nest, last if at_end else slots)
+        batch.obs = map_nest(lambda frames: frames.read(slots, following=False), self._frames)
+        batch.next_obs = map_nest(lambda frames: frames.read(last, following=True), self._frames)
+        batch.reward = reward.astype(np.float32)
+        batch.discount = (discount * ~batch.terminated).astype(np.float32)
+        return batch
+
+    def oldest_first(self) -> np.ndarray:
+        return self.slots(np.arange(self._next - len(self), self._next))
+
+    def state_dict(self) -> dict[str, Any]:
+        """Oldest first, so that a ring of any capacity can load it."""
+        slots = self.oldest_first()
+        following = self._following[slots]
+        return {
+            "obs": self.read(slots[:1], 1, 1.0).obs,
+            "frames": [frames.state_dict(slots) for _, frames in leaves(self._frames)],
+            "fields": take(self._fields, slots),
+            "ahead": np.where(following >= 0, (following - slots) % self.capacity, 0),
+        }
+
+    @classmethod
+    def restore(cls, capacity: int, state: dict[str, Any], first: int) -> "Storage":
+        """With the newest steps that fit. No later step will continue their episodes."""
+        example = take({"obs": state["obs"], "next_obs": state["obs"], **state["fields"]}, 0)
+        storage, rows = cls(capacity, example, first), np.s_[-capacity:]
+        ahead = state["ahead"][rows]
+        slots = np.arange(len(ahead))
+        for (_, frames), saved in zip(leaves(storage._frames), state["frames"], strict=True):
+            frames.load_state_dict(saved, rows)
+        assign(storage._fields, slots, take(state["fields"], rows))
+        storage._following[slots] = np.where(ahead > 0, slots + ahead, -1)
+        storage._next += len(slots)
+        return storage
+
+
+def form(step: Mapping[str, Nest]) -> dict[str, str]:
+    """The dtype and shape of each of one step's arrays."""
+    fields = [leaves(nest, key) for key, nest in step.items() if key != "valid"]
+    return {path: f"{x.dtype}{list(x.shape)}" for field in fields for path, x in field}

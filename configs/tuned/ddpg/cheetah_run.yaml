@@ -1,0 +1,16 @@
+algo:
+  learning_starts: 5000
+  lr: 0.0003
+  n_step: 3
+  tau: 0.01
+  critics: 2
+  target_noise: 0.2
+  noise_std: 1.0
+  noise_final_std: 0.1
+  noise_steps: 250_000
+stop:
+  steps: 1_000_000
+  window: 10
+eval:
+  every: 100_000
+  episodes: 4
