@@ -37,6 +37,33 @@ _SMALL = {
 }
 
 
+_SMALL_REPLAY = _SMALL | {
+    "algo": {
+        "rollout": 4,
+        "train_every": 16,
+        "batch_size": 32,
+        "learning_starts": 32,
+        "updates_per_step": 1,
+    },
+    "model": {"hidden": [16]},
+}
+
+
+@pytest.fixture
+def replay_train(tmp_path):
+    """As `train`, for an off-policy algorithm."""
+    numbers = itertools.count()
+
+    def run(algo, /, **settings):
+        small = merge(_SMALL_REPLAY, {"run": {"dir": tmp_path / f"replay-run-{next(numbers)}"}})
+        cls = getattr(asyncrl, algo.upper()) if isinstance(algo, str) else algo
+        if issubclass(cls, asyncrl.REDQ):
+            small = merge(small, {"algo": {"critics": 4, "policy_delay": 1}})
+        return asyncrl.train(algo, quiet=True, **merge(small, settings))
+
+    return run
+
+
 @pytest.fixture
 def train(tmp_path):
     """`asyncrl.train`, small and inline unless told otherwise."""

@@ -11,6 +11,7 @@ import numpy as np
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete
 
 import asyncrl
+from asyncrl.data import concatenate
 
 
 class Counter(gymnasium.Env):
@@ -111,6 +112,45 @@ class Match(gymnasium.Env):
         else:
             reward = (action == 6) == (self.sign > 0)
         return np.zeros(1, np.float32), reward, True, False, {}
+
+
+class Sampled(gymnasium.Env):
+    def __init__(self, observation_space, action_space):
+        self.observation_space, self.action_space = observation_space, action_space
+        observation_space.seed(0)
+
+    def reset(self, *, seed=None, options=None):
+        return self.observation_space.sample(), {}
+
+    def step(self, action):
+        assert self.action_space.contains(action), action
+        return self.observation_space.sample(), 1.0, False, False, {}
+
+
+def continuous(env):
+    """A `Counter` or its like, with a Box of actions."""
+    return type(f"Continuous{env.__name__}", (env,), {"action_space": Box(-1, 1, (1,), np.float32)})
+
+
+def counted(length, start=0, ending="truncated"):
+    """One episode of a `Counter`, as `[time, 1]`."""
+    obs = np.arange(start, start + length + 1, dtype=np.float32).reshape(-1, 1, 1)
+    last = np.arange(length)[:, None] == length - 1
+    flags = {name: last & (name == ending) for name in ("terminated", "truncated")}
+    ones = np.ones((length, 1), np.float32)
+    return {"obs": obs[:-1], "action": ones, "reward": ones, "next_obs": obs[1:], **flags}
+
+
+def replayed(name):
+    """An off-policy algorithm, and a function that gives every row that it has trained on."""
+    batches = []
+
+    class Replayed(getattr(asyncrl, name.upper())):
+        def update(self, batch, *args):
+            batches.append(batch.map(lambda x: x.reshape(-1, *x.shape[2:])))
+            return super().update(batch, *args)
+
+    return Replayed, lambda: asyncrl.Batch(concatenate(batches))
 
 
 class Recorder(asyncrl.PPO):

@@ -15,7 +15,8 @@ def write(results: dict[str, Any], docs: Path) -> None:
     """Each table goes between `<!-- NAME -->` and `<!-- end -->`."""
     page = (docs / "benchmarks.md").read_text()
     for name, result in results.items():
-        rows = _rpc_rows(result["runs"]) if name == "rpc" else _rows(name, result["runs"])
+        own = {"rpc": _rpc_rows, "replay": _replay_rows}.get(name)
+        rows = own(result["runs"]) if own else _rows(name, result["runs"])
         rows.insert(1, ["---", *["---:"] * (len(rows[0]) - 1)])
         table = "".join(f"| {' | '.join(row)} |\n" for row in rows)
         text = f"<!-- {name} -->\n{table}\nMeasured on: {result['machine']}.\n<!-- end -->"
@@ -52,6 +53,13 @@ def _rpc_rows(runs: dict[str, Any]) -> list[list[str]]:
             ours, bare = sides["asyncrl"][figure], sides["bare"][figure]
             rows[-1] += [f"{ours:,.0f}", f"{bare:,.0f}", f"{ours / bare:.2f}"]
     return rows
+
+
+def _replay_rows(runs: dict[str, Any]) -> list[list[str]]:
+    rows = [["", "100,000 steps", "1,000,000 steps", "ratio"]]
+    for call, (small, large) in runs["microseconds"].items():
+        rows.append([f"{call}, µs", f"{small:,.0f}", f"{large:,.0f}", f"{large / small:.2f}"])
+    return [*rows, ["bytes for a step of Pong", f"{runs['bytes_per_atari_step']:,.0f}", "", ""]]
 
 
 def _plot(results: dict[str, Any], docs: Path) -> None:

@@ -11,17 +11,19 @@ import re
 from pathlib import Path
 from typing import Any
 
+import replay
 import report
 import rpc
 from sides import ROOT
 from workloads import WORKLOADS
 
 RESULTS = ROOT / "docs" / "benchmarks.json"
+PARTS = {"rpc": rpc.run, "replay": replay.run}
 
 
 def measure(name: str) -> dict[str, Any]:
-    if name == "rpc":
-        return rpc.run()
+    if name in PARTS:
+        return PARTS[name]()
     workload = WORKLOADS[name]
     runs: dict[str, Any] = {side: [] for side in workload.sides}
     for seed in range(workload.repeats):  # The sides alternate, so that drift hits them alike.
@@ -37,7 +39,7 @@ def machine() -> str:
 
 
 def main() -> None:
-    names = [*WORKLOADS, "rpc"]
+    names = [*WORKLOADS, *PARTS]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", metavar="WORKLOAD", help=" ".join(names))
     chosen = parser.parse_args().workloads or names

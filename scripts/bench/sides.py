@@ -35,6 +35,13 @@ def sb3(workload: str, steps: int, threads: int, seed: int) -> Figures:
     return json.loads(output.splitlines()[-1]) | {"wall": seconds}
 
 
+def sb3_sac(steps: int, learning_starts: int, threads: int, seed: int) -> Figures:
+    options = f"--steps {steps} --learning-starts {learning_starts} --threads {threads}"
+    command = [str(_peer_python()), "peer_sb3_sac.py", *options.split(), "--seed", str(seed)]
+    output, seconds = _timed(command)
+    return json.loads(output.splitlines()[-1]) | {"wall": seconds}
+
+
 def _timed(command: list[str]) -> tuple[str, float]:
     began = time.perf_counter()
     output = subprocess.run(command, cwd=HERE, check=True, stdout=subprocess.PIPE, text=True).stdout

@@ -4,12 +4,13 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
-from sides import Figures, asyncrl, sb3
+from sides import Figures, asyncrl, sb3, sb3_sac
 
 PEER = "Stable-Baselines3"
 PPO = "algo=ppo algo.rollout=32 algo.batch_size=2048 algo.minibatch_size=512 algo.epochs=4"
 CARTPOLE = f"{PPO} env.id=CartPole-v1 actors.loops=64 stop.steps=400_000"
 ONE_POOL = "env.backend=envpool actors.groups=1 env.kwargs.num_threads=1"
+SAC = "algo=sac env=halfcheetah algo.learning_starts=100 stop.steps=2000 eval.every=null"
 SLOW = f"{PPO} actors.loops=64 algo.max_lag=3 stop.steps=60_000"
 
 
@@ -51,6 +52,13 @@ WORKLOADS = {
             "asyncrl": partial(asyncrl, "algo=ppo env=pong stop.steps=12_288 eval.every=null"),
             **peers("ppo-pong", 4096, 2),
             "on envpool, Stable-Baselines3": partial(sb3, "ppo-pong-envpool", 4096, 2),
+        }
+    ),
+    "sac-cheetah": Workload(
+        {
+            "asyncrl": partial(asyncrl, SAC),
+            f"{PEER}, 1 thread": partial(sb3_sac, 2000, 100, 1),
+            f"{PEER}, 2 threads": partial(sb3_sac, 2000, 100, 2),
         }
     ),
     "ppo-slow": Workload(

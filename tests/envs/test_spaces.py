@@ -6,7 +6,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import asyncrl
-from tests.probes import MODES, vector
+from tests.probes import MODES, Sampled, vector
 
 SHAPES = st.lists(st.integers(1, 3), max_size=3).map(tuple)
 INTEGERS = st.sampled_from([np.int8, np.int32, np.int64])
@@ -39,19 +39,6 @@ SPACES = st.recursive(
     ),
     max_leaves=3,
 )
-
-
-class Sampled(gymnasium.Env):
-    def __init__(self, observation_space, action_space):
-        self.observation_space, self.action_space = observation_space, action_space
-        observation_space.seed(0)
-
-    def reset(self, *, seed=None, options=None):
-        return self.observation_space.sample(), {}
-
-    def step(self, action):
-        assert self.action_space.contains(action), action
-        return self.observation_space.sample(), 1.0, False, False, {}
 
 
 @settings(max_examples=80, suppress_health_check=[HealthCheck.function_scoped_fixture])
