@@ -22,13 +22,18 @@ def test_a_preset_reaches_its_score(tmp_path, env, score, seed):
     assert result >= score
 
 
+@pytest.mark.timeout(900)
 @pytest.mark.parametrize("seed", range(3))
-@pytest.mark.parametrize("algo", ["impala", "appo"])
-def test_the_asynchronous_algorithms_solve_cartpole(tmp_path, algo, seed):
-    run = asyncrl.train(algo, env="cartpole", seed=seed, run={"dir": tmp_path}, quiet=True)
+@pytest.mark.parametrize(
+    ("algo", "env", "score"),
+    [(algo, "cartpole", 475) for algo in ("impala", "appo", "dqn")]
+    + [(algo, "pendulum", -200) for algo in ("ddpg", "td3", "sac", "redq")],
+)
+def test_the_other_algorithms_reach_their_scores(tmp_path, algo, env, score, seed):
+    run = asyncrl.train(algo, env=env, seed=seed, run={"dir": tmp_path}, quiet=True)
     result = asyncrl.evaluate(run, 100)["return_mean"]
     print(f"{algo} seed {seed}: {result:.1f} after {run.summary['seconds']:.1f} s")
-    assert result >= 475
+    assert result >= score
 
 
 @pytest.mark.timeout(1800)

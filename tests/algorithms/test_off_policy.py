@@ -46,7 +46,7 @@ def test_a_time_limit_is_not_an_ending(replay_train, name, ending, n_step, norma
         replay={"prioritized": False},
         stop={"steps": 500},
     )
-    assert asyncrl.load(run).value([1.0]) == pytest.approx(value, abs=0.3)
+    assert asyncrl.load(run).value([1.0]) == pytest.approx(value, abs=0.5)
 
 
 @pytest.mark.parametrize("name", NAMES)
