@@ -26,11 +26,17 @@ class Critics(nn.Module):
         frozen: bool = False,
     ) -> Tensor:
         """`[members, rows]`. If `frozen`, gradients reach the inputs and not these weights."""
-        x = torch.cat([features, action.flatten(1)], 1)
-        for i, layer in enumerate(zip(self.weights, self.biases, strict=True)):
-            weight, bias = (each.detach() for each in layer) if frozen else layer
-            if members is not None:
-                weight, bias = weight[members], bias[members]
-            x = getattr(x, self._activation)() if i else x.expand(len(weight), -1, -1)
-            x = torch.baddbmm(bias, x, weight)
-        return x.squeeze(-1)
+        layers = zip(self.weights, self.biases, strict=True)
+        *hidden, (last_weight, last_bias) = (
+            [_chosen(each.detach() if frozen else each, members) for each in layer]
+            for layer in layers
+        )
+        x = torch.cat([features, action.flatten(1)], 1).expand(len(last_weight), -1, -1)
+        for weight, bias in hidden:
+            x = getattr(torch.baddbmm(bias, x, weight), self._activation)()
+        # On a CPU, a matrix product with one column takes six times as long as this.
+        return (x * last_weight.mT).sum(-1) + last_bias.squeeze(-1)
+
+
+def _chosen(tensor: Tensor, members: Tensor | slice | None) -> Tensor:
+    return tensor if members is None else tensor[members]
