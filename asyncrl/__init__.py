@@ -16,7 +16,7 @@ _HOMES = {
     "data": ["Batch", "Step"],
     "errors": ["ConfigError", "EnvError", "PartFailed", "RemoteError", "Unavailable"],
     "launch": ["Program"],
-    "learners": ["Learner", "OffPolicyLearner", "OnPolicyLearner", "gae", "vtrace"],
+    "learners": ["Learner", "LearnerGroup", "OffPolicyLearner", "OnPolicyLearner", "gae", "vtrace"],
     "loops": ["Agent", "Loop", "VectorLoop"],
     "models": ["ActorCritic", "Model", "ModelServer", "OffPolicyModel", "QActorCritic"],
     "replay": ["Replay"],

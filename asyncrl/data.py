@@ -1,6 +1,7 @@
 """Steps, batches, and nests: arrays held in dicts and tuples of any depth."""
 
 from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,6 +10,9 @@ Nest = Any
 """An array or tensor, or a dict or tuple of nests."""
 
 _BRANCHES = (dict, tuple)
+
+OVER_RANKS: ContextVar[Callable[[Any], Any]] = ContextVar("over_ranks", default=lambda mean: mean)
+"""From the mean of one rank's shard to that of the whole batch."""
 
 
 class Step(NamedTuple):
@@ -65,9 +69,14 @@ class Batch(dict[str, Nest]):
 
     def standardize(self, values: Any) -> Any:
         """Such a tensor with mean 0 and deviation 1 over the valid steps, unless all are equal."""
-        centred = values - self.mean(values)
-        deviation = self.mean(centred.square()).sqrt()
+        pool = OVER_RANKS.get()
+        centred = values - pool(self.mean(values))
+        deviation = pool(self.mean(centred.square())).sqrt()
         return (centred / (deviation + 1e-8)).where(deviation > 0, values)
+
+    def where_valid(self, nest: Nest) -> Nest:
+        """The valid steps of arrays that have the batch's leading axes. They may come as rows."""
+        return nest if "valid" not in self or self.valid.all() else take(nest, self.valid)
 
     def map(self, function: Callable[[Any], Any]) -> "Batch":
         """A batch of `function(array)` for every array in this one."""

@@ -11,7 +11,8 @@ from torch import Tensor
 class Optimizer(Protocol):
     """The part of `torch.optim.Optimizer` that a Learner uses."""
 
-    param_groups: list[dict[str, Any]]
+    @property
+    def param_groups(self) -> list[dict[str, Any]]: ...
 
     def step(self) -> Any: ...
 
@@ -20,6 +21,32 @@ class Optimizer(Protocol):
     def state_dict(self) -> dict[str, Any]: ...
 
     def load_state_dict(self, state: dict[str, Any], /) -> None: ...
+
+
+class Several:
+    """The optimisers of one module, as one."""
+
+    def __init__(self, optimizers: Iterable[Optimizer]) -> None:
+        self.each = list(optimizers)
+
+    @property
+    def param_groups(self) -> list[dict[str, Any]]:
+        return [group for optimizer in self.each for group in optimizer.param_groups]
+
+    def step(self) -> None:
+        for optimizer in self.each:
+            optimizer.step()
+
+    def zero_grad(self) -> None:
+        for optimizer in self.each:
+            optimizer.zero_grad()
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"each": [optimizer.state_dict() for optimizer in self.each]}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        for optimizer, saved in zip(self.each, state["each"], strict=True):
+            optimizer.load_state_dict(saved)
 
 
 class Adam:

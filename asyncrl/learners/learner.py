@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
@@ -11,14 +11,20 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from asyncrl.data import Batch
+from asyncrl.data import Batch, leaves
 from asyncrl.errors import suggest
-from asyncrl.learners.adam import Adam, Optimizer
+from asyncrl.learners.adam import Adam, Optimizer, Several
+from asyncrl.learners.ranks import Solo, size_of
 from asyncrl.models import ActorCritic
 from asyncrl.settings import setting
 
 DEFAULT_MODULE = "default"
 """The id of the only module, when there is one policy."""
+
+
+def as_given(batches: dict[str, Batch]) -> Any:
+    """A subclass's `update` gets a plain Batch when there is one policy."""
+    return batches[DEFAULT_MODULE] if list(batches) == [DEFAULT_MODULE] else batches
 
 
 class Learner:
@@ -29,6 +35,7 @@ class Learner:
         batch = self.prepare(model, batch)
         for minibatch in self.minibatches(model, batch):
             self.loss(model, minibatch).backward()
+            self.process_gradients(model, gradients)
             optimizer.step()
         self.finish(model, batch)
 
@@ -68,22 +75,25 @@ class Learner:
         named = modules if isinstance(modules, Mapping) else {DEFAULT_MODULE: modules}
         self.config: Any = config or self.Config()
         self.device = torch.device(device)
-        self.modules: dict[str, Any] = {key: x.to(self.device) for key, x in named.items()}
-        self.optimizers = {key: self.make_optimizer(x) for key, x in self.modules.items()}
+        self.modules: dict[str, Any] = {}
+        self.optimizers: dict[str, Optimizer] = {}
+        self.frozen: set[str] = set()
         self.updates = 0
         """Optimiser steps so far."""
         self.progress = 0.0
         """From 0 at the start of the run to 1 at its end, for schedules."""
         self.module_id: str | None = None
         """The id of the module that is being worked on."""
-        self._base_rates = {
-            key: [group["lr"] for group in optimizer.param_groups]
-            for key, optimizer in self.optimizers.items()
-        }
+        self._base_rates: dict[str, list[float]] = {}
         self._logged: defaultdict[str, list[Any]] = defaultdict(list)
+        self._ranks = Solo()
+        self._shares: dict[Any, float] = {}
+        """This rank's part of each module's batch."""
+        for key, model in named.items():
+            self._attach(key, model)
 
-    def make_optimizer(self, model: Any) -> Optimizer:
-        """Any `torch.optim` optimiser will do. The schedule scales its learning rates."""
+    def make_optimizer(self, model: Any) -> Optimizer | Sequence[Optimizer]:
+        """Any `torch.optim` optimiser, or a list of them. The schedule scales their rates."""
         return Adam(model.parameters(), self.config.lr)
 
     def prepare(self, model: Any, batch: Batch) -> Batch:
@@ -104,6 +114,18 @@ class Learner:
         if odd := [x for x in losses if not (isinstance(x, Tensor) and x.numel() == 1)]:
             raise TypeError(f"A loss must return a tensor of one number, but gave {odd[0]!r:.80}.")
         return sum(losses[1:], losses[0])
+
+    def process_gradients(self, model: Any, gradients: list[Tensor]) -> None:
+        """Change them in place before each step. In a group they are already the average."""
+        norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(gradients)))
+        self.log("grad_norm", norm)
+        limit = self.config.max_grad_norm
+        if limit and not (norm.is_cpu and norm.item() <= limit):
+            torch._foreach_mul_(gradients, limit / norm.clamp_min(limit))
+
+    def shard_axis(self, batch: Batch) -> int:
+        """Where a group splits a batch: between the columns of `[time, batch]`, or between rows."""
+        return int("reward" in batch and batch.reward.ndim == 2)
 
     def finish(self, model: Any, batch: Batch) -> None:
         """Work after a batch's last optimiser step. No gradients are recorded."""
@@ -133,30 +155,60 @@ class Learner:
         Arrays may be numpy's. `abort` is asked after each optimiser step.
         """
         self._logged.clear()
-        given = self._tensors(batches)
-        with torch.no_grad():
-            prepared = {
-                key: self.prepare(model, self._normalize(model, batch))
-                for key, model, batch in self._each(given)
-            }
-        self._set_learning_rates()
-        sources = {key: iter(self.minibatches(x, batch)) for key, x, batch in self._each(prepared)}
-        while minibatches := {
-            key: minibatch
-            for key, _, source in self._each(sources)
-            if (minibatch := next(source, None)) is not None
-        }:
-            self._step(minibatches)
-            if abort():
-                break
+        given, ranks = self._tensors(batches), self._ranks
+        whole = {k: x for k, x in ranks.whole(given).items() if k not in self.frozen}
+        with ranks.pooling(self):
+            with torch.no_grad():
+                for _, model, batch in self._each(whole):
+                    self._measure_rewards(model, batch)
+                ranks.copy_buffers(self.modules)
+                ranks.agree(given, self.modules, abort=False)
+                prepared = {
+                    key: self.prepare(model, self._scale_rewards(model, batch))
+                    for key, model, batch in self._each(given)
+                }
+            self._optimise(prepared, abort)
         with torch.no_grad():
             for _, model, batch in self._each(prepared):
                 self.finish(model, batch)
-            for _, model, batch in self._each(given):
-                self._track(model, batch)
+            # Only now, so that a batch is read with the same statistics in all of its epochs.
+            for _, model, batch in self._each(whole):
+                self._measure_observations(model, batch)
+            ranks.copy_buffers(self.modules)
         metrics = {name: float(sum(x) / len(x)) for name, x in self._logged.items()}
         self._check_finite(metrics)
         return metrics
+
+    def add_module(self, module_id: str, model: Any) -> None:
+        if module_id in self.modules:
+            raise ValueError(f"There is already a module {module_id!r}. Use replace_module.")
+        self._attach(module_id, model)
+
+    def replace_module(self, module_id: str, model: Any) -> None:
+        """The new model starts with a new optimiser."""
+        self._attach(self._known(module_id), model)
+        if module_id in self.frozen:
+            model.eval()
+
+    def freeze_module(self, module_id: str, frozen: bool = True) -> None:
+        """A loss can still use a frozen module, but its weights and statistics stay as they are."""
+        self.modules[self._known(module_id)].train(not frozen)
+        (self.frozen.add if frozen else self.frozen.discard)(module_id)
+
+    def remove_module(self, module_id: str) -> None:
+        self._detach(self._known(module_id))
+
+    def get_weights(self) -> dict[str, dict[str, Tensor]]:
+        """Copies on the CPU, by module id."""
+        return {
+            key: {name: x.to("cpu", copy=True) for name, x in model.state_dict().items()}
+            for key, model in self.modules.items()
+        }
+
+    def set_weights(self, weights: Mapping[str, Mapping[str, Tensor]]) -> None:
+        """Of the modules that are named."""
+        for key in list(map(self._known, weights)):
+            self.modules[key].load_state_dict(weights[key])
 
     def state_dict(self) -> dict[str, Any]:
         """Everything that `resume` needs. A subclass adds its own keys."""
@@ -164,27 +216,51 @@ class Learner:
             "modules": {key: dict(model.state_dict()) for key, model in self.modules.items()},
             "optimizers": {key: each.state_dict() for key, each in self.optimizers.items()},
             "updates": self.updates,
-        }
+        } | ({"frozen": sorted(self.frozen)} if self.frozen else {})
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        if missing := self.modules.keys() - state["modules"].keys():
+            raise ValueError(f"The state has no module {min(missing)!r}. Remove that one first.")
         for key, model in self.modules.items():
             model.load_state_dict(state["modules"][key])
             self.optimizers[key].load_state_dict(state["optimizers"][key])
+            if (key in self.frozen) != (frozen := key in state.get("frozen", ())):
+                self.freeze_module(key, frozen)
         self.updates = state["updates"]
 
-    def _normalize(self, model: Any, batch: Batch) -> Batch:
+    def _attach(self, key: str, model: Any) -> None:
+        earlier, self.module_id = self.module_id, key
+        made = self.make_optimizer(model.to(self.device))
+        self.module_id, self.modules[key] = earlier, model
+        self.optimizers[key] = Several(made) if isinstance(made, Sequence) else made
+        self._base_rates[key] = [group["lr"] for group in self.optimizers[key].param_groups]
+
+    def _detach(self, key: str) -> None:
+        del self.modules[key], self.optimizers[key], self._base_rates[key]
+        self.frozen.discard(key)
+
+    def _known(self, key: str) -> str:
+        if key not in self.modules:
+            raise ValueError(f"There is no module {key!r}. {suggest(key, self.modules)}")
+        return key
+
+    def _measure_rewards(self, model: Any, batch: Batch) -> None:
+        pass
+
+    def _scale_rewards(self, model: Any, batch: Batch) -> Batch:
         return Batch(batch)
 
-    def _track(self, model: Any, batch: Batch) -> None:
-        """After the update, so that a batch is read with the same statistics in all its epochs."""
-        model.preprocess.update(batch.obs)
+    def _measure_observations(self, model: Any, batch: Batch) -> None:
+        if hasattr(model, "preprocess") and "obs" in batch and size_of(batch):
+            model.preprocess.update(batch.where_valid(batch.obs))
 
     def _each(self, by_id: dict[str, Any]) -> Iterator[tuple[str, Any, Any]]:
         for self.module_id, value in by_id.items():
             yield self.module_id, self.modules[self.module_id], value
         self.module_id = None
 
-    def _tensors(self, batches: Batch | Mapping[str, Batch]) -> dict[str, Batch]:
+    def _by_id(self, batches: Batch | Mapping[str, Batch]) -> dict[str, Batch]:
+        """In the order of the modules, which every rank shares, and without the empty ones."""
         by_id = {DEFAULT_MODULE: batches} if isinstance(batches, Batch) else batches
         for key in by_id:
             if key not in self.modules:
@@ -192,41 +268,59 @@ class Learner:
                     f"There is no module {key!r} to train. Pass a Batch, or a dict of them by "
                     f"module id. {suggest(key, self.modules)}"
                 )
+        given = {key: Batch(by_id[key]) for key in self.modules if key in by_id}
+        return {k: x for k, x in given.items() if x and 0 not in np.shape(next(leaves(x))[1])[:2]}
+
+    def _tensors(self, batches: Batch | Mapping[str, Batch]) -> dict[str, Batch]:
         return {
-            key: Batch(batch).map(lambda array: torch.as_tensor(array, device=self.device))
-            for key, batch in by_id.items()
+            key: batch.map(lambda array: torch.as_tensor(array, device=self.device))
+            for key, batch in self._by_id(batches).items()
         }
 
-    def _set_learning_rates(self) -> None:
+    def _optimise(self, prepared: dict[str, Batch], abort: Callable[[], bool]) -> None:
         factor = self.schedule(self.config.lr_schedule)
         for key, rates in self._base_rates.items():
             for group, rate in zip(self.optimizers[key].param_groups, rates, strict=True):
                 group["lr"] = rate * factor
         self.log("lr", self.config.lr * factor)
+        self._shares = {key: self._ranks.share(key) for key in prepared}
+        sources = {key: iter(self.minibatches(x, batch)) for key, x, batch in self._each(prepared)}
+        while True:
+            minibatches = {
+                key: minibatch
+                for key, _, source in self._each(sources)
+                if (minibatch := next(source, None)) is not None
+            }
+            aborted = not sources and bool(prepared)
+            if not (fed := self._ranks.agree(minibatches, self.modules, aborted)):
+                return
+            self._step(minibatches, fed)
+            if abort():
+                sources = {}
 
-    def _step(self, minibatches: dict[str, Batch]) -> None:
-        loss = self.joint_loss(minibatches)
-        self.log("loss", loss)
+    def _step(self, minibatches: dict[str, Batch], fed: list[str]) -> None:
+        """`fed` are the modules that any rank has a minibatch for. This one may have none."""
+        loss = self.joint_loss(minibatches) if minibatches else None
         for optimizer in self.optimizers.values():
             optimizer.zero_grad()
-        loss.backward()
-        for _, _, optimizer in self._each(self.optimizers):
-            groups = optimizer.param_groups
-            gradients = [p.grad for group in groups for p in group["params"] if p.grad is not None]
-            if gradients:
-                self._clip(gradients)
-                optimizer.step()
+        if loss is not None:
+            self.log("loss", loss)
+            loss.backward()
+        parameters = {
+            key: [p for group in optimizer.param_groups for p in group["params"]]
+            for key, optimizer in self.optimizers.items()
+            if key not in self.frozen
+        }
+        self._ranks.average_gradients(parameters)
+        for key, model, each in self._each(parameters):
+            if gradients := [p.grad for p in each if p.grad is not None]:
+                self.process_gradients(model, gradients)
+                self.optimizers[key].step()
         self.updates += 1
 
-    def _clip(self, gradients: list[Tensor]) -> None:
-        norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(gradients)))
-        self.log("grad_norm", norm)
-        limit = self.config.max_grad_norm
-        if limit and not (norm.is_cpu and norm.item() <= limit):
-            torch._foreach_mul_(gradients, limit / norm.clamp_min(limit))
-
     def _check_finite(self, metrics: dict[str, float]) -> None:
-        norms = torch._foreach_norm([p.data for x in self.modules.values() for p in x.parameters()])
+        weights = [p.data for model in self.modules.values() for p in model.parameters()]
+        norms = torch._foreach_norm(weights or [torch.zeros(())])
         if not (math.isfinite(metrics.get("loss", 0)) and torch.stack(norms).isfinite().all()):
             odd = [f"{name}={x}" for name, x in metrics.items() if not math.isfinite(x)]
             raise FloatingPointError(

@@ -1,7 +1,6 @@
 """What off-policy algorithms share: replayed minibatches, a target network, and priorities."""
 
 import copy
-import functools
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -15,7 +14,8 @@ from torch.nn import functional
 from asyncrl.data import Batch, take
 from asyncrl.learners.adam import Adam, Optimizer
 from asyncrl.learners.learner import Learner
-from asyncrl.learners.running_return import RunningReturn
+from asyncrl.learners.ranks import size_of
+from asyncrl.learners.running_return import ScalingLearner
 from asyncrl.settings import setting
 
 _LOSSES: dict[str, Any] = {
@@ -25,7 +25,7 @@ _LOSSES: dict[str, Any] = {
 }
 
 
-class OffPolicyLearner(Learner):
+class OffPolicyLearner(ScalingLearner):
     """`loss` sees rows from replay, where the target is `reward + discount * value(next_obs)`.
 
     learner.observe(steps)                      # each new [time, batch], once
@@ -59,11 +59,10 @@ class OffPolicyLearner(Learner):
     }
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
-        self._sources = {key: self.target_of(model) for key, model in self.modules.items()}
-        self.targets = {k: copy.deepcopy(x).requires_grad_(False) for k, x in self._sources.items()}
-        self._running_returns = {key: RunningReturn(self.config.gamma) for key in self.modules}
+        self.targets: dict[str, Any] = {}
+        self._pairs: dict[str, Any] = {}
         self._errors: defaultdict[Any, list[tuple[Tensor, Tensor]]] = defaultdict(list)
+        super().__init__(*args, **kwargs)
 
     @property
     def target(self) -> Any:
@@ -111,12 +110,20 @@ class OffPolicyLearner(Learner):
     def observe(self, steps: Batch | Mapping[str, Batch]) -> None:
         """Take new steps into the normalisers, which replayed ones would weigh unevenly."""
         for key, model, batch in self._each(self._tensors(steps)):
-            model.preprocess.update(batch.obs)
-            model.env_steps += batch.valid.sum() if "valid" in batch else batch.reward.numel()
-            if self.config.normalize_reward:
-                model.returns.update(self._running_returns[key](batch).flatten())
-            else:
-                model.returns.count.zero_()  # The weights may come from a run that did normalise.
+            if key not in self.frozen:
+                super()._measure_observations(model, batch)
+                super()._measure_rewards(model, batch)
+                model.env_steps += size_of(batch)
+
+    def process_gradients(self, model: Any, gradients: list[Tensor]) -> None:
+        if self.config.max_grad_norm:  # Or the norm would be computed only to be logged.
+            super().process_gradients(model, gradients)
+
+    def set_weights(self, weights: Mapping[str, Mapping[str, Tensor]]) -> None:
+        """Their targets get them too."""
+        super().set_weights(weights)
+        for key in weights:
+            self.targets[key].load_state_dict(self.target_of(self.modules[key]).state_dict())
 
     def state_dict(self) -> dict[str, Any]:
         targets = {key: dict(target.state_dict()) for key, target in self.targets.items()}
@@ -127,32 +134,33 @@ class OffPolicyLearner(Learner):
         for key, target in self.targets.items():
             target.load_state_dict(state["targets"][key])
 
-    def _normalize(self, model: Any, batch: Batch) -> Batch:
-        self._errors.pop(self.module_id, None)
-        return Batch(batch, reward=batch.reward * model.reward_scale)
+    def _attach(self, key: str, model: Any) -> None:
+        super()._attach(key, model)
+        source = self.target_of(model)
+        pair = self.targets[key], _ = copy.deepcopy(source).requires_grad_(False), source
+        # Walking the modules at each step would cost more than moving a small target.
+        self._pairs[key] = [list(x.parameters()) for x in pair], [list(x.buffers()) for x in pair]
 
-    def _track(self, model: Any, batch: Batch) -> None:
+    def _detach(self, key: str) -> None:
+        super()._detach(key)
+        del self.targets[key], self._pairs[key]
+
+    def _measure_rewards(self, model: Any, batch: Batch) -> None:
         pass
 
-    def _clip(self, gradients: list[Tensor]) -> None:
-        if self.config.max_grad_norm:
-            super()._clip(gradients)
+    def _measure_observations(self, model: Any, batch: Batch) -> None:
+        pass
 
-    def _step(self, minibatches: dict[str, Batch]) -> None:
-        super()._step(minibatches)
+    def _optimise(self, *args: Any) -> None:
+        self._errors.clear()
+        super()._optimise(*args)
+
+    def _step(self, minibatches: dict[str, Batch], fed: list[str]) -> None:
+        super()._step(minibatches, fed)
         if self.updates % self.config.target_every == 0:
             with torch.no_grad():
-                for key in minibatches:
+                for key in set(fed) - self.frozen:
                     (ours, theirs), buffers = self._pairs[key]
                     torch._foreach_lerp_(ours, theirs, self.config.tau)
                     if buffers[0]:
                         torch._foreach_copy_(*buffers)
-
-    @functools.cached_property
-    def _pairs(self) -> dict[str, Any]:
-        """Walking the modules at each step would cost more than moving a small target."""
-        pairs = {key: (target, self._sources[key]) for key, target in self.targets.items()}
-        return {
-            key: ([list(x.parameters()) for x in pair], [list(x.buffers()) for x in pair])
-            for key, pair in pairs.items()
-        }

@@ -1,6 +1,7 @@
 """What on-policy algorithms share: fragments, epochs of minibatches, and normalisation."""
 
 import functools
+import math
 import operator
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -11,11 +12,11 @@ from torch import Tensor
 
 from asyncrl.data import Batch, length, take
 from asyncrl.learners.learner import Learner
-from asyncrl.learners.running_return import RunningReturn
+from asyncrl.learners.running_return import ScalingLearner
 from asyncrl.settings import setting
 
 
-class OnPolicyLearner(Learner):
+class OnPolicyLearner(ScalingLearner):
     """`prepare` sees `[time, batch]`. `loss` sees shuffled rows of what `prepare` returned.
 
     With `sequences`, or a recurrent model, `loss` sees whole columns: `[time, fewer]`. Those can
@@ -34,12 +35,6 @@ class OnPolicyLearner(Learner):
     last_epoch = True
     """For diagnostics, which cost a small model as much as its loss does."""
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
-        self._running_returns: dict[Any, RunningReturn] = {
-            key: RunningReturn(self.config.gamma) for key in self.modules
-        }
-
     def values(self, model: Any, batch: Batch) -> tuple[Tensor, Tensor]:
         """The model's value of each `obs` and of each `next_obs`, as `[time, batch]`."""
         rows = Batch({key: batch[key] for key in ("obs", "state") if key in batch})
@@ -57,7 +52,7 @@ class OnPolicyLearner(Learner):
         return next_value
 
     def minibatches(self, model: Any, batch: Batch) -> Iterator[Batch]:
-        size = self.config.minibatch_size
+        size = math.ceil(self.config.minibatch_size * self._shares.get(self.module_id, 1)) or 1
         if self.sequences or model.state_size:
             axis, size = 1, max(size // len(batch.reward), 1)
             choices = torch.arange(batch.reward.shape[1], device=self.device)
@@ -73,13 +68,6 @@ class OnPolicyLearner(Learner):
             shuffled = batch.map(functools.partial(_shuffled, axis, order, count))
             for i in range(count):
                 yield shuffled.map(operator.itemgetter(i))
-
-    def _normalize(self, model: Any, batch: Batch) -> Batch:
-        if not self.config.normalize_reward:
-            model.returns.count.zero_()  # The weights may come from a run that did normalise.
-            return Batch(batch)
-        model.returns.update(self._running_returns[self.module_id](batch).flatten())
-        return Batch(batch, reward=batch.reward * model.reward_scale)
 
     def _value(self, model: Any, rows: Batch) -> Tensor:
         """In pieces, which with no gradients need about the memory of a minibatch."""

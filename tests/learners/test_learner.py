@@ -90,3 +90,40 @@ def test_a_config_default_with_no_type_is_refused_and_not_ignored():
         class Careless(PPO):
             class Config(PPO.Config):
                 lr = 0.1
+
+
+def test_a_module_can_have_several_optimisers_and_its_gradients_can_be_changed():
+    class Split(Regression):
+        def make_optimizer(self, model):
+            parts = [(model.value_head, 1.0), (model.value_encoder, 0.0)]
+            return [torch.optim.SGD(part.parameters(), lr, momentum=0.5) for part, lr in parts]
+
+        def process_gradients(self, model, gradients):
+            for gradient in gradients:
+                gradient.fill_(1)
+
+    first, second = Split(model()), Split(model())
+    before = first.get_weights()["default"]
+    first.update(examples(1))
+    second.load_state_dict(copy.deepcopy(first.state_dict()))
+    second.update(examples(1))
+    after = second.get_weights()["default"]
+    assert (after["value_head.bias"] - before["value_head.bias"]).item() == -2.5
+    assert torch.equal(after["value_encoder.layers.0.bias"], before["value_encoder.layers.0.bias"])
+
+
+def test_a_joint_loss_can_use_a_frozen_module_which_keeps_its_weights_and_statistics():
+    class Distilling(Learner):
+        def joint_loss(self, batches):
+            values = [self.modules[key].value(batch) for key, batch in batches.items()]
+            return (values[0] - values[1]).square().mean()
+
+    learner = Distilling({"teacher": model(), "student": model()}, Learner.Config(lr=0.01))
+    learner.freeze_module("teacher")
+    teacher, batches = learner.get_weights()["teacher"], dict.fromkeys(learner.modules, examples(0))
+    losses = [learner.update(batches)["loss"] for _ in range(100)]
+    assert losses[-1] < 0.05 * losses[0]
+    torch.testing.assert_close(learner.get_weights()["teacher"], teacher)
+    restored = Distilling({"teacher": model(), "student": model()})
+    restored.load_state_dict(learner.state_dict())
+    assert restored.frozen == {"teacher"}

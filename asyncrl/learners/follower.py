@@ -1,0 +1,102 @@
+"""A rank other than the first, and the folder in which the ranks of a group meet.
+
+Whatever must be pickled is a file there, so only those who may write to the folder can have a rank
+run code.
+"""
+
+import contextlib
+import os
+import time
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import cloudpickle
+import torch
+
+from asyncrl.data import Batch
+from asyncrl.errors import Unavailable
+from asyncrl.learners.learner import as_given
+from asyncrl.learners.link import Link
+from asyncrl.learners.ranks import Ranks
+from asyncrl.rpc.tracebacks import describe
+
+POLL = 0.02
+
+
+class Charter(NamedTuple):
+    """What each rank starts from."""
+
+    algorithm: Any
+    modules: Any
+    config: Any
+    device: str
+    count: int
+    timeout: float
+    loopback: bool
+    seed: int
+
+    def build(self, rank: int) -> Any:
+        device = self.device
+        if device == "cuda":
+            torch.cuda.set_device(device := f"cuda:{rank % torch.cuda.device_count()}")
+        return self.algorithm(self.modules, self.config, device)
+
+    def connect(self, folder: Path, rank: int) -> Link:
+        return Link(folder, rank, self.count, self.timeout, self.loopback, self.device == "cuda")
+
+
+def post(path: Path, value: Any) -> None:
+    partial = path.with_name(f"{path.name}.partial")
+    partial.write_bytes(cloudpickle.dumps(value))
+    partial.replace(path)
+
+
+def fetch(path: Path) -> Any:
+    return cloudpickle.loads(path.read_bytes())
+
+
+def follow(folder: str | os.PathLike[str], rank: int) -> None:
+    """Do as the first rank says until it closes the group. Any other end is reported to it."""
+    folder, link = Path(folder), None
+    folder.mkdir(0o700, parents=True, exist_ok=True)
+    try:
+        _wait_for(folder / "charter")
+        charter = fetch(folder / "charter")
+        if not 0 < rank < charter.count:
+            raise ValueError(f"rank={rank} must be from 1 to {charter.count - 1}.")
+        torch.manual_seed(charter.seed + rank)
+        learner = charter.build(rank)
+        (folder / f"ready-{rank}").touch()
+        _wait_for(folder / "go")
+        link = charter.connect(folder, rank)
+        learner._ranks = Ranks(link)
+        while True:
+            link.send(0, _obey(learner, folder, *link.receive(0, patient=True)))
+    except Exception as error:
+        lost = isinstance(error, Unavailable)
+        if lost and _closed(folder):
+            return
+        with contextlib.suppress(OSError):
+            post(folder / f"report-{rank}", None if lost else describe(error))
+        raise
+    finally:
+        if link:
+            link.close()
+
+
+def _obey(learner: Any, folder: Path, method: str, payload: Any) -> Any:
+    if method == "update":
+        shard, learner.progress = payload
+        return learner.update(as_given({key: Batch(batch) for key, batch in shard.items()}))
+    return getattr(learner, method)(*fetch(folder / "arguments") if payload else ())
+
+
+def _wait_for(path: Path) -> None:
+    while not path.exists():
+        if _closed(path.parent):
+            raise Unavailable
+        time.sleep(POLL)
+
+
+def _closed(folder: Path) -> bool:
+    return (folder / "closed").exists() or not folder.exists()

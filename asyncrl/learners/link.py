@@ -1,0 +1,78 @@
+"""One rank's connection to the others, over torch.distributed."""
+
+import functools
+from collections.abc import Callable
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import torch
+from torch import Tensor
+
+from asyncrl.errors import Unavailable
+from asyncrl.rpc import codec
+
+_FOR_EVER = timedelta(days=3650)
+
+
+class Link:
+    """Gloo carries messages and CPU tensors, and NCCL those on GPUs. Nothing is unpickled.
+
+    The groups are its own and not torch's global one, so they leave a user's alone.
+    """
+
+    def __init__(
+        self, folder: Path, rank: int, count: int, timeout: float, loopback: bool, cuda: bool
+    ) -> None:
+        self.rank, self.count = rank, count
+        distributed: Any = torch.distributed
+        gloo, limit = distributed.ProcessGroupGloo, timedelta(seconds=timeout)
+        store = distributed.FileStore(str(folder / "store"), -1)
+        store.set_timeout(limit)
+        options = gloo._Options()
+        options._timeout, options._devices = limit, [gloo.create_device("127.0.0.1")] * loopback
+        self._groups = {"cpu": gloo(store, rank, count, options if loopback else limit)}
+        if cuda:
+            options = distributed.ProcessGroupNCCL.Options()
+            options._timeout = limit
+            store = distributed.PrefixStore("nccl", store)
+            self._groups["cuda"] = distributed.ProcessGroupNCCL(store, rank, count, options)
+
+    def sum(self, tensor: Tensor) -> Tensor:
+        """In place."""
+        _finish(lambda: self._groups[tensor.device.type].allreduce([tensor]).wait())
+        return tensor
+
+    def broadcast(self, tensor: Tensor) -> Tensor:
+        """In place, from rank 0."""
+        _finish(lambda: self._groups[tensor.device.type].broadcast([tensor]).wait())
+        return tensor
+
+    def send(self, rank: int, value: Any) -> None:
+        buffers: list[bytes] = []
+        message = bytearray()
+        msgspec.msgpack.Encoder().encode_into([codec.encode(value, buffers), buffers], message)
+        for part in torch.tensor([len(message)]), torch.frombuffer(message, dtype=torch.uint8):
+            _finish(functools.partial(self._transfer, "send", part, rank))
+
+    def receive(self, rank: int, patient: bool = False) -> Any:
+        size = torch.tensor([0])
+        _finish(lambda: self._transfer("recv", size, rank, *[_FOR_EVER] * patient))
+        message = torch.empty(int(size), dtype=torch.uint8)
+        _finish(lambda: self._transfer("recv", message, rank))
+        return codec.decode(*msgspec.msgpack.decode(message.numpy().data))
+
+    def close(self) -> None:
+        """The others' calls then fail at once."""
+        self._groups.clear()
+
+    def _transfer(self, way: str, tensor: Tensor, rank: int, *timeout: timedelta) -> None:
+        getattr(self._groups["cpu"], way)([tensor], rank, 0).wait(*timeout)
+
+
+def _finish(work: Callable[[], Any]) -> None:
+    try:
+        work()
+    except RuntimeError as error:
+        raise Unavailable(f"The link to another rank was lost: {str(error)[:300]}") from None
