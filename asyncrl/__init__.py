@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 # Lazily, so that `Remote` and `Program` need no torch and the command line starts at once.
 _HOMES = {
     "algorithms.appo": ["APPO"],
+    "algorithms.bc": ["BC"],
     "algorithms.ddpg": ["DDPG"],
     "algorithms.dqn": ["DQN"],
     "algorithms.impala": ["IMPALA"],
@@ -16,19 +17,28 @@ _HOMES = {
     "data": ["Batch", "Step"],
     "errors": ["ConfigError", "EnvError", "PartFailed", "RemoteError", "Unavailable"],
     "launch": ["Program"],
-    "learners": ["Learner", "LearnerGroup", "OffPolicyLearner", "OnPolicyLearner", "gae", "vtrace"],
-    "loops": ["Agent", "Loop", "VectorLoop"],
+    "learners": [
+        "Learner",
+        "LearnerGroup",
+        "OffPolicyLearner",
+        "OfflineLearner",
+        "OnPolicyLearner",
+        "gae",
+        "vtrace",
+    ],
+    "loops": ["Agent", "Loop", "MultiAgentLoop", "VectorLoop"],
     "models": ["ActorCritic", "Model", "ModelServer", "OffPolicyModel", "QActorCritic"],
     "replay": ["Replay"],
     "rpc": ["Remote", "remote"],
     "runs": ["Run"],
     "settings": ["setting"],
-    "training": ["Policy", "evaluate", "load", "make_env", "resume", "train"],
+    "training": ["Policy", "evaluate", "load", "make_env", "record", "resume", "train"],
 }
 __all__ = [name for names in _HOMES.values() for name in names]
 
 if TYPE_CHECKING:
     from asyncrl.algorithms.appo import APPO as APPO
+    from asyncrl.algorithms.bc import BC as BC
     from asyncrl.algorithms.ddpg import DDPG as DDPG
     from asyncrl.algorithms.dqn import DQN as DQN
     from asyncrl.algorithms.impala import IMPALA as IMPALA

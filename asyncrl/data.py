@@ -42,6 +42,12 @@ def _replace(step: Step, **changes: Any) -> Step:
 _replace_any, Step._replace = Step._replace, _replace  # type: ignore[method-assign, assignment]
 
 
+class Steps(dict[Any, Step]):
+    """A `Step` by agent. `done` says that the whole episode is over."""
+
+    done = False
+
+
 class Batch(dict[str, Nest]):
     """Named nests that share their leading axes. `batch.reward` is `batch["reward"]`.
 

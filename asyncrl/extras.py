@@ -10,6 +10,8 @@ _PACKAGES = {
     "cv2": "opencv-python-headless",
     "dm_control": "dm-control",
     "imageio_ffmpeg": "imageio-ffmpeg",
+    "h5py": "'minari[hdf5]'",
+    "minari": "'minari[hdf5]'",
     "mujoco": "mujoco imageio",
 }
 

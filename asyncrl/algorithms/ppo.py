@@ -43,8 +43,8 @@ class PPO(OnPolicyLearner):
             lam=self.config.gae_lambda,
         )
         batch.returns = advantage + value
-        unexplained = advantage.var(correction=0) / (batch.returns.var(correction=0) + 1e-8)
-        self.log("explained_variance", 1 - unexplained)
+        left, whole = (batch.where_valid(x).var(correction=0) for x in (advantage, batch.returns))
+        self.log("explained_variance", 1 - left / (whole + 1e-8))
         normalize = self.config.normalize_advantage
         batch.advantage = batch.standardize(advantage) if normalize else advantage
         return batch

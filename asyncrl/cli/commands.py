@@ -6,6 +6,7 @@ import os
 import sys
 from argparse import Namespace
 from collections.abc import Iterator
+from typing import Any
 
 import yaml
 
@@ -16,12 +17,14 @@ from asyncrl.launch.program import open_launcher
 from asyncrl.runs import Run
 from asyncrl.runs.run import absolute
 from asyncrl.training import config, overrides
-from asyncrl.training.api import evaluate_with
 from asyncrl.training.check import check
 from asyncrl.training.compose import Composer
+from asyncrl.training.evaluation import Evaluation
 from asyncrl.training.export import export_policy
 from asyncrl.training.overrides import Override
 from asyncrl.training.policy import load
+from asyncrl.training.recording import record_with
+from asyncrl.training.report import by_policy
 from asyncrl.training.session import Session
 from asyncrl.training.sweep import run_sweep
 from asyncrl.training.watcher import Watcher
@@ -47,21 +50,34 @@ def run_resume(arguments: Namespace) -> None:
 
 
 def run_eval(arguments: Namespace) -> None:
-    changes = [
+    run, changes = Run(arguments.run), _playing(arguments)
+    with _printing_to_stderr():
+        result = Evaluation(run, arguments.checkpoint, changes, arguments.video).run()
+    print(json.dumps(result) if arguments.json else _scores(result))
+
+
+def run_record(arguments: Namespace) -> None:
+    run, name = Run(arguments.run), arguments.dataset
+    result = record_with(run, arguments.checkpoint, _playing(arguments), name)
+    print(_scores(result))
+    print(f"Wrote {sum(result['lengths']):,} steps to {result['folder']}.")
+    print(f"To clone them: asyncrl train algo=bc algo.dataset={name} env=...")
+
+
+def _playing(arguments: Namespace) -> list[Override]:
+    return [
         Override("eval.episodes", arguments.episodes),
         Override("eval.deterministic", not arguments.stochastic),
         *overrides.parse(arguments.overrides)[0],
     ]
-    with _printing_to_stderr():
-        result = evaluate_with(Run(arguments.run), arguments.checkpoint, changes, arguments.video)
-    if arguments.json:
-        print(json.dumps(result))
-    else:
-        print(
-            f"Mean return {result['return_mean']:,.5g} (deviation {result['return_std']:,.3g}) "
-            f"over {result['episodes']} episodes, from the checkpoint at step "
-            f"{result['env_steps']:,}."
-        )
+
+
+def _scores(result: dict[str, Any]) -> str:
+    return (
+        f"Mean return {result['return_mean']:,.5g} (deviation {result['return_std']:,.3g}) "
+        f"over {result['episodes']} episodes, from the checkpoint at step "
+        f"{result['env_steps']:,}.{by_policy(result)}"
+    )
 
 
 def run_check(arguments: Namespace) -> None:
@@ -69,15 +85,18 @@ def run_check(arguments: Namespace) -> None:
     verdict = check(composer.compose(overrides.parse(arguments.overrides)[0]))
     scene = verdict.plan.scene
     print(scene.source.name)
-    for name, space in scene.model.spaces._asdict().items():
-        print(f"  {name} space: {' '.join(str(space).split())}")
+    for policy, spec in scene.models.items():
+        if agents := scene.players[policy]:
+            print(f"  policy {policy}: {', '.join(map(str, agents))}")
+        for name, space in spec.spaces._asdict().items():
+            print(f"  {name} space: {' '.join(str(space).split())}")
     for fact in verdict.facts:
         print(f"  {fact}")
     for warning in verdict.warnings:
         print(f"warning: {warning}")
     if verdict.breaches:
         raise PartFailed("\n".join(f"breach: {breach}" for breach in verdict.breaches))
-    fitting = composer.algorithms(scene.model.spaces.action)
+    fitting = composer.algorithms([spec.spaces.action for spec in scene.models.values()])
     print(f"It keeps the contract. Algorithms that fit: {', '.join(fitting)}.")
 
 
@@ -85,7 +104,9 @@ def run_export(arguments: Namespace) -> None:
     path = absolute(arguments.file or Run(arguments.run).dir / "policy.pt2")
     if path.suffix != ".pt2" or not path.parent.is_dir():
         raise ConfigError(f"{path} must be a .pt2 file in a folder that exists.")
-    description = export_policy(load(arguments.run, arguments.checkpoint), path)
+    description = export_policy(
+        load(arguments.run, arguments.checkpoint, policy=arguments.policy), path
+    )
     print(f"Wrote {path}. Call torch.export.load(FILE).module() with these inputs, in order:")
     print(json.dumps(description, indent=2))
 

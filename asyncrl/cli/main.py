@@ -77,16 +77,20 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
     resume = commands.add_parser("resume", help="go on with a run")
     evaluate = commands.add_parser("eval", help="score a run's policy")
     export = commands.add_parser("export", help="save a run's policy as a torch.export file")
-    for command in (resume, evaluate, export):
+    record = commands.add_parser("record", help="save a run's episodes as a Minari dataset")
+    for command in (resume, evaluate, export, record):
         command.add_argument("run", help="the run's folder")
         command.add_argument("--checkpoint", default="last", help=_CHECKPOINT)
-    evaluate.add_argument("--episodes", default="10", metavar="N", help="default: 10")
-    evaluate.add_argument("--stochastic", action="store_true", help="sample the actions")
+    record.add_argument("dataset", help="its Minari id, as in cartpole/expert-v0")
+    for command in (evaluate, record):
+        command.add_argument("--episodes", default="10", metavar="N", help="default: 10")
+        command.add_argument("--stochastic", action="store_true", help="sample the actions")
     evaluate.add_argument("--json", action="store_true", help="print one JSON object")
     evaluate.add_argument("--video", metavar="FILE", help="film the first episode: .mp4, .gif")
     export.add_argument("file", nargs="?", help="default: policy.pt2 in the run's folder")
+    export.add_argument("--policy", metavar="NAME", help="which, if the run has several")
 
-    for command in (train, check, resume, evaluate):
+    for command in (train, check, resume, evaluate, record):
         command.add_argument("overrides", nargs="*", default=[], help=_OVERRIDES)
     return parser, dict(commands.choices)
 

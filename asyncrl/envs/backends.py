@@ -16,7 +16,7 @@ from asyncrl.envs.control import ControlEnv
 from asyncrl.envs.old_gym import OldGym
 from asyncrl.errors import ConfigError, suggest
 from asyncrl.extras import require
-from asyncrl.naming import check_arguments, name_of, parameters_of
+from asyncrl.naming import check_arguments, locate, name_of, parameters_of
 
 
 class Order(NamedTuple):
@@ -196,6 +196,31 @@ class Control(Backend):
         return ControlEnv(domain, task, size, repeat, **self.config.kwargs)
 
 
+class PettingZoo(Backend):
+    """An id of its registry, or a module with `env()`. The parallel form if there is one."""
+
+    def __init__(self, config: EnvConfig) -> None:
+        super().__init__(config)
+        zoo = require("pettingzoo", "env.backend=pettingzoo")
+        module, _, name = self.name.rpartition(":")
+        if module or name.startswith("mpe/"):
+            require(module or "mpe2", self.name)
+        self._spec = zoo.parallel_registry.get(name) or zoo.aec_registry.get(name)
+        self._kind = "parallel" if name in zoo.parallel_registry else "aec"
+        if not (self._spec or "." in name):
+            known = {*zoo.parallel_registry, *zoo.aec_registry}
+            raise ConfigError(f"PettingZoo has no env {name}. {suggest(name, known)}")
+
+    def make(self, order: Order) -> Any:
+        kwargs = self._kwargs(order)
+        if self._spec:
+            return require("pettingzoo", self.name).make(self._kind, self._spec, **kwargs)
+        env = locate(f"{self.name}.env", "env.id")(**kwargs)
+        if not env.metadata.get("is_parallelizable"):
+            return env
+        return require("pettingzoo.utils", self.name).aec_to_parallel(env)
+
+
 def choose_backend(config: EnvConfig) -> Backend:
     if config.id is not None and config.factory is not None:
         raise ConfigError("env.id and env.factory are both set. Keep one.")
@@ -203,7 +228,13 @@ def choose_backend(config: EnvConfig) -> Backend:
         return Factory(config)
     if config.id is None:
         raise ConfigError("No env is set. Add env=cartpole, env.id=ID or env.factory=PATH.")
-    backends = {"vector": GymnasiumVector, "envpool": EnvPool, "gym": Gym, "dm_control": Control}
+    backends: dict[str, Any] = {
+        "vector": GymnasiumVector,
+        "envpool": EnvPool,
+        "gym": Gym,
+        "dm_control": Control,
+    }
+    backends["pettingzoo"] = PettingZoo
     return backends.get(config.backend, Gymnasium)(config)
 
 

@@ -10,7 +10,7 @@ from asyncrl.settings import Importable, Target, setting
 class EnvConfig:
     id: str | None = setting(None, "The env's id in its backend; `module:id` imports that first.")
     factory: Importable | None = setting(None, "A class or function that returns an env.")
-    backend: Literal["gymnasium", "vector", "envpool", "gym", "dm_control"] = setting(
+    backend: Literal["gymnasium", "vector", "envpool", "gym", "dm_control", "pettingzoo"] = setting(
         "gymnasium", "What makes `env.id`."
     )
     kwargs: dict[str, Any] = setting({}, "Arguments for the env.")

@@ -12,6 +12,7 @@ from gymnasium.vector import VectorEnv
 
 from asyncrl.envs.backends import EnvPool, Order, choose_backend
 from asyncrl.envs.config import EnvConfig
+from asyncrl.envs.games import is_game
 from asyncrl.envs.pools import Pool, split
 from asyncrl.envs.wrappers import Scorekeeper, normalizes, wrap
 from asyncrl.errors import ConfigError
@@ -31,6 +32,8 @@ class EnvSource:
         """Known after `probe`, like `notes` and `fixed_width`."""
         self.fixed_width: int | None = None
         """Of a vector env whose size is not ours to choose."""
+        self.agents: dict[Any, Spaces] = {}
+        """Of an env with several."""
 
     def make(self, order: Order) -> tuple[Any, Scorekeeper | None]:
         return wrap(self.backend.make(order), self.backend)
@@ -43,7 +46,7 @@ class EnvSource:
         orders = [order._replace(number=order.number + i, seed=order.seed + i) for i in offsets]
         return [pool for each in orders for pool in split(self.make(each)[0])]
 
-    def probe(self, render: bool = False) -> Spaces:
+    def probe(self, render: bool = False) -> Any:
         """Make one env to learn its spaces, and refuse what cannot be trained on."""
         try:
             env, _ = self.make(Order(0, render=render))
@@ -57,7 +60,10 @@ class EnvSource:
             if isinstance(env, VectorEnv):
                 self._learn_vector(env)
             spaces = self.spaces_of(env)
-            spaces.check(self.name)
+            if is_game(env):
+                self._learn_game(spaces)
+            else:
+                spaces.check(self.name)
             self._note_surprises(env)
             if render:
                 self._check_draws(env)
@@ -65,7 +71,13 @@ class EnvSource:
             _finish(env.close() if hasattr(env, "close") else None)
         return spaces
 
-    def spaces_of(self, env: Any) -> Spaces:
+    def spaces_of(self, env: Any) -> Any:
+        """`Spaces`, or those of each agent."""
+        if is_game(env):
+            if not getattr(env, "possible_agents", None):
+                raise ConfigError(f"{self.name} must list its agents in possible_agents.")
+            agents = env.possible_agents
+            return {x: Spaces(env.observation_space(x), env.action_space(x)) for x in agents}
         if isinstance(env, VectorEnv):
             return Spaces(env.single_observation_space, env.single_action_space)
         needed = ["observation_space", "action_space", "reset", "step"]
@@ -106,6 +118,13 @@ class EnvSource:
                 "An env of your own must take render_mode='rgb_array'. With no screen, MuJoCo "
                 "needs OSMesa: apt install libosmesa6."
             )
+
+    def _learn_game(self, agents: dict[Any, Spaces]) -> None:
+        self.agents = agents
+        for agent, spaces in agents.items():
+            spaces.check(f"{agent} of {self.name}")
+        if self.life_terminal:
+            raise ConfigError("env.life_terminal is for envs with one agent. Remove it.")
 
     def _learn_vector(self, env: Any) -> None:
         self.vector = True

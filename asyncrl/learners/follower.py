@@ -30,7 +30,7 @@ class Charter(NamedTuple):
     modules: Any
     config: Any
     device: str
-    count: int
+    ranks: int
     timeout: float
     loopback: bool
     seed: int
@@ -42,7 +42,7 @@ class Charter(NamedTuple):
         return self.algorithm(self.modules, self.config, device)
 
     def connect(self, folder: Path, rank: int) -> Link:
-        return Link(folder, rank, self.count, self.timeout, self.loopback, self.device == "cuda")
+        return Link(folder, rank, self.ranks, self.timeout, self.loopback, self.device == "cuda")
 
 
 def post(path: Path, value: Any) -> None:
@@ -62,8 +62,8 @@ def follow(folder: str | os.PathLike[str], rank: int) -> None:
     try:
         _wait_for(folder / "charter")
         charter = fetch(folder / "charter")
-        if not 0 < rank < charter.count:
-            raise ValueError(f"rank={rank} must be from 1 to {charter.count - 1}.")
+        if not 0 < rank < charter.ranks:
+            raise ValueError(f"rank={rank} must be from 1 to {charter.ranks - 1}.")
         torch.manual_seed(charter.seed + rank)
         learner = charter.build(rank)
         (folder / f"ready-{rank}").touch()

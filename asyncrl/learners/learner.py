@@ -16,13 +16,11 @@ from asyncrl.errors import suggest
 from asyncrl.learners.adam import Adam, Optimizer, Several
 from asyncrl.learners.ranks import Solo, size_of
 from asyncrl.models import ActorCritic
+from asyncrl.models.model import DEFAULT_MODULE
 from asyncrl.settings import setting
 
-DEFAULT_MODULE = "default"
-"""The id of the only module, when there is one policy."""
 
-
-def as_given(batches: dict[str, Batch]) -> Any:
+def as_given(batches: dict[str, Any]) -> Any:
     """A subclass's `update` gets a plain Batch when there is one policy."""
     return batches[DEFAULT_MODULE] if list(batches) == [DEFAULT_MODULE] else batches
 

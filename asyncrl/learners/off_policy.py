@@ -25,6 +25,14 @@ _LOSSES: dict[str, Any] = {
 }
 
 
+def split_updates(batch: Batch) -> Iterator[Batch]:
+    """`[updates, rows]` as so many minibatches, or plain rows as one."""
+    if "reward" in batch and batch.reward.ndim == 2:
+        yield from (Batch(take(batch, i)) for i in range(len(batch.reward)))
+    else:
+        yield batch
+
+
 class OffPolicyLearner(ScalingLearner):
     """`loss` sees rows from replay, where the target is `reward + discount * value(next_obs)`.
 
@@ -77,10 +85,7 @@ class OffPolicyLearner(ScalingLearner):
         return Adam(model.parameters(), self.config.lr, eps=1e-8)
 
     def minibatches(self, model: Any, batch: Batch) -> Iterator[Batch]:
-        if batch.reward.ndim == 1:
-            yield batch
-        else:
-            yield from (Batch(take(batch, i)) for i in range(len(batch.reward)))
+        return split_updates(batch)
 
     def regress(self, batch: Batch, value: Tensor, target: Tensor) -> Tensor:
         """The loss of `[rows]` or `[critics, rows]` values, whose errors become the priorities."""

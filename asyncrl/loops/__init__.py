@@ -2,6 +2,7 @@
 
 from asyncrl.loops.agent import Agent
 from asyncrl.loops.loop import Loop
+from asyncrl.loops.multi_agent_loop import MultiAgentLoop
 from asyncrl.loops.vector_loop import VectorLoop
 
-__all__ = ["Agent", "Loop", "VectorLoop"]
+__all__ = ["Agent", "Loop", "MultiAgentLoop", "VectorLoop"]

@@ -7,12 +7,10 @@ from typing import Any, NoReturn
 import torch
 
 from asyncrl import seeds
-from asyncrl.loops.agent import TrainingAgent
 from asyncrl.loops.batcher import Batcher, LocalBatcher, ServerBatcher
 from asyncrl.loops.crew import Crew, Scene
 from asyncrl.loops.feed import Feed
-from asyncrl.loops.table import Table
-from asyncrl.loops.vector_agent import TrainingVectorAgent
+from asyncrl.loops.table import RaggedTable, Table
 from asyncrl.models.inference import Inference
 from asyncrl.rpc import Remote, remote
 from asyncrl.rpc.tasks import together
@@ -30,8 +28,8 @@ class Actor(Remote):
     learner: Any
     intake: Any
     """Where fragments go: the learner, or a replay server."""
-    server: Any
-    """None for local inference."""
+    servers: dict[str, Any]
+    """By policy. There are none for local inference."""
     groups: int
     states: dict[int, Any]
     """What the Loops saved, by env number."""
@@ -44,23 +42,28 @@ class Actor(Remote):
         torch.set_num_threads(1)
         seeds.seed_globals(seeds.derive(self.seed, self.name))
         crew, scene, vector = self._crew, self.scene, self.scene.source.vector
-        batcher: Batcher
-        if self.server:
-            batcher = ServerBatcher(self.server, -(-len(self.envs) // self.groups), scene, crew)
-        else:
-            inference = Inference(scene.model.build())
-            batcher = LocalBatcher(inference, scene, crew)
-        envs = range(self.envs.start, self.envs.stop)
-        table = Table(scene.model.spaces, self.rollout, envs, vector, self.off_policy)
-        feed = Feed(self.name, self.intake, table, batcher, crew.tally, crew.stopwatch)
-        kind = TrainingVectorAgent if vector else TrainingAgent
+        batchers: dict[str, Batcher] = {}
+        followers = {}
+        for policy, spec in scene.models.items():
+            if self.servers:
+                group = -(-len(self.envs) // self.groups) * scene.seats(policy)
+                batchers[policy] = ServerBatcher(self.servers[policy], group, scene, crew, policy)
+            else:
+                followers[policy] = Inference(spec.build())
+                batchers[policy] = LocalBatcher(followers[policy], scene, crew, policy)
+        table = RaggedTable if scene.source.agents else Table
+        tables = {
+            x: table(scene.models[x].spaces, self.rollout, crew.numbers(x), vector, self.off_policy)
+            for x in scene.trained
+        }
+        feed = Feed(self.name, self.intake, tables, batchers, crew)
         try:
-            await crew.open([kind(batcher, lane, feed) for lane in crew.lanes], self.seed)
+            await crew.open(batchers, self.seed, feed)
             for loop in crew.loops:
                 if loop.index in self.states:
                     loop.load_state_dict(self.states[loop.index])
             self._ready.set()
-            weights = [] if self.server else [inference.follow(self.learner)]
+            weights = [each.follow(self.learner, policy) for policy, each in followers.items()]
             play = crew.run_vector if vector else self._play
             await together(feed.run(), *weights, *map(play, range(len(crew.loops))))
         finally:

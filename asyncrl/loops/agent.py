@@ -6,13 +6,14 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from asyncrl.data import Step, leaves
+from asyncrl.models.model import DEFAULT_MODULE
 from asyncrl.replay.fragments import Episode
 
 if TYPE_CHECKING:
     from asyncrl.loops.batcher import Batcher
     from asyncrl.loops.feed import Feed
 
-_MOST_UNOBSERVED = 10_000
+MOST_UNOBSERVED = 10_000
 
 
 class Agent:
@@ -55,8 +56,8 @@ class Storing(Agent):
     def __init__(self, batcher: "Batcher", lane: Any, feed: "Feed") -> None:
         super().__init__(batcher, lane)
         self.stored = 0
-        self._feed, self._table = feed, feed.table
-        self._rollout = self._table.rollout
+        self._feed, self._table = feed, feed.tables[DEFAULT_MODULE]
+        self._rollout = feed.rollout
         self._lanes = list(range(lane.start, lane.stop)) if isinstance(lane, slice) else [lane]
         self._ticket: int | None = None
         self._asked: asyncio.Future[int] | None = None
@@ -68,11 +69,8 @@ class Storing(Agent):
         """The learner would wait for ever for a Loop that only acts."""
         since, count = self._unobserved
         self._unobserved = self.stored, count + 1 if since == self.stored else 1
-        if self._unobserved[1] > _MOST_UNOBSERVED:
-            raise RuntimeError(
-                f"A Loop called agent.act {_MOST_UNOBSERVED:,} times without a call to "
-                "agent.observe. Add `await self.agent.observe(action, step)` after each step."
-            )
+        if self._unobserved[1] > MOST_UNOBSERVED:
+            raise never_observed()
 
     async def _hold_ticket(self) -> None:
         if self._ticket is None:
@@ -148,6 +146,13 @@ class TrainingAgent(Storing):
         self._table.set_next(t, self._lane, step)
         if self._t == self._rollout:
             self._hand_over()
+
+
+def never_observed() -> RuntimeError:
+    return RuntimeError(
+        f"A Loop called agent.act {MOST_UNOBSERVED:,} times without a call to "
+        "agent.observe. Add `await self.agent.observe(action, step)` after each step."
+    )
 
 
 def fingerprint(action: Any) -> Any:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from asyncrl.data import Nest, Step, assign, leaves, take
+from asyncrl.data import Nest, Step, assign, leaves, length, take
 from asyncrl.envs import masks
 from asyncrl.envs.contract import Breach
 from asyncrl.errors import EnvError
@@ -31,17 +31,18 @@ class _Pass(NamedTuple):
 class Batcher:
     """A batch goes at the end of the event loop's pass. A subclass says where."""
 
-    def __init__(self, scene: "Scene", crew: "Crew") -> None:
+    def __init__(self, scene: "Scene", crew: "Crew", policy: str) -> None:
         self.record: Callable[..., None] = lambda times, lanes, inputs, outputs: None
         """Told of each forward pass."""
-        self._spaces, self._crew, self._stopwatch = scene.model.spaces, crew, crew.stopwatch
-        self._obs = blank(self._spaces.observation, crew.lane_count)
+        spec, self._seats = scene.models[policy], scene.seats(policy)
+        self._spaces, self._crew, self._stopwatch = spec.spaces, crew, crew.stopwatch
+        numbers = np.array(crew.numbers(policy))
+        self._obs = blank(self._spaces.observation, len(numbers))
         self._inputs = {"obs": self._obs}
-        if scene.model.state_size:
-            self._inputs["state"] = np.zeros((crew.lane_count, scene.model.state_size), np.float32)
-        if scene.model.algo:
-            self._inputs["env"] = crew.first_env + np.arange(crew.lane_count)
-            self._inputs["episode_step"] = np.zeros(crew.lane_count, np.int64)
+        if spec.state_size:
+            self._inputs["state"] = np.zeros((len(numbers), spec.state_size), np.float32)
+        if spec.algo:
+            self._inputs |= {"env": numbers, "episode_step": np.zeros(len(numbers), np.int64)}
         self._per_episode = [
             self._inputs[x] for x in ("state", "episode_step") if x in self._inputs
         ]
@@ -124,12 +125,11 @@ class Batcher:
             if mask is not None:
                 legal = masks.read(mask, self._spaces, rows)
                 if masks.KEY not in self._inputs:
-                    self._inputs[masks.KEY] = np.ones(
-                        (self._crew.lane_count, legal.shape[-1]), bool
-                    )
+                    self._inputs[masks.KEY] = np.ones((length(self._obs), legal.shape[-1]), bool)
                 self._inputs[masks.KEY][lanes] = legal
         except Breach as breach:
-            stepper = self._crew.steppers[self._crew.lanes.index(lanes)]
+            own = lanes if isinstance(lanes, slice) else lanes // self._seats
+            stepper = self._crew.steppers[self._crew.lanes.index(own)]
             raise EnvError(f"{stepper.place()}: {breach}.") from None
 
     def _flush_if_current(self, requests: list[Any]) -> None:
@@ -202,12 +202,16 @@ class ServerBatcher(Batcher):
         reply = self._server.act.start(forward.inputs)
         reply.add_done_callback(functools.partial(self._on_reply, forward, began))
         self._stopwatch.seconds["rpc"] += perf_counter() - began
-        self._stopwatch.wait("inference", len(forward.futures))
+        self._stopwatch.wait("inference", self._loops_in(forward))
+
+    def _loops_in(self, forward: _Pass) -> int:
+        several = self._seats > 1
+        return len(set(forward.lanes // self._seats)) if several else len(forward.futures)
 
     def _on_reply(self, forward: _Pass, sent: float, reply: asyncio.Future[Any]) -> None:
         seconds = self._stopwatch.seconds
         before, began = seconds["inference"], perf_counter()
-        self._stopwatch.wait("inference", -len(forward.futures))
+        self._stopwatch.wait("inference", -self._loops_in(forward))
         try:
             outputs, served = reply.result()
             self._deliver(forward, outputs)

@@ -4,6 +4,7 @@ import inspect
 from time import perf_counter
 from typing import TYPE_CHECKING, Any
 
+from asyncrl.envs.backends import Order
 from asyncrl.errors import EnvError
 from asyncrl.loops.stopwatch import Stopwatch
 from asyncrl.rpc.worker import Worker
@@ -45,8 +46,20 @@ class Caller:
         return f"{self._source.name} (env {self._index + row}) at step {self._steps}"
 
     def _check_spaces(self) -> None:
-        if (found := self._source.spaces_of(self.env)) != self._spaces:
-            raise EnvError(f"{self.place()} has {found}, but the first env has {self._spaces}.")
+        wanted = self._source.agents or self._spaces
+        if (found := self._source.spaces_of(self.env)) != wanted:
+            raise EnvError(f"{self.place()} has {found}, but the first env has {wanted}.")
+
+    async def _make(self, order: Order) -> None:
+        self._index = order.number
+        # On its thread, if it has one: rendering contexts and connections are tied to theirs.
+        worker = self._thread or Worker(threaded=False)
+        self.env, self._scorekeeper = await worker.run(self._source.make, order)
+        self.max_steps = self._source.backend.max_steps
+
+    async def _film(self) -> None:
+        if self.on_frame:
+            self.on_frame(await self._call(self.env.render))
 
     def _lives_in(self, info: Any) -> Any:
         if "lives" not in info:

@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
@@ -10,9 +10,15 @@ from asyncrl import seeds
 from asyncrl.envs.backends import Order
 from asyncrl.envs.source import EnvSource
 from asyncrl.errors import suggest
-from asyncrl.loops.agent import Agent
+from asyncrl.loops.agent import Agent, TrainingAgent
+from asyncrl.loops.loop import Loop
+from asyncrl.loops.multi_agent import MultiAgent, TrainingMultiAgent
+from asyncrl.loops.multi_agent_loop import MultiAgentLoop
+from asyncrl.loops.multi_stepper import MultiStepper
 from asyncrl.loops.stepper import Stepper
 from asyncrl.loops.stopwatch import Stopwatch
+from asyncrl.loops.vector_agent import TrainingVectorAgent, VectorAgent
+from asyncrl.loops.vector_loop import VectorLoop
 from asyncrl.loops.vector_stepper import VectorStepper
 from asyncrl.loops.watchdog import Watchdog
 from asyncrl.models.model import ModelSpec
@@ -23,16 +29,42 @@ from asyncrl.tally import Tally
 _MOST_IDLE_EPISODES = 1000
 """More in a row than this, each with nothing to show, would be a hang."""
 
+_KINDS: dict[type, Any] = {
+    Loop: (Stepper, Agent, TrainingAgent),
+    VectorLoop: (VectorStepper, VectorAgent, TrainingVectorAgent),
+    MultiAgentLoop: (MultiStepper, MultiAgent, TrainingMultiAgent),
+}
+
+
+def loop_kind(source: EnvSource) -> type:
+    return MultiAgentLoop if source.agents else VectorLoop if source.vector else Loop
+
 
 @dataclass
 class Scene:
     """What training and evaluation have in common."""
 
     source: EnvSource
-    model: ModelSpec
+    models: dict[str, ModelSpec]
+    """By policy."""
     loop: Target
     services: dict[str, Any]
     timeout: float | None
+    players: dict[str, list[Any]]
+    """The agents that each policy can play, if the env has several."""
+    frozen: set[str]
+
+    @property
+    def model(self) -> ModelSpec:
+        return next(iter(self.models.values()))
+
+    @property
+    def trained(self) -> list[str]:
+        return [policy for policy in self.models if policy not in self.frozen]
+
+    def seats(self, policy: str) -> int:
+        """The lanes that each env needs of a policy."""
+        return len(self.players[policy]) or 1
 
 
 class _Services(dict[str, Any]):
@@ -51,18 +83,27 @@ class Crew:
         self.steppers: list[Any] = []
         self.tally = Tally()
         self.stopwatch = Stopwatch(len(envs))
-        self.first_env, self.lane_count = envs.start, len(envs) * envs.step
-        self.lanes: list[Any] = list(range(0, self.lane_count, envs.step))
+        self.lanes: list[Any] = list(range(0, len(envs) * envs.step, envs.step))
         """Where each Loop's envs are among those of this process: an int, or a slice of rows."""
         if scene.source.vector:
             self.lanes = [slice(lane, lane + envs.step) for lane in self.lanes]
         self._scene, self._envs, self._training = scene, envs, training
         self._watchdog: Watchdog | None = None
 
-    async def open(self, agents: Sequence[Agent], seed: int, render: bool = False) -> None:
-        """Make the envs, and a Loop for each agent. Only the first can `render`."""
+    def numbers(self, policy: str) -> range:
+        """Of a policy's lanes in the run. With one agent, they are those of the envs."""
+        seats, envs = self._scene.seats(policy), self._envs
+        return range(envs.start * seats, (envs.start + len(envs) * envs.step) * seats)
+
+    async def open(
+        self, batchers: dict[str, Any], seed: int, feed: Any = None, render: bool = False
+    ) -> None:
+        """Make the envs and Loops, which store steps if there is a `feed`. The first can render."""
         scene, envs = self._scene, self._envs
-        kind = VectorStepper if scene.source.vector else Stepper
+        kind, *agent_kinds = _KINDS[loop_kind(scene.source)]
+        shared = (scene, batchers) if scene.source.agents else batchers.values()
+        make = agent_kinds[bool(feed)]
+        agents = [make(*shared, lane, *[feed] * bool(feed)) for lane in self.lanes]
         self.steppers = [kind(scene, x, self._training, self.tally, self.stopwatch) for x in agents]
         if scene.source.vector:
             order = Order(envs.start, envs.step, seeds.derive(seed, "env", envs.start), render)

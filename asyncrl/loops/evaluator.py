@@ -12,13 +12,11 @@ from typing import Any
 import torch
 
 from asyncrl import seeds
-from asyncrl.loops.agent import Agent
 from asyncrl.loops.batcher import LocalBatcher
 from asyncrl.loops.crew import Crew, Scene
-from asyncrl.loops.vector_agent import VectorAgent
 from asyncrl.loops.video import Video
 from asyncrl.models.inference import Inference, Weights
-from asyncrl.replay.fragments import Episode
+from asyncrl.replay.fragments import Episode, returns_by_policy
 from asyncrl.rpc import Remote, remote
 from asyncrl.rpc.tasks import together, until_done
 from asyncrl.settings import setting
@@ -45,7 +43,10 @@ class Evaluator(Remote):
         self._width = scene.source.fixed_width or min(config.episodes, most_envs, _MOST_ENVS)
         step = self._width if scene.source.vector else 1
         self._envs = range(first_env, first_env + self._width, step)
-        self._inference = Inference(scene.model.build(), deterministic=config.deterministic)
+        self._inferences = {
+            policy: Inference(spec.build(), deterministic=config.deterministic)
+            for policy, spec in scene.models.items()
+        }
         self._crew: Crew | None = None
 
     async def main(self) -> None:
@@ -56,10 +57,11 @@ class Evaluator(Remote):
 
     @remote(in_flight=1)
     async def evaluate(
-        self, weights: Weights, states: dict[int, Any], video: str | None = None
+        self, weights: dict[str, Weights], states: dict[int, Any], video: str | None = None
     ) -> dict[str, Any]:
         """`states` are those of the training Loops, which these Loops start from."""
-        self._inference.load(0, weights)
+        for policy, inference in self._inferences.items():
+            inference.load(0, weights[policy])
         crew = self._crew or await self._open(render=bool(video))
         for loop, state in zip(crew.loops, itertools.cycle(states.values())):
             loop.load_state_dict(copy.deepcopy(state))
@@ -73,7 +75,7 @@ class Evaluator(Remote):
                 film.close(keep=bool(played))
         count = self._config.episodes
         episodes = [played[i % self._width][i // self._width] for i in range(count)]
-        returns, lengths = map(list, zip(*episodes, strict=True))
+        returns, lengths = ([episode[i] for episode in episodes] for i in range(2))
         if cut := lengths.count(self._config.max_steps):
             message = f"eval.max_steps={self._config.max_steps} cut off {cut} of {count} episodes."
             print(message, file=sys.stderr)
@@ -85,7 +87,7 @@ class Evaluator(Remote):
             "returns": returns,
             "lengths": lengths,
             "metrics": crew.tally.take_means(),
-        }
+        } | returns_by_policy(episodes)
 
     def _share(self, lane: int) -> range:
         """The numbers of the episodes that one env plays."""
@@ -123,9 +125,8 @@ class Evaluator(Remote):
     async def _open(self, render: bool) -> Crew:
         torch.set_num_threads(1)
         crew = self._crew = Crew(self._scene, self._envs, training=False)
-        batcher = LocalBatcher(self._inference, self._scene, crew)
-        kind = VectorAgent if self._scene.source.vector else Agent
-        await crew.open([kind(batcher, lane) for lane in crew.lanes], self._seed, render)
+        batchers = {k: LocalBatcher(x, self._scene, crew, k) for k, x in self._inferences.items()}
+        await crew.open(batchers, self._seed, render=render)
         for stepper in crew.steppers:
             stepper.max_steps = min(stepper.max_steps or sys.maxsize, self._config.max_steps)
         return crew

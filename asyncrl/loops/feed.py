@@ -1,16 +1,17 @@
 """An actor's dealings with the learner's queue: admission for its Loops, and their fragments."""
 
 import asyncio
+import functools
 from collections import deque
 from time import perf_counter
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from asyncrl.loops.batcher import Batcher
-from asyncrl.loops.stopwatch import Stopwatch
-from asyncrl.loops.table import Table
 from asyncrl.replay.fragments import Episode
 from asyncrl.rpc.tasks import together
-from asyncrl.tally import Tally
+
+if TYPE_CHECKING:
+    from asyncrl.loops.crew import Crew
 
 
 class Feed:
@@ -20,19 +21,21 @@ class Feed:
         self,
         name: str,
         intake: Any,
-        table: Table,
-        batcher: Batcher,
-        tally: Tally,
-        stopwatch: Stopwatch,
+        tables: dict[str, Any],
+        batchers: dict[str, Batcher],
+        crew: "Crew",
     ) -> None:
-        self.table = table
-        self._name, self._intake, self._batcher = name, intake, batcher
-        self._tally, self._stopwatch = tally, stopwatch
-        batcher.record = self._record
+        """There is a table for each policy that is trained."""
+        self.tables, self._first = tables, next(iter(tables.values()))
+        self.rollout: int = self._first.rollout
+        self._name, self._intake, self._batchers = name, intake, batchers
+        self._tally, self._stopwatch = crew.tally, crew.stopwatch
+        for policy, table in tables.items():
+            batchers[policy].record = functools.partial(self._record, table)
         self._loop = asyncio.get_running_loop()
         self._waiting: deque[asyncio.Future[int]] = deque()
         self._asked = asyncio.Event()
-        self._lanes: list[int] = []
+        self._lanes: list[Any] = []
         self._labels: list[tuple[int, list[Episode]]] = []
         self._failure: asyncio.Future[NoReturn] = self._loop.create_future()
 
@@ -53,23 +56,24 @@ class Feed:
         finally:
             self._stopwatch.wait("waiting", -1)
 
-    def ship(self, lanes: list[int], ticket: int, episodes: list[Episode]) -> None:
+    def ship(self, lanes: list[Any], ticket: int, episodes: list[Episode]) -> None:
         """Send a full fragment, with the others of this pass."""
         if not self._lanes:
             self._loop.call_soon(self._send)
         self._lanes += lanes
         self._labels.append((ticket, episodes))
 
-    def _record(self, *forward_pass: Any) -> None:
+    def _record(self, table: Any, *forward_pass: Any) -> None:
         self._send()  # First, because a lane's next fragment overwrites its last.
-        self.table.record(*forward_pass)
+        table.record(*forward_pass)
 
     async def _admit_in_turn(self) -> NoReturn:
         started = False
         while True:
             await self._asked.wait()
             ticket, count = await self._intake.admit(len(self._waiting))
-            await self._batcher.wait_for(ticket)
+            for batcher in self._batchers.values():
+                await batcher.wait_for(ticket)
             if not started:
                 started = True
                 self._stopwatch.restart()
@@ -84,7 +88,7 @@ class Feed:
         began = perf_counter()
         lanes, labels, self._lanes, self._labels = self._lanes, self._labels, [], []
         try:
-            steps = self.table.remove(lanes)
+            steps = self._first.remove(lanes)
             # Admission bounds these calls, so nothing need wait for their answers.
             self._intake.put.start(
                 steps, labels, self._tally.take(), self._name, self._stopwatch.read()

@@ -15,18 +15,13 @@ from asyncrl.envs.backends import Order
 from asyncrl.errors import EnvError
 from asyncrl.loops.agent import fingerprint
 from asyncrl.loops.caller import Caller
-from asyncrl.rpc.worker import Worker
 
 _BOOLS = {True: True, False: False}
 
 
 class Stepper(Caller):
     async def open(self, order: Order) -> None:
-        self._index = order.number
-        # On its thread, if it has one: rendering contexts and connections are tied to theirs.
-        worker = self._thread or Worker(threaded=False)
-        self.env, self._scorekeeper = await worker.run(self._source.make, order)
-        self.max_steps = self._source.backend.max_steps
+        await self._make(order)
         self._check_spaces()
         self._read_obs = contract.reader(self._spaces.observation, "obs")
         self._adjusts = order.render or self._clip or self._life_terminal or self._scale != 1
@@ -129,10 +124,6 @@ class Stepper(Caller):
                 self._playing = False
                 return step._replace(terminated=True)
         return step
-
-    async def _film(self) -> None:
-        if self.on_frame:
-            self.on_frame(await self._call(self.env.render))
 
     def _vet(self, action: Any) -> Any:
         """A copy that the env may change, of an action that its space contains."""

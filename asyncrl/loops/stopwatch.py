@@ -19,11 +19,11 @@ class Stopwatch:
 
     def wait(self, stage: str, count: int = 1) -> None:
         """`count` Loops begin to wait for `stage`, or stop if it is negative."""
-        if not self._running:
+        if self._running <= 0:  # Below 0, some Loop waits for several policies at once.
             self._share_idle_time()
         self._waiting[stage] += count
         self._running -= count
-        if not self._running:
+        if self._running <= 0:
             self._since = perf_counter()
 
     def restart(self) -> None:
@@ -32,7 +32,7 @@ class Stopwatch:
 
     def read(self) -> dict[str, float]:
         """Seconds by stage. What no stage has claimed is the Loops' own code and their services."""
-        if not self._running:
+        if self._running <= 0:
             self._share_idle_time()
         rest = perf_counter() - self._began - sum(self.seconds.values())
         return {**self.seconds, "loop": max(rest, 0.0)}
@@ -40,5 +40,5 @@ class Stopwatch:
     def _share_idle_time(self) -> None:
         now = perf_counter()
         for stage, count in self._waiting.items():
-            self.seconds[stage] += (now - self._since) * count / self._loops
+            self.seconds[stage] += (now - self._since) * count / (self._loops - self._running)
         self._since = now

@@ -89,20 +89,7 @@ class Table:
         times, among = np.nonzero(boundaries(steps))
         steps |= take(self._next, (times, columns[among]))
         self.steps["terminated"][:, columns] = self.steps["truncated"][:, columns] = False
-        extras = self._remove_extras(lanes)
-        if shared := extras.keys() & steps["extras"].keys():
-            raise ValueError(
-                f"The Loop's extras and the model's outputs both have {min(shared)!r}."
-            )
-        steps["extras"] |= extras
-        for name in ("reward", "obs", "next_obs"):
-            for path, array in leaves(steps[name], name):
-                if array.dtype.kind == "f" and not np.isfinite(array).all():
-                    raise ValueError(
-                        f"The Loop gave its agent a {path} that is NaN, infinite or too large for "
-                        f"{array.dtype}. The env's own was finite, so check what the Loop does."
-                    )
-        return steps
+        return _checked(steps, self._remove_extras(lanes))
 
     def _remove_extras(self, lanes: list[int]) -> dict[str, Nest]:
         fragments = [self._extras.pop(lane) for lane in lanes if lane in self._extras]
@@ -118,10 +105,62 @@ class Table:
             if next(leaves(joined))[1].shape[1] != len(lanes):
                 raise ValueError("some steps have none")
         except ValueError as error:
-            raise ValueError(
-                f"agent.observe needs extras with the same keys and shapes at every step: {error}"
-            ) from None
+            raise _uneven_extras(error) from None
         return joined
+
+
+class RaggedTable(Table):
+    """One policy's, for MultiAgentLoops: a lane is one agent of one env, at its own pace."""
+
+    def __init__(self, spaces: Spaces, rollout: int, *args: Any) -> None:
+        super().__init__(spaces, rollout + 1, *args)  # The last row is for an act that still waits.
+        self.rollout = rollout
+
+    def complete(self, t: int, lane: int, step: Step, extras: Any) -> None:
+        for key in ("reward", "terminated", "truncated"):
+            self.steps[key][t, lane] = getattr(step, key)
+        self.set_next(t, lane, step)
+        self.add_extras(lane, extras or {})
+
+    def cut(self, t: int, lane: int) -> None:
+        """Make step `t` the last of its episode, if it is not."""
+        self.steps["truncated"][t, lane] |= not self.steps["terminated"][t, lane]
+
+    def remove_rows(self, counts: dict[int, int]) -> dict[str, Nest]:
+        """Completed steps of some lanes, as `ragged` has them. An act that waits moves up."""
+        lanes, lengths = np.array(list(counts)), np.array(list(counts.values()))
+        here = np.concatenate(list(map(np.arange, lengths))), lanes.repeat(lengths)
+        rows = take(self.steps | self._acts | self._next, here)
+        assign(self._acts, (0, lanes), take(self._acts, (lengths, lanes)))
+        try:
+            extras = map_nest(_numbers, stack([x for i in counts for x in self._extras.pop(i)]))
+        except ValueError as error:
+            raise _uneven_extras(error) from None
+        return _checked(rows, extras) | {"lengths": lengths}
+
+    def remove(self, lanes: Any) -> Any:
+        """Its agent has already taken the rows out, and ships them in place of lanes."""
+        return lanes
+
+
+def _checked(steps: dict[str, Nest], extras: dict[str, Nest]) -> dict[str, Nest]:
+    if shared := extras.keys() & steps["extras"].keys():
+        raise ValueError(f"The Loop's extras and the model's outputs both have {min(shared)!r}.")
+    steps["extras"] |= extras
+    for name in ("reward", "obs", "next_obs"):
+        for path, array in leaves(steps[name], name):
+            if array.dtype.kind == "f" and not np.isfinite(array).all():
+                raise ValueError(
+                    f"The Loop gave its agent a {path} that is NaN, infinite or too large for "
+                    f"{array.dtype}. The env's own was finite, so check what the Loop does."
+                )
+    return steps
+
+
+def _uneven_extras(error: ValueError) -> ValueError:
+    return ValueError(
+        f"agent.observe needs extras with the same keys and shapes at every step: {error}"
+    )
 
 
 def _numbers(array: np.ndarray) -> np.ndarray:

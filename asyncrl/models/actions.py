@@ -145,7 +145,7 @@ class _Bounds(nn.Module):
 
     def inverse(self, action: Any) -> Any:
         radius = self.radius.numpy()
-        return (action - self.centre.numpy()) / np.where(radius > 0, radius, 1)
+        return ((action - self.centre.numpy()) / np.where(radius > 0, radius, 1)).astype(np.float32)
 
 
 def _torch_dtype(dtype: Any) -> torch.dtype:

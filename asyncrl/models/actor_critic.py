@@ -50,7 +50,8 @@ class ActorCritic(Model):
         if self.state_size:
             done = inputs.terminated | inputs.truncated if len(leading) == 2 else None
             states = inputs.state.split(self.feature_size, -1)
-            pairs = [f(x, h, done) for f, x, h in zip(self.memories, towers, states, strict=True)]
+            each = zip(self.memories, towers, states, strict=True)
+            pairs = [memory(x, state, done, inputs.get("valid")) for memory, x, state in each]
             towers = [x for x, _ in pairs]
             outputs.next_state = torch.cat([state for _, state in pairs], -1)
         outputs.features = towers[0]

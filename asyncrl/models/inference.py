@@ -37,10 +37,10 @@ class Inference:
         self.model.load_state_dict(weights)
         self.version = version
 
-    async def follow(self, learner: Any, run: Any = None) -> NoReturn:
+    async def follow(self, learner: Any, policy: str, run: Any = None) -> NoReturn:
         """Load each newer version. `run` is how, if forward passes are on another thread."""
         while True:
-            update = await learner.weights(self.version)
+            update = await learner.weights(self.version, policy)
             if run:
                 await run(self.load, *update)
             else:

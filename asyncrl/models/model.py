@@ -14,6 +14,9 @@ from asyncrl.models.moments import RunningMoments
 from asyncrl.models.observations import Preprocessor
 from asyncrl.spaces import Spaces, blank
 
+DEFAULT_MODULE = "default"
+"""The id of the only module, when there is one policy."""
+
 
 class Model(nn.Module):
     """The networks of one policy, with its observation statistics and its action scaling.
@@ -92,6 +95,7 @@ class ModelSpec(NamedTuple):
     cls: Any
     spaces: Spaces
     config: ModelConfig
+    policy: str = DEFAULT_MODULE
     state_size: int = 0
     algo: Any = None
     """The algorithm's settings, if the model is an `OffPolicyModel`."""

@@ -21,11 +21,11 @@ class ModelServer(Remote):
         torch.set_num_threads(threads)
         torch.manual_seed(seed)
         self._inference = Inference(model.build(), device)
-        self._learner = learner
+        self._learner, self._policy = learner, model.policy
         self._requests: asyncio.Queue[tuple[Nest, asyncio.Future[Any]]] = asyncio.Queue()
 
     async def main(self) -> None:
-        await together(self._inference.follow(self._learner, offload), self._serve())
+        await together(self._inference.follow(self._learner, self._policy, offload), self._serve())
 
     @remote
     async def act(self, inputs: dict[str, Nest]) -> tuple[dict[str, Nest], float]:

@@ -10,9 +10,19 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from asyncrl.data import Batch, assign, map_nest, take
+from asyncrl.tally import Tally
 
-Episode = tuple[float, int]
-"""An env's own return and length."""
+Episode = tuple[Any, ...]
+"""An env's own return and length. With several agents, also a dict of the returns by policy."""
+
+
+def returns_by_policy(episodes: list[Episode]) -> dict[str, float]:
+    """Each policy's mean, over the episodes that it played in."""
+    tally = Tally()
+    for episode in episodes:
+        for policy, score in episode[2].items() if len(episode) > 2 else ():
+            tally.add(f"return_mean/{policy}", score)
+    return dict(sorted(tally.take_means().items()))
 
 
 class Fragment(NamedTuple):
@@ -20,7 +30,7 @@ class Fragment(NamedTuple):
     """The policy version at its admission. None of its actions is from an older one."""
     episodes: list[Episode]
     """Those that ended in it."""
-    steps: Batch
+    steps: Any
     """These are shared with the fragments that it travelled with."""
     columns: range
 

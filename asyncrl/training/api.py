@@ -1,22 +1,18 @@
-"""`train`, `resume` and `evaluate`."""
+"""`train`, `resume`, `evaluate` and `record`."""
 
 import contextlib
 import os
-from collections.abc import Sequence
 from typing import Any
 
-from asyncrl import seeds, settings
-from asyncrl.launch.launcher import Job
+from asyncrl import settings
 from asyncrl.launch.program import open_launcher
-from asyncrl.loops.video import check_can_write
-from asyncrl.runs import Run, checkpoints
-from asyncrl.runs.run import absolute
-from asyncrl.training.compose import Composer, replace_env
-from asyncrl.training.overrides import Override, apply, from_values
-from asyncrl.training.plan import make_plan
+from asyncrl.runs import Run
+from asyncrl.training.compose import Composer
+from asyncrl.training.evaluation import Evaluation
+from asyncrl.training.overrides import Override, from_values
+from asyncrl.training.recording import record_with
 from asyncrl.training.session import Session
 from asyncrl.training.watcher import Watcher
-from asyncrl.training.wiring import EVALUATION, evaluation_parts
 
 Folder = str | os.PathLike[str]
 
@@ -66,25 +62,22 @@ def evaluate(
     `last`, `best`, a number of env steps or a file. `video` is a file for the first episode.
     """
     changes = _changes({"eval": {"episodes": episodes, "deterministic": deterministic}})
-    return evaluate_with(Run(run), checkpoint, changes + _changes(overrides), video)
+    return Evaluation(Run(run), checkpoint, changes + _changes(overrides), video).run()
 
 
-def evaluate_with(
-    run: Run, choice: str | int, changes: Sequence[Override], video: Folder | None
+def record(
+    run: Folder,
+    dataset: str,
+    /,
+    episodes: int = 10,
+    *,
+    checkpoint: str | int = "last",
+    deterministic: bool = True,
+    **overrides: Any,
 ) -> dict[str, Any]:
-    if video is not None:
-        check_can_write(absolute(video))
-    path = checkpoints.Checkpoints(run.dir).find(choice)
-    saved = checkpoints.read(path)
-    changes = [*replace_env(list(changes)), Override("launcher", "inline")]
-    changes.append(Override("eval.video", video is not None))
-    plan = make_plan(apply(run.config, changes), for_training=False)
-    plan.check_fits(saved, path)
-    with contextlib.closing(open_launcher("inline")) as launcher, seeds.keeping_globals():
-        seeds.seed_globals(seeds.derive(plan.config.seed, EVALUATION))
-        parts = evaluation_parts(plan, saved, None if video is None else str(absolute(video)))
-        result = launcher.run(Job(parts, {EVALUATION}))[EVALUATION]
-    return result | {"checkpoint": str(path), "env_steps": saved["progress"]["env_steps"]}
+    """As `evaluate`, and save the episodes as the Minari dataset with that id, in `folder`."""
+    changes = _changes({"eval": {"episodes": episodes, "deterministic": deterministic}})
+    return record_with(Run(run), checkpoint, changes + _changes(overrides), dataset)
 
 
 def _changes(overrides: dict[str, Any]) -> list[Override]:

@@ -10,16 +10,15 @@ from typing import Any, NamedTuple
 import numpy as np
 import uvloop
 from gymnasium.spaces import Box
+from gymnasium.utils.env_checker import data_equivalence
 
 from asyncrl import seeds
 from asyncrl.data import Step, leaves, map_nest, stack
 from asyncrl.envs import masks
 from asyncrl.errors import ConfigError, EnvError
 from asyncrl.launch.part import failed
-from asyncrl.loops import Agent, Loop, VectorLoop
 from asyncrl.loops.batcher import LocalBatcher
-from asyncrl.loops.crew import Crew
-from asyncrl.loops.vector_agent import VectorAgent
+from asyncrl.loops.crew import Crew, loop_kind
 from asyncrl.models import Model
 from asyncrl.models.inference import Inference
 from asyncrl.models.observations import image_axes
@@ -71,7 +70,7 @@ def check(values: Mapping[str, Any], steps: int = 5000) -> Verdict:
         return Verdict(plan, [str(failed("The env", error))], [], [])
     warnings = [*plan.scene.source.notes, *trace.outside.values()]
     pairs = zip(trace.opening, again.opening, strict=False)
-    if any(not np.array_equal(*pair) for x in pairs for _, pair in leaves(map_nest(_pair, *x))):
+    if not all(data_equivalence(*pair, exact=True) for pair in pairs):
         warnings.append(
             "One seed gave two different episodes, so runs cannot be repeated. In reset, call "
             "super().reset(seed=seed), and draw from self.np_random."
@@ -80,7 +79,7 @@ def check(values: Mapping[str, Any], steps: int = 5000) -> Verdict:
     parts = leaves(as_nest(plan.scene.model.spaces.observation), "obs")
     facts += [f"{path} is read as an image" for path, space in parts if image_axes(space)]
     if trace.episodes:
-        score, length = stack(trace.episodes)
+        score, length = stack([episode[:2] for episode in trace.episodes])
         facts.append(
             f"{len(score)} random episodes: mean return {score.mean():,.5g}, "
             f"mean length {length.mean():,.5g}"
@@ -98,24 +97,26 @@ def _pair(first: Any, second: Any) -> list[Any]:
 
 
 async def _play(plan: Plan, steps: int) -> _Trace:
-    source, spec, trace = plan.scene.source, plan.scene.model, _Trace()
-    spec = spec._replace(cls=_Random, state_size=0, algo=None)
-    loop_class = VectorLoop if source.vector else Loop
-    scene = dataclasses.replace(plan.scene, model=spec, loop=Target(loop_class, {}), timeout=None)
+    source, trace = plan.scene.source, _Trace()
+    plain: Any = {"cls": _Random, "state_size": 0, "algo": None}
+    models = {policy: spec._replace(**plain) for policy, spec in plan.scene.models.items()}
+    stock = Target(loop_kind(source), {})
+    scene = dataclasses.replace(plan.scene, models=models, loop=stock, timeout=None)
     crew = Crew(scene, range(0, plan.width, plan.width), training=True)
     seeds.seed_globals(0)
-    batcher = LocalBatcher(Inference(spec.build()), scene, crew)
+    batchers = {k: LocalBatcher(Inference(x.build()), scene, crew, k) for k, x in models.items()}
     # Only the actions repeat. An env that draws from a global generator must not pass as seeded.
     np.random.seed()
     random.seed()
-    agent = (VectorAgent if source.vector else Agent)(batcher, crew.lanes[0])
     try:
-        await crew.open([agent], seed=0)
+        await crew.open(batchers, seed=0)
         (loop,), deadline = crew.loops, time.monotonic() + _MOST_SECONDS
+        agent = loop.agent
         async with asyncio.timeout(plan.config.faults.timeout):
             step = await loop.reset()
             while trace.steps < steps and time.monotonic() < deadline:
-                _note(trace, step, spec.spaces.observation)
+                for name, each in step.items() if source.agents else [(None, step)]:
+                    _note(trace, each, source.agents.get(name, scene.model.spaces).observation)
                 step = await loop.step(await agent.act(step))
                 trace.steps += plan.width
                 if source.vector or step.done:

@@ -20,6 +20,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from asyncrl import settings
 from asyncrl.errors import ConfigError, suggest
+from asyncrl.learners import OfflineLearner
 from asyncrl.runs.run import absolute, read_yaml
 from asyncrl.training.config import Config, find_algorithm
 from asyncrl.training.overrides import Override, apply, merge
@@ -80,14 +81,15 @@ class Composer:
         values = merge(merge(settings.plain(algorithm.defaults), tuned), values)
         return _resolve(values, algorithm)
 
-    def algorithms(self, action_space: Any) -> list[str]:
-        """The names of those that suit an action space."""
+    def algorithms(self, action_spaces: list[Any]) -> list[str]:
+        """The names of those that can learn by playing with these actions."""
         files = {name: self._load(None, {"algo": name})[0] for name in self._options("algo")}
         found = {
             name: find_algorithm(x["algo"].get("_target_", "asyncrl.PPO"))
             for name, x in files.items()
         }
-        return sorted(name for name, cls in found.items() if not cls.Model.needs(action_space))
+        online = {name: x for name, x in found.items() if not issubclass(x, OfflineLearner)}
+        return sorted(k for k, x in online.items() if not any(map(x.Model.needs, action_spaces)))
 
     def _options(self, group: str) -> list[str]:
         return [path.stem for folder in self._folders for path in (folder / group).glob("*.yaml")]

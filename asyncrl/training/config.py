@@ -9,14 +9,15 @@ from asyncrl import settings
 from asyncrl.envs.config import EnvConfig
 from asyncrl.errors import ConfigError
 from asyncrl.launch.program import check_name
-from asyncrl.learners import OffPolicyLearner, OnPolicyLearner
-from asyncrl.loops import Loop, VectorLoop
+from asyncrl.learners import OfflineLearner, OffPolicyLearner, OnPolicyLearner
+from asyncrl.loops import Loop, MultiAgentLoop, VectorLoop
 from asyncrl.loops.evaluator import EvalConfig
 from asyncrl.models.config import ModelConfig
 from asyncrl.naming import locate, name_of
 from asyncrl.replay.config import ReplayConfig
 from asyncrl.rpc import Remote
 from asyncrl.settings import Target, UnknownKey, setting
+from asyncrl.training.policies import parse_policies
 from asyncrl.training.subclasses import check_overrides
 
 DEFAULT_STEPS = 1_000_000
@@ -33,7 +34,7 @@ class ActorsConfig:
 
 @dataclass
 class LearnersConfig:
-    count: int = setting(1, "Learner processes.", ge=1, le=1)
+    count: int = setting(1, "Processes that share each update.", ge=1, le=1024)
     threads: int | None = setting(None, "Torch threads; null chooses by model and CPUs.", ge=1)
 
 
@@ -41,7 +42,7 @@ class LearnersConfig:
 class FaultsConfig:
     restarts: int = setting(0, "Restarts allowed. 0 ends the run at the first fault.", ge=0, le=0)
     timeout: float | None = setting(
-        300.0, "Seconds that one env call may take, or a Loop may run without awaiting.", gt=0
+        300.0, "Seconds for one env call, a Loop that does not await, or a learner's peer.", gt=0
     )
 
 
@@ -79,6 +80,8 @@ class Config:
     env: EnvConfig = field(default_factory=EnvConfig)
     model: ModelConfig = field(default_factory=ModelConfig)
     replay: ReplayConfig = field(default_factory=ReplayConfig)
+    policies: Any = None
+    """None, `shared`, `separate`, or a `PolicyConfig` by name."""
     loop: Any = None
     """A `Target`, or None for the default that suits the env."""
     services: Any = None
@@ -117,8 +120,8 @@ def parse(values: Mapping[str, Any]) -> tuple[Any, Config]:
         raise UnknownKey(error.key, None, [*known, "loop._target_"]) from None
     if (loop := config.loop or None) is not None:
         loop = {"_target_": "asyncrl.Loop", **loop} if isinstance(loop, Mapping) else loop
-        loop = _subclass(loop, "loop", Loop, VectorLoop)
-    config.loop = loop
+        loop = _subclass(loop, "loop", Loop, VectorLoop, MultiAgentLoop)
+    config.loop, config.policies = loop, parse_policies(config.policies)
     if not isinstance(services := config.services or {}, Mapping):
         raise ConfigError("services go by name. Write +services.NAME._target_=my_module.MyRemote.")
     config.services = {}
@@ -136,7 +139,7 @@ def unparse(algorithm: type, config: Config) -> dict[str, Any]:
 
 def find_algorithm(target: Any) -> Any:
     algorithm = locate(target, "algo._target_")
-    _check_base(algorithm, "algo", OnPolicyLearner, OffPolicyLearner)
+    _check_base(algorithm, "algo", OnPolicyLearner, OffPolicyLearner, OfflineLearner)
     return algorithm
 
 

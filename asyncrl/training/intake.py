@@ -7,7 +7,8 @@ from typing import Any
 
 from asyncrl import seeds
 from asyncrl.data import Batch
-from asyncrl.replay import fragments
+from asyncrl.models.model import DEFAULT_MODULE
+from asyncrl.replay import fragments, ragged
 from asyncrl.replay.buffer import Buffer
 from asyncrl.replay.queue import FragmentQueue
 from asyncrl.rpc import Remote, remote
@@ -26,6 +27,7 @@ class Intake(Remote):
     def __init__(self, plan: Plan, folder: Path, progress: Progress) -> None:
         patient = plan.config.algo.max_lag is not None
         self._queue = FragmentQueue(plan.fragments_per_batch, plan.lead, progress.version, patient)
+        self._rollout, self._ragged = plan.config.algo.rollout, bool(plan.scene.source.agents)
         self._tally = Tally()
         self._actor_seconds: dict[str, dict[str, float]] = {}
         self._started = asyncio.Event()
@@ -39,7 +41,11 @@ class Intake(Remote):
     async def put(
         self, steps: Any, labels: Any, metrics: Any, actor: str, seconds: dict[str, float]
     ) -> None:
-        self._accept(fragments.unpack(steps, labels))
+        if self._ragged:
+            pairs = zip(labels, steps, strict=True)
+            self._accept([fragments.Fragment(a, b, rows, range(0)) for (a, b), rows in pairs])
+        else:
+            self._accept(fragments.unpack(steps, labels))
         self._tally.merge(metrics, "loop/")
         self._actor_seconds[actor] = seconds
 
@@ -50,8 +56,14 @@ class Intake(Remote):
     @remote
     async def take(self) -> dict[str, Any]:
         taken = await self._queue.get()
+        if self._ragged:
+            batches, count = ragged.join([x.steps for x in taken]), len(taken) * self._rollout
+        else:
+            batches = {DEFAULT_MODULE: fragments.join(taken)}
+            count = fragments.count_steps(batches[DEFAULT_MODULE])
         return {
-            "steps": fragments.join(taken),
+            "batches": batches,
+            "env_steps": count,
             "episodes": [episode for fragment in taken for episode in fragment.episodes],
             "metrics": self._tally.take(),
             "actor_seconds": self._actor_seconds,
@@ -71,35 +83,44 @@ class ReplayIntake(Intake):
     def __init__(self, plan: Plan, folder: Path, progress: Progress) -> None:
         super().__init__(plan, folder, progress)
         algo, replay = plan.config.algo, plan.config.replay
-        seed = seeds.derive(plan.config.seed, "replay", progress.env_steps)
-        alpha = replay.alpha * replay.prioritized
-        self._buffer = Buffer(plan.capacity, algo.n_step, algo.gamma, alpha, seed)
+        alpha, self._buffers = replay.alpha * replay.prioritized, {}
+        for policy in plan.scene.trained:
+            seed = seeds.derive(plan.config.seed, "replay", policy, progress.env_steps)
+            self._buffers[policy] = Buffer(plan.capacity, algo.n_step, algo.gamma, alpha, seed)
         self._folder, self._next_save = folder, 0.0
         if replay_file.usable(folder, progress.env_steps):
-            self._buffer.load_state_dict(replay_file.read(folder))
-        self._restored = len(self._buffer)
+            saved = replay_file.read(folder)
+            for policy, buffer in self._buffers.items():
+                buffer.load_state_dict(saved.pop(policy, {}))
+        self._restored = min(map(len, self._buffers.values()))
 
     @remote
     async def restored(self) -> int:
         return self._restored
 
     @remote
-    async def sample(self, count: int, size: int, beta: float) -> Batch:
-        return self._buffer.sample(count, size, beta=beta)
+    async def sample(self, count: int, size: int, beta: float) -> dict[str, Batch]:
+        """Of each policy that has any steps."""
+        return {key: x.sample(count, size, beta=beta) for key, x in self._buffers.items() if x}
 
     @remote
-    async def update_priorities(self, ids: Any, priorities: Any) -> None:
-        self._buffer.update_priorities(ids, priorities)
+    async def update_priorities(self, errors: dict[str, Any]) -> None:
+        for policy, (ids, priorities) in errors.items():
+            self._buffers[policy].update_priorities(ids, priorities)
 
     @remote
     async def save(self, env_steps: int, last: bool) -> None:
-        if len(self._buffer) and (last or perf_counter() >= self._next_save):
-            began = perf_counter()
-            replay_file.write(self._folder, env_steps, self._buffer.state_dict())
+        if any(self._buffers.values()) and (last or perf_counter() >= self._next_save):
+            began, state = perf_counter(), {k: x.state_dict() for k, x in self._buffers.items()}
+            replay_file.write(self._folder, env_steps, state)
             self._next_save = began + (perf_counter() - began) / _SAVING_SHARE
 
     def _accept(self, shipment: list[fragments.Fragment]) -> None:
-        steps = shipment[0].steps
-        self._buffer.insert(steps)
-        del steps["next_obs"]  # The learner reads a round only for its counts and statistics.
+        if self._ragged:
+            for policy, part in (each for x in shipment for each in x.steps.items()):
+                for block in ragged.blocks(part):
+                    self._buffers[policy].insert(block)
+        else:
+            self._buffers[DEFAULT_MODULE].insert(steps := shipment[0].steps)
+            del steps["next_obs"]  # The learner reads a round only for its counts and statistics.
         super()._accept(shipment)

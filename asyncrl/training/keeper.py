@@ -4,12 +4,12 @@ import asyncio
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from asyncrl.learners import Learner
 from asyncrl.rpc.tasks import together
 from asyncrl.runs.checkpoints import Checkpoint, Checkpoints, snapshot
 from asyncrl.tally import Tally
-from asyncrl.training.plan import Plan, weights_of
+from asyncrl.training.plan import Plan
 from asyncrl.training.progress import Progress
+from asyncrl.training.weights import weights_of
 
 
 class Peers(NamedTuple):
@@ -30,13 +30,16 @@ class Keeper:
         plan: Plan,
         folder: Path,
         peers: Peers,
-        learner: Learner,
+        learner: Any,
         progress: Progress,
         tally: Tally,
     ) -> None:
         self._config, self._peers, self._learner = plan.config, peers, learner
         self._progress, self._tally = progress, tally
         self._constant = {"config": plan.values, "spaces": plan.scene.model.spaces.to_plain()}
+        if plan.scene.source.agents:
+            models = plan.scene.models
+            self._constant["policies"] = {k: spec.spaces.to_plain() for k, spec in models.items()}
         self._folder, self._checkpoints = folder, Checkpoints(folder)
         self._to_save: asyncio.Queue[Checkpoint] = asyncio.Queue()
         self._to_evaluate: asyncio.Queue[Checkpoint] = asyncio.Queue()
@@ -105,7 +108,7 @@ class Keeper:
             result = await self._peers.evaluator.evaluate(
                 weights_of(checkpoint), checkpoint["loops"], video
             )
-            figures = {key: result[key] for key in ("return_mean", "return_std", "length_mean")}
+            figures = {k: x for k, x in result.items() if k.startswith(("return_", "length_"))}
             figures["env_steps"] = steps
             self._tally.drop("eval/")  # A row shows the latest evaluation, not a blend of two.
             for name, value in (result["metrics"] | figures).items():

@@ -10,7 +10,7 @@ from hydra.errors import HydraException
 from asyncrl.errors import ConfigError
 
 # Paths and names, which stay as typed even if they look like numbers or lists.
-_TEXT_KEYS = ("run.dir", "run.name", "init_from")
+_TEXT_KEYS = ("run.dir", "run.name", "init_from", "algo.dataset")
 
 
 class Override(NamedTuple):

@@ -9,28 +9,26 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from gymnasium.spaces import Box, Discrete
+from gymnasium.spaces import Discrete
 
 from asyncrl.envs.source import EnvSource
 from asyncrl.errors import ConfigError
 from asyncrl.launch.part import failed
-from asyncrl.learners import OffPolicyLearner
-from asyncrl.learners.learner import DEFAULT_MODULE
-from asyncrl.loops import Loop, VectorLoop
-from asyncrl.loops.crew import Scene
+from asyncrl.learners import OfflineLearner, OffPolicyLearner
+from asyncrl.loops import VectorLoop
+from asyncrl.loops.crew import Scene, loop_kind
 from asyncrl.loops.video import check_can_write
 from asyncrl.models import OffPolicyModel
 from asyncrl.models.actions import is_bounded
 from asyncrl.models.config import ModelConfig
 from asyncrl.models.model import Model, ModelSpec
 from asyncrl.models.observations import has_images
-from asyncrl.replay import memory
-from asyncrl.replay.config import ReplayConfig
 from asyncrl.rpc import Handle
-from asyncrl.runs.checkpoints import Checkpoint
 from asyncrl.settings import Target
-from asyncrl.spaces import Spaces, blank
+from asyncrl.spaces import Spaces
 from asyncrl.training.config import ActorsConfig, Config, parse, unparse
+from asyncrl.training.feasibility import check_feasible
+from asyncrl.training.policies import choose_players
 
 # Below these sizes a model gains less from more threads, or from a GPU, than their hand-offs cost.
 _PARAMETERS_FOR_THREADS = 100_000
@@ -46,7 +44,6 @@ class Plan:
     width: int
     """Envs in each Loop."""
     envs_per_actor: int
-    fragments_per_batch: int
     inference: str
     device: str
     threads: int
@@ -69,33 +66,26 @@ class Plan:
         return enough if self.config.algo.max_lag is None else self.config.algo.max_lag
 
     @property
-    def capacity(self) -> int:
-        images = has_images(self.scene.model.spaces.observation)
-        return self.config.replay.capacity or (100_000 if images else 1_000_000)
+    def offline(self) -> bool:
+        return issubclass(self.algorithm, OfflineLearner)
 
-    def check_fits(self, checkpoint: Checkpoint, path: Path, whole: bool = True) -> None:
-        """Refuse weights of another env or model. Unless `whole`, heads may come and go."""
-        spaces = self.scene.model.spaces
-        for name, theirs, ours in zip(
-            Spaces._fields, Spaces.from_plain(checkpoint["spaces"]), spaces, strict=True
-        ):
-            if theirs != ours:
-                raise ConfigError(
-                    f"{path} was trained with the {name} space {theirs}, but "
-                    f"{self.scene.source.name} has {ours}."
-                )
-        theirs, ours = checkpoint["config"]["model"], self.values["model"]
-        changed = [
-            f"model.{key}={str(x).replace(' ', '')}"
-            for key, x in theirs.items()
-            if ours[key] != x and key not in ("log_std", "encoder")
-        ]
-        if changed:
-            raise ConfigError(f"{path} has another model. To use it, set {' '.join(changed)}.")
-        fresh, unused = load_weights(build_quietly(self.scene.model), checkpoint, path, whole)
-        for keys, verb in [(fresh, "start afresh"), (unused, "are left out")]:
-            if keys:
-                self.notes.append(f"The weights {', '.join(keys)} {verb}.")
+    @property
+    def round_key(self) -> str:
+        """The setting with the env steps that the learner takes at a time."""
+        return "train_every" if self.off_policy else "batch_size"
+
+    @property
+    def fragments_per_batch(self) -> int:
+        algo = self.config.algo
+        return math.ceil(getattr(algo, self.round_key) / (algo.rollout * self.width))
+
+    @property
+    def sees_images(self) -> bool:
+        return any(has_images(spec.spaces.observation) for spec in self.scene.models.values())
+
+    @property
+    def capacity(self) -> int:
+        return self.config.replay.capacity or (100_000 if self.sees_images else 1_000_000)
 
 
 def make_plan(values: Mapping[str, Any], *, for_training: bool = True) -> Plan:
@@ -111,31 +101,36 @@ def make_plan(values: Mapping[str, Any], *, for_training: bool = True) -> Plan:
         check_can_write(Path("any.mp4"))
         if not config.eval.every and for_training:
             raise ConfigError("eval.video films periodic evaluations. Also set eval.every.")
-    if needs := algorithm.Model.needs(spaces.action):
-        others = {Discrete: "algo=dqn or ", Box: "algo=sac or " * is_bounded(spaces.action)}
-        raise ConfigError(
-            f"{algorithm.__name__.lower()} needs {needs}, but {source.name} has {spaces.action}. "
-            f"Use {others.get(type(spaces.action), '')}algo=ppo."
-        )
-    spec = model_spec(algorithm, spaces, config.model, config.algo)
-    model = build_quietly(spec)
-    if config.model.recurrent and not model.state_size:
-        raise ConfigError(f"{spec.cls.__name__} has no state, so it needs model.recurrent=false.")
-    parameters = sum(parameter.numel() for parameter in model.parameters())
+    players = choose_players(config.policies, source.agents, source.name)
+    models, parameters = {}, 0
+    for policy, agents in players.items():
+        own, owner = (spaces[agents[0]], f"{agents[0]} of ") if agents else (spaces, "")
+        _check_actions(algorithm, own.action, owner + source.name)
+        spec = model_spec(algorithm, own, config.model, config.algo)
+        model = build_quietly(spec)
+        if config.model.recurrent and not model.state_size:
+            raise ConfigError(
+                f"{spec.cls.__name__} has no state, so it needs model.recurrent=false."
+            )
+        models[policy] = spec._replace(policy=policy, state_size=model.state_size)
+        parameters = max(parameters, sum(parameter.numel() for parameter in model.parameters()))
+    named = config.policies if isinstance(config.policies, dict) else {}
     scene = Scene(
         source,
-        spec._replace(state_size=model.state_size),
+        models,
         _choose_loop(config.loop, source),
         {name: Handle(service_part(name), x.cls) for name, x in config.services.items()},
         config.faults.timeout if config.launcher != "inline" else None,
+        players,
+        {name for name, policy in named.items() if policy.frozen},
     )
-    device = _choose_device(config.device, parameters) if for_training else "cpu"
+    count = config.learners.count
+    device = _choose_device(config.device, parameters, count) if for_training else "cpu"
     inference = config.inference
     if inference == "auto":
         inference = "server" if device == "cuda" else "local"
     width = _choose_width(config.actors, source)
-    key = "train_every" if issubclass(algorithm, OffPolicyLearner) else "batch_size"
-    wanted = getattr(config.algo, key)
+    threads = max(cpus() // count, 1) if parameters > _PARAMETERS_FOR_THREADS else 1
     plan = Plan(
         algorithm,
         config,
@@ -143,24 +138,26 @@ def make_plan(values: Mapping[str, Any], *, for_training: bool = True) -> Plan:
         config.run.name or f"{algorithm.__name__.lower()}-{source.name}",
         width,
         max(config.actors.loops // width, 1) * width,
-        math.ceil(wanted / (config.algo.rollout * width)),
         inference,
         device,
-        config.learners.threads or (cpus() if parameters > _PARAMETERS_FOR_THREADS else 1),
+        config.learners.threads or threads,
         unparse(algorithm, config),
         list(source.notes),
     )
-    if config.model.cnn != ModelConfig.cnn and not has_images(spaces.observation):
-        plan.notes.append("model.cnn has no effect: no observation is an image of 36x36 or more.")
-    if (size := plan.fragments_per_batch * config.algo.rollout * width) != wanted:
-        envs = f" from {width} envs" if width > 1 else ""
-        plan.notes.append(
-            f"A {'round' if plan.off_policy else 'batch'} is whole fragments of algo.rollout="
-            f"{config.algo.rollout}{envs}, so it has {size} steps and not algo.{key}={wanted}."
-        )
     if for_training:
-        _check_replay(plan)
+        check_feasible(plan)
     return plan
+
+
+def _check_actions(algorithm: Any, space: Any, owner: str) -> None:
+    if needs := algorithm.Model.needs(space):
+        other = (
+            "dqn or algo=" if isinstance(space, Discrete) else "sac or algo=" * is_bounded(space)
+        )
+        raise ConfigError(
+            f"{algorithm.__name__.lower()} needs {needs}, but {owner} has {space}. "
+            f"Use algo={other}ppo."
+        )
 
 
 def model_spec(algorithm: Any, spaces: Spaces, config: ModelConfig, algo: Any) -> ModelSpec:
@@ -173,52 +170,23 @@ def model_spec(algorithm: Any, spaces: Spaces, config: ModelConfig, algo: Any) -
     return ModelSpec(algorithm.Model, spaces, config, algo=algo if explores else None)
 
 
-def _check_replay(plan: Plan) -> None:
-    config, capacity, spaces = plan.config, plan.capacity, plan.scene.model.spaces
-    if not plan.off_policy:
-        if changed := [k for k, x in vars(config.replay).items() if x != getattr(ReplayConfig, k)]:
-            raise ConfigError(
-                f"{plan.algorithm.__name__} is on-policy and keeps no replay buffer. "
-                f"Remove replay.{changed[0]}."
-            )
-        return
-    algo = config.algo
-    if algo.learning_starts > capacity:
-        raise ConfigError(
-            f"algo.learning_starts={algo.learning_starts:,} steps can never be in a buffer of "
-            f"replay.capacity={capacity:,}. Lower the first or raise the second."
-        )
-    if (ahead := (plan.lead + 1) * plan.fragments_per_batch * algo.rollout * plan.width) > capacity:
-        raise ConfigError(
-            f"Actors may be {ahead:,} steps ahead, which would overwrite steps before their turn "
-            f"in replay.capacity={capacity:,}. Raise that, or lower algo.max_lag or "
-            "algo.train_every."
-        )
-    stacked = (config.env.frame_stack or (4 if plan.scene.source.backend.atari else 1)) > 1
-    each = memory.step_bytes(blank(spaces.observation), blank(spaces.action), stacked)
-    advice = " If observations are stacks, let env.frame_stack make them."
-    images = has_images(spaces.observation)
-    memory.check_fits(capacity, each, "replay.capacity", advice * (images and not stacked))
-    if config.stop.steps and config.stop.steps <= algo.learning_starts:
-        plan.notes.append(
-            f"Nothing will be learned: stop.steps is within algo.learning_starts="
-            f"{algo.learning_starts:,}."
-        )
-
-
 def _choose_loop(loop: Target | None, source: EnvSource) -> Target:
-    if loop is None:
-        return Target(VectorLoop if source.vector else Loop, {})
-    if source.vector and not issubclass(loop.cls, VectorLoop):
+    kind = loop_kind(source)
+    if loop is None or issubclass(loop.cls, kind):
+        return loop or Target(kind, {})
+    name = loop.cls.__name__
+    if source.agents:
         raise ConfigError(
-            f"{source.name} steps many envs at once, so {loop.cls.__name__} must be an "
+            f"{source.name} has several agents, so {name} must be an asyncrl.MultiAgentLoop."
+        )
+    if source.vector:
+        raise ConfigError(
+            f"{source.name} steps many envs at once, so {name} must be an "
             "asyncrl.VectorLoop. For single envs, use env.backend=gymnasium."
         )
-    if not source.vector and issubclass(loop.cls, VectorLoop):
-        raise ConfigError(
-            f"{loop.cls.__name__} needs a vector env. Set env.backend to vector or envpool."
-        )
-    return loop
+    if issubclass(loop.cls, VectorLoop):
+        raise ConfigError(f"{name} needs a vector env. Set env.backend to vector or envpool.")
+    raise ConfigError(f"{name} needs a PettingZoo env, but {source.name} has one agent.")
 
 
 def _choose_width(actors: ActorsConfig, source: EnvSource) -> int:
@@ -239,20 +207,6 @@ def build_quietly(model: ModelSpec) -> Model:
         return model.build()
 
 
-def weights_of(checkpoint: Checkpoint) -> dict[str, torch.Tensor]:
-    return checkpoint["learner"]["modules"][DEFAULT_MODULE]
-
-
-def load_weights(model: Model, checkpoint: Checkpoint, path: Path, whole: bool = True) -> Any:
-    """Gives the keys that only the model has, and those that only the checkpoint has."""
-    try:
-        return model.load_state_dict(weights_of(checkpoint), strict=whole)
-    except RuntimeError as error:
-        raise ConfigError(
-            f"{path} does not fit the model: {' '.join(str(error).split())[:400]}"
-        ) from None
-
-
 def cpus() -> int:
     """Those that this process may use, which in a container can be far fewer than it sees."""
     count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
@@ -262,11 +216,14 @@ def cpus() -> int:
     return count or 1
 
 
-def _choose_device(wanted: str, parameters: int) -> str:
+def _choose_device(wanted: str, parameters: int, learners: int) -> str:
     if wanted == "auto":
-        return "cuda" if parameters > _PARAMETERS_FOR_GPU and torch.cuda.is_available() else "cpu"
+        large = parameters > _PARAMETERS_FOR_GPU and torch.cuda.is_available()
+        return "cuda" if large and torch.cuda.device_count() >= learners else "cpu"
     if wanted == "cuda" and not torch.cuda.is_available():
         raise ConfigError(
             f"device=cuda needs a GPU, but torch {torch.__version__} finds none. Use device=cpu."
         )
+    if wanted == "cuda" and (gpus := torch.cuda.device_count()) < learners:
+        raise ConfigError(f"learners.count={learners} needs a GPU for each, but there are {gpus}.")
     return wanted

@@ -22,7 +22,9 @@ from asyncrl.runs import Run, checkpoints
 from asyncrl.spaces import Spaces, unstack
 from asyncrl.training.config import find_algorithm
 from asyncrl.training.overrides import merge
-from asyncrl.training.plan import build_quietly, load_weights, model_spec
+from asyncrl.training.plan import build_quietly, model_spec
+from asyncrl.training.progress import masked_policies
+from asyncrl.training.weights import Origin, choose_policy, load_weights, spaces_of
 
 
 class Policy:
@@ -92,19 +94,28 @@ def make_env(run: str | os.PathLike[str], render: bool = False) -> Any:
     return gymnasium.wrappers.TimeLimit(env, limit) if plain and limit else env
 
 
-def load(run: str | os.PathLike[str], checkpoint: str | int = "last") -> Policy:
-    """The policy of a run, on the CPU. `checkpoint` is `last`, `best`, a step count or a file."""
+def load(
+    run: str | os.PathLike[str], checkpoint: str | int = "last", *, policy: str | None = None
+) -> Policy:
+    """The policy of a run, on the CPU. `checkpoint` is `last`, `best`, a step count or a file.
+
+    If the run has several policies, name one.
+    """
     path = checkpoints.Checkpoints(Run(run).dir).find(checkpoint)
     saved = checkpoints.read(path)
+    policy = choose_policy(saved, path, policy, "policy=NAME, or in the shell --policy NAME")
     # Classes are named by config.yaml, which can be corrected if they move.
     named = merge(saved["config"], Run(run).config)
     algorithm = find_algorithm(named["algo"]["_target_"])
     values = saved["config"]["model"] | {"encoder": named["model"].get("encoder")}
-    config = settings.build(ModelConfig, values, "model")
-    algo = None
+    config, algo = settings.build(ModelConfig, values, "model"), None
     if issubclass(algorithm.Model, OffPolicyModel):
         values = {key: x for key, x in saved["config"]["algo"].items() if key != "_target_"}
         algo = settings.build(algorithm.Config, values, "algo")
-    model = build_quietly(model_spec(algorithm, Spaces.from_plain(saved["spaces"]), config, algo))
-    load_weights(model, saved, path)
-    return Policy(model, saved["progress"].get("masked", False))
+    spaces = spaces_of(saved, policy)
+    model = build_quietly(model_spec(algorithm, spaces, config, algo))
+    load_weights(model, saved, Origin(path, policy))
+    masked = policy in masked_policies(saved["progress"].get("masked", False))
+    if policy in saved["learner"].get("frozen", ()):  # No batch of its own has shown it.
+        masked = masks.in_observation(spaces.observation) and named["env"]["action_mask"]
+    return Policy(model, masked)

@@ -4,7 +4,8 @@ import statistics
 from dataclasses import dataclass, field
 from typing import Any
 
-from asyncrl.replay.fragments import Episode
+from asyncrl.models.model import DEFAULT_MODULE
+from asyncrl.replay.fragments import Episode, returns_by_policy
 from asyncrl.training.config import StopConfig
 
 
@@ -19,8 +20,8 @@ class Progress:
     seconds: float = 0.0
     recent: list[Episode] = field(default_factory=list)
     best_score: float | None = None
-    masked: bool = False
-    """Whether the policy has been trained with action masks."""
+    masked: Any = False
+    """The policies that have been trained with action masks, or whether the only one has."""
 
     def add(self, steps: int, episodes: list[Episode], window: int) -> None:
         self.env_steps += steps
@@ -28,10 +29,13 @@ class Progress:
         self.recent = (self.recent + episodes)[-window:]
         self.version += 1
 
+    def note_masks(self, policies: list[str]) -> None:
+        self.masked = sorted({*masked_policies(self.masked), *policies})
+
     def reason_to_stop(self, stop: StopConfig) -> str | None:
         """The key of the limit that has been met."""
         if stop.score is not None and len(self.recent) >= stop.window:
-            returns = [score for score, _ in self.recent[-stop.window :]]
+            returns = [episode[0] for episode in self.recent[-stop.window :]]
             if statistics.fmean(returns) >= stop.score:
                 return "stop.score"
         if stop.steps is not None and self.env_steps >= stop.steps:
@@ -42,7 +46,9 @@ class Progress:
 
     def figures(self) -> dict[str, Any]:
         """What metrics.jsonl and summary.json both have."""
-        means = [statistics.fmean(column) for column in zip(*self.recent, strict=True)]
+        means = [
+            statistics.fmean(column) for column in zip(*(x[:2] for x in self.recent), strict=True)
+        ]
         return {
             "env_steps": self.env_steps,
             "updates": self.updates,
@@ -51,7 +57,11 @@ class Progress:
             "length_mean": means[1] if means else None,
             "seconds": self.seconds,
             "steps_per_second": self.env_steps / self.seconds if self.seconds else 0.0,
-        }
+        } | returns_by_policy(self.recent)
+
+
+def masked_policies(masked: bool | list[str]) -> list[str]:
+    return [DEFAULT_MODULE] * masked if isinstance(masked, bool) else masked
 
 
 def fraction_done(stop: StopConfig, env_steps: int, seconds: float) -> float:

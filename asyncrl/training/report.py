@@ -19,11 +19,14 @@ _IDLE = 0.2
 
 
 def closing_report(summary: dict[str, Any], plan: Plan) -> str:
-    score = summary["return_mean"]
+    score, unscored = (
+        summary["return_mean"],
+        "from the dataset" if plan.offline else "no episode ended",
+    )
     lines = [
         f"Finished by {summary['stopped_by']}: {summary['env_steps']:,} steps in "
         f"{summary['seconds']:,.1f} s ({summary['steps_per_second']:,.0f} steps/s), "
-        + ("no episode ended." if score is None else f"mean return {score:,.5g}.")
+        + (f"{unscored}." if score is None else f"mean return {score:,.5g}.{by_policy(summary)}")
     ]
     if summary["best_eval_return"] is not None:
         lines[0] += f" Best evaluation {summary['best_eval_return']:,.5g}."
@@ -35,6 +38,13 @@ def closing_report(summary: dict[str, Any], plan: Plan) -> str:
             lines.append(f"  {side:8}{', '.join(shares)}")
         lines.append("Limited by {}. {}".format(*diagnose(time, plan)))
     return "\n".join(lines)
+
+
+def by_policy(figures: dict[str, Any]) -> str:
+    """A sentence with each policy's return, if there are several."""
+    pairs = [(key.removeprefix("return_mean/"), key) for key in figures]
+    each = [f"{name} {figures[key]:,.5g}" for name, key in pairs if name != key]
+    return f" By policy: {', '.join(each)}." if len(each) > 1 else ""
 
 
 def diagnose(time: dict[str, dict[str, float]], plan: Plan) -> tuple[str, str]:

@@ -2,6 +2,7 @@
 
 import contextlib
 import shlex
+import shutil
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -13,14 +14,16 @@ from asyncrl.runs import Run, checkpoints, replay_file
 from asyncrl.runs.board import Board
 from asyncrl.runs.checkpoints import Checkpoint, Checkpoints
 from asyncrl.runs.metrics import MetricsFile
-from asyncrl.runs.run import absolute, locked, new_folder, write_config, write_summary
+from asyncrl.runs.run import locked, new_folder, write_config, write_summary
 from asyncrl.seeds import keeping_globals
 from asyncrl.training.compose import replace_env
 from asyncrl.training.journal import summarise
 from asyncrl.training.overrides import Override, apply
 from asyncrl.training.plan import Plan, make_plan
 from asyncrl.training.progress import Progress
+from asyncrl.training.trainer import RANKS
 from asyncrl.training.watcher import Watcher
+from asyncrl.training.weights import Origin, check_fits, find_origins
 from asyncrl.training.wiring import LEARNER, training_parts
 
 
@@ -32,17 +35,12 @@ class Session:
     folder: Path | None = None
     checkpoint: Path | None = None
     saved: Checkpoint = field(default_factory=dict)
+    origins: dict[str, Origin] = field(default_factory=dict)
 
     @classmethod
     def new(cls, values: Mapping[str, Any]) -> "Session":
-        session = cls(make_plan(values))
-        if source := session.plan.config.init_from:
-            path = absolute(source)
-            session.plan.values["init_from"] = str(path)
-            session.checkpoint = path if path.is_file() else Checkpoints(Run(source).dir).find()
-            weights = checkpoints.read(session.checkpoint)
-            session.plan.check_fits(weights, session.checkpoint, whole=False)
-        return session
+        plan = make_plan(values)
+        return cls(plan, origins=find_origins(plan))
 
     @classmethod
     def resumed(cls, run: Run, overrides: Sequence[Override], choice: str | int) -> "Session":
@@ -60,7 +58,7 @@ class Session:
         else:
             path = Checkpoints(run.dir).find(choice)
             session = cls(make_plan(values), checkpoint=path, saved=checkpoints.read(path))
-            session.plan.check_fits(session.saved, path)
+            check_fits(session.plan, session.saved, path)
             if session.plan.off_policy:
                 session.plan.notes.append(_replay_note(run, session))
         session.folder = run.dir
@@ -101,7 +99,10 @@ class Session:
                     board.add(row)
                     watcher.show(row)
 
-            parts = training_parts(plan, folder, progress, self.checkpoint, self.saved)
+            parts = training_parts(
+                plan, folder, progress, self.checkpoint or self.origins, self.saved
+            )
+            shutil.rmtree(folder / RANKS, ignore_errors=True)
             try:
                 with _recording_status(Run(folder)), keeping_globals():
                     launcher.run(Job(parts, {LEARNER}, folder / "logs", follow))
@@ -111,6 +112,7 @@ class Session:
                     write_config(folder, previous)
                 raise
             finally:
+                shutil.rmtree(folder / RANKS, ignore_errors=True)
                 with contextlib.closing(board), contextlib.closing(watcher):
                     follow()
         watcher.finish(Run(folder).summary)

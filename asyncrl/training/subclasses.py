@@ -6,7 +6,7 @@ import warnings
 from typing import Any
 
 from asyncrl.errors import ConfigError
-from asyncrl.loops import Loop, VectorLoop
+from asyncrl.loops import Loop, MultiAgentLoop, VectorLoop
 from asyncrl.naming import name_of
 
 
@@ -17,7 +17,8 @@ def check_overrides(cls: Any) -> None:
     shipped = next(base for base in cls.__mro__ if base.__module__.startswith("asyncrl."))
     inherited = [key for key in dir(shipped) if getattr(cls, key) is getattr(shipped, key)]
     added = [key for key in dir(cls) if not (key.startswith("_") or hasattr(shipped, key))]
-    for base, entry, other in [(Loop, "run_episode", "run"), (VectorLoop, "run", "run_episode")]:
+    entries: list[Any] = [(base, "run_episode", "run") for base in (Loop, MultiAgentLoop)]
+    for base, entry, other in [*entries, (VectorLoop, "run", "run_episode")]:
         if issubclass(cls, base):
             near = [other] * (other in added) + difflib.get_close_matches(entry, added, 1, 0.8)
             if near and entry in inherited:

@@ -6,8 +6,7 @@ from collections.abc import AsyncGenerator
 from typing import Any, NoReturn
 
 from asyncrl.data import Batch
-from asyncrl.learners.learner import DEFAULT_MODULE
-from asyncrl.replay.fragments import count_steps
+from asyncrl.learners.learner import as_given
 from asyncrl.rpc.worker import offload
 from asyncrl.tally import Tally
 from asyncrl.training.plan import Plan
@@ -17,11 +16,12 @@ class Supply:
     """Used as follows, while `run` runs.
 
     taken = await supply.take()
-    async for batch in supply.batches(taken["steps"]):
-        learner.update(batch)
+    async for batches in supply.updates(taken["batches"]):
+        learner.update(batches)
     """
 
-    def __init__(self, plan: Plan, intake: Any, learner: Any, tally: Tally) -> None:
+    def __init__(self, plan: Plan, intake: Any, learner: Any, tally: Tally, env_steps: int):
+        self._env_steps = env_steps
         self._plan, self._intake, self._learner, self._tally = plan, intake, learner, tally
 
     async def run(self) -> None:
@@ -30,8 +30,8 @@ class Supply:
     async def take(self) -> dict[str, Any]:
         return await self._intake.take()
 
-    async def batches(self, steps: Batch) -> AsyncGenerator[Batch, None]:
-        yield steps
+    async def updates(self, fresh: dict[str, Batch]) -> AsyncGenerator[dict[str, Batch], None]:
+        yield fresh
 
 
 class ReplaySupply(Supply):
@@ -48,7 +48,7 @@ class ReplaySupply(Supply):
         paying, done = min(paying - algo.learning_starts, 0), 0
         while True:
             taken = await self._intake.take()
-            paying += count_steps(taken["steps"])
+            paying += taken["env_steps"]
             # From the totals, so that fractions of an update add up exactly.
             due = math.floor(max(paying, 0) * algo.updates_per_step + 1e-9) - done
             done += due
@@ -62,17 +62,20 @@ class ReplaySupply(Supply):
         self._round = await self._fetched.get()
         return self._round
 
-    async def batches(self, steps: Batch) -> AsyncGenerator[Batch, None]:
+    async def updates(self, fresh: dict[str, Batch]) -> AsyncGenerator[dict[str, Batch], None]:
         replay, before = self._plan.config.replay, self._learner.updates
-        await offload(self._learner.observe, steps)
+        await offload(self._learner.observe, as_given(fresh))
+        self._env_steps += self._round["env_steps"]
+        for policy in self._plan.scene.trained:  # Its schedules go by the env's steps, not its own.
+            self._learner.modules[policy].env_steps.fill_(self._env_steps)
         for _ in range(0, self._round["updates"], replay.prefetch):
-            yield Batch(await self._fetched.get())
-            if replay.prioritized:
+            batches = {key: Batch(batch) for key, batch in (await self._fetched.get()).items()}
+            yield batches
+            if replay.prioritized and batches:
                 if not (errors := self._learner.take_priorities()):
                     raise RuntimeError(
                         "replay.prioritized needs errors, but the loss never called self.regress."
                     )
-                await self._intake.update_priorities(*errors[DEFAULT_MODULE])
-        made = [float(self._learner.updates - before), count_steps(steps)]
-        if made[1]:
-            self._tally.merge({"updates_per_step": made})
+                await self._intake.update_priorities(errors)
+        if steps := self._round["env_steps"]:
+            self._tally.merge({"updates_per_step": [self._learner.updates - before, steps]})

@@ -7,56 +7,76 @@ from pathlib import Path
 from time import perf_counter
 from typing import Any
 
+import numpy as np
 import torch
 
 from asyncrl import seeds
 from asyncrl.data import Batch
+from asyncrl.learners import LearnerGroup
+from asyncrl.learners.learner import as_given
 from asyncrl.models import OffPolicyModel
 from asyncrl.models.inference import Weights
-from asyncrl.replay.fragments import Episode, count_steps
 from asyncrl.rpc import Remote, remote
 from asyncrl.rpc.tasks import until_done
 from asyncrl.rpc.worker import offload
 from asyncrl.runs import checkpoints
+from asyncrl.training.dataset import DatasetIntake
 from asyncrl.training.intake import Intake, ReplayIntake
 from asyncrl.training.journal import Journal
 from asyncrl.training.keeper import Keeper, Peers
-from asyncrl.training.plan import Plan, weights_of
+from asyncrl.training.plan import Plan
 from asyncrl.training.progress import Progress, fraction_done
 from asyncrl.training.supply import ReplaySupply, Supply
+from asyncrl.training.weights import Origin, load_weights
+
+_A_YEAR = 365 * 86_400.0
+RANKS = ".ranks"
+"""In the run folder, where the learners meet while they run."""
+
+Start = Path | dict[str, Origin]
+"""The checkpoint that a run goes on from, or where a new run's policies get their weights."""
+
+
+def _make_learner(plan: Plan, folder: Path, start: Start, env_steps: int) -> Any:
+    config, scene = plan.config, plan.scene
+    models = {policy: spec.build() for policy, spec in scene.models.items()}
+    for policy, origin in () if isinstance(start, Path) else start.items():
+        load_weights(models[policy], checkpoints.read(origin.path), origin, whole=False)
+    arguments = as_given(models), config.algo, plan.device
+    if (count := config.learners.count) == 1:
+        learner = plan.algorithm(*arguments)
+    else:
+        placing: Any = {"timeout": scene.timeout or _A_YEAR, "folder": folder / RANKS}
+        learner = LearnerGroup(plan.algorithm, *arguments, count=count, **placing)
+    if isinstance(start, Path):
+        learner.load_state_dict(checkpoints.read(start)["learner"])
+    for policy in models if scene.source.agents else ():
+        learner.freeze_module(policy, policy in scene.frozen)
+    for policy, model in models.items():
+        if isinstance(model, OffPolicyModel):
+            if policy not in scene.frozen:
+                model.env_steps.fill_(env_steps)
+            model.env_count.fill_(plan.env_count * scene.seats(policy))
+    return learner
 
 
 class Trainer(Remote):
     def __init__(
-        self,
-        plan: Plan,
-        folder: Path,
-        peers: Peers,
-        progress: Progress,
-        checkpoint: Path | None,
+        self, plan: Plan, folder: Path, peers: Peers, progress: Progress, start: Start
     ) -> None:
-        """At step 0 only the weights of `checkpoint` are taken, and later all of its state."""
         config = plan.config
         torch.set_num_threads(plan.threads)
         seeds.seed_globals(seeds.derive(config.seed, "learner", progress.env_steps))
-        self._model = plan.scene.model.build()
-        saved = checkpoints.read(checkpoint) if checkpoint else None
-        if saved:
-            self._model.load_state_dict(weights_of(saved), strict=False)
-        self._learner = plan.algorithm(self._model, config.algo, plan.device)
-        if saved and progress.env_steps:
-            self._learner.load_state_dict(saved["learner"])
-        if isinstance(self._model, OffPolicyModel):
-            self._model.env_steps.fill_(progress.env_steps)
-            self._model.env_count.fill_(plan.env_count)
+        self._learner = _make_learner(plan, folder, start, progress.env_steps)
         self._stop, self._progress = config.stop, progress
-        intake, supply = (ReplayIntake, ReplaySupply) if plan.off_policy else (Intake, Supply)
+        intake: Any = ReplayIntake if plan.off_policy else DatasetIntake if plan.offline else Intake
+        supply = ReplaySupply if plan.off_policy else Supply
         self._intake = peers.intake or intake(plan, folder, progress)
         self._journal = Journal(folder, plan.name, config.run.log_seconds, progress)
         tally, peers = self._journal.tally, peers._replace(intake=self._intake)
-        self._supply = supply(plan, self._intake, self._learner, tally)
+        self._supply = supply(plan, self._intake, self._learner, tally, progress.env_steps)
         self._keeper = Keeper(plan, folder, peers, self._learner, progress, tally)
-        self._weights = self._copy_weights()
+        self._weights = self._learner.get_weights()
         self._published = asyncio.Event()
         self._aborted = threading.Event()
         self._lap_began = 0.0
@@ -68,6 +88,9 @@ class Trainer(Remote):
             self._journal.write("interrupted")
             await self._keeper.save()
             raise
+        finally:
+            if isinstance(self._learner, LearnerGroup):
+                self._learner.close()
         self._journal.write("finished", reason)
 
     @remote
@@ -79,11 +102,11 @@ class Trainer(Remote):
         await self._intake.put(*shipment)
 
     @remote
-    async def weights(self, have: int) -> tuple[int, Weights]:
+    async def weights(self, have: int, policy: str) -> tuple[int, Weights]:
         """The latest version, once it is newer than the one that the caller has."""
         while self._progress.version <= have:
             await self._published.wait()
-        return self._progress.version, self._weights
+        return self._progress.version, self._weights[policy]
 
     async def _train(self) -> str:
         progress = self._progress
@@ -109,25 +132,28 @@ class Trainer(Remote):
         return reason
 
     async def _learn(self, taken: dict[str, Any]) -> None:
-        progress, steps = self._progress, Batch(taken["steps"])
+        progress, batches = self._progress, {k: Batch(x) for k, x in taken["batches"].items()}
         self._learner.progress = fraction_done(self._stop, progress.env_steps, progress.seconds)
-        lags = progress.version - steps.version[0]
-        self._journal.add_lags(lags.mean(), int(lags.max()))
+        if versions := [batch.version[0] for batch in batches.values() if "version" in batch]:
+            lags = progress.version - np.concatenate(versions)
+            self._journal.add_lags(lags.mean(), int(lags.max()))
         self._journal.tally.merge(taken["metrics"])
         self._journal.actor_seconds = taken["actor_seconds"]
         try:
-            async with contextlib.aclosing(self._supply.batches(steps)) as batches:
-                async for batch in batches:
-                    await self._update(batch)
+            async with contextlib.aclosing(self._supply.updates(batches)) as updates:
+                async for each in updates:
+                    await self._update(as_given(each))
         except asyncio.CancelledError:
-            self._count(steps, taken["episodes"])
+            self._count(taken)
+            self._lap("update")
             raise
-        self._count(steps, taken["episodes"])
-        self._weights = self._copy_weights()
+        self._count(taken)
+        self._weights = self._learner.get_weights()
         self._published.set()
         self._published.clear()
+        self._lap("update")
 
-    async def _update(self, batch: Batch) -> None:
+    async def _update(self, batch: Any) -> None:
         update = asyncio.ensure_future(offload(self._learner.update, batch, self._aborted.is_set))
         try:
             await asyncio.shield(update)
@@ -138,14 +164,11 @@ class Trainer(Remote):
             for name, value in (await update).items():
                 self._journal.tally.add(f"learner/{name}", value)
 
-    def _count(self, steps: Batch, episodes: list[Episode]) -> None:
-        self._progress.add(count_steps(steps), episodes, self._stop.window)
-        self._progress.masked = "action_mask" in steps
-        self._progress.updates = self._learner.updates
-        self._lap("update")
-
-    def _copy_weights(self) -> Weights:
-        return {name: x.to("cpu", copy=True) for name, x in self._model.state_dict().items()}
+    def _count(self, taken: dict[str, Any]) -> None:
+        progress = self._progress
+        progress.add(taken["env_steps"], taken["episodes"], self._stop.window)
+        progress.note_masks([key for key, x in taken["batches"].items() if "action_mask" in x])
+        progress.updates = self._learner.updates
 
     def _lap(self, stage: str) -> None:
         began, self._lap_began = self._lap_began, perf_counter()

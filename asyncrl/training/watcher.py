@@ -27,9 +27,11 @@ class Watcher:
         self.plan, config = plan, plan.config
         chosen = " (auto)" if config.inference == "auto" else ""
         self.say(f"{plan.algorithm.__name__} on {plan.scene.source.name}, in {folder}")
+        actors = f"actors={config.actors.processes}x{plan.envs_per_actor} "
+        acting = "" if plan.offline else f"{actors}inference={plan.inference}{chosen} "
+        learners = f"learners={config.learners.count} " * (config.learners.count > 1)
         self.say(
-            f"actors={config.actors.processes}x{plan.envs_per_actor} inference={plan.inference}"
-            f"{chosen} device={plan.device} launcher={config.launcher} seed={config.seed}"
+            f"{acting}{learners}device={plan.device} launcher={config.launcher} seed={config.seed}"
         )
         for note in plan.notes:
             self.say(note)

@@ -1,0 +1,35 @@
+"""Behaviour cloning: the policy learns to take a dataset's actions."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from asyncrl.data import Batch
+from asyncrl.learners import OfflineLearner
+from asyncrl.models import ActorCritic
+from asyncrl.settings import setting
+
+
+class BC(OfflineLearner):
+    """Its model is PPO's, so `init_from` can carry the policy on. The value is not trained."""
+
+    @dataclass
+    class Config(OfflineLearner.Config):
+        lr: float = setting(1e-3, "Learning rate.", ge=0)
+        learn_std: bool = setting(
+            False, "Fit the deviation of Box actions. It may leave PPO nothing to explore with."
+        )
+
+    Model = ActorCritic
+
+    def make_optimizer(self, model: Any) -> Any:
+        for name, parameter in model.named_parameters():
+            if name.endswith("log_std"):
+                parameter.requires_grad_(self.config.learn_std)
+        return super().make_optimizer(model)
+
+    def loss(self, model: Any, batch: Batch) -> Tensor:
+        policy = model(batch).policy
+        self.log("entropy", policy.entropy())
+        return -policy.log_prob(batch.action).mean()

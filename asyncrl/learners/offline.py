@@ -1,0 +1,24 @@
+"""What algorithms that learn from a dataset share."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from asyncrl.data import Batch
+from asyncrl.learners.learner import Learner
+from asyncrl.learners.off_policy import split_updates
+from asyncrl.settings import setting
+
+
+class OfflineLearner(Learner):
+    """`loss` sees random transitions of a Minari dataset. The env is only for evaluation."""
+
+    @dataclass
+    class Config(Learner.Config):
+        dataset: str | None = setting(None, "The id of a local Minari dataset, or its folder.")
+        batch_size: int = setting(256, "Transitions per optimiser step.", ge=1)
+
+    defaults: ClassVar[dict[str, Any]] = {"eval": {"every": 250_000}}
+
+    def minibatches(self, model: Any, batch: Batch) -> Iterator[Batch]:
+        return split_updates(batch)

@@ -1,0 +1,96 @@
+"""Refuses a plan whose learner could not be fed, and notes what its user might not expect."""
+
+from typing import TYPE_CHECKING
+
+from asyncrl.errors import ConfigError
+from asyncrl.models.config import ModelConfig
+from asyncrl.replay import memory
+from asyncrl.replay.config import ReplayConfig
+from asyncrl.spaces import blank
+from asyncrl.training.dataset import open_dataset
+
+if TYPE_CHECKING:
+    from asyncrl.training.plan import Plan
+
+
+def check_feasible(plan: "Plan") -> None:
+    config, scene = plan.config, plan.scene
+    if config.model.cnn != ModelConfig.cnn and not plan.sees_images:
+        plan.notes.append("model.cnn has no effect: no observation is an image of 36x36 or more.")
+    changed = [key for key, x in vars(config.replay).items() if x != getattr(ReplayConfig, key)]
+    if changed and not plan.off_policy:
+        raise ConfigError(
+            f"{plan.algorithm.__name__} is {'offline' if plan.offline else 'on-policy'} and keeps "
+            f"no replay buffer. Remove replay.{changed[0]}."
+        )
+    if plan.offline:
+        _check_dataset(plan)
+        return
+    if plan.off_policy:
+        _check_replay(plan)
+    size = plan.fragments_per_batch * config.algo.rollout * plan.width
+    if size != (wanted := getattr(config.algo, plan.round_key)):
+        envs = f" from {plan.width} envs" if plan.width > 1 else ""
+        plan.notes.append(
+            f"A {'round' if plan.off_policy else 'batch'} is whole fragments of algo.rollout="
+            f"{config.algo.rollout}{envs}, so it has {size} steps and not "
+            f"algo.{plan.round_key}={wanted}."
+        )
+    if scene.source.agents:
+        for name, agents in scene.players.items():
+            frozen = " (frozen)" * (name in scene.frozen)
+            plan.notes.append(f"Policy {name}{frozen}: {', '.join(map(str, agents))}")
+
+
+def _check_dataset(plan: "Plan") -> None:
+    config, scene, name = plan.config, plan.scene, plan.algorithm.__name__
+    refusals = {
+        f"an env with one agent, and {scene.source.name} has several": scene.source.agents,
+        "model.recurrent=false, because it learns from single steps": scene.model.state_size,
+        "stop.score=null, because it plays no training episodes": config.stop.score is not None,
+    }
+    for need in (need for need, lacking in refusals.items() if lacking):
+        raise ConfigError(f"{name} needs {need}.")
+    dataset = open_dataset(config.algo.dataset, scene.model.spaces, scene.source.name)
+    if dataset.total_steps * (each := _step_bytes(plan)) > memory.total():
+        raise ConfigError(
+            f"The dataset needs {dataset.total_steps * each / 1e9:,.1f} GB of memory, but there "
+            f"are {memory.total() / 1e9:,.1f} GB. Take a part of it with minari.split_dataset."
+        )
+    plan.notes.append(f"{dataset.total_steps:,} steps in {dataset.total_episodes:,} episodes.")
+
+
+def _check_replay(plan: "Plan") -> None:
+    config, algo, capacity = plan.config, plan.config.algo, plan.capacity
+    if algo.learning_starts > capacity:
+        raise ConfigError(
+            f"algo.learning_starts={algo.learning_starts:,} steps can never be in a buffer of "
+            f"replay.capacity={capacity:,}. Lower the first or raise the second."
+        )
+    width = plan.width * max(map(plan.scene.seats, plan.scene.models))
+    if (ahead := (plan.lead + 1) * plan.fragments_per_batch * algo.rollout * width) > capacity:
+        raise ConfigError(
+            f"Actors may be {ahead:,} steps ahead, which would overwrite steps before their turn "
+            f"in replay.capacity={capacity:,}. Raise that, or lower algo.max_lag or "
+            "algo.train_every."
+        )
+    advice = " If observations are stacks, let env.frame_stack make them."
+    advice *= plan.sees_images and not _stacks(plan)
+    memory.check_fits(capacity, _step_bytes(plan), "replay.capacity", advice)
+    if config.stop.steps and config.stop.steps <= algo.learning_starts:
+        plan.notes.append(
+            "Nothing will be learned: stop.steps is within "
+            f"algo.learning_starts={algo.learning_starts:,}."
+        )
+
+
+def _stacks(plan: "Plan") -> bool:
+    return (plan.config.env.frame_stack or (4 if plan.scene.source.backend.atari else 1)) > 1
+
+
+def _step_bytes(plan: "Plan") -> int:
+    """Of one step in the buffer of each policy that is trained."""
+    spaces = [plan.scene.models[name].spaces for name in plan.scene.trained]
+    return sum(
+        memory.step_bytes(blank(obs), blank(action), _stacks(plan)) for obs, action in spaces
+    )

@@ -1,0 +1,2 @@
+id: classic/connect_four-v3
+backend: pettingzoo

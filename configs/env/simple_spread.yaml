@@ -1,0 +1,2 @@
+id: mpe/simple_spread-v4
+backend: pettingzoo

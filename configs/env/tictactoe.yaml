@@ -1,0 +1,2 @@
+id: classic/tictactoe-v3
+backend: pettingzoo
