@@ -17,7 +17,7 @@ INTRODUCTION = """# Settings
 
 These are the defaults. A preset changes some, and `asyncrl train env=cartpole --cfg` prints the
 result. The keys of `loop` and `services.NAME` are `_target_` and the arguments of
-[your classes](loops.md).
+[your classes](loops.md). `policies` is under [Several agents](multi-agent.md#policies).
 """
 
 

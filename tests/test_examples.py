@@ -1,12 +1,15 @@
+import runpy
+from pathlib import Path
+
+import asyncrl
+
 """Each example is run by the command in its docstring."""
 
 import ast
 import shlex
-from pathlib import Path
 
 import pytest
 
-import asyncrl
 from asyncrl.runs import checkpoints
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
@@ -47,3 +50,16 @@ def test_remotes_batch_work_that_is_not_rl(shell):
     words = shell("python", EXAMPLES / "nearest_neighbours.py").stdout.split()
     assert words[:3] == ["5000", "of", "5000"]
     assert int(words[-2]) < 500
+
+
+def test_self_play_fills_its_pool_and_reports_win_rates(tmp_path):
+    example = runpy.run_path(str(Path(__file__).parents[1] / "examples/self_play.py"))
+    settings = {"algo.snapshot_every": 1, "eval.every": None, "launcher": "inline"}
+    run = example["train"](steps=4096, run={"dir": tmp_path}, quiet=True, **settings)
+    assert 0 < run.metrics[-1]["loop/wins_against_past"] < 1
+    assert 0.2 < asyncrl.evaluate(run, 30)["metrics"]["wins_against_random"] <= 1
+    heads = {
+        name: asyncrl.load(run, policy=name).model.value_head.bias for name in example["POLICIES"]
+    }
+    assert heads["first"] == 0 != heads["main"]
+    assert any(heads[name] == heads["main"] for name in example["PAST"])

@@ -1,6 +1,7 @@
 """Learning runs and a soak test: `make test-long`."""
 
 import contextlib
+import re
 import time
 
 import psutil
@@ -34,6 +35,37 @@ def test_the_other_algorithms_reach_their_scores(tmp_path, algo, env, score, see
     result = asyncrl.evaluate(run, 100)["return_mean"]
     print(f"{algo} seed {seed}: {result:.1f} after {run.summary['seconds']:.1f} s")
     assert result >= score
+
+
+@pytest.mark.timeout(900)
+@pytest.mark.parametrize("algo", ["ppo", "dqn"])
+def test_two_learners_solve_cartpole(tmp_path, algo):
+    run = asyncrl.train(algo, env="cartpole", learners={"count": 2}, run={"dir": tmp_path})
+    assert asyncrl.evaluate(run, 100)["return_mean"] >= 475
+
+
+def test_a_clone_of_an_expert_solves_cartpole(tmp_path, monkeypatch):
+    monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path))
+    monkeypatch.chdir(tmp_path)
+    asyncrl.record(asyncrl.train("ppo", env="cartpole"), "expert-v0", 20)
+    run = asyncrl.train("bc", env="cartpole", algo={"dataset": "expert-v0"})
+    assert asyncrl.evaluate(run, 100)["return_mean"] >= 475
+
+
+@pytest.mark.timeout(1800)
+@pytest.mark.parametrize(
+    ("algo", "env", "score"),
+    [("ppo", "simple_spread", -19), ("ddpg", "cartpole_balance_pixels", 600)],
+)
+def test_the_harder_presets_are_far_above_random_play(tmp_path, algo, env, score):
+    run = asyncrl.train(algo, env=env, run={"dir": tmp_path}, quiet=True)
+    assert run.summary["return_mean"] > score
+
+
+@pytest.mark.timeout(1800)
+def test_self_play_beats_a_random_player(shell):
+    output = shell("python", "-m", "self_play").stdout
+    assert float(re.search(r"it wins ([\d.]+)%", output)[1]) >= 90
 
 
 @pytest.mark.timeout(1800)
