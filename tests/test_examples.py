@@ -1,15 +1,13 @@
-import runpy
-from pathlib import Path
-
-import asyncrl
-
 """Each example is run by the command in its docstring."""
 
 import ast
+import runpy
 import shlex
+from pathlib import Path
 
 import pytest
 
+import asyncrl
 from asyncrl.runs import checkpoints
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
@@ -53,7 +51,7 @@ def test_remotes_batch_work_that_is_not_rl(shell):
 
 
 def test_self_play_fills_its_pool_and_reports_win_rates(tmp_path):
-    example = runpy.run_path(str(Path(__file__).parents[1] / "examples/self_play.py"))
+    example = runpy.run_path(str(EXAMPLES / "self_play.py"))
     settings = {"algo.snapshot_every": 1, "eval.every": None, "launcher": "inline"}
     run = example["train"](steps=4096, run={"dir": tmp_path}, quiet=True, **settings)
     assert 0 < run.metrics[-1]["loop/wins_against_past"] < 1
