@@ -34,6 +34,7 @@ _SMALL = {
     "actors": {"loops": 4},
     "stop": {"steps": 128},
     "run": {"log_seconds": 0},
+    "faults": {"restarts": 0},
 }
 
 

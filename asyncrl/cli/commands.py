@@ -12,7 +12,7 @@ import yaml
 
 from asyncrl.cli.display import LiveWatcher
 from asyncrl.errors import ConfigError, PartFailed
-from asyncrl.launch.launcher import Launcher
+from asyncrl.launch.launcher import Interrupt, Launcher
 from asyncrl.launch.program import open_launcher
 from asyncrl.runs import Run
 from asyncrl.runs.run import absolute
@@ -21,11 +21,13 @@ from asyncrl.training.check import check
 from asyncrl.training.compose import Composer
 from asyncrl.training.evaluation import Evaluation
 from asyncrl.training.export import export_policy
+from asyncrl.training.guest import join
 from asyncrl.training.overrides import Override
 from asyncrl.training.policy import load
 from asyncrl.training.recording import record_with
 from asyncrl.training.report import by_policy
 from asyncrl.training.session import Session
+from asyncrl.training.submission import submit
 from asyncrl.training.sweep import run_sweep
 from asyncrl.training.watcher import Watcher
 
@@ -39,14 +41,26 @@ def run_train(arguments: Namespace) -> None:
     elif arguments.multirun:
         run_sweep(composer, trials, lambda session: _launcher(arguments, session), _watcher)
     else:
-        session = Session.new(composer.compose(trials[0]))
-        session.run(_launcher(arguments, session), _watcher(session))
+        _start(arguments, Session.new(composer.compose(trials[0])))
 
 
 def run_resume(arguments: Namespace) -> None:
     (changes,) = overrides.parse(arguments.overrides)
-    session = Session.resumed(Run(arguments.run), changes, arguments.checkpoint)
-    session.run(_launcher(arguments, session), _watcher(session))
+    _start(arguments, Session.resumed(Run(arguments.run), changes, arguments.checkpoint))
+
+
+def _start(arguments: Namespace, session: Session) -> None:
+    if session.plan.config.launcher == "slurm":
+        submit([session], print)
+    else:
+        session.run(_launcher(arguments, session), _watcher(session))
+
+
+def run_join(arguments: Namespace) -> None:
+    if arguments.processes < 1:
+        raise ConfigError(f"--processes {arguments.processes} must be at least 1.")
+    with Interrupt():
+        join(Run(arguments.run), arguments.local, arguments.processes, arguments.interface)
 
 
 def run_eval(arguments: Namespace) -> None:

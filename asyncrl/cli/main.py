@@ -48,7 +48,7 @@ def _run(words: Sequence[str]) -> None:
             "Settings have no dashes: key=value."
         )
     with contextlib.ExitStack() as stack:
-        if words[0] in ("train", "resume") and "launcher=inline" not in words:
+        if words[0] in ("train", "resume", "join") and "launcher=inline" not in words:
             from asyncrl.launch.program import open_launcher
 
             # Its processes import torch while this one does, which saves seconds.
@@ -56,7 +56,8 @@ def _run(words: Sequence[str]) -> None:
             arguments.local = stack.enter_context(contextlib.closing(launcher))
         # Collections would scan torch's objects again and again, now and at exit.
         gc.disable()
-        module = importlib.import_module("asyncrl.cli.commands")
+        light = words[0] in ("status", "logs", "cancel")  # These need no torch.
+        module = importlib.import_module(f"asyncrl.cli.{'cluster' if light else 'commands'}")
         gc.freeze()
         gc.enable()
         getattr(module, f"run_{words[0]}")(arguments)
@@ -89,6 +90,16 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
     evaluate.add_argument("--video", metavar="FILE", help="film the first episode: .mp4, .gif")
     export.add_argument("file", nargs="?", help="default: policy.pt2 in the run's folder")
     export.add_argument("--policy", metavar="NAME", help="which, if the run has several")
+
+    join = commands.add_parser("join", help="add actors on this machine to a live run")
+    status = commands.add_parser("status", help="show how a run, or each trial of a sweep, stands")
+    logs = commands.add_parser("logs", help="print what a run's SLURM jobs have printed")
+    cancel = commands.add_parser("cancel", help="stop the SLURM jobs of a run or a sweep")
+    for command in (join, status, logs, cancel):
+        command.add_argument("run", help="the run's folder")
+    join.add_argument("--processes", type=int, default=1, metavar="N", help="default: 1")
+    join.add_argument("--interface", metavar="NAME", help="default: the run's network.interface")
+    logs.add_argument("-f", "--follow", action="store_true", help="go on until the jobs end")
 
     for command in (train, check, resume, evaluate, record):
         command.add_argument("overrides", nargs="*", default=[], help=_OVERRIDES)

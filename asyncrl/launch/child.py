@@ -1,12 +1,14 @@
 """The life of one process under the local launcher.
 
 Orders arrive as a `Brief`, then "cancel", then "exit". Reports go back as ("done", result),
-("cancelled", None) or ("failed", (message, caused_by_another_part)).
+("cancelled", None), ("failed", (kind, message)) or ("beat", whether_silence_is_excused).
 """
 
 import asyncio
 import contextlib
+import enum
 import faulthandler
+import functools
 import os
 import sys
 import threading
@@ -18,11 +20,23 @@ from typing import Any, NoReturn
 import cloudpickle
 import numpy as np
 import uvloop
+import zmq
 
 from asyncrl.errors import Unavailable
+from asyncrl.launch import pulse
+from asyncrl.launch.network import Network
 from asyncrl.launch.part import Host, failed
 from asyncrl.rpc.client import Client
-from asyncrl.rpc.zeromq import ZeroMQ
+
+
+class Failure(enum.IntEnum):
+    """The most telling first."""
+
+    RAISED = 0
+    """A mistake in the code, which a new process would repeat."""
+    DIED = 1
+    LOST = 2
+    """It lost a part that it needs."""
 
 
 @dataclass
@@ -31,7 +45,8 @@ class Brief:
 
     name: str
     part: bytes
-    sockets: Path
+    network: Network
+    timeout: float | None
     path: list[str]
     cwd: Path
     environ: dict[str, str]
@@ -47,17 +62,19 @@ class _Reporter:
         with self._lock, contextlib.suppress(OSError):
             self._control.send_bytes(message)
 
-    def fail(self, error: BaseException) -> None:
-        self.send("failed", (str(failed(self._name, error)), isinstance(error, Unavailable)))
+    def fail(self, error: BaseException, kind: Failure = Failure.RAISED) -> None:
+        kind = Failure.LOST if isinstance(error, Unavailable) else kind
+        self.send("failed", (kind, str(failed(self._name, error))))
 
 
 _reporter: _Reporter | None = None
 
 
-def report_failure(error: BaseException) -> None:
-    """Fail this part from any thread, even while its event loop is stuck."""
+def report_failure(error: BaseException) -> bool:
+    """Give this process up for dead, from any thread. False if it has no supervisor to tell."""
     if _reporter:
-        _reporter.fail(error)
+        _reporter.fail(error, Failure.DIED)
+    return bool(_reporter)
 
 
 def main(control_fd: int, output_fd: int) -> NoReturn:
@@ -92,7 +109,12 @@ def _take_surroundings(brief: Brief) -> None:
 
 async def _run(brief: Brief, control: Connection, reporter: _Reporter) -> None:
     loop = asyncio.get_running_loop()
-    transport = ZeroMQ(brief.sockets)
+    try:
+        transport = brief.network.open()
+    except (OSError, ValueError, zmq.ZMQError) as error:
+        if brief.network.folder.exists():
+            raise
+        raise Unavailable("The run ended as this part started.") from error
     orders: asyncio.Queue[str] = asyncio.Queue()
 
     def listen() -> None:
@@ -114,6 +136,8 @@ async def _run(brief: Brief, control: Connection, reporter: _Reporter) -> None:
     threading.Thread(target=listen, daemon=True).start()
     with Client(transport):
         host = Host(cloudpickle.loads(brief.part), transport, threaded=True)
+        if brief.timeout:
+            pulse.start(functools.partial(reporter.send, "beat"), brief.timeout)
         host.work.add_done_callback(report)
         host.failure.add_done_callback(report)
         while await orders.get() == "cancel":

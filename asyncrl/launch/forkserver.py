@@ -6,6 +6,7 @@ is killed, to end that launcher's processes and remove its sockets.
 """
 
 import contextlib
+import functools
 import gc
 import importlib
 import os
@@ -34,7 +35,9 @@ _DEFAULT_ENVIRONMENT = {
 }
 
 _START = (
-    "import sys; sys.path[:] = {path!r}; from asyncrl.launch.forkserver import serve; serve{args!r}"
+    "import signal, sys\n"
+    "for number in signal.SIGTERM, signal.SIGUSR2: signal.signal(number, signal.SIG_IGN)\n"
+    "sys.path[:] = {path!r}; from asyncrl.launch.forkserver import serve; serve{args!r}"
 )
 
 
@@ -80,7 +83,8 @@ def kill_group(pid: int) -> None:
 
 def serve(fd: int, preload: list[str], folder: str) -> None:
     """The forkserver's whole life."""
-    for number in (signal.SIGINT, signal.SIGTERM):
+    # Children inherit this: when a whole job is signalled, its launcher stops them in order.
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR2):
         signal.signal(number, lambda *_: None)
     gc.disable()
     for module in ["asyncrl.launch.child", *preload]:
@@ -136,7 +140,9 @@ class _Server:
                 os.setpgid(0, 0)
                 signal.set_wakeup_fd(-1)
                 signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-                signal.signal(signal.SIGTERM, signal.SIG_DFL)
+                # What a part forks, such as a vector env's workers, must stay easy to end.
+                reset = functools.partial(signal.signal, signal.SIGTERM, signal.SIG_DFL)
+                os.register_at_fork(after_in_child=reset)
                 inherited: list[Any] = [self._socket, self._launcher, self._signals, self._wakeup]
                 for each in inherited:
                     each.close()

@@ -2,11 +2,13 @@
 
 import signal
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, ClassVar, Protocol
 
+from asyncrl.errors import PartFailed
+from asyncrl.launch.network import Network
 from asyncrl.launch.part import Part
 
 TICK = 0.05
@@ -19,6 +21,19 @@ STOP_GRACE = 120.0
 """The same after an ordinary end or Ctrl-C, when a large checkpoint may be on its way."""
 
 
+STOP_SIGNALS = signal.SIGINT, signal.SIGTERM, signal.SIGUSR2
+"""SLURM warns with USR2, and may send it and TERM to every process of a job."""
+
+
+def silence_limit(timeout: float | None) -> float | None:
+    """A little longer, so that a part that can still say where it is stuck does so first."""
+    return timeout and 1.2 * timeout + 2
+
+
+def _give_up(name: str, message: str) -> Part:
+    raise PartFailed(message)
+
+
 @dataclass
 class Job:
     parts: list[Part]
@@ -27,6 +42,15 @@ class Job:
     logs: Path | None = None
     """A folder for a copy of what each process prints."""
     on_tick: Callable[[], None] = lambda: None
+    recover: Callable[[str, str], Part] = _give_up
+    """Given a dead part's name and what happened, it gives a replacement or raises `PartFailed`."""
+    timeout: float | None = None
+    """Of a part's silence."""
+    network: Network | None = None
+    """If other machines take part."""
+    is_over: Callable[[], bool] = lambda: False
+    on_end: Callable[[], None] = lambda: None
+    """Called once the leads have stopped, and before the other parts do."""
 
 
 class Launcher(Protocol):
@@ -38,25 +62,39 @@ class Launcher(Protocol):
 
 
 class Interrupt:
-    """Turns the first SIGINT or SIGTERM into `requested`, and the second into an exception."""
+    """Turns a signal to stop into `requested`, and a Ctrl-C after that into an exception.
 
-    def __init__(self) -> None:
+    One within another shares its signals and its request, so none is missed between two jobs.
+    """
+
+    _outermost: ClassVar["Interrupt | None"] = None
+
+    def __init__(self, signals: Sequence[int] = STOP_SIGNALS) -> None:
         self.requested = False
+        self._signals = signals
         self._previous: dict[int, Any] = {}
+        self._shared = self
+
+    @classmethod
+    def pending(cls) -> bool:
+        return bool(cls._outermost and cls._outermost.requested)
 
     def __enter__(self) -> "Interrupt":
         if threading.current_thread() is threading.main_thread():
-            for number in (signal.SIGINT, signal.SIGTERM):
+            self._shared = Interrupt._outermost = Interrupt._outermost or self
+            for number in self._signals if self._shared is self else ():
                 self._previous[number] = signal.signal(number, self._handle)
-        return self
+        return self._shared
 
     def __exit__(self, kind: object, *_: object) -> None:
         for number, handler in self._previous.items():
             signal.signal(number, handler or signal.SIG_DFL)
-        if self.requested and kind is None:
+        if Interrupt._outermost is self:
+            Interrupt._outermost = None
+        if self._shared.requested and kind is None:
             raise KeyboardInterrupt
 
-    def _handle(self, *_: object) -> None:
-        if self.requested:
+    def _handle(self, number: int, *_: object) -> None:
+        if self.requested and number == signal.SIGINT:
             raise KeyboardInterrupt
         self.requested = True

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from asyncrl.errors import PartFailed
+from asyncrl.launch.pulse import excused
 from asyncrl.rpc.server import Server
 from asyncrl.rpc.tasks import together
 from asyncrl.rpc.tracebacks import describe
@@ -58,9 +59,11 @@ class Host:
     async def _serve(self) -> Any:
         part = self._part
         # On the worker, like its plain methods: sqlite and OpenGL objects are tied to a thread.
-        target = await self._worker.run(functools.partial(part.target, *part.args, **part.kwargs))
-        if part.state is not None:
-            await self._worker.run(target.load_state_dict, part.state)
+        with excused():
+            build = functools.partial(part.target, *part.args, **part.kwargs)
+            target = await self._worker.run(build)
+            if part.state is not None:
+                await self._worker.run(target.load_state_dict, part.state)
         self._server = Server(target, part.name, self._transport, self.failure)
         return await target.main()
 

@@ -30,6 +30,10 @@ _FOLLOW = "import sys, asyncrl; asyncrl.LearnerGroup.follow(sys.argv[1], int(sys
 Batches = Batch | Mapping[str, Batch]
 
 
+class _Lost(PartFailed, Unavailable):
+    """No code is at fault, so a run can restart."""
+
+
 class LearnerGroup:
     """It has a Learner's methods. This process is rank 0, and `learner` is its Learner.
 
@@ -216,7 +220,7 @@ class LearnerGroup:
             if failed or any(process.poll() is not None for process in self._processes):
                 raise Unavailable
             if time.monotonic() > deadline:
-                raise PartFailed(f"Learner rank {late[0]} never joined through {self._folder}.")
+                raise _Lost(f"Learner rank {late[0]} never joined through {self._folder}.")
             time.sleep(follower.POLL)
         (self._folder / "go").touch()
 
@@ -231,12 +235,12 @@ class LearnerGroup:
         except BaseException as error:
             try:
                 if isinstance(error, Unavailable):
-                    raise PartFailed(self._blame()) from None
+                    raise self._blame() from None
                 raise
             finally:
                 self._end()
 
-    def _blame(self) -> str:
+    def _blame(self) -> PartFailed:
         for link in self._links:
             link.close()
         others, deadline = range(1, self.count), time.monotonic() + _REPORT_SECONDS
@@ -244,12 +248,12 @@ class LearnerGroup:
             silent = [rank for rank in others if not self._has(f"report-{rank}")]
             for rank in set(others) - set(silent):
                 if report := follower.fetch(self._folder / f"report-{rank}"):
-                    return f"Learner rank {rank} failed:\n{report}"
+                    return PartFailed(f"Learner rank {rank} failed:\n{report}")
             if not silent:
-                return "Learner rank 0 took longer than the time-out, or the link was cut."
+                return _Lost("Learner rank 0 took longer than the time-out, or the link was cut.")
             if time.monotonic() > deadline:
                 names = " and ".join(map(str, silent))
-                return f"Learner rank {names} died, or did not answer within the time-out."
+                return _Lost(f"Learner rank {names} died, or did not answer within the time-out.")
             time.sleep(follower.POLL)
 
 

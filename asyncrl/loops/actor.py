@@ -14,6 +14,7 @@ from asyncrl.loops.table import RaggedTable, Table
 from asyncrl.models.inference import Inference
 from asyncrl.rpc import Remote, remote
 from asyncrl.rpc.tasks import together
+from asyncrl.runs.faults import Faults
 
 
 @dataclass
@@ -33,9 +34,12 @@ class Actor(Remote):
     groups: int
     states: dict[int, Any]
     """What the Loops saved, by env number."""
+    faults: Faults
+    afar: bool
+    """Whether it is on another machine than the learner."""
 
     def __post_init__(self) -> None:
-        self._crew = Crew(self.scene, self.envs, training=True)
+        self._crew = Crew(self.scene, self.envs, training=True, faults=self.faults)
         self._ready = asyncio.Event()
 
     async def main(self) -> None:
@@ -65,7 +69,11 @@ class Actor(Remote):
             self._ready.set()
             weights = [each.follow(self.learner, policy) for policy, each in followers.items()]
             play = crew.run_vector if vector else self._play
-            await together(feed.run(), *weights, *map(play, range(len(crew.loops))))
+            await together(
+                feed.run(scene.timeout or 300 if self.afar else None),
+                *weights,
+                *map(play, range(len(crew.loops))),
+            )
         finally:
             await crew.close()
 

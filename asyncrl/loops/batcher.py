@@ -11,8 +11,9 @@ import numpy as np
 from asyncrl.data import Nest, Step, assign, leaves, length, take
 from asyncrl.envs import masks
 from asyncrl.envs.contract import Breach
-from asyncrl.errors import EnvError
+from asyncrl.errors import EnvError, Unavailable
 from asyncrl.models.inference import Inference
+from asyncrl.rpc.tasks import persistently
 from asyncrl.spaces import blank, unstack
 
 if TYPE_CHECKING:
@@ -193,7 +194,7 @@ class ServerBatcher(Batcher):
 
     async def wait_for(self, version: int) -> None:
         if self._version < version:
-            await self._server.wait_for(version)
+            await persistently(self._server.wait_for, version)
             self._version = version
 
     def _submit(self, forward: _Pass) -> None:
@@ -213,6 +214,8 @@ class ServerBatcher(Batcher):
         before, began = seconds["inference"], perf_counter()
         self._stopwatch.wait("inference", -self._loops_in(forward))
         try:
+            if isinstance(reply.exception(), Unavailable):
+                return self._submit(forward)  # To the server that replaces it.
             outputs, served = reply.result()
             self._deliver(forward, outputs)
         except Exception as error:

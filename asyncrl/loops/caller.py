@@ -1,11 +1,14 @@
 """What calling one env and calling a vector env have in common."""
 
+import contextlib
 import inspect
 from time import perf_counter
 from typing import TYPE_CHECKING, Any
 
 from asyncrl.envs.backends import Order
+from asyncrl.envs.contract import Breach
 from asyncrl.errors import EnvError
+from asyncrl.launch.pulse import excused
 from asyncrl.loops.stopwatch import Stopwatch
 from asyncrl.rpc.worker import Worker
 from asyncrl.tally import Tally
@@ -26,6 +29,8 @@ class Caller:
         """For the next reset only."""
         self.calls = 0
         """Odd while the env is being called."""
+        self.raised: BaseException | None = None
+        """The env's own latest exception, which a new env might not raise."""
         self.max_steps: int | None = None
         self.on_frame: Any = None
         """If set, it gets a picture of the env, or of the first of them, after each call."""
@@ -42,6 +47,12 @@ class Caller:
         if self._thread:
             self._thread.close()
 
+    async def discard(self) -> None:
+        """Close an env that has raised, if it can be closed."""
+        with contextlib.suppress(Exception):
+            await self._call(self.env.close)
+        self.env = self.raised = None
+
     def place(self, row: int = 0) -> str:
         return f"{self._source.name} (env {self._index + row}) at step {self._steps}"
 
@@ -54,7 +65,9 @@ class Caller:
         self._index = order.number
         # On its thread, if it has one: rendering contexts and connections are tied to theirs.
         worker = self._thread or Worker(threaded=False)
-        self.env, self._scorekeeper = await worker.run(self._source.make, order)
+        self.order = order
+        with excused():
+            self.env, self._scorekeeper = await worker.run(self._source.make, order)
         self.max_steps = self._source.backend.max_steps
 
     async def _film(self) -> None:
@@ -73,11 +86,16 @@ class Caller:
             result = self._thread.run(function, *args) if self._thread else function(*args)
             self._stopwatch.seconds["env"] += perf_counter() - began
             return await self._wait(result)
-        except Exception as error:
-            error.add_note(f"Raised by {self.place()}.")
+        except (Exception, SystemExit) as error:
+            self._blame(error)
             raise
         finally:
             self.calls += 1
+
+    def _blame(self, error: BaseException) -> None:
+        error.add_note(f"Raised by {self.place()}.")
+        if not isinstance(error, Breach):
+            self.raised = error
 
     async def _wait(self, result: Any) -> Any:
         while inspect.isawaitable(result):

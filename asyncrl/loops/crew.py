@@ -9,7 +9,9 @@ from typing import Any, NoReturn
 from asyncrl import seeds
 from asyncrl.envs.backends import Order
 from asyncrl.envs.source import EnvSource
-from asyncrl.errors import suggest
+from asyncrl.errors import PartFailed, Unavailable, suggest
+from asyncrl.launch.child import report_failure
+from asyncrl.launch.pulse import excused
 from asyncrl.loops.agent import Agent, TrainingAgent
 from asyncrl.loops.loop import Loop
 from asyncrl.loops.multi_agent import MultiAgent, TrainingMultiAgent
@@ -23,6 +25,8 @@ from asyncrl.loops.vector_stepper import VectorStepper
 from asyncrl.loops.watchdog import Watchdog
 from asyncrl.models.model import ModelSpec
 from asyncrl.rpc.tasks import together
+from asyncrl.rpc.tracebacks import describe
+from asyncrl.runs.faults import count_faults
 from asyncrl.settings import Target
 from asyncrl.tally import Tally
 
@@ -78,7 +82,8 @@ class _Services(dict[str, Any]):
 class Crew:
     """`envs` has the number in the run of each Loop's first env, and its step is their width."""
 
-    def __init__(self, scene: Scene, envs: range, training: bool) -> None:
+    def __init__(self, scene: Scene, envs: range, training: bool, faults: Any = None) -> None:
+        self._faults = faults
         self.loops: list[Any] = []
         self.steppers: list[Any] = []
         self.tally = Tally()
@@ -99,7 +104,7 @@ class Crew:
         self, batchers: dict[str, Any], seed: int, feed: Any = None, render: bool = False
     ) -> None:
         """Make the envs and Loops, which store steps if there is a `feed`. The first can render."""
-        scene, envs = self._scene, self._envs
+        scene, envs, self._seed = self._scene, self._envs, seed
         kind, *agent_kinds = _KINDS[loop_kind(scene.source)]
         shared = (scene, batchers) if scene.source.agents else batchers.values()
         make = agent_kinds[bool(feed)]
@@ -107,7 +112,8 @@ class Crew:
         self.steppers = [kind(scene, x, self._training, self.tally, self.stopwatch) for x in agents]
         if scene.source.vector:
             order = Order(envs.start, envs.step, seeds.derive(seed, "env", envs.start), render)
-            pools = scene.source.make_pools(order, len(envs))
+            with excused():
+                pools = scene.source.make_pools(order, len(envs))
             for stepper, pool, index in zip(self.steppers, pools, envs, strict=True):
                 stepper.open(pool, index)
         else:
@@ -119,7 +125,8 @@ class Crew:
             loop.env, loop.agent, loop._stepper = stepper.env, agent, stepper
             loop.services = _Services(scene.services)
             loop.index, loop.training = index, self._training
-            loop.__init__(**scene.loop.kwargs)
+            with excused():
+                loop.__init__(**scene.loop.kwargs)
             self.loops.append(loop)
         if scene.timeout:
             self._watchdog = Watchdog(self.steppers, scene.timeout)
@@ -136,7 +143,10 @@ class Crew:
         """Run a Loop's episodes until `progress` changes. `lacking` is what it would then lack."""
         loop, before = self.loops[number], progress()
         for _ in range(_MOST_IDLE_EPISODES):
-            await loop.run_episode()
+            try:
+                await loop.run_episode()
+            except (Exception, SystemExit) as error:
+                await self._recover(number, error)
             self.steppers[number].end_episode()
             loop.agent.start_episode()
             if progress() != before:
@@ -147,6 +157,36 @@ class Crew:
             f"without a call to {lacking}."
         )
 
+    async def _recover(self, number: int, error: BaseException) -> None:
+        """Drop a broken episode. Its steps are kept as truncated, and its score is not counted."""
+        stepper, faults = self.steppers[number], self._faults
+        own = error is stepper.raised
+        if not (faults and faults.budget and (own or isinstance(error, Unavailable))):
+            raise error
+        stepper.drop_episode()  # A service that died is its supervisor's fault to count.
+        self.loops[number].agent.start_episode()
+        limit, place = stepper.max_steps, f"env {stepper.order.number}"
+        while own:
+            try:
+                faults.spend(place, describe(error), "The env is rebuilt.")
+            except PartFailed as spent:
+                raise spent from None
+            await stepper.discard()
+            try:
+                await stepper.open(stepper.order)
+            except Exception as again:
+                error = again
+                continue
+            stepper.seed = seeds.derive(self._seed, place, count_faults(faults.run))
+            self.loops[number].env, stepper.max_steps, own = stepper.env, limit, False
+
     async def run_vector(self, number: int) -> NoReturn:
-        await self.loops[number].run()
+        try:
+            await self.loops[number].run()
+        except Exception as error:
+            # Its envs keep in step, so the whole process is replaced.
+            broken = error is self.steppers[number].raised or isinstance(error, Unavailable)
+            if self._faults and self._faults.budget and broken and report_failure(error):
+                await asyncio.Event().wait()
+            raise
         raise RuntimeError(f"{type(self.loops[number]).__name__}.run returned. It must go on.")

@@ -37,8 +37,15 @@ class Evaluator(Remote):
     """Each env plays a number of episodes that is fixed beforehand, so short ones gain nothing."""
 
     def __init__(
-        self, scene: Scene, config: EvalConfig, first_env: int, most_envs: int, seed: int
+        self,
+        scene: Scene,
+        config: EvalConfig,
+        first_env: int,
+        most_envs: int,
+        seed: int,
+        faults: Any,
     ) -> None:
+        self._faults = faults
         self._scene, self._config, self._seed = scene, config, seeds.derive(seed, "evaluation")
         self._width = scene.source.fixed_width or min(config.episodes, most_envs, _MOST_ENVS)
         step = self._width if scene.source.vector else 1
@@ -124,7 +131,7 @@ class Evaluator(Remote):
 
     async def _open(self, render: bool) -> Crew:
         torch.set_num_threads(1)
-        crew = self._crew = Crew(self._scene, self._envs, training=False)
+        crew = self._crew = Crew(self._scene, self._envs, training=False, faults=self._faults)
         batchers = {k: LocalBatcher(x, self._scene, crew, k) for k, x in self._inferences.items()}
         await crew.open(batchers, self._seed, render=render)
         for stepper in crew.steppers:

@@ -1,17 +1,22 @@
 """An actor's dealings with the learner's queue: admission for its Loops, and their fragments."""
 
 import asyncio
+import contextlib
 import functools
+import uuid
 from collections import deque
 from time import perf_counter
 from typing import TYPE_CHECKING, Any, NoReturn
 
+from asyncrl.errors import Unavailable
 from asyncrl.loops.batcher import Batcher
 from asyncrl.replay.fragments import Episode
 from asyncrl.rpc.tasks import together
 
 if TYPE_CHECKING:
     from asyncrl.loops.crew import Crew
+
+_DISMISSED = "The learner had heard nothing from this actor, and has given its places to others."
 
 
 class Feed:
@@ -28,7 +33,8 @@ class Feed:
         """There is a table for each policy that is trained."""
         self.tables, self._first = tables, next(iter(tables.values()))
         self.rollout: int = self._first.rollout
-        self._name, self._intake, self._batchers = name, intake, batchers
+        self._who = name, uuid.uuid4().hex
+        self._intake, self._batchers = intake.intake, batchers
         self._tally, self._stopwatch = crew.tally, crew.stopwatch
         for policy, table in tables.items():
             batchers[policy].record = functools.partial(self._record, table)
@@ -39,8 +45,16 @@ class Feed:
         self._labels: list[tuple[int, list[Episode]]] = []
         self._failure: asyncio.Future[NoReturn] = self._loop.create_future()
 
-    async def run(self) -> None:
-        await together(self._admit_in_turn(), self._failure)
+    async def run(self, lease: float | None) -> None:
+        """With a `lease`, in seconds, the learner frees this actor's places if it goes silent."""
+        await self._intake("enter", *self._who)
+        try:
+            await together(self._admit_in_turn(), self._failure, self._stay(lease))
+        except asyncio.CancelledError:
+            if lease:
+                with contextlib.suppress(Unavailable, TimeoutError):
+                    await asyncio.wait_for(self._intake("leave", *self._who), 1)
+            raise
 
     def ask(self) -> asyncio.Future[int]:
         """The ticket for one more fragment, once that can be trained on in time."""
@@ -67,11 +81,19 @@ class Feed:
         self._send()  # First, because a lane's next fragment overwrites its last.
         table.record(*forward_pass)
 
+    async def _stay(self, lease: float | None) -> None:
+        while lease:
+            if not await self._intake("stay", *self._who):
+                raise Unavailable(_DISMISSED)
+            await asyncio.sleep(min(lease / 4, 10))
+
     async def _admit_in_turn(self) -> NoReturn:
         started = False
         while True:
             await self._asked.wait()
-            ticket, count = await self._intake.admit(len(self._waiting))
+            ticket, count = await self._intake("admit", len(self._waiting), *self._who)
+            if not count:
+                raise Unavailable(_DISMISSED)
             for batcher in self._batchers.values():
                 await batcher.wait_for(ticket)
             if not started:
@@ -90,8 +112,8 @@ class Feed:
         try:
             steps = self._first.remove(lanes)
             # Admission bounds these calls, so nothing need wait for their answers.
-            self._intake.put.start(
-                steps, labels, self._tally.take(), self._name, self._stopwatch.read()
+            self._intake.start(
+                "put", steps, labels, self._tally.take(), self._stopwatch.read(), *self._who
             ).add_done_callback(self._on_reply)
         except Exception as error:
             self._fail(error)

@@ -58,6 +58,9 @@ class MultiStepper(Caller):
             means = {policy: statistics.fmean(scores) for policy, scores in by_policy.items()}
             mean = statistics.fmean(self._returns.values() or [0])
             self._agent.episodes.append((mean, self._length, means))
+        self.drop_episode()
+
+    def drop_episode(self) -> None:
         self._due, self._length = None, 0
         self._returns.clear()
 

@@ -52,8 +52,8 @@ class Stepper(Caller):
                 self._stopwatch.seconds["env"] += perf_counter() - began
                 if type(result) is not tuple:
                     result = await self._wait(result)
-            except Exception as error:
-                error.add_note(f"Raised by {self.place()}.")
+            except (Exception, SystemExit) as error:
+                self._blame(error)
                 raise
             finally:
                 self.calls += 1
@@ -83,6 +83,11 @@ class Stepper(Caller):
         if self._length and not self._next_life:
             self._agent.episodes.append((self._return, self._length))
             self._return, self._length = 0.0, 0
+
+    def drop_episode(self) -> None:
+        self._return, self._length, self._playing, self._next_life = 0.0, 0, False, None
+        if self._scorekeeper:
+            self._scorekeeper.take()
 
     async def _reset_env(self, options: dict[str, Any] | None) -> Step:
         arguments = {"seed": self.seed, "options": options}

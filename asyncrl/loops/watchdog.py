@@ -7,6 +7,7 @@ import traceback
 from collections import deque
 from collections.abc import Sequence
 
+from asyncrl.launch import pulse
 from asyncrl.launch.child import report_failure
 from asyncrl.loops.caller import Caller
 
@@ -30,6 +31,8 @@ class Watchdog:
         # Looks are counted, not timed, so that a suspended machine is no fault on waking.
         looks: deque[tuple[int, list[int]]] = deque(maxlen=_LOOKS_PER_TIMEOUT + 1)
         while not self._closed.wait(self._timeout / _LOOKS_PER_TIMEOUT):
+            if pulse.is_excused():
+                looks.clear()
             looks.append((self._beats, [caller.calls for caller in self._callers]))
             self._loop.call_soon_threadsafe(self._beat)
             if len(looks) < _LOOKS_PER_TIMEOUT + 1:

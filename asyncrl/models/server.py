@@ -41,6 +41,7 @@ class ModelServer(Remote):
         await self._inference.wait_for(version)
 
     async def _serve(self) -> NoReturn:
+        await self._inference.wait_for(0)  # A server that replaces another is called at once.
         while True:
             requests = [await self._requests.get()]
             while not self._requests.empty():

@@ -1,7 +1,7 @@
 """The queue that paces actors: it bounds their lead by admission, and never drops a step."""
 
 import asyncio
-from collections import Counter, deque
+from collections import Counter, defaultdict, deque
 
 from asyncrl.replay.fragments import Fragment
 
@@ -24,19 +24,33 @@ class FragmentQueue:
         self._per_batch, self._max_lag, self._patient = per_batch, max_lag, patient
         self._places = per_batch * (max_lag + 1)
         self._untrained: Counter[int] = Counter()
+        self._out: defaultdict[str, Counter[int]] = defaultdict(Counter)
+        """By actor, the tickets whose fragments are yet to come."""
         self._ready: list[Fragment] = []
-        self._askers: deque[tuple[int, asyncio.Future[tuple[int, int]]]] = deque()
+        self._askers: deque[tuple[int, str, asyncio.Future[tuple[int, int]]]] = deque()
         self._arrived = asyncio.Event()
 
-    async def admit(self, wanted: int) -> tuple[int, int]:
+    async def admit(self, wanted: int, actor: str = "") -> tuple[int, int]:
         """Wait for at least one place. Gives the ticket, and how many fragments may start."""
         grant = asyncio.get_running_loop().create_future()
-        self._askers.append((wanted, grant))
+        self._askers.append((wanted, actor, grant))
         self._grant()
         return await grant
 
-    def put(self, fragments: list[Fragment]) -> None:
+    def put(self, fragments: list[Fragment], actor: str = "") -> None:
+        self._out[actor] -= Counter(fragment.ticket for fragment in fragments)
         self._ready += fragments
+        self._arrived.set()
+
+    def dismiss(self, actor: str) -> None:
+        """Free the places of an actor that has gone. If it is waiting for more, it gets none."""
+        for _, asker, grant in self._askers:
+            if asker == actor and not grant.done():
+                grant.set_result((self.version, 0))
+        out = self._out.pop(actor, Counter())
+        self._untrained -= out
+        self._places += out.total()
+        self._grant()
         self._arrived.set()
 
     async def get(self) -> list[Fragment]:
@@ -70,9 +84,10 @@ class FragmentQueue:
         """Share the free places evenly. Whoever gets too few asks again, at the back."""
         while self._places and self._askers:
             share = -(-self._places // len(self._askers))
-            wanted, grant = self._askers.popleft()
-            if not grant.cancelled():
+            wanted, actor, grant = self._askers.popleft()
+            if not grant.done():
                 count = min(wanted, share)
                 self._places -= count
                 self._untrained[self.version] += count
+                self._out[actor][self.version] += count
                 grant.set_result((self.version, count))

@@ -4,9 +4,12 @@ import asyncio
 import contextvars
 import functools
 import inspect
+import sys
 from collections import deque
 from collections.abc import Coroutine
 from typing import Any, NamedTuple
+
+import msgspec
 
 from asyncrl.rpc import batching, codec, wire
 from asyncrl.rpc.remote import remote_methods
@@ -43,7 +46,11 @@ class Server:
         await asyncio.gather(*self._tasks, return_exceptions=True)
 
     def _on_request(self, message: Message, reply: Send) -> None:
-        entries, buffers = wire.read(message)
+        try:
+            entries, buffers = wire.read(message)
+        except (ValueError, IndexError, msgspec.DecodeError) as error:
+            print(f"A malformed message was refused: {error}", file=sys.stderr)
+            return
         outbox = wire.Outbox(reply)
         for number, method, payload in entries:
             try:

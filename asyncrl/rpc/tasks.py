@@ -1,8 +1,11 @@
 """Concurrent tasks that never outlive their owner."""
 
 import asyncio
-from collections.abc import Awaitable
+import contextlib
+from collections.abc import Awaitable, Callable
 from typing import Any
+
+from asyncrl.errors import Unavailable
 
 
 async def together(*work: Awaitable[Any]) -> list[Any]:
@@ -30,6 +33,13 @@ async def until_done(work: Awaitable[Any], *beside: Awaitable[Any]) -> Any:
         await cancel(*tasks)
         if not tasks[0].cancelled() and (error := tasks[0].exception()):
             raise error
+
+
+async def persistently(call: Callable[..., Awaitable[Any]], *args: Any) -> Any:
+    """For a call that may safely run twice: again, to whichever part replaces one that dies."""
+    while True:
+        with contextlib.suppress(Unavailable):
+            return await call(*args)
 
 
 async def cancel(*tasks: asyncio.Future[Any]) -> None:

@@ -11,6 +11,9 @@ from asyncrl.rpc.transport import Message, Send
 Entry = tuple[int, str, bytes]
 """A call's number, its method (in a reply: empty, or the traceback), and its encoded payload."""
 
+MOST_BYTES = 2**31
+"""Of one call's arguments, or of its result."""
+
 _decode = msgspec.msgpack.Decoder(list[Entry]).decode
 
 
@@ -24,7 +27,14 @@ class Outbox:
 
     def add(self, number: int, label: str, payload: Any) -> None:
         """Encode `payload` now, so that its owner may change it afterwards."""
+        before = len(self._buffers)
         header = codec.encode(payload, self._buffers)
+        if (size := len(header) + sum(map(len, self._buffers[before:]))) > MOST_BYTES:
+            del self._buffers[before:]
+            raise ValueError(
+                f"{size:,} bytes are too many for one call or result: the limit is {MOST_BYTES:,}. "
+                "Send them in parts."
+            )
         self._entries.append((number, label, header))
 
     def flush(self) -> None:

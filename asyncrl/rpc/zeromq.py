@@ -2,17 +2,20 @@
 
 import asyncio
 import functools
-import hashlib
+import itertools
 from collections.abc import Callable
 from pathlib import Path
 
 import zmq
+from zmq.utils.monitor import parse_monitor_message
 
+from asyncrl.rpc.directory import short_name
 from asyncrl.rpc.transport import Connection, Listener, Message, Send
 
 # Plain ints: arithmetic on pyzmq's enums costs more than the calls that take them.
 _EVENTS, _POLLIN, _MORE = int(zmq.EVENTS), int(zmq.POLLIN), int(zmq.SNDMORE)
 _READS_PER_TURN = 64
+_numbers = itertools.count()
 
 
 class ZeroMQ:
@@ -30,12 +33,12 @@ class ZeroMQ:
             on_request(frames[1:], functools.partial(reply, bytes(frames[0])))
 
         socket = self._socket(zmq.ROUTER)
-        socket.bind(self._address(name))
-        listener = _Pump(socket, on_message)
+        self._bind(socket, name)
+        listener = Pump(socket, on_message)
         return listener
 
     def connect(self, name: str, on_reply: Send, on_lost: Callable[[], None]) -> Connection:
-        return _Dealer(self._socket(zmq.DEALER), self._address(name), on_reply, on_lost)
+        return Dealer(self._socket(zmq.DEALER), self._address(name), on_reply, on_lost)
 
     def close(self) -> None:
         self._context.destroy(linger=0)
@@ -49,11 +52,13 @@ class ZeroMQ:
         return socket
 
     def _address(self, name: str) -> str:
-        # A socket's path holds about 100 bytes, whatever the length of the name.
-        return f"ipc://{self._folder}/{hashlib.sha256(name.encode()).hexdigest()[:12]}"
+        return f"ipc://{self._folder}/{short_name(name)}"
+
+    def _bind(self, socket: zmq.Socket, name: str) -> None:
+        socket.bind(self._address(name))
 
 
-class _Pump:
+class Pump:
     """Feeds a socket's messages to a callback, with no future or task per message."""
 
     def __init__(self, socket: zmq.Socket, on_message: Send) -> None:
@@ -91,19 +96,28 @@ class _Pump:
             self._socket.close()
 
 
-class _Dealer(_Pump):
+class Dealer(Pump):
     """A client's socket. It closes on a disconnect, so that nothing is ever sent again."""
 
     def __init__(
-        self, socket: zmq.Socket, address: str, on_reply: Send, on_lost: Callable[[], None]
+        self,
+        socket: zmq.Socket,
+        address: str,
+        on_reply: Send,
+        on_lost: Callable[[], None],
+        on_greeted: Callable[[], None] = lambda: None,
     ) -> None:
-        self._on_lost = on_lost
-        events = socket.get_monitor_socket(zmq.EVENT_DISCONNECTED, f"inproc://watch-{id(self)}")
-        self._monitor = _Pump(events, self._disconnected)
+        self._on_lost, self._on_greeted = on_lost, on_greeted
+        watched = zmq.EVENT_DISCONNECTED | zmq.EVENT_HANDSHAKE_SUCCEEDED
+        events = socket.get_monitor_socket(watched, f"inproc://watch-{next(_numbers)}")
+        self._monitor = Pump(events, self._on_event)
         socket.connect(address)
         super().__init__(socket, on_reply)
 
-    def _disconnected(self, _event: Message) -> None:
+    def _on_event(self, event: Message) -> None:
+        if parse_monitor_message(list(map(bytes, event)))["event"] != zmq.EVENT_DISCONNECTED:
+            self._on_greeted()
+            return
         self.read(limit=2**62)
         self.close()
         self._on_lost()

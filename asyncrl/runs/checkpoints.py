@@ -1,6 +1,7 @@
 """Checkpoints: tensors and plain values, which load without running code and without a GPU."""
 
 import contextlib
+import io
 import re
 import zipfile
 from collections.abc import Callable
@@ -70,8 +71,10 @@ class Checkpoints:
 
     def _write(self, checkpoint: Checkpoint, name: str) -> None:
         self._folder.mkdir(exist_ok=True)
+        content = io.BytesIO()  # torch would report a full disk as a broken archive.
+        torch.save({"format": FORMAT, **_convert(checkpoint, _storable)}, content)
         with replacing(self._folder / name) as file:
-            torch.save({"format": FORMAT, **_convert(checkpoint, _storable)}, file)
+            file.write(content.getbuffer())
 
 
 def read(path: Path) -> Checkpoint:

@@ -1,6 +1,7 @@
 """What all the files of a run have in common: atomic writes and a format version."""
 
 import contextlib
+import errno
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -23,6 +24,14 @@ def replacing(path: Path, *, durable: bool = True) -> Iterator[BinaryIO]:
                 file.flush()
                 os.fsync(file.fileno())
         partial.replace(path)
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        raise OSError(
+            error.errno,
+            f"{error.strerror}, so {path} was not written. Earlier checkpoints are whole: "
+            "free some space, and use asyncrl resume",
+        ) from None
     finally:
         partial.unlink(missing_ok=True)
 

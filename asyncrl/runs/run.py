@@ -113,15 +113,22 @@ def new_folder(wanted: str | None, name: str) -> Path:
 
 
 @contextlib.contextmanager
-def locked(folder: Path) -> Iterator[None]:
-    """Hold a run for one trainer. The lock goes with the process, however that ends."""
+def locked(folder: Path, patience: float = 0.5) -> Iterator[None]:
+    """Hold a run for one trainer. The lock goes with the process, however that ends.
+
+    It waits `patience` seconds, because `asyncrl status` takes the lock for a moment.
+    """
     try:
         lock = (folder / ".lock").open("w")
     except OSError as error:
         raise ConfigError(f"{folder} cannot be written to: {error.strerror}.") from None
     with lock:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise ConfigError(f"{folder} is still being trained. Stop that run first.") from None
+        deadline = time.monotonic() + patience
+        while True:
+            with contextlib.suppress(BlockingIOError):
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                break
+            if time.monotonic() >= deadline:
+                raise ConfigError(f"{folder} is still being trained. Stop that run first.")
+            time.sleep(0.05)
         yield

@@ -12,6 +12,7 @@ from asyncrl.training.evaluation import Evaluation
 from asyncrl.training.overrides import Override, from_values
 from asyncrl.training.recording import record_with
 from asyncrl.training.session import Session
+from asyncrl.training.submission import submit
 from asyncrl.training.watcher import Watcher
 
 Folder = str | os.PathLike[str]
@@ -32,7 +33,8 @@ def train(
         train(MyAlgorithm, env=MyEnv, loop=MyLoop, services={"novelty": Novelty})
 
     Raises `ConfigError` before any work, `PartFailed` if a part raises or dies, and
-    `KeyboardInterrupt` once Ctrl-C has saved the run.
+    `KeyboardInterrupt` once Ctrl-C has saved the run. With `launcher="slurm"` it returns as soon
+    as the job is queued.
     """
     changes = _changes({"algo": algo} if algo else {}) + _changes(overrides)
     values = Composer(config_dir, config_name).compose(changes)
@@ -84,7 +86,10 @@ def _changes(overrides: dict[str, Any]) -> list[Override]:
     return from_values(settings.plain(overrides))
 
 
-def _run(session: Session, quiet: bool) -> Run:
+def _run(session: Session, quiet: bool) -> Any:
     name = session.plan.config.launcher
+    if name == "slurm":
+        runs = submit([session], Watcher(quiet).say)
+        return runs[0] if runs else None
     with contextlib.closing(open_launcher(name, ["asyncrl.training.wiring"])) as launcher:
         return session.run(launcher, Watcher(quiet))

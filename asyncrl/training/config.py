@@ -9,6 +9,7 @@ from asyncrl import settings
 from asyncrl.envs.config import EnvConfig
 from asyncrl.errors import ConfigError
 from asyncrl.launch.program import check_name
+from asyncrl.launch.slurm import SlurmConfig
 from asyncrl.learners import OfflineLearner, OffPolicyLearner, OnPolicyLearner
 from asyncrl.loops import Loop, MultiAgentLoop, VectorLoop
 from asyncrl.loops.evaluator import EvalConfig
@@ -40,10 +41,20 @@ class LearnersConfig:
 
 @dataclass
 class FaultsConfig:
-    restarts: int = setting(0, "Restarts allowed. 0 ends the run at the first fault.", ge=0, le=0)
+    restarts: int = setting(3, "Faults repaired between one checkpoint and the next.", ge=0)
     timeout: float | None = setting(
-        300.0, "Seconds for one env call, a Loop that does not await, or a learner's peer.", gt=0
+        300.0, "Seconds before an env call or a silent part counts as dead.", gt=0
     )
+
+
+@dataclass
+class NetworkConfig:
+    listen: bool = setting(False, "Let actors `join` from other machines.")
+    interface: str | None = setting(None, "Such as ib0; null is that of the host's name.")
+
+    def environment(self) -> dict[str, str]:
+        names = "GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"
+        return dict.fromkeys(names, self.interface) if self.interface else {}
 
 
 @dataclass
@@ -94,11 +105,13 @@ class Config:
     device: Literal["auto", "cpu", "cuda"] = setting(
         "auto", "Of the learner and the model server. `auto` uses a GPU for large models."
     )
-    launcher: Literal["local", "inline"] = setting(
-        "local", "A process for each part, or all of them in this one."
+    launcher: Literal["local", "inline", "slurm"] = setting(
+        "local", "A process for each part, all of them in this one, or a job on a cluster."
     )
     transport: Literal["zeromq"] = setting("zeromq", "What carries calls between processes.")
     faults: FaultsConfig = field(default_factory=FaultsConfig)
+    network: NetworkConfig = field(default_factory=NetworkConfig)
+    slurm: SlurmConfig = field(default_factory=SlurmConfig)
     stop: StopConfig = field(default_factory=StopConfig)
     eval: EvalConfig = field(default_factory=EvalConfig)
     checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)

@@ -17,8 +17,7 @@ from asyncrl.runs.run import absolute
 from asyncrl.spaces import Spaces
 
 if TYPE_CHECKING:
-    from asyncrl.training.plan import Plan
-    from asyncrl.training.progress import Progress
+    from asyncrl.training.stage import Stage
 
 _UPDATES_PER_ROUND = 16
 
@@ -60,7 +59,8 @@ def open_dataset(name: str | None, spaces: Spaces, env: str) -> Any:
 class DatasetIntake:
     """It stands in for the actors: each round is a fresh sample of the whole dataset."""
 
-    def __init__(self, plan: "Plan", folder: Path, progress: "Progress") -> None:
+    def __init__(self, stage: "Stage") -> None:
+        plan, progress = stage.plan, stage.progress
         self._algo, self._spaces = plan.config.algo, plan.scene.model.spaces
         self._seeks_mask = plan.config.env.action_mask
         self._to_env = ToEnv(self._spaces.action)

@@ -3,9 +3,11 @@
 from typing import TYPE_CHECKING
 
 from asyncrl.errors import ConfigError
+from asyncrl.launch.slurm import SlurmConfig
 from asyncrl.models.config import ModelConfig
 from asyncrl.replay import memory
 from asyncrl.replay.config import ReplayConfig
+from asyncrl.rpc.directory import own_address
 from asyncrl.spaces import blank
 from asyncrl.training.dataset import open_dataset
 
@@ -13,8 +15,19 @@ if TYPE_CHECKING:
     from asyncrl.training.plan import Plan
 
 
-def check_feasible(plan: "Plan") -> None:
+def check_feasible(plan: "Plan", here: bool) -> None:
+    """Memory and addresses are checked only if the run is to be `here`."""
     config, scene = plan.config, plan.scene
+    if config.launcher != "slurm" and config.slurm.dry_run:
+        raise ConfigError("slurm.dry_run needs launcher=slurm. To see the settings, use --cfg.")
+    if config.launcher == "local" and config.slurm != SlurmConfig():
+        plan.notes.append("The slurm settings have no effect without launcher=slurm.")
+    if config.network.listen and config.launcher == "inline":
+        raise ConfigError("network.listen needs processes. Use launcher=local.")
+    if here and (config.network.listen or plan.nodes > 1 or plan.actors_apart):
+        address = own_address(config.network.interface)
+        hint = " Other machines cannot reach that: set network.interface." * (address[:4] == "127.")
+        plan.notes.append(f"Parts listen on {address}, for holders of this run's key.{hint}")
     if config.model.cnn != ModelConfig.cnn and not plan.sees_images:
         plan.notes.append("model.cnn has no effect: no observation is an image of 36x36 or more.")
     changed = [key for key, x in vars(config.replay).items() if x != getattr(ReplayConfig, key)]
@@ -24,10 +37,10 @@ def check_feasible(plan: "Plan") -> None:
             f"no replay buffer. Remove replay.{changed[0]}."
         )
     if plan.offline:
-        _check_dataset(plan)
+        _check_dataset(plan, here)
         return
     if plan.off_policy:
-        _check_replay(plan)
+        _check_replay(plan, here)
     size = plan.fragments_per_batch * config.algo.rollout * plan.width
     if size != (wanted := getattr(config.algo, plan.round_key)):
         envs = f" from {plan.width} envs" if plan.width > 1 else ""
@@ -42,7 +55,7 @@ def check_feasible(plan: "Plan") -> None:
             plan.notes.append(f"Policy {name}{frozen}: {', '.join(map(str, agents))}")
 
 
-def _check_dataset(plan: "Plan") -> None:
+def _check_dataset(plan: "Plan", here: bool) -> None:
     config, scene, name = plan.config, plan.scene, plan.algorithm.__name__
     refusals = {
         f"an env with one agent, and {scene.source.name} has several": scene.source.agents,
@@ -52,7 +65,7 @@ def _check_dataset(plan: "Plan") -> None:
     for need in (need for need, lacking in refusals.items() if lacking):
         raise ConfigError(f"{name} needs {need}.")
     dataset = open_dataset(config.algo.dataset, scene.model.spaces, scene.source.name)
-    if dataset.total_steps * (each := _step_bytes(plan)) > memory.total():
+    if here and dataset.total_steps * (each := _step_bytes(plan)) > memory.total():
         raise ConfigError(
             f"The dataset needs {dataset.total_steps * each / 1e9:,.1f} GB of memory, but there "
             f"are {memory.total() / 1e9:,.1f} GB. Take a part of it with minari.split_dataset."
@@ -60,7 +73,7 @@ def _check_dataset(plan: "Plan") -> None:
     plan.notes.append(f"{dataset.total_steps:,} steps in {dataset.total_episodes:,} episodes.")
 
 
-def _check_replay(plan: "Plan") -> None:
+def _check_replay(plan: "Plan", here: bool) -> None:
     config, algo, capacity = plan.config, plan.config.algo, plan.capacity
     if algo.learning_starts > capacity:
         raise ConfigError(
@@ -76,7 +89,8 @@ def _check_replay(plan: "Plan") -> None:
         )
     advice = " If observations are stacks, let env.frame_stack make them."
     advice *= plan.sees_images and not _stacks(plan)
-    memory.check_fits(capacity, _step_bytes(plan), "replay.capacity", advice)
+    if here:
+        memory.check_fits(capacity, _step_bytes(plan), "replay.capacity", advice)
     if config.stop.steps and config.stop.steps <= algo.learning_starts:
         plan.notes.append(
             "Nothing will be learned: stop.steps is within "

@@ -1,12 +1,13 @@
 """Where actors hand in fragments: inside the learner's part, or as the part named `replay`."""
 
 import asyncio
-from pathlib import Path
 from time import perf_counter
 from typing import Any
 
 from asyncrl import seeds
 from asyncrl.data import Batch
+from asyncrl.launch.launcher import silence_limit
+from asyncrl.launch.pulse import excused
 from asyncrl.models.model import DEFAULT_MODULE
 from asyncrl.replay import fragments, ragged
 from asyncrl.replay.buffer import Buffer
@@ -14,8 +15,7 @@ from asyncrl.replay.queue import FragmentQueue
 from asyncrl.rpc import Remote, remote
 from asyncrl.runs import replay_file
 from asyncrl.tally import Tally
-from asyncrl.training.plan import Plan
-from asyncrl.training.progress import Progress
+from asyncrl.training.stage import Stage
 
 _SAVING_SHARE = 0.05
 """Of a run's time, the most that goes to saving replay before the end."""
@@ -24,7 +24,12 @@ _SAVING_SHARE = 0.05
 class Intake(Remote):
     """The learner calls `take` for each round of steps, and `advance` once it has trained on it."""
 
-    def __init__(self, plan: Plan, folder: Path, progress: Progress) -> None:
+    def __init__(self, stage: Stage) -> None:
+        plan, progress = stage.plan, stage.progress
+        self._lease = silence_limit(plan.scene.timeout)
+        self._members: dict[str, str] = {}
+        """The token of the process that is now each actor. Any other has been replaced."""
+        self._expiries: dict[str, asyncio.TimerHandle] = {}
         patient = plan.config.algo.max_lag is not None
         self._queue = FragmentQueue(plan.fragments_per_batch, plan.lead, progress.version, patient)
         self._rollout, self._ragged = plan.config.algo.rollout, bool(plan.scene.source.agents)
@@ -33,19 +38,46 @@ class Intake(Remote):
         self._started = asyncio.Event()
 
     @remote
-    async def admit(self, wanted: int) -> tuple[int, int]:
-        self._started.set()
-        return await self._queue.admit(wanted)
+    async def intake(self, method: str, *args: Any) -> Any:
+        """Actors call `enter`, `stay`, `leave`, `admit` and `put` so, here or in the learner."""
+        return await getattr(self, method)(*args)
 
-    @remote
+    async def enter(self, actor: str, token: str) -> None:
+        await self.leave(actor, self._members.get(actor, ""))
+        self._members[actor] = token
+
+    async def stay(self, actor: str, token: str) -> bool:
+        """An actor on another machine calls this often. Nobody else would hear of its death."""
+        if member := self._members.get(actor) == token:
+            if expiry := self._expiries.pop(actor, None):
+                expiry.cancel()
+            if self._lease:
+                loop = asyncio.get_running_loop()
+                self._expiries[actor] = loop.call_later(self._lease, self._expire, actor)
+        return member
+
+    async def leave(self, actor: str, token: str) -> None:
+        if self._members.get(actor) == token:
+            self._dismiss(actor)
+
+    async def admit(self, wanted: int, actor: str, token: str) -> tuple[int, int]:
+        """No places means that the caller has been given up for dead."""
+        self._started.set()
+        member = self._members.get(actor) == token
+        return await self._queue.admit(wanted, actor) if member else (0, 0)
+
     async def put(
-        self, steps: Any, labels: Any, metrics: Any, actor: str, seconds: dict[str, float]
+        self, steps: Any, labels: Any, metrics: Any, seconds: Any, actor: str, token: str
     ) -> None:
+        if self._members.get(actor) != token:
+            return
         if self._ragged:
             pairs = zip(labels, steps, strict=True)
-            self._accept([fragments.Fragment(a, b, rows, range(0)) for (a, b), rows in pairs])
+            shipment = [fragments.Fragment(a, b, rows, range(0)) for (a, b), rows in pairs]
         else:
-            self._accept(fragments.unpack(steps, labels))
+            shipment = fragments.unpack(steps, labels)
+        self._keep(shipment)
+        self._queue.put(shipment, actor)
         self._tally.merge(metrics, "loop/")
         self._actor_seconds[actor] = seconds
 
@@ -73,15 +105,31 @@ class Intake(Remote):
     async def advance(self) -> None:
         self._queue.advance()
 
-    def _accept(self, shipment: list[fragments.Fragment]) -> None:
-        self._queue.put(shipment)
+    def _keep(self, shipment: list[fragments.Fragment]) -> None:
+        pass
+
+    def _expire(self, actor: str) -> None:
+        def unless_renewed(expiry: asyncio.TimerHandle = self._expiries[actor]) -> None:
+            if self._expiries.get(actor) is expiry:
+                print(f"{actor} has gone silent, so the run goes on without it.", flush=True)
+                self._dismiss(actor)
+
+        # This process may have been the slow one, with the actor's calls still unread.
+        asyncio.get_running_loop().call_later(1, unless_renewed)
+
+    def _dismiss(self, actor: str) -> None:
+        del self._members[actor]
+        if expiry := self._expiries.pop(actor, None):
+            expiry.cancel()
+        self._queue.dismiss(actor)
 
 
 class ReplayIntake(Intake):
     """It also keeps the steps. The queue is its rate limiter: each round pays for its updates."""
 
-    def __init__(self, plan: Plan, folder: Path, progress: Progress) -> None:
-        super().__init__(plan, folder, progress)
+    def __init__(self, stage: Stage) -> None:
+        super().__init__(stage)
+        plan, folder, progress = stage.plan, stage.run, stage.progress
         algo, replay = plan.config.algo, plan.config.replay
         alpha, self._buffers = replay.alpha * replay.prioritized, {}
         for policy in plan.scene.trained:
@@ -112,10 +160,11 @@ class ReplayIntake(Intake):
     async def save(self, env_steps: int, last: bool) -> None:
         if any(self._buffers.values()) and (last or perf_counter() >= self._next_save):
             began, state = perf_counter(), {k: x.state_dict() for k, x in self._buffers.items()}
-            replay_file.write(self._folder, env_steps, state)
+            with excused():
+                replay_file.write(self._folder, env_steps, state)
             self._next_save = began + (perf_counter() - began) / _SAVING_SHARE
 
-    def _accept(self, shipment: list[fragments.Fragment]) -> None:
+    def _keep(self, shipment: list[fragments.Fragment]) -> None:
         if self._ragged:
             for policy, part in (each for x in shipment for each in x.steps.items()):
                 for block in ragged.blocks(part):
@@ -123,4 +172,3 @@ class ReplayIntake(Intake):
         else:
             self._buffers[DEFAULT_MODULE].insert(steps := shipment[0].steps)
             del steps["next_obs"]  # The learner reads a round only for its counts and statistics.
-        super()._accept(shipment)

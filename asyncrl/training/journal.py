@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from asyncrl.runs.faults import count_faults
 from asyncrl.runs.metrics import MetricsFile
 from asyncrl.runs.run import write_summary
 from asyncrl.tally import Tally
@@ -47,10 +48,13 @@ class Journal:
             "actors": _shares(actors),
             "learner": _shares(self.learner_seconds),
         }
-        write_summary(self._folder, summarise(self._name, status, progress, reason, time))
+        write_summary(
+            self._folder, summarise(self._folder, self._name, status, progress, reason, time)
+        )
 
 
 def summarise(
+    folder: Path,
     name: str,
     status: str,
     progress: Progress,
@@ -63,7 +67,7 @@ def summarise(
         "stopped_by": reason,
         **progress.figures(),
         "best_eval_return": progress.best_score,
-        "restarts": 0,
+        "restarts": count_faults(folder),
         "time": time or {},
     }
 

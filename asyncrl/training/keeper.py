@@ -1,15 +1,21 @@
 """Checkpoints and periodic evaluation, which go on beside the learner's updates."""
 
 import asyncio
+import contextlib
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from asyncrl.rpc.tasks import together
+from asyncrl.errors import Unavailable
+from asyncrl.launch.pulse import excused
+from asyncrl.rpc.tasks import persistently, together
 from asyncrl.runs.checkpoints import Checkpoint, Checkpoints, snapshot
 from asyncrl.tally import Tally
 from asyncrl.training.plan import Plan
 from asyncrl.training.progress import Progress
 from asyncrl.training.weights import weights_of
+
+_LAST_SECONDS = 30.0
+"""While a run stops, a dead part is not replaced."""
 
 
 class Peers(NamedTuple):
@@ -33,7 +39,9 @@ class Keeper:
         learner: Any,
         progress: Progress,
         tally: Tally,
+        saved: Checkpoint,
     ) -> None:
+        self._services, self._loops = saved.get("services", {}), saved.get("loops", {})
         self._config, self._peers, self._learner = plan.config, peers, learner
         self._progress, self._tally = progress, tally
         self._constant = {"config": plan.values, "spaces": plan.scene.model.spaces.to_plain()}
@@ -80,15 +88,20 @@ class Keeper:
         state = {"progress": vars(self._progress), "learner": self._learner.state_dict()}
         return self._constant | snapshot(state)
 
-    async def _complete(self, checkpoint: Checkpoint) -> Checkpoint:
-        services = {name: await each.state_dict() for name, each in self._peers.services.items()}
-        loops: dict[int, Any] = {}
+    async def _complete(self, checkpoint: Checkpoint, seconds: float | None = None) -> Checkpoint:
+        """A part that is dead, or silent for `seconds`, keeps the state that it last gave."""
+        for name, service in self._peers.services.items():
+            with contextlib.suppress(Unavailable, TimeoutError):
+                self._services[name] = await asyncio.wait_for(service.state_dict(), seconds)
         for actor in self._peers.actors:
-            loops |= await actor.loop_states()
-        return checkpoint | {"services": services, "loops": loops}
+            with contextlib.suppress(Unavailable, TimeoutError):
+                self._loops |= await asyncio.wait_for(actor.loop_states(), seconds)
+        return checkpoint | {"services": dict(self._services), "loops": dict(self._loops)}
 
     async def _save(self, checkpoint: Checkpoint, last: bool = False) -> None:
-        self._checkpoints.save(await self._complete(checkpoint), self._config.checkpoint.keep)
+        checkpoint = await self._complete(checkpoint, _LAST_SECONDS if last else None)
+        with excused():
+            self._checkpoints.save(checkpoint, self._config.checkpoint.keep)
         if self._config.replay.save:
             await self._peers.intake.save(checkpoint["progress"]["env_steps"], last)
 
@@ -105,8 +118,8 @@ class Keeper:
             video = (
                 f"{self._folder}/videos/step-{steps:09d}.mp4" if self._config.eval.video else None
             )
-            result = await self._peers.evaluator.evaluate(
-                weights_of(checkpoint), checkpoint["loops"], video
+            result = await persistently(
+                self._peers.evaluator.evaluate, weights_of(checkpoint), checkpoint["loops"], video
             )
             figures = {k: x for k, x in result.items() if k.startswith(("return_", "length_"))}
             figures["env_steps"] = steps

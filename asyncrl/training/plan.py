@@ -70,6 +70,16 @@ class Plan:
         return issubclass(self.algorithm, OfflineLearner)
 
     @property
+    def nodes(self) -> int:
+        return self.config.slurm.nodes if self.config.launcher == "slurm" else 1
+
+    @property
+    def actors_apart(self) -> bool:
+        """Whether they are a job of their own."""
+        apart = self.config.launcher == "slurm" and self.config.slurm.actor_partition
+        return bool(apart) and not self.offline
+
+    @property
     def round_key(self) -> str:
         """The setting with the env steps that the learner takes at a time."""
         return "train_every" if self.off_policy else "batch_size"
@@ -88,8 +98,11 @@ class Plan:
         return self.config.replay.capacity or (100_000 if self.sees_images else 1_000_000)
 
 
-def make_plan(values: Mapping[str, Any], *, for_training: bool = True) -> Plan:
+def make_plan(
+    values: Mapping[str, Any], *, for_training: bool = True, in_job: bool = False
+) -> Plan:
     algorithm, config = parse(values)
+    here = for_training and (in_job or config.launcher != "slurm")  # Or its hardware is unknown.
     source = EnvSource(config.env)
     try:
         spaces = source.probe(render=config.eval.video)
@@ -124,8 +137,8 @@ def make_plan(values: Mapping[str, Any], *, for_training: bool = True) -> Plan:
         players,
         {name for name, policy in named.items() if policy.frozen},
     )
-    count = config.learners.count
-    device = _choose_device(config.device, parameters, count) if for_training else "cpu"
+    count = -(-config.learners.count // (config.slurm.nodes if in_job else 1))
+    device = _choose_device(config.device, parameters, count) if here else "cpu"
     inference = config.inference
     if inference == "auto":
         inference = "server" if device == "cuda" else "local"
@@ -145,7 +158,7 @@ def make_plan(values: Mapping[str, Any], *, for_training: bool = True) -> Plan:
         list(source.notes),
     )
     if for_training:
-        check_feasible(plan)
+        check_feasible(plan, here)
     return plan
 
 

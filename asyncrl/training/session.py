@@ -8,12 +8,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from asyncrl import seeds
 from asyncrl.errors import ConfigError, PartFailed
-from asyncrl.launch.launcher import Job, Launcher
-from asyncrl.runs import Run, checkpoints, replay_file
+from asyncrl.launch.launcher import Interrupt, Launcher
+from asyncrl.runs import Run, checkpoints, jobs, replay_file, snapshot
 from asyncrl.runs.board import Board
 from asyncrl.runs.checkpoints import Checkpoint, Checkpoints
-from asyncrl.runs.metrics import MetricsFile
+from asyncrl.runs.faults import Faults, count_faults
+from asyncrl.runs.metrics import MetricsFile, Row
 from asyncrl.runs.run import locked, new_folder, write_config, write_summary
 from asyncrl.seeds import keeping_globals
 from asyncrl.training.compose import replace_env
@@ -21,10 +23,10 @@ from asyncrl.training.journal import summarise
 from asyncrl.training.overrides import Override, apply
 from asyncrl.training.plan import Plan, make_plan
 from asyncrl.training.progress import Progress
-from asyncrl.training.trainer import RANKS
+from asyncrl.training.stage import Restart, Stage, going_live
 from asyncrl.training.watcher import Watcher
 from asyncrl.training.weights import Origin, check_fits, find_origins
-from asyncrl.training.wiring import LEARNER, training_parts
+from asyncrl.training.wiring import Wiring
 
 
 @dataclass
@@ -38,12 +40,19 @@ class Session:
     origins: dict[str, Origin] = field(default_factory=dict)
 
     @classmethod
-    def new(cls, values: Mapping[str, Any]) -> "Session":
-        plan = make_plan(values)
+    def new(cls, values: Mapping[str, Any], in_job: bool = False) -> "Session":
+        plan = make_plan(values, in_job=in_job)
         return cls(plan, origins=find_origins(plan))
 
     @classmethod
-    def resumed(cls, run: Run, overrides: Sequence[Override], choice: str | int) -> "Session":
+    def resumed(
+        cls, run: Run, overrides: Sequence[Override], choice: str | int, in_job: bool = False
+    ) -> "Session":
+        if not in_job and (live := jobs.live(run.dir)):
+            raise ConfigError(
+                f"{run.dir} is still live, as job {' and '.join(live)}. To stop it first: "
+                f"asyncrl cancel {_quote(run)}"
+            )
         for override in overrides:
             if override.key in ("algo", "env", "run.dir", "init_from"):
                 raise ConfigError(
@@ -53,11 +62,15 @@ class Session:
         run.summary  # noqa: B018 - Refuses a format that this version cannot write.
         values = apply(run.config, replace_env(list(overrides)))
         values = apply(values, [Override("run.dir", str(run.dir))])
+        if values["launcher"] == "slurm" and (run.dir / "code").is_dir():
+            snapshot.use_code(run.dir / "code")
         if not Checkpoints(run.dir).by_step() and choice == "last":
-            session = cls.new(values)  # It ended before its first checkpoint.
+            session = cls.new(values, in_job)  # It ended before its first checkpoint.
         else:
             path = Checkpoints(run.dir).find(choice)
-            session = cls(make_plan(values), checkpoint=path, saved=checkpoints.read(path))
+            session = cls(
+                make_plan(values, in_job=in_job), checkpoint=path, saved=checkpoints.read(path)
+            )
             check_fits(session.plan, session.saved, path)
             if session.plan.off_policy:
                 session.plan.notes.append(_replay_note(run, session))
@@ -82,41 +95,69 @@ class Session:
         fresh, began = self.folder is None, progress.env_steps
         folder = self.folder = self.folder or new_folder(config.run.dir, plan.name)
         plan.values["run"]["dir"] = str(folder)
-        with locked(folder):
-            metrics = MetricsFile(folder)
-            earlier = metrics.rewind(progress.env_steps)
-            if not fresh:
-                progress.best_score = Checkpoints(folder).rewind(progress.env_steps)
-            write_summary(folder, summarise(plan.name, "running", progress))
+        with locked(folder), going_live(folder):
             previous = None if fresh else Run(folder).config
+            write_summary(folder, summarise(folder, plan.name, "running", progress))
             write_config(folder, plan.values)
             (folder / "logs").mkdir(exist_ok=True)
-            watcher.start(plan, folder, earlier)
-            board = Board(folder, progress.env_steps)
-
-            def follow() -> None:
-                for row in metrics.read_new():
-                    board.add(row)
-                    watcher.show(row)
-
-            parts = training_parts(
-                plan, folder, progress, self.checkpoint or self.origins, self.saved
-            )
-            shutil.rmtree(folder / RANKS, ignore_errors=True)
+            faults = Faults(folder, config.faults.restarts)
             try:
-                with _recording_status(Run(folder)), keeping_globals():
-                    launcher.run(Job(parts, {LEARNER}, folder / "logs", follow))
+                with _recording_status(Run(folder)), Interrupt(), keeping_globals():
+                    while not self._attempt(launcher, watcher, faults):
+                        if paths := list(Checkpoints(folder).by_step().values()):
+                            self.checkpoint, self.saved = paths[-1], checkpoints.read(paths[-1])
             except PartFailed:
                 # Overrides that never trained a step must not spoil a run that worked.
                 if previous and max(Checkpoints(folder).by_step(), default=0) == began:
                     write_config(folder, previous)
                 raise
-            finally:
-                shutil.rmtree(folder / RANKS, ignore_errors=True)
-                with contextlib.closing(board), contextlib.closing(watcher):
-                    follow()
         watcher.finish(Run(folder).summary)
         return Run(folder)
+
+    def rewind(self) -> tuple[Progress, list[Row]]:
+        """Set aside what came after the checkpoint. Gives its progress, and the metrics so far."""
+        assert self.folder
+        progress = Progress(**self.saved.get("progress", {}))
+        earlier = MetricsFile(self.folder).rewind(progress.env_steps)
+        progress.best_score = Checkpoints(self.folder).rewind(progress.env_steps)
+        return progress, earlier
+
+    def _attempt(self, launcher: Launcher, watcher: Watcher, faults: Faults) -> bool:
+        """False if it must be made again, from the last checkpoint."""
+        plan, folder, (progress, earlier) = self.plan, faults.run, self.rewind()
+        write_summary(folder, summarise(folder, plan.name, "running", progress))
+        # Another seed after a resume or a fault, or the envs would replay the same episodes.
+        seed = seeds.derive(
+            plan.config.seed, progress.env_steps, *filter(None, [count_faults(folder)])
+        )
+        stage = Stage(plan, folder, progress, self.checkpoint or self.origins, faults, seed)
+        metrics, board = MetricsFile(folder), Board(folder, progress.env_steps)
+        metrics.read_new()
+        watcher.start(plan, folder, earlier)
+
+        def follow() -> None:
+            for row in metrics.read_new():
+                board.add(row)
+                watcher.show(row)
+
+        def on_tick() -> None:
+            follow()
+            stage.pulse()
+
+        try:
+            stage.publish()
+            job = (wiring := Wiring(stage)).job(wiring.on_node(0), self.saved)
+            job.on_tick, job.on_end = on_tick, stage.end
+            launcher.run(job)
+        except Restart:
+            if Interrupt.pending():
+                raise KeyboardInterrupt from None
+            return False
+        finally:
+            shutil.rmtree(stage.folder, ignore_errors=True)
+            with contextlib.closing(board), contextlib.closing(watcher):
+                follow()
+        return True
 
 
 def _replay_note(run: Run, session: Session) -> str:
@@ -141,7 +182,10 @@ def _recording_status(run: Run) -> Iterator[None]:
     except Exception as error:
         with contextlib.suppress(OSError):  # A full disk must not hide the cause.
             (run.dir / "logs" / "error.log").write_text(f"{error}\n")
-            write_summary(run.dir, run.summary | {"status": "failed"})
+        with contextlib.suppress(OSError):
+            write_summary(
+                run.dir, run.summary | {"status": "failed", "restarts": count_faults(run.dir)}
+            )
         raise
 
 

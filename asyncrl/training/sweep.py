@@ -1,14 +1,20 @@
-"""`--multirun`: a run for each combination of values, one after another."""
+"""`--multirun`: a run for each combination of values, one after another or as a job array."""
 
+import time
 from collections.abc import Callable, Sequence
 
-from asyncrl.errors import PartFailed
+from asyncrl.errors import ConfigError, PartFailed
 from asyncrl.launch.launcher import Launcher
+from asyncrl.runs import Run, jobs
 from asyncrl.runs.run import absolute, check_unused, new_folder
 from asyncrl.training.compose import Composer
 from asyncrl.training.overrides import Override
 from asyncrl.training.session import Session
+from asyncrl.training.submission import submit
 from asyncrl.training.watcher import Watcher
+
+_FREE = "slurm", "faults", "network"
+"""The settings that may change when a sweep is submitted again."""
 
 
 def run_sweep(
@@ -19,6 +25,8 @@ def run_sweep(
 ) -> None:
     """Every trial is checked before the first starts, and one that fails does not stop the rest."""
     sessions = [Session.new(composer.compose(trial)) for trial in trials]
+    if any(session.plan.config.launcher == "slurm" for session in sessions):
+        return _submit_unfinished(sessions, watcher_for(sessions[0]).say)
     _assign_folders(sessions)
     failures = []
     for number, (trial, session) in enumerate(zip(trials, sessions, strict=True)):
@@ -32,6 +40,35 @@ def run_sweep(
             failures.append(str(session.folder))
     if failures:
         raise PartFailed(f"{len(failures)} of {len(trials)} trials failed: {', '.join(failures)}")
+
+
+def _submit_unfinished(sessions: list[Session], say: Callable[[str], None]) -> None:
+    """The same command can be given again, for the trials that have failed or been stopped."""
+    config = sessions[0].plan.config
+    if len({(x.plan.config.run.dir, x.plan.config.launcher) for x in sessions}) > 1:
+        raise ConfigError("The trials of an array need launcher=slurm and one run.dir for all.")
+    root = absolute(config.run.dir or time.strftime("runs/%Y%m%d-%H%M%S-sweep"))
+    if not (root / "sweep.json").exists():
+        check_unused(root)
+    due = []
+    for number, session in enumerate(sessions):
+        folder = root / str(number)
+        session.plan.config.run.dir = session.plan.values["run"]["dir"] = str(folder)
+        if not (folder / "config.yaml").exists():
+            due.append(session)
+            continue
+        run, values = Run(folder), session.plan.values
+        if changed := [k for k, x in run.config.items() if x != values[k] and k not in _FREE]:
+            raise ConfigError(
+                f"{folder} has other {changed[0]} settings than trial {number} of this sweep. "
+                "Give the same command as before, or choose another run.dir."
+            )
+        if run.summary["status"] == "finished" or jobs.live(folder):
+            say(f"{folder} is {'still live' if jobs.live(folder) else 'finished'}.")
+        else:
+            due.append(Session.resumed(run, [Override(key, values[key]) for key in _FREE], "last"))
+    if due:
+        submit(due, say, root)
 
 
 def _assign_folders(sessions: list[Session]) -> None:

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import os
 import threading
 from pathlib import Path
 from time import perf_counter
@@ -24,21 +25,16 @@ from asyncrl.training.dataset import DatasetIntake
 from asyncrl.training.intake import Intake, ReplayIntake
 from asyncrl.training.journal import Journal
 from asyncrl.training.keeper import Keeper, Peers
-from asyncrl.training.plan import Plan
-from asyncrl.training.progress import Progress, fraction_done
+from asyncrl.training.progress import fraction_done
+from asyncrl.training.stage import Stage
 from asyncrl.training.supply import ReplaySupply, Supply
-from asyncrl.training.weights import Origin, load_weights
+from asyncrl.training.weights import load_weights
 
 _A_YEAR = 365 * 86_400.0
-RANKS = ".ranks"
-"""In the run folder, where the learners meet while they run."""
-
-Start = Path | dict[str, Origin]
-"""The checkpoint that a run goes on from, or where a new run's policies get their weights."""
 
 
-def _make_learner(plan: Plan, folder: Path, start: Start, env_steps: int) -> Any:
-    config, scene = plan.config, plan.scene
+def _make_learner(stage: Stage, saved: checkpoints.Checkpoint) -> Any:
+    plan, start, config, scene = stage.plan, stage.start, stage.plan.config, stage.plan.scene
     models = {policy: spec.build() for policy, spec in scene.models.items()}
     for policy, origin in () if isinstance(start, Path) else start.items():
         load_weights(models[policy], checkpoints.read(origin.path), origin, whole=False)
@@ -46,36 +42,38 @@ def _make_learner(plan: Plan, folder: Path, start: Start, env_steps: int) -> Any
     if (count := config.learners.count) == 1:
         learner = plan.algorithm(*arguments)
     else:
-        placing: Any = {"timeout": scene.timeout or _A_YEAR, "folder": folder / RANKS}
+        placing: Any = {"timeout": scene.timeout or _A_YEAR, "folder": stage.folder / "ranks"}
+        if plan.nodes > 1:
+            placing["loopback"] = False
+            os.environ.update(config.network.environment())
         learner = LearnerGroup(plan.algorithm, *arguments, count=count, **placing)
-    if isinstance(start, Path):
-        learner.load_state_dict(checkpoints.read(start)["learner"])
+    if saved:
+        learner.load_state_dict(saved["learner"])
     for policy in models if scene.source.agents else ():
         learner.freeze_module(policy, policy in scene.frozen)
     for policy, model in models.items():
         if isinstance(model, OffPolicyModel):
             if policy not in scene.frozen:
-                model.env_steps.fill_(env_steps)
+                model.env_steps.fill_(stage.progress.env_steps)
             model.env_count.fill_(plan.env_count * scene.seats(policy))
     return learner
 
 
 class Trainer(Remote):
-    def __init__(
-        self, plan: Plan, folder: Path, peers: Peers, progress: Progress, start: Start
-    ) -> None:
-        config = plan.config
+    def __init__(self, stage: Stage, peers: Peers) -> None:
+        plan, config, folder, progress = stage.plan, stage.plan.config, stage.run, stage.progress
         torch.set_num_threads(plan.threads)
         seeds.seed_globals(seeds.derive(config.seed, "learner", progress.env_steps))
-        self._learner = _make_learner(plan, folder, start, progress.env_steps)
+        saved = checkpoints.read(stage.start) if isinstance(stage.start, Path) else {}
+        self._learner = _make_learner(stage, saved)
         self._stop, self._progress = config.stop, progress
         intake: Any = ReplayIntake if plan.off_policy else DatasetIntake if plan.offline else Intake
         supply = ReplaySupply if plan.off_policy else Supply
-        self._intake = peers.intake or intake(plan, folder, progress)
+        self._intake = peers.intake or intake(stage)
         self._journal = Journal(folder, plan.name, config.run.log_seconds, progress)
         tally, peers = self._journal.tally, peers._replace(intake=self._intake)
         self._supply = supply(plan, self._intake, self._learner, tally, progress.env_steps)
-        self._keeper = Keeper(plan, folder, peers, self._learner, progress, tally)
+        self._keeper = Keeper(plan, folder, peers, self._learner, progress, tally, saved)
         self._weights = self._learner.get_weights()
         self._published = asyncio.Event()
         self._aborted = threading.Event()
@@ -94,12 +92,9 @@ class Trainer(Remote):
         self._journal.write("finished", reason)
 
     @remote
-    async def admit(self, wanted: int) -> tuple[int, int]:
-        return await self._intake.admit(wanted)
-
-    @remote
-    async def put(self, *shipment: Any) -> None:
-        await self._intake.put(*shipment)
+    async def intake(self, method: str, *args: Any) -> Any:
+        """For actors, unless there is a replay server."""
+        return await getattr(self._intake, method)(*args)
 
     @remote
     async def weights(self, have: int, policy: str) -> tuple[int, Weights]:

@@ -1,75 +1,158 @@
-"""The parts of a training run and of an evaluation, and the handles between them."""
+"""The parts of a training run and of an evaluation: their handles, places and replacements."""
 
 import contextlib
+import functools
+import os
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from asyncrl import seeds
+from asyncrl.launch.launcher import Job
 from asyncrl.launch.part import Part
 from asyncrl.learners import LearnerGroup
 from asyncrl.loops.actor import Actor
 from asyncrl.loops.evaluator import Evaluator
 from asyncrl.models import ModelServer
-from asyncrl.rpc import Handle, Remote
+from asyncrl.rpc import Handle
 from asyncrl.rpc.remote import has_state
 from asyncrl.rpc.worker import Worker
-from asyncrl.runs.checkpoints import Checkpoint
+from asyncrl.runs import checkpoints
+from asyncrl.runs.checkpoints import Checkpoint, Checkpoints
+from asyncrl.runs.faults import count_faults
 from asyncrl.training.intake import ReplayIntake
 from asyncrl.training.keeper import Peers
 from asyncrl.training.plan import Plan, service_part
-from asyncrl.training.progress import Progress
-from asyncrl.training.trainer import RANKS, Start, Trainer
+from asyncrl.training.stage import Restart, Stage
+from asyncrl.training.trainer import Trainer
 from asyncrl.training.weights import weights_of
 
 LEARNER = "learner"
 EVALUATION = "evaluation"
 
+Maker = Callable[[Checkpoint, int], Part]
+"""Makes a part from the state that was saved last, and a seed."""
 
-def training_parts(
-    plan: Plan, folder: Path, progress: Progress, start: Start, saved: Checkpoint
-) -> list[Part]:
-    """`saved` is what a resumed run's services and Loops start from."""
-    config, parts = plan.config, _services(plan, saved)
 
-    def serve(name: str, cls: type[Remote], *args: Any) -> Handle:
-        parts.append(Part(name, cls, args, {}, served=True))
-        return Handle(name, cls)
+class Wiring:
+    """Node 0 has the learner and every server. Ranks fill the nodes in order; actors go round."""
 
-    # Another seed after a resume, or the envs would replay the run's first episodes.
-    seed = seeds.derive(config.seed, progress.env_steps)
-    learner, servers = Handle(LEARNER, Trainer), {}
-    if plan.inference == "server" and not plan.offline:
-        for i, (policy, spec) in enumerate(plan.scene.models.items()):
-            name = f"model-server-{i}" if i else "model-server"
-            placing = plan.device, plan.threads, seed + i
-            servers[policy] = serve(name, ModelServer, spec, learner, *placing)
-    replay = serve("replay", ReplayIntake, plan, folder, progress) if config.replay.server else None
-    actors = []
-    for number in range(0 if plan.offline else config.actors.processes):
-        name = f"actor-{number}"
+    def __init__(self, stage: Stage) -> None:
+        self._stage, self._plan = stage, stage.plan
+        plan, config = stage.plan, stage.plan.config
+        self._learner = Handle(LEARNER, Trainer)
+        self._replay = Handle("replay", ReplayIntake) if config.replay.server else None
+        policies = plan.scene.models if plan.inference == "server" and not plan.offline else {}
+        self._servers = {
+            policy: f"model-server-{i}" if i else "model-server"
+            for i, policy in enumerate(policies)
+        }
+        self._actors = range(0 if plan.offline else config.actors.processes)
+
+    def on_node(self, node: int) -> dict[str, Maker]:
+        plan, config, makers = self._plan, self._plan.config, dict[str, Maker]()
+        if not node:
+            for key in config.services:
+                makers[service_part(key)] = functools.partial(_service, plan, key)
+            for policy, name in self._servers.items():
+                makers[name] = functools.partial(self._model_server, policy)
+            if self._replay:
+                makers["replay"] = lambda *_: _served("replay", ReplayIntake, self._stage)
+        if not plan.actors_apart:
+            makers |= self.actors(self._actors[(node - 1) % plan.nodes :: plan.nodes], bool(node))
+        if config.eval.every and not node:
+            makers["evaluator"] = lambda *_: _evaluator(plan, self._stage.faults)
+        per_node = -(-config.learners.count // plan.nodes)
+        for rank in range(1, config.learners.count):
+            if rank // per_node == node:
+                makers[f"{LEARNER}-{rank}"] = functools.partial(self._rank, rank)
+        return makers if node else makers | {LEARNER: self._trainer}
+
+    def actors(self, numbers: Iterable[int], afar: bool) -> dict[str, Maker]:
+        return {f"actor-{i}": functools.partial(self._actor, i, afar) for i in numbers}
+
+    def job(self, makers: dict[str, Maker], saved: Checkpoint | None = None) -> Job:
+        stage = self._stage
+        saved = self._last_saved() if saved is None else saved
+
+        def recover(name: str, message: str) -> Part:
+            if name.startswith((LEARNER, "replay")):
+                stage.faults.spend(name, message, "The run restarts from its last checkpoint.")
+                raise Restart(message)
+            part = makers[name](self._last_saved(), self._seed(count_faults(stage.run) + 1))
+            remedy = "It is replaced."
+            if name.startswith(service_part("")):
+                remedy = "It comes back with its saved state."
+                if part.state is None:
+                    remedy = "Warning: it comes back empty, because it has no saved state_dict."
+            stage.faults.spend(name, message, remedy)
+            return part
+
+        parts = [make(saved, self._seed(0)) for make in makers.values()]
+        job = Job(parts, {LEARNER} & makers.keys(), stage.run / "logs", recover=recover)
+        job.timeout, job.network = self._plan.scene.timeout, stage.network
+        return job
+
+    def _seed(self, faults: int) -> int:
+        return seeds.derive(self._stage.seed, faults) if faults else self._stage.seed
+
+    def _last_saved(self) -> Checkpoint:
+        paths = list(Checkpoints(self._stage.run).by_step().values())
+        return checkpoints.read(paths[-1]) if paths else {}
+
+    def _model_server(self, policy: str, _: Checkpoint, seed: int) -> Part:
+        plan, seed = self._plan, seed + list(self._servers).index(policy)
+        arguments = plan.scene.models[policy], self._learner, plan.device, plan.threads, seed
+        return _served(self._servers[policy], ModelServer, *arguments)
+
+    def _actor(self, number: int, afar: bool, saved: Checkpoint, seed: int) -> Part:
+        plan, name = self._plan, f"actor-{number}"
         envs = range(number * plan.envs_per_actor, (number + 1) * plan.envs_per_actor, plan.width)
-        states = {i: state for i, state in saved.get("loops", {}).items() if i in envs}
-        arguments = name, plan.scene, envs, config.algo.rollout, seed, plan.off_policy
-        handles = learner, replay or learner, servers
-        actors.append(serve(name, Actor, *arguments, *handles, config.actors.groups, states))
-    peers = Peers(
-        {key: plan.scene.services[key] for key, x in config.services.items() if has_state(x.cls)},
-        actors if has_state(plan.scene.loop.cls) else [],
-        serve("evaluator", Evaluator, *_evaluator(plan)) if config.eval.every else None,
-        replay,
-    )
-    for rank in range(1, config.learners.count):
-        following = folder / RANKS, rank, plan.threads
-        parts.append(Part(f"{LEARNER}-{rank}", _follow, following, {}, served=False))
-    serve(LEARNER, Trainer, plan, folder, peers, progress, start)
-    return parts
+        actor = functools.partial(
+            Actor,
+            name=name,
+            scene=plan.scene,
+            envs=envs,
+            rollout=plan.config.algo.rollout,
+            seed=seed,
+            off_policy=plan.off_policy,
+            learner=self._learner,
+            intake=self._replay or self._learner,
+            servers={policy: Handle(x, ModelServer) for policy, x in self._servers.items()},
+            groups=plan.config.actors.groups,
+            states={i: state for i, state in saved.get("loops", {}).items() if i in envs},
+            faults=self._stage.faults,
+            afar=afar,
+        )
+        return _served(name, actor)
+
+    def _rank(self, rank: int, *_: Any) -> Part:
+        arguments = (
+            self._stage.folder / "ranks",
+            rank,
+            self._plan.threads,
+            self._plan.config.network,
+        )
+        return Part(f"{LEARNER}-{rank}", _follow, arguments, {}, served=False)
+
+    def _trainer(self, *_: Any) -> Part:
+        plan, config = self._plan, self._plan.config
+        saving = has_state(plan.scene.loop.cls) and not plan.actors_apart
+        peers = Peers(
+            {k: plan.scene.services[k] for k, x in config.services.items() if has_state(x.cls)},
+            [Handle(f"actor-{number}", Actor) for number in self._actors if saving],
+            Handle("evaluator", Evaluator) if config.eval.every else None,
+            self._replay,
+        )
+        return _served(LEARNER, Trainer, self._stage, peers)
 
 
-async def _follow(folder: Path, rank: int, threads: int) -> None:
+async def _follow(folder: Path, rank: int, threads: int, network: Any) -> None:
     """On a thread of its own, even inline, because it blocks until rank 0 calls."""
     torch.set_num_threads(threads)
+    os.environ.update(network.environment())
     with contextlib.closing(Worker()) as worker:
         await worker.run(LearnerGroup.follow, folder, rank)
 
@@ -77,19 +160,24 @@ async def _follow(folder: Path, rank: int, threads: int) -> None:
 def evaluation_parts(plan: Plan, saved: Checkpoint, video: str | None) -> list[Part]:
     call = Handle("evaluator", Evaluator).evaluate
     return [
-        *_services(plan, saved),
-        Part("evaluator", Evaluator, _evaluator(plan), {}, served=True),
+        *(_service(plan, key, saved) for key in plan.config.services),
+        _evaluator(plan, None),
         Part(EVALUATION, call, (weights_of(saved), saved["loops"], video), {}, served=False),
     ]
 
 
-def _services(plan: Plan, saved: Checkpoint) -> list[Part]:
-    states = saved.get("services", {})
-    return [
-        Part(service_part(name), cls, (), kwargs, served=True, state=states.get(name))
-        for name, (cls, kwargs) in plan.config.services.items()
-    ]
+def _served(name: str, cls: Any, *args: Any) -> Part:
+    return Part(name, cls, args, {}, served=True)
 
 
-def _evaluator(plan: Plan) -> tuple[Any, ...]:
-    return plan.scene, plan.config.eval, plan.env_count, plan.envs_per_actor, plan.config.seed
+def _service(plan: Plan, key: str, saved: Checkpoint, *_: Any) -> Part:
+    cls, kwargs = plan.config.services[key]
+    state = saved.get("services", {}).get(key)
+    return Part(service_part(key), cls, (), kwargs, served=True, state=state)
+
+
+def _evaluator(plan: Plan, faults: Any) -> Part:
+    places = plan.env_count, plan.envs_per_actor
+    return _served(
+        "evaluator", Evaluator, plan.scene, plan.config.eval, *places, plan.config.seed, faults
+    )

@@ -1,0 +1,49 @@
+"""The commands that look after runs that are under way."""
+
+import sys
+import time
+from argparse import Namespace
+from pathlib import Path
+
+from asyncrl.errors import ConfigError
+from asyncrl.launch import slurm
+from asyncrl.runs import Run, jobs
+from asyncrl.runs.run import write_summary
+
+_POLL_SECONDS = 0.5
+_POLLS_PER_SQUEUE = 10
+
+
+def run_status(arguments: Namespace) -> None:
+    for run in jobs.runs_in(arguments.run):
+        print(*jobs.describe(run), sep="\n")
+
+
+def run_cancel(arguments: Namespace) -> None:
+    live = {run: jobs.live(run.dir) for run in jobs.runs_in(arguments.run)}
+    if not any(live.values()):
+        raise ConfigError(f"{arguments.run} has no job in SLURM's queue. Ctrl-C stops a local run.")
+    for run, states in live.items():
+        for job, state in states.items():
+            slurm.cancel(job)
+            print(f"Cancelled job {job}. To go on later: asyncrl resume {run.dir}")
+            if state.startswith("PENDING") and run.summary["status"] == "running":
+                write_summary(run.dir, run.summary | {"status": "interrupted"})
+
+
+def run_logs(arguments: Namespace) -> None:
+    run, read = Run(arguments.run), dict[Path, int]()
+    if not (run.dir / "jobs.json").exists():
+        raise ConfigError(f"{run.dir} was not submitted to SLURM. Its logs are in {run.dir}/logs.")
+    while True:
+        going = arguments.follow and jobs.live(run.dir)
+        for _ in range(_POLLS_PER_SQUEUE if going else 1):
+            for path in jobs.log_files(run.dir):
+                with path.open("rb") as file:
+                    file.seek(read.get(path, 0))
+                    sys.stdout.buffer.write(file.read())
+                    read[path] = file.tell()
+            sys.stdout.flush()
+            time.sleep(_POLL_SECONDS * bool(going))
+        if not going:
+            return run_status(arguments)

@@ -1,0 +1,254 @@
+"""Watches the processes of one job on this machine: their reports, exits and silence."""
+
+import contextlib
+import dataclasses
+import os
+import signal
+import sys
+import time
+from collections.abc import Callable
+from multiprocessing import Pipe
+from multiprocessing.connection import wait
+from pathlib import Path
+from typing import Any
+
+import cloudpickle
+
+from asyncrl.errors import ConfigError, PartFailed
+from asyncrl.launch.child import Brief, Failure
+from asyncrl.launch.forkserver import Forkserver, kill_group
+from asyncrl.launch.launcher import FAILURE_GRACE, STOP_GRACE, TICK, Interrupt, Job, silence_limit
+from asyncrl.launch.output import Output
+from asyncrl.launch.part import Part, stop_order
+
+_CAUSE_SECONDS = 1.5
+"""How long a part that lost a peer waits for that peer's own failure to explain it."""
+
+
+def pickled(part: Part) -> bytes:
+    try:
+        return cloudpickle.dumps(part)
+    except Exception as error:
+        raise ConfigError(
+            f"{part.name} cannot be sent to its process: {error}. "
+            "Create open files, locks and connections in its constructor, not outside it."
+        ) from None
+
+
+class _Child:
+    """What the supervisor knows of one process."""
+
+    def __init__(self, brief: Brief, forkserver: Forkserver, logs: Path | None) -> None:
+        self.brief = brief
+        self.control, their_control = Pipe()
+        read, write = os.pipe()
+        self.output = Output(read, logs and logs / f"{brief.name}.log")
+        with their_control, contextlib.suppress(ConnectionError):
+            forkserver.fork(brief.name, their_control.fileno(), write)
+        os.close(write)
+        self.pid: int | None = None
+        self.working = self.alive = self.excused = True
+        self.abandoned = False
+        self.silence = 0.0
+        self.lost: tuple[float, str] | None = None
+        """When it said that it had lost a peer, and its message."""
+        self.successor: Part | None = None
+
+    def order(self, order: object) -> None:
+        if self.pid:
+            with contextlib.suppress(OSError):
+                self.control.send(order)
+
+    def is_stopped(self) -> bool:
+        with contextlib.suppress(OSError):
+            return Path(f"/proc/{self.pid}/stat").read_text().rpartition(") ")[2][0] == "T"
+        return False
+
+    def close(self) -> None:
+        self.control.close()
+        self.output.close()
+
+
+class Supervisor:
+    def __init__(self, forkserver: Forkserver, job: Job) -> None:
+        self._forkserver, self._job = forkserver, job
+        self._children: dict[str, _Child] = {}
+        self._results: dict[str, Any] = {}
+        self._failures: list[tuple[Failure, PartFailed]] = []
+        self._stopping = self._exiting = False
+        self._looked = time.monotonic()
+
+    def start(self, brief: Brief) -> None:
+        self._children[brief.name] = _Child(brief, self._forkserver, self._job.logs)
+
+    def run(self, interrupt: Interrupt) -> dict[str, Any]:
+        job = self._job
+
+        def over() -> bool:
+            done = job.leads and job.leads <= self._results.keys()
+            return bool(self._failures or interrupt.requested or done or job.is_over())
+
+        try:
+            self._wait(over)
+        except Exception:
+            job.on_tick = lambda: None  # Such as a closed pipe: the parts can still save.
+            self._stop()
+            raise
+        self._stop()
+        if self._failures:
+            # A part that only lost its peer is not the cause, even if it spoke first.
+            raise min(self._failures, key=lambda failure: failure[0])[1]
+        return self._results
+
+    def close(self) -> None:
+        self._stopping = self._exiting = True
+        self._job.on_tick = lambda: None
+        self._kill()
+        self._wait(lambda: not any(child.alive for child in self._children.values()), self._kill)
+        for child in self._children.values():
+            child.close()
+
+    def _stop(self) -> None:
+        self._stopping = True
+        self._wait(lambda: all(x.pid or not x.alive for x in self._children.values()))
+        for names in stop_order(self._job.parts, self._job.leads):
+            stage = [self._children[name] for name in names]
+            if not (leads := bool(self._job.leads.intersection(names))):
+                self._job.on_end()
+            for child in stage:
+                child.order("cancel")
+            self._wait_for_stage(stage, lambda child: child.working, patient=leads)
+        self._exiting = True
+        for child in self._children.values():
+            child.order("exit")
+        self._wait_for_stage(list(self._children.values()), lambda child: child.alive)
+
+    def _wait_for_stage(
+        self, stage: list[_Child], busy: Callable[[_Child], bool], patient: bool = False
+    ) -> None:
+        began = time.monotonic()
+
+        def over() -> bool:
+            grace = STOP_GRACE if patient and not self._failures else FAILURE_GRACE
+            return not any(map(busy, stage)) or time.monotonic() > began + grace
+
+        self._wait(over)
+        for child in filter(busy, stage):
+            if child.alive and not self._failures and not self._exiting:
+                print(f"{child.brief.name} did not stop in time and was killed.", file=sys.stderr)
+            self._abandon(child)
+
+    def _abandon(self, child: _Child) -> None:
+        child.working, child.abandoned = False, True
+        if child.alive and child.pid:
+            kill_group(child.pid)
+
+    def _kill(self) -> None:
+        for child in self._children.values():
+            self._abandon(child)
+
+    def _wait(self, over: Callable[[], bool], each_turn: Callable[[], None] | None = None) -> None:
+        while not over():
+            sources: dict[Any, Callable[[], None]] = {}
+            for child in self._children.values():
+                if child.output.open:
+                    sources[child.output] = child.output.relay
+                if not child.control.closed:
+                    sources[child.control] = lambda child=child: self._hear(child)  # type: ignore[misc]
+            sources[self._forkserver.events] = self._hear_forkserver
+            for source in wait(list(sources), TICK):
+                sources[source]()
+            self._look()
+            (each_turn or self._job.on_tick)()
+
+    def _look(self) -> None:
+        """Act on whatever has become due by the passing of time."""
+        before, self._looked = self._looked, time.monotonic()
+        limit = silence_limit(self._job.timeout)
+        for name, child in list(self._children.items()):
+            if child.successor and not (child.alive or self._stopping):
+                child.close()
+                self.start(dataclasses.replace(child.brief, part=pickled(child.successor)))
+            elif child.abandoned or not (child.alive and child.pid):
+                continue
+            elif child.lost:
+                if self._looked > child.lost[0] + _CAUSE_SECONDS:
+                    self._fault(child, Failure.LOST, child.lost[1])
+            elif limit and (not child.excused or child.is_stopped()):
+                # Capped, so that a machine that was suspended wakes to no fault.
+                child.silence += min(self._looked - before, 0.5)
+                if child.silence > limit:
+                    state = "stopped" if child.is_stopped() else "stuck"
+                    self._fault(
+                        child,
+                        Failure.DIED,
+                        f"{name} is {state}: it has been silent for {limit:g} s. "
+                        "If it is only slow, raise faults.timeout.",
+                    )
+
+    def _hear(self, child: _Child) -> None:
+        try:
+            while not child.control.closed and child.control.poll():
+                kind, value = child.control.recv()
+                if kind == "beat":
+                    child.silence, child.excused = 0.0, value
+                    continue
+                child.working = False
+                if kind == "done":
+                    self._results[child.brief.name] = value
+                elif kind == "failed" and value[0] is Failure.LOST and not self._stopping:
+                    child.lost = child.lost or (time.monotonic(), value[1])
+                elif kind == "failed":
+                    self._fault(child, *value)
+        except (EOFError, OSError):
+            child.control.close()
+
+    def _fault(self, child: _Child, kind: Failure, message: str) -> None:
+        name = child.brief.name
+        if child.abandoned:
+            return
+        if kind is Failure.RAISED:
+            self._failures.append((kind, PartFailed(message)))
+            return
+        if not self._stopping:
+            try:
+                if not self._failures:
+                    child.successor = self._job.recover(name, message)
+            except PartFailed as error:
+                self._failures.append((kind, error))
+        elif name in self._job.leads and name not in self._results:
+            self._failures.append((Failure.LOST, PartFailed(message)))
+        self._abandon(child)
+
+    def _hear_forkserver(self) -> None:
+        try:
+            kind, name, value = self._forkserver.events.recv()
+        except (EOFError, OSError):
+            died = PartFailed("The forkserver that starts the processes died.")
+            self._failures.append((Failure.RAISED, died))
+            self._kill()
+            for child in self._children.values():
+                child.alive = False
+            return
+        child = self._children[name]
+        if kind == "forked":
+            child.pid = value
+            child.order(child.brief)
+            return
+        self._hear(child)
+        child.output.relay()
+        child.working = child.alive = False
+        if not self._exiting:
+            self._fault(child, Failure.DIED, _obituary(name, value, child.output))
+
+
+def _obituary(name: str, code: int, output: Output) -> str:
+    if code >= 0:
+        message = f"{name} exited with code {code}."
+    else:
+        message = f"{name} was killed by signal {-code} ({signal.strsignal(-code)})."
+        if -code == signal.SIGKILL:
+            message += " If nobody killed it, the machine may have run out of memory."
+    if output.last_lines:
+        message += " Its last output:\n" + "\n".join(output.last_lines)
+    return message

@@ -1,0 +1,54 @@
+"""How parts on several machines find each other: by files that only their owner can read."""
+
+import fcntl
+import hashlib
+import os
+import socket
+import struct
+from pathlib import Path
+
+from asyncrl.errors import ConfigError
+
+_GET_ADDRESS = 0x8915  # SIOCGIFADDR
+
+
+def short_name(name: str) -> str:
+    """For a file or a socket, whose path holds about 100 bytes."""
+    return hashlib.sha256(name.encode()).hexdigest()[:12]
+
+
+def own_address(interface: str | None) -> str:
+    """This machine's, on that interface or else by its host name."""
+    try:
+        if interface is None:
+            return socket.gethostbyname(socket.gethostname())
+        with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
+            answer = fcntl.ioctl(probe, _GET_ADDRESS, struct.pack("256s", interface.encode()[:15]))
+        return socket.inet_ntoa(answer[20:24])
+    except OSError as error:
+        names = ", ".join(name for _, name in socket.if_nameindex())
+        where = f"on {interface}" if interface else "by that name"
+        raise ConfigError(
+            f"{socket.gethostname()} has no IPv4 address {where} ({error.strerror}). "
+            f"Set network.interface to one of: {names}."
+        ) from None
+
+
+class Directory:
+    """A part that comes back elsewhere replaces its entry."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+
+    def publish(self, name: str, entry: str) -> None:
+        path = self._folder / short_name(name)
+        partial = path.with_suffix(f".{os.getpid()}")
+        partial.touch(0o600)
+        partial.write_text(entry)
+        partial.replace(path)
+
+    def look_up(self, name: str) -> str | None:
+        try:
+            return (self._folder / short_name(name)).read_text()
+        except OSError:  # Not yet, or no longer, or just replaced on another machine.
+            return None

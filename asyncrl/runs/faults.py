@@ -1,0 +1,55 @@
+"""A run's faults: its log of them, and the budget that they spend."""
+
+import os
+import time
+import uuid
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import msgspec
+
+from asyncrl.errors import PartFailed
+from asyncrl.runs.checkpoints import Checkpoints
+from asyncrl.runs.files import FORMAT, replacing
+
+
+def count_faults(run: Path) -> int:
+    return len(list((run / "logs" / "faults").glob("*.json")))
+
+
+@dataclass
+class Faults:
+    """Any process on any machine may spend from it. Each fault is a file, so none is lost."""
+
+    run: Path
+    budget: int
+    scope: str = field(default_factory=lambda: uuid.uuid4().hex[:8])
+    """Faults share a budget if they have the same scope and the same latest checkpoint."""
+
+    def spend(self, part: str, message: str, remedy: str) -> None:
+        """Log a fault that the caller will now repair, or else raise `PartFailed`."""
+        if not self.budget:
+            raise PartFailed(message)
+        folder, step = self.run / "logs" / "faults", max(Checkpoints(self.run).by_step(), default=0)
+        kind = f"{self.scope}-{step}.json"
+        if len(earlier := sorted(folder.glob(f"*-{kind}"))) >= self.budget:
+            first = msgspec.json.decode(earlier[0].read_bytes())["message"]
+            raise PartFailed(
+                f"faults.restarts={self.budget} is spent, with no newer checkpoint to refill it. "
+                f"The last fault was in {part}: {_gist(message)}\nThe first was:\n{first}"
+            )
+        folder.mkdir(parents=True, exist_ok=True)
+        fault = {"format": FORMAT, "time": time.time(), "part": part, "checkpoint": step}
+        with replacing(folder / f"{time.time_ns()}-{os.getpid()}-{kind}") as file:
+            file.write(msgspec.json.encode(fault | {"remedy": remedy, "message": message}))
+        count = f"{len(earlier) + 1} of {self.budget}"
+        print(f"Fault {count}, in {part}: {_gist(message)} {remedy}", flush=True)
+
+
+def _gist(message: str) -> str:
+    """A traceback's exception, or else the first line."""
+    lines = message.splitlines()
+    frames = [i for i, line in enumerate(lines) if line.startswith("  File ")]
+    after = [line for line in lines[frames[0] :] if not line.startswith(" ")] if frames else []
+    line = after[0] if after and "Traceback" in message else lines[0]
+    return line.partition(" Its last output")[0].partition(" If ")[0].rstrip(".") + "."

@@ -1,0 +1,86 @@
+"""Which SLURM jobs a run was last submitted as, and what has become of them."""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from asyncrl.errors import ConfigError
+from asyncrl.launch import slurm
+from asyncrl.runs.files import FORMAT, check_format, replacing
+from asyncrl.runs.run import Run, absolute, locked
+
+
+def write(run: Path, ids: list[str], logs: Path) -> None:
+    with replacing(run / "jobs.json") as file:
+        content = {"format": FORMAT, "ids": ids, "logs": os.path.relpath(logs, run)}
+        file.write(msgspec.json.encode(content))
+
+
+def mark_sweep(root: Path) -> None:
+    root.mkdir(parents=True, exist_ok=True)
+    (root / "sweep.json").write_bytes(msgspec.json.encode({"format": FORMAT}))
+
+
+def live(run: Path) -> dict[str, str]:
+    """The state of each of its jobs that is queued or running."""
+    return {job: state for job in _read(run)["ids"] if (state := slurm.state(job))}
+
+
+def log_files(run: Path) -> list[Path]:
+    """What each node of its jobs has printed."""
+    jobs = _read(run)
+    return [x for job in jobs["ids"] for x in sorted((run / jobs["logs"]).glob(f"{job}_*_log.out"))]
+
+
+def runs_in(folder: str | os.PathLike[str]) -> list[Run]:
+    """That run, or the trials of that sweep."""
+    trials = [path.parent for path in absolute(folder).glob("*/summary.json")]
+    trials.sort(key=lambda path: (len(path.name), path.name))
+    return [Run(x) for x in trials] or [Run(folder)]
+
+
+def describe(run: Run) -> Iterator[str]:
+    summary, jobs = run.summary, live(run.dir)
+    status = summary["status"]
+    if status == "running" and not (jobs or _is_held(run.dir)):
+        status = "stopped without warning"
+    elif status in ("running", "interrupted") and jobs and not _is_held(run.dir):
+        status = "queued"
+    score = "-" if summary["return_mean"] is None else f"{summary['return_mean']:,.5g}"
+    yield (
+        f"{os.path.relpath(run.dir)}: {status}, step {summary['env_steps']:,}, return {score}, "
+        f"{summary['restarts']} restarts" + "".join(f", job {k} {x}" for k, x in jobs.items())
+    )
+    if status == "failed" and (error := run.dir / "logs" / "error.log").exists():
+        yield f"  The cause is in {os.path.relpath(error)}."
+    if (
+        _read(run.dir)["ids"]
+        and not (jobs or log_files(run.dir))
+        and summary["status"] == "running"
+    ):
+        yield (
+            "  Its job left no log, so it was cancelled or its nodes cannot see this folder. "
+            "run.dir must be on a file system that they share."
+        )
+
+
+def _is_held(run: Path) -> bool:
+    try:
+        with locked(run, patience=0):
+            return False
+    except ConfigError:
+        return True
+
+
+def _read(run: Path) -> dict[str, Any]:
+    if not (path := run / "jobs.json").exists():
+        return {"ids": [], "logs": "."}
+    try:
+        content = msgspec.json.decode(path.read_bytes())
+    except msgspec.DecodeError:
+        raise ConfigError(f"{path} is damaged. If no job is training the run, remove it.") from None
+    check_format(content, path)
+    return content

@@ -1,0 +1,63 @@
+"""A copy of the user's code in the run folder, which every start of a cluster job imports."""
+
+import os
+import shutil
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+from asyncrl.errors import ConfigError
+
+_MOST_FILES = 10_000
+_LARGEST_COPIED = 1_000_000
+_NOT_CODE = ("pyvenv.cfg", "conda-meta", "summary.json", "sweep.json")
+"""A folder with one of these is an environment, a run or a sweep."""
+
+
+def find_code() -> list[list[Path]]:
+    """The current folder and each of PYTHONPATH, followed by the files within it."""
+    entries = [".", *filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))]
+    roots = dict.fromkeys(Path(entry).resolve() for entry in entries)
+    code = []
+    for root in filter(Path.is_dir, roots):
+        code.append([root])
+        for path in _files(root):
+            code[-1].append(path)
+            if len(code[-1]) > _MOST_FILES:
+                raise ConfigError(
+                    f"A job runs from a copy of {root}, but that has over {_MOST_FILES:,} files. "
+                    "Submit from a folder that holds only your code."
+                )
+    return code
+
+
+def save_code(code: list[list[Path]], folder: Path) -> None:
+    """Large files other than Python's are linked, not copied."""
+    partial = folder.with_name(f".{folder.name}.partial")
+    shutil.rmtree(partial, ignore_errors=True)
+    for number, (root, *files) in enumerate(code):
+        (partial / str(number)).mkdir(parents=True)
+        for path in files:
+            copy = partial / str(number) / path.relative_to(root)
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            if path.is_file() and (path.suffix == ".py" or path.stat().st_size <= _LARGEST_COPIED):
+                shutil.copy2(path, copy)
+            else:
+                copy.symlink_to(path)
+    partial.rename(folder)
+
+
+def use_code(folder: Path) -> None:
+    """Import from the copy first, and no longer from the current folder."""
+    copies = [str(path) for path in sorted(folder.iterdir(), key=lambda path: int(path.name))]
+    sys.path[:] = [*copies, *(x for x in sys.path if Path(x).resolve() != Path.cwd().resolve())]
+
+
+def _files(folder: Path) -> Iterator[Path]:
+    for path in sorted(folder.iterdir()):
+        if path.name.startswith(".") or path.name == "__pycache__":
+            continue
+        if path.is_symlink() or path.is_file():
+            yield path
+        elif path.is_dir() and not any((path / name).exists() for name in _NOT_CODE):
+            yield from _files(path)
