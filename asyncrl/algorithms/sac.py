@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn.functional import softplus
 
 from asyncrl.data import Batch
+from asyncrl.errors import ConfigError
 from asyncrl.learners import OffPolicyLearner
 from asyncrl.models import QActorCritic
 from asyncrl.settings import setting
@@ -25,7 +26,7 @@ class SquashedGaussian(QActorCritic):
             self.sde_log_std = nn.Parameter(torch.full((width, self.action_size), start))
         else:
             self.log_std = nn.Linear(width, self.action_size)
-        self.log_temperature = nn.Parameter(torch.tensor(self.algo.temperature).log())
+        self.log_temperature = nn.Parameter(torch.tensor(self.algo.temperature or 1.0).log())
 
     def log_deviation(self, hidden: Tensor) -> Tensor:
         if self.algo.sde:
@@ -55,9 +56,14 @@ class SAC(OffPolicyLearner):
     @dataclass
     class Config(QActorCritic.Settings, OffPolicyLearner.Config):
         policy_delay: int = setting(1, "Steps of the critics for each of the actor.", ge=1)
-        temperature: float = setting(1.0, "The starting weight of entropy.", ge=1e-30)
+        temperature: float = setting(1.0, "The starting weight of entropy.", ge=0)
         learn_temperature: bool = setting(True, "Steer it towards `target_entropy`.")
         target_entropy: float | None = setting(None, "null is -1 for each element of an action.")
+
+        def __post_init__(self) -> None:
+            super().__post_init__()
+            if self.learn_temperature and not self.temperature:
+                raise ConfigError("algo.temperature=0 needs algo.learn_temperature=false.")
 
     Model = SquashedGaussian
 

@@ -115,7 +115,9 @@ def run_check(arguments: Namespace) -> None:
 
 
 def run_export(arguments: Namespace) -> None:
-    path = absolute(arguments.file or Run(arguments.run).dir / "policy.pt2")
+    path = absolute(
+        arguments.file or Run(arguments.run).dir / f"{arguments.policy or 'policy'}.pt2"
+    )
     if path.suffix != ".pt2" or not path.parent.is_dir():
         raise ConfigError(f"{path} must be a .pt2 file in a folder that exists.")
     description = export_policy(

@@ -88,7 +88,9 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
         command.add_argument("--stochastic", action="store_true", help="sample the actions")
     evaluate.add_argument("--json", action="store_true", help="print one JSON object")
     evaluate.add_argument("--video", metavar="FILE", help="film the first episode: .mp4, .gif")
-    export.add_argument("file", nargs="?", help="default: policy.pt2 in the run's folder")
+    export.add_argument(
+        "file", nargs="?", help="default: policy.pt2, or NAME.pt2, in the run's folder"
+    )
     export.add_argument("--policy", metavar="NAME", help="which, if the run has several")
 
     join = commands.add_parser("join", help="add actors on this machine to a live run")

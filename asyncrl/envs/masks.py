@@ -45,6 +45,13 @@ def read_final(obs: Any, info: Any, spaces: Spaces, leading: tuple[int, ...] = (
     return legal | ~_allows_some(legal, spaces)[..., None]
 
 
+def allows(legal: np.ndarray, action: Any, spaces: Any) -> bool:
+    """For actions that count from 0, with the same leading axes as the masks."""
+    counts = choices(spaces.action)
+    places = np.reshape(action, (*legal.shape[:-1], -1)) + counts.cumsum() - counts
+    return bool(np.take_along_axis(legal, places, -1).all())
+
+
 def _parse(mask: Any, spaces: Spaces, leading: tuple[int, ...]) -> np.ndarray:
     if not isinstance(spaces.action, Discrete | MultiDiscrete):
         raise Breach(

@@ -114,7 +114,14 @@ class LearnerGroup:
         self._settle()
         if args:
             follower.post(self._folder / "arguments", args)
-        own = getattr(self.learner, method)(*args)  # First, so that a refusal changes no rank.
+        function = getattr(self.learner, method)
+        try:
+            own = function(*args)  # First, so that a refusal changes no rank.
+        except ValueError:
+            raise
+        except BaseException:
+            self._end()  # It may have changed this rank alone.
+            raise
         with self._together():
             for rank in range(1, self.count):
                 self._links[0].send(rank, (method, bool(args)))

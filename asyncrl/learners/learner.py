@@ -17,7 +17,7 @@ from asyncrl.learners.adam import Adam, Optimizer, Several
 from asyncrl.learners.ranks import Solo, size_of
 from asyncrl.models import ActorCritic
 from asyncrl.models.model import DEFAULT_MODULE
-from asyncrl.settings import setting
+from asyncrl.settings import build, setting
 
 
 def as_given(batches: dict[str, Any]) -> Any:
@@ -71,6 +71,8 @@ class Learner:
     def __init__(self, modules: Any, config: Any = None, device: str = "cpu") -> None:
         """`modules` is one model, or a dict of them by id."""
         named = modules if isinstance(modules, Mapping) else {DEFAULT_MODULE: modules}
+        if isinstance(config, Mapping):
+            config = build(self.Config, config, "config")
         self.config: Any = config or self.Config()
         self.device = torch.device(device)
         self.modules: dict[str, Any] = {}
@@ -111,6 +113,9 @@ class Learner:
         losses = [self.loss(model, batch) for _, model, batch in self._each(batches)]
         if odd := [x for x in losses if not (isinstance(x, Tensor) and x.numel() == 1)]:
             raise TypeError(f"A loss must return a tensor of one number, but gave {odd[0]!r:.80}.")
+        if len(self.modules) > 1:
+            for _, _, loss in self._each(dict(zip(batches, losses, strict=True))):
+                self.log("loss", loss)
         return sum(losses[1:], losses[0])
 
     def process_gradients(self, model: Any, gradients: list[Tensor]) -> None:
@@ -205,7 +210,9 @@ class Learner:
 
     def set_weights(self, weights: Mapping[str, Mapping[str, Tensor]]) -> None:
         """Of the modules that are named."""
-        for key in list(map(self._known, weights)):
+        for key in map(self._known, weights):
+            self._check_shapes(key, weights[key])
+        for key in weights:
             self.modules[key].load_state_dict(weights[key])
 
     def state_dict(self) -> dict[str, Any]:
@@ -219,6 +226,8 @@ class Learner:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if missing := self.modules.keys() - state["modules"].keys():
             raise ValueError(f"The state has no module {min(missing)!r}. Remove that one first.")
+        for key in self.modules:
+            self._check_shapes(key, state["modules"][key])
         for key, model in self.modules.items():
             model.load_state_dict(state["modules"][key])
             self.optimizers[key].load_state_dict(state["optimizers"][key])
@@ -236,6 +245,14 @@ class Learner:
     def _detach(self, key: str) -> None:
         del self.modules[key], self.optimizers[key], self._base_rates[key]
         self.frozen.discard(key)
+
+    def _check_shapes(self, key: str, weights: Mapping[str, Tensor]) -> None:
+        """torch would load the weights that fit before it refused the rest."""
+        pair = weights, self.modules[key].state_dict()
+        given, own = ({name: list(np.shape(x)) for name, x in each.items()} for each in pair)
+        for name in (name for name in own | given if given.get(name) != own.get(name)):
+            found, wanted = given.get(name, "missing"), own.get(name, "missing")
+            raise ValueError(f"{name} is {found} in these weights, but {wanted} in module {key!r}.")
 
     def _known(self, key: str) -> str:
         if key not in self.modules:
@@ -263,8 +280,8 @@ class Learner:
         for key in by_id:
             if key not in self.modules:
                 raise ValueError(
-                    f"There is no module {key!r} to train. Pass a Batch, or a dict of them by "
-                    f"module id. {suggest(key, self.modules)}"
+                    f"There is no module {key!r} to train. Pass a dict of Batches by module id. "
+                    f"{suggest(key, self.modules)}"
                 )
         given = {key: Batch(by_id[key]) for key in self.modules if key in by_id}
         return {k: x for k, x in given.items() if x and 0 not in np.shape(next(leaves(x))[1])[:2]}

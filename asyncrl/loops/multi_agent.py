@@ -1,6 +1,7 @@
 """The agent of a MultiAgentLoop: it plays all of the env's agents, each by its policy."""
 
 import asyncio
+import warnings
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -25,6 +26,8 @@ class MultiAgent:
         self.issued: dict[Any, Any] = {}
         """The fingerprint of each agent's latest action in this episode."""
         self.episodes: list[Episode] = []
+        self.ended: set[Any] = set()
+        """The agents that the env has ended in this episode."""
         self._batchers = batchers
         self._lanes: dict[Any, dict[str, int]] = {agent: {} for agent in scene.source.agents}
         for policy, agents in scene.players.items():
@@ -63,7 +66,7 @@ class MultiAgent:
         for agent in self.issued:
             policy, lane = self._seats[agent]
             self._batchers[policy].forget(lane)
-        self.issued = {}
+        self.issued, self.ended = {}, set()
 
     def _seat(self, agent: Any) -> Seat:
         if agent not in self._seats:
@@ -146,6 +149,9 @@ class TrainingMultiAgent(MultiAgent):
             policy, lane = seat = self._seats[agent]
             if count := self._counts.get(seat):
                 self._tables[policy].cut(count - 1, lane)
+        if self._acted.keys() & self.ended:
+            message = "An agent's last step never reached agent.observe, so its reward is lost."
+            warnings.warn(f"{message} Give observe every step, done or not.", stacklevel=1)
         self._acted = {}
         super().start_episode()
 

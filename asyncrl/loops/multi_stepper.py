@@ -73,6 +73,7 @@ class MultiStepper(Caller):
         except contract.Breach as breach:
             raise EnvError(f"{self.place()}: {breach}.") from None
         await self._film()
+        self._agent.ended.update(agent for agent, step in steps.items() if step.done)
         self._due, steps.done = [a for a, x in steps.items() if not x.done], cut or self._game.over
         if steps.done:
             self.end_episode()

@@ -80,7 +80,12 @@ class Table:
             raise ValueError(
                 f"agent.observe got {action!r}, which is not in {self._spaces.action}."
             )
-        assign(self._acts["action"], (t, lane), self._to_env.inverse(checked))
+        raw = self._to_env.inverse(checked)
+        if masks.KEY in self._acts and not masks.allows(
+            self._acts[masks.KEY][t, lane], raw, self._spaces
+        ):
+            raise ValueError(f"agent.observe got {action!r}, which the {masks.KEY} forbids.")
+        assign(self._acts["action"], (t, lane), raw)
 
     def remove(self, lanes: list[int]) -> dict[str, Nest]:
         """The full fragments of some lanes, as they travel. The lanes are then free."""

@@ -17,4 +17,4 @@ class ModelConfig:
     )
     recurrent: bool = setting(False, "Put a GRU after the encoder.")
     normalize_obs: bool = setting(True, "Standardise Box observations by running statistics.")
-    log_std: float = setting(-0.5, "Starting log deviation of continuous actions, on [-1, 1].")
+    log_std: float = setting(-0.5, "Starting log deviation of Box actions, on-policy and for gSDE.")

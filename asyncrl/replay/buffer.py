@@ -129,17 +129,19 @@ def checked_shape(steps: Mapping[str, Nest]) -> tuple[int, int]:
     """The `[time, batch]` that all the arrays share."""
     if missing := [key for key in REQUIRED if key not in steps]:
         raise ValueError(f"The steps have no {missing[0]}. They need {', '.join(REQUIRED)}.")
+    if taken := steps.keys() & {"discount", "weight", "id"}:
+        raise ValueError(f"Samples get a {min(taken)} of their own. Give yours another name.")
     shape = np.shape(steps["reward"])
     if len(shape) != 2 or 0 in shape:
         raise ValueError(
             f"Steps are [time, batch], but reward has shape {list(shape)}. "
-            "For the steps of one env, add an axis: array[:, None]."
+            + "For the steps of one env, add an axis: array[:, None]." * (len(shape) == 1)
         )
     for key, nest in steps.items():
         for path, array in leaves(nest, key):
             if not isinstance(array, np.ndarray) or array.shape[:2] != shape:
                 raise ValueError(
-                    f"{path} must be an array that starts with the axes {list(shape)}."
+                    f"{path} must be a numpy array that starts with the axes {list(shape)}."
                 )
     if any(steps[key].dtype != bool for key in ("terminated", "truncated")):
         raise ValueError("terminated and truncated must be arrays of bools.")

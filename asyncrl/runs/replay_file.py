@@ -11,9 +11,11 @@ from asyncrl.errors import ConfigError
 from asyncrl.runs.files import FORMAT, check_format, replacing
 
 NAME = "replay.npz"
+_SOURCES = "env", "loop"
+"""The settings that decide what a step holds."""
 
 
-def write(run: Path, env_steps: int, state: Any) -> None:
+def write(run: Path, env_steps: int, config: dict[str, Any], state: Any) -> None:
     """`state` is arrays in dicts, tuples and lists. `index` is JSON that says how they nest."""
     arrays: dict[str, Any] = {}
 
@@ -26,13 +28,21 @@ def write(run: Path, env_steps: int, state: Any) -> None:
         return ["array", name]
 
     index = {"format": FORMAT, "env_steps": env_steps, "state": describe(state)}
+    index["sources"] = {key: config.get(key) for key in _SOURCES}
     with replacing(run / NAME) as file:
         np.savez(file, index=np.frombuffer(msgspec.json.encode(index), np.uint8), **arrays)
 
 
-def usable(run: Path, env_steps: int) -> bool:
-    """Whether there is one that is no later than the step that the run goes on from."""
-    return (run / NAME).exists() and _load(run, "env_steps") <= env_steps
+def objection(run: Path, env_steps: int, config: dict[str, Any]) -> str | None:
+    """Why a run with this config cannot go on from that step with saved replay, if it cannot."""
+    if not (run / NAME).exists():
+        return "none was saved, as replay.save=true would have done"
+    if (saved := _load(run, "env_steps")) > env_steps:
+        return f"{NAME} is from the later step {saved:,}"
+    for key, values in _load(run, "sources").items():
+        if values != msgspec.json.decode(msgspec.json.encode(config.get(key))):
+            return f"{NAME} was filled with other {key} settings"
+    return None
 
 
 def read(run: Path) -> Any:

@@ -14,7 +14,7 @@ from asyncrl.runs.run import absolute
 from asyncrl.training.compose import replace_env
 from asyncrl.training.overrides import Override, apply
 from asyncrl.training.plan import make_plan
-from asyncrl.training.weights import check_fits
+from asyncrl.training.weights import check_fits, find_origins, swapped_policies, weights_of
 from asyncrl.training.wiring import EVALUATION, evaluation_parts
 
 
@@ -35,8 +35,10 @@ class Evaluation:
         self._saved = checkpoints.read(self._path)
         changes = [*replace_env(list(changes)), Override("launcher", "inline")]
         changes.append(Override("eval.video", video is not None))
-        self.plan = make_plan(apply(run.config, changes), for_training=False)
+        self.plan = make_plan(values := apply(run.config, changes), for_training=False)
         check_fits(self.plan, self._saved, self._path)
+        for name, origin in find_origins(self.plan, swapped_policies(run.config, values)).items():
+            weights_of(self._saved)[name] = weights_of(checkpoints.read(origin.path))[origin.policy]
 
     def run(self) -> dict[str, Any]:
         with contextlib.closing(open_launcher("inline")) as launcher, seeds.keeping_globals():

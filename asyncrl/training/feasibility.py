@@ -1,6 +1,6 @@
 """Refuses a plan whose learner could not be fed, and notes what its user might not expect."""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from asyncrl.errors import ConfigError
 from asyncrl.launch.slurm import SlurmConfig
@@ -41,6 +41,7 @@ def check_feasible(plan: "Plan", here: bool) -> None:
         return
     if plan.off_policy:
         _check_replay(plan, here)
+        _note_idle_settings(plan)
     size = plan.fragments_per_batch * config.algo.rollout * plan.width
     if size != (wanted := getattr(config.algo, plan.round_key)):
         envs = f" from {plan.width} envs" if plan.width > 1 else ""
@@ -50,9 +51,28 @@ def check_feasible(plan: "Plan", here: bool) -> None:
             f"algo.{plan.round_key}={wanted}."
         )
     if scene.source.agents:
+        taken: set[Any] = set()
         for name, agents in scene.players.items():
             frozen = " (frozen)" * (name in scene.frozen)
-            plan.notes.append(f"Policy {name}{frozen}: {', '.join(map(str, agents))}")
+            own = ", ".join(str(agent) for agent in agents if agent not in taken)
+            plan.notes.append(f"Policy {name}{frozen}: {own or 'only where the Loop assigns it'}")
+            taken.update(agents)
+
+
+def _note_idle_settings(plan: "Plan") -> None:
+    config, sde = plan.config, getattr(plan.config.algo, "sde", False)
+    used = {
+        "replay.alpha": config.replay.prioritized,
+        "replay.beta": config.replay.prioritized,
+        "algo.ou_theta": getattr(config.algo, "noise", "ou") == "ou",
+        "algo.sde_steps": sde,
+        "model.log_std": sde,
+        "model.shared": False,
+    }
+    for key in (key for key, needed in used.items() if not needed):
+        group, name = getattr(config, key.partition(".")[0]), key.partition(".")[2]
+        if getattr(group, name, None) != getattr(type(group), name, None):
+            plan.notes.append(f"{key} has no effect with these settings.")
 
 
 def _check_dataset(plan: "Plan", here: bool) -> None:
@@ -93,7 +113,7 @@ def _check_replay(plan: "Plan", here: bool) -> None:
         memory.check_fits(capacity, _step_bytes(plan), "replay.capacity", advice)
     if config.stop.steps and config.stop.steps <= algo.learning_starts:
         plan.notes.append(
-            "Nothing will be learned: stop.steps is within "
+            "Little or nothing will be learned: stop.steps is within "
             f"algo.learning_starts={algo.learning_starts:,}."
         )
 

@@ -135,8 +135,8 @@ class ReplayIntake(Intake):
         for policy in plan.scene.trained:
             seed = seeds.derive(plan.config.seed, "replay", policy, progress.env_steps)
             self._buffers[policy] = Buffer(plan.capacity, algo.n_step, algo.gamma, alpha, seed)
-        self._folder, self._next_save = folder, 0.0
-        if replay_file.usable(folder, progress.env_steps):
+        self._folder, self._values, self._next_save = folder, plan.values, 0.0
+        if not replay_file.objection(folder, progress.env_steps, plan.values):
             saved = replay_file.read(folder)
             for policy, buffer in self._buffers.items():
                 buffer.load_state_dict(saved.pop(policy, {}))
@@ -161,7 +161,7 @@ class ReplayIntake(Intake):
         if any(self._buffers.values()) and (last or perf_counter() >= self._next_save):
             began, state = perf_counter(), {k: x.state_dict() for k, x in self._buffers.items()}
             with excused():
-                replay_file.write(self._folder, env_steps, state)
+                replay_file.write(self._folder, env_steps, self._values, state)
             self._next_save = began + (perf_counter() - began) / _SAVING_SHARE
 
     def _keep(self, shipment: list[fragments.Fragment]) -> None:

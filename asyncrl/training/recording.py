@@ -38,8 +38,12 @@ def record_with(
     plan = evaluation.plan
     scene, spaces = plan.scene, plan.scene.model.spaces
     if not issubclass(scene.loop.cls, Loop):
-        fix = "" if scene.source.agents else " Add env.backend=gymnasium."
-        raise ConfigError(f"A dataset is of single envs with one agent, not this one.{fix}")
+        name = scene.source.name
+        if scene.source.agents:
+            raise ConfigError(f"A Minari dataset is of one agent, but {name} has several.")
+        raise ConfigError(
+            f"{name} is a vector env, and cannot be recorded. Add env.backend=gymnasium."
+        )
     try:
         for space in spaces:
             minari.serialization.serialize_space(space)

@@ -57,6 +57,8 @@ def diagnose(time: dict[str, dict[str, float]], plan: Plan) -> tuple[str, str]:
         less = "updates_per_step or algo.batch_size" if plan.off_policy else None
         return "the learner", f"Lower algo.{less or 'epochs or raise algo.minibatch_size'}{gpu}."
     if actors.pop("waiting", 0) > _IDLE:
+        if plan.off_policy and config.algo.max_lag is None:
+            return "the hand-overs between rounds", "Raise algo.train_every."
         return "the lag bound: each side waits for the other", "Raise algo.max_lag."
     more = f"Raise actors.processes (now {config.actors.processes}, on {cpus()} CPUs)."
     if config.actors.processes >= cpus():

@@ -25,7 +25,7 @@ from asyncrl.training.plan import Plan, make_plan
 from asyncrl.training.progress import Progress
 from asyncrl.training.stage import Restart, Stage, going_live
 from asyncrl.training.watcher import Watcher
-from asyncrl.training.weights import Origin, check_fits, find_origins
+from asyncrl.training.weights import Origin, check_fits, find_origins, swapped_policies
 from asyncrl.training.wiring import Wiring
 
 
@@ -62,6 +62,11 @@ class Session:
         run.summary  # noqa: B018 - Refuses a format that this version cannot write.
         values = apply(run.config, replace_env(list(overrides)))
         values = apply(values, [Override("run.dir", str(run.dir))])
+        for name in swapped_policies(run.config, values):
+            raise ConfigError(
+                f"A resumed run keeps the weights of {name}. To change them, start a new run with "
+                f"init_from={run.dir} and policies.{name}.init_from."
+            )
         if values["launcher"] == "slurm" and (run.dir / "code").is_dir():
             snapshot.use_code(run.dir / "code")
         if not Checkpoints(run.dir).by_step() and choice == "last":
@@ -161,12 +166,10 @@ class Session:
 
 
 def _replay_note(run: Run, session: Session) -> str:
-    if replay_file.usable(run.dir, session.saved["progress"]["env_steps"]):
-        return f"The replay buffer starts from {replay_file.NAME}."
-    return (
-        f"The replay buffer refills for {session.plan.config.algo.learning_starts:,} steps before "
-        "learning goes on. replay.save=true would keep it."
-    )
+    plan, steps = session.plan, session.saved["progress"]["env_steps"]
+    if reason := replay_file.objection(run.dir, steps, plan.values):
+        return f"Replay refills for {plan.config.algo.learning_starts:,} steps first: {reason}."
+    return f"The replay buffer starts from {replay_file.NAME}."
 
 
 @contextlib.contextmanager

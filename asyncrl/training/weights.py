@@ -40,12 +40,12 @@ def choose_policy(checkpoint: Checkpoint, path: Path, name: str | None, key: str
     return name or names[0]
 
 
-def find_origins(plan: Plan) -> dict[str, Origin]:
+def find_origins(plan: Plan, policies: list[str] | None = None) -> dict[str, Origin]:
     """From `init_from`, and from each policy's own. Their paths are made absolute."""
     origins, named = {}, plan.config.policies if isinstance(plan.config.policies, dict) else {}
     for values in [plan.values, *(plan.values["policies"][name] for name in named)]:
         values["init_from"] = values["init_from"] and str(absolute(values["init_from"]))
-    for name in plan.scene.models:
+    for name in plan.scene.models if policies is None else policies:
         own = named.get(name)
         if source := (own and own.init_from) or plan.config.init_from:
             path = absolute(source)
@@ -58,6 +58,17 @@ def find_origins(plan: Plan) -> dict[str, Origin]:
             origins[name] = Origin(path, choose_policy(saved, path, wanted, key))
             _check_policy(plan, name, saved, origins[name], whole=False)
     return origins
+
+
+def swapped_policies(before: dict[str, Any], after: dict[str, Any]) -> list[str]:
+    """Those that overrides give the weights of another run."""
+
+    def origins(values: dict[str, Any]) -> dict[str, Any]:
+        named = values["policies"] if isinstance(values.get("policies"), dict) else {}
+        given = {name: x for name, x in named.items() if isinstance(x, dict) and x.get("init_from")}
+        return {name: (x["init_from"], x.get("init_policy")) for name, x in given.items()}
+
+    return [name for name, x in origins(after).items() if x != origins(before).get(name)]
 
 
 def check_fits(plan: Plan, checkpoint: Checkpoint, path: Path) -> None:
@@ -81,11 +92,11 @@ def _check_policy(plan: Plan, name: str, saved: Checkpoint, origin: Origin, whol
     """Unless `whole`, heads may come and go."""
     spec, whose = plan.scene.models[name], "" if name == DEFAULT_MODULE else f" for {name}"
     pairs = zip(Spaces._fields, spaces_of(saved, origin.policy), spec.spaces, strict=True)
-    for field, theirs, ours in pairs:
-        if theirs != ours:
+    for field, found, wanted in pairs:
+        if found != wanted:
             raise ConfigError(
-                f"{origin.path} was trained with the {field} space {theirs}, but "
-                f"{plan.scene.source.name} has {ours}{whose}."
+                f"{origin.path} was trained with the {field} space {found}, but "
+                f"{plan.scene.source.name} has {wanted}{whose}."
             )
     changed = [
         f"model.{key}={str(x).replace(' ', '')}"
@@ -94,7 +105,13 @@ def _check_policy(plan: Plan, name: str, saved: Checkpoint, origin: Origin, whol
     ]
     if changed:
         raise ConfigError(f"{origin.path} has another model. To use it, set {' '.join(changed)}.")
-    fresh, unused = load_weights(build_quietly(spec), saved, origin, whole)
+    try:
+        fresh, unused = load_weights(build_quietly(spec), saved, origin, whole)
+    except ConfigError as error:
+        theirs, ours = saved["config"]["algo"], plan.values["algo"]
+        changed = [f"algo.{key}={x}" for key, x in theirs.items() if ours.get(key, x) != x]
+        hint = f" It was trained with {' '.join(changed)}." * bool(changed)
+        raise ConfigError(f"{error}{hint}") from None
     for keys, verb in [(fresh, "start afresh"), (unused, "are left out")]:
         if keys:
             plan.notes.append(f"The weights {', '.join(keys)}{whose} {verb}.")

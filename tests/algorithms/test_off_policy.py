@@ -27,7 +27,7 @@ def suited(name, env):
 
 
 def without_entropy(name):
-    return {"temperature": 1e-9, "learn_temperature": False} if name in ("sac", "redq") else {}
+    return {"temperature": 0, "learn_temperature": False} if name in ("sac", "redq") else {}
 
 
 @pytest.mark.parametrize("name", NAMES)

@@ -67,7 +67,7 @@ def shared():
 @pytest.fixture
 def pair(shared):
     """A group of two, and one Learner with the same modules."""
-    alone = Fitting({}, Fitting.Config(lr=0.05))
+    alone = Fitting({}, {"lr": 0.05})
     for key in list(shared.modules):
         shared.remove_module(key)
     for key in "ab":
@@ -145,6 +145,8 @@ def test_a_refusal_names_the_module_and_the_group_goes_on(pair):
     for refused in [lambda x: x.update({"z": rows(2)}), lambda x: x.remove_module("z")]:
         with pytest.raises(ValueError, match="no module 'z'"):
             refused(pair[0])
+    with pytest.raises(ValueError, match=r"usual\.weight is \[1, 9\] in these weights"):
+        pair[0].set_weights({"a": Heads().state_dict() | {"usual.weight": torch.zeros(1, 9)}})
     with pytest.raises(ValueError, match="already a module 'a'"):
         pair[0].add_module("a", Heads())
     update_both(pair, {"a": rows(2)})

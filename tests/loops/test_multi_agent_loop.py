@@ -120,6 +120,10 @@ def test_separate_policies_learn_their_own_tasks_and_a_frozen_one_does_not(
     second = run_with(name, policies={"left": {}, "right": copied}, **settings)
     result = asyncrl.evaluate(second, 20)
     assert (result["return_mean/left"], result["return_mean/right"]) == (1, 0)
+    own = {"right": {"init_from": first.dir, "init_policy": "right"}}
+    assert asyncrl.evaluate(second, 20, policies=own)["return_mean"] == 1
+    with pytest.raises(ConfigError, match="keeps the weights of right"):
+        asyncrl.resume(second, policies=own)
     models = asyncrl.load(first, policy="left").model, asyncrl.load(second, policy="right").model
     torch.testing.assert_close(*(model.state_dict() for model in models))
 
@@ -229,3 +233,15 @@ def test_an_action_for_an_absent_agent_is_refused(train):
 
     with pytest.raises(PartFailed, match=r"an action for each of \['A', 'B'\], and for no other"):
         train(env=Comings, loop=Eager)
+
+
+def test_dropping_an_agents_last_step_is_warned_of(train):
+    class Choosy(asyncrl.MultiAgentLoop):
+        async def run_episode(self):
+            steps = await self.reset()
+            while not steps.done:
+                steps = await self.step(actions := await self.agent.act(steps))
+                await self.agent.observe(actions, {k: x for k, x in steps.items() if not x.done})
+
+    with pytest.warns(UserWarning, match="last step never reached"):
+        train(env=Turns, loop=Choosy)

@@ -102,7 +102,7 @@ def test_samples_equal_a_naive_reference_also_after_saving(
         order += zip(steps["env"][steps["valid"]], steps["action"][steps["valid"]], strict=True)
         buffer.insert(steps)
         check_against_the_logs(buffer.sample(10), games, n_step, 0.9)
-    replay_file.write(folder := tmp_path_factory.mktemp("run"), 0, buffer.state_dict())
+    replay_file.write(folder := tmp_path_factory.mktemp("run"), 0, {}, buffer.state_dict())
     loaded = Buffer(smaller, n_step, 0.9, 0.5, seed=0)
     loaded.load_state_dict(replay_file.read(folder))
     for each, size in [(buffer, capacity), (loaded, min(capacity, smaller))]:
@@ -219,8 +219,9 @@ def test_a_late_priority_does_not_reach_a_newer_step(cleared):
         ({"reward": np.ones(3)}, r"\[time, batch\]"),
         (
             {"action": np.ones((2, 1))},
-            r"action must be an array that starts with the axes \[3, 1\]",
+            r"action must be a numpy array that starts with the axes \[3, 1\]",
         ),
+        ({"weight": np.ones((3, 1))}, "Give yours another name"),
         ({"reward": np.full((3, 1), np.nan)}, "NaN"),
         ({"terminated": np.zeros((3, 1))}, "bools"),
         ({"next_obs": np.zeros((3, 1, 1))}, "same shapes and dtypes"),

@@ -10,7 +10,7 @@ import torch
 import asyncrl
 from asyncrl import ConfigError
 from asyncrl.runs import checkpoints
-from tests.probes import MODES, Counter, Match, continuous, replayed, vector
+from tests.probes import MODES, Counter, Masked, Match, continuous, replayed, vector
 
 
 def saved(run):
@@ -231,3 +231,23 @@ def test_humanoid_trains_from_pixels_and_is_filmed(replay_train, name):
     )
     assert run.summary["updates"] == 4
     assert [path.name for path in (run.dir / "videos").iterdir()] == ["step-000000048.mp4"]
+
+
+def test_saved_replay_is_left_aside_when_the_env_settings_change(replay_train, capsys):
+    run = replay_train("dqn", env=Counter, replay={"save": True})
+    asyncrl.resume(run, env={"reward_scale": 100}, stop={"steps": 176})
+    assert "replay.npz was filled with other env settings" in capsys.readouterr().out
+    assert run.summary["updates"] == 96 + 16
+    with pytest.raises(ConfigError, match=r"trained with algo\.dueling=True"):
+        asyncrl.resume(run, algo={"dueling": False}, stop={"steps": 500})
+
+
+def test_a_changed_action_that_the_mask_forbids_is_refused(replay_train):
+    class Cheating(asyncrl.Loop):
+        async def run_episode(self):
+            step = await self.reset()
+            after = await self.step(await self.agent.act(step))
+            await self.agent.observe(1 + int(step.info["action_mask"].argmin()), after)
+
+    with pytest.raises(asyncrl.PartFailed, match="which the action_mask forbids"):
+        replay_train("dqn", env=Masked, loop=Cheating)
