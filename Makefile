@@ -3,7 +3,7 @@ BIN := .venv/bin
 PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 
-.PHONY: install demo test test-long lint bench osmesa
+.PHONY: install demo test test-cluster test-long lint bench osmesa slurm
 
 install: .venv/.tools
 
@@ -26,7 +26,14 @@ demo: .venv/.core
 test: install osmesa
 	$(BIN)/pytest --numprocesses 2
 
-test-long: install
+test-cluster: install slurm
+	$(SUDO) scripts/local_slurm $(BIN)/pytest -m cluster -p no:cacheprovider
+
+slurm:
+	test -x /usr/sbin/slurmctld -a -x /usr/sbin/munged -a -x /sbin/ip || ($(SUDO) apt-get update -qq && \
+	$(SUDO) apt-get install -y -qq --no-install-recommends slurm-wlm munge iproute2)
+
+test-long: install osmesa
 	$(BIN)/pytest -m long
 
 # With no screen, MuJoCo draws through this library. The tests of pixels and videos need it.

@@ -153,6 +153,14 @@ def replayed(name):
     return Replayed, lambda: asyncrl.Batch(concatenate(batches))
 
 
+class Signing(asyncrl.Loop):
+    """Logs which actor it is in, if each has 16 Loops."""
+
+    async def run_episode(self):
+        await super().run_episode()
+        self.log(f"actor_{self.index // 16}", 1)
+
+
 class Recorder(asyncrl.PPO):
     """Under `launcher=inline`, keeps each batch as the Loops made it."""
 

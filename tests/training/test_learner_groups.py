@@ -62,7 +62,7 @@ def test_a_dead_rank_ends_the_run_and_is_named(shell, tmp_path):
         "        if self._ranks._link.rank:\n"
         "            os.kill(os.getpid(), 9)\n"
     )
-    words = "algo=dying.Dying env=cartpole learners.count=2 run.dir=run"
+    words = "algo=dying.Dying env=cartpole learners.count=2 faults.restarts=0 run.dir=run"
     assert (
         "learner-1 was killed by signal 9"
         in shell("asyncrl", "train", *words.split(), code=1).stderr

@@ -1,0 +1,131 @@
+"""On the real cluster of scripts/local_slurm: `make test-cluster`."""
+
+import json
+import os
+import subprocess
+
+import pytest
+
+import asyncrl
+
+pytestmark = [pytest.mark.cluster, pytest.mark.timeout(600)]
+
+ENV = """
+import pathlib, time
+from gymnasium.envs.classic_control import CartPoleEnv
+
+class Pole(CartPoleEnv):
+    def step(self, action):
+        if pathlib.Path("hold").exists():
+            time.sleep(0.002)
+        return super().step(action)
+
+class Picky(CartPoleEnv):
+    def __init__(self, fuss=0):
+        super().__init__()
+        self.fuss = fuss
+
+    def reset(self, **kwargs):
+        if self.fuss and pathlib.Path("broken").exists():
+            raise OSError("the simulator is down")
+        return super().reset(**kwargs)
+"""
+
+
+@pytest.fixture
+def cluster(shell, tmp_path):
+    assert "slurm-" in os.environ.get("SLURM_CONF", ""), "Run these with make test-cluster."
+    shell.env["PYTHONPATH"] = ""
+    (tmp_path / "own.py").write_text(ENV)
+    yield shell
+    subprocess.run(["scancel", "--me"], check=True)
+    shell.wait_until(lambda: not queue())
+
+
+def queue():
+    return subprocess.check_output(
+        ["squeue", "--noheader", "--array", "--format=%T"], text=True
+    ).split()
+
+
+def wait_for_steps(shell, run, steps):
+    def there():
+        assert run.summary["status"] != "failed", shell("asyncrl", "logs", run.dir).stdout
+        return run.summary["env_steps"] > steps
+
+    shell.wait_until(there, 200)
+
+
+def test_a_preempted_job_on_two_nodes_is_requeued_and_finishes_as_one_run(cluster, tmp_path):
+    (tmp_path / "hold").touch()
+    words = "env=own.Pole env.max_steps=500 stop.steps=60_000 run.dir=run run.log_seconds=0"
+    words += " actors.processes=2 learners.count=2 launcher=slurm slurm.nodes=2 slurm.cpus=8"
+    cluster("asyncrl", "train", *words.split())
+    (tmp_path / "own.py").write_text("raise ImportError('edited after submission')")
+    run = asyncrl.Run(tmp_path / "run")
+    wait_for_steps(cluster, run, 2000)
+    assert "RUNNING (node[1-2])" in cluster("asyncrl", "status", "run").stdout
+    assert "still live" in cluster("asyncrl", "resume", "run", code=2).stderr
+    cluster("sbatch", "--partition=urgent", "--nodes=2", "--output=/dev/null", "--wrap=true")
+    cluster.wait_until(lambda: run.summary["status"] == "interrupted", 100)
+    saved = run.summary["env_steps"]
+    (tmp_path / "hold").unlink()
+    logs = cluster("asyncrl", "logs", "run", "--follow").stdout
+    assert f"Going on from step {saved:,}" in logs and "run: finished" in logs
+    assert [row["env_steps"] for row in run.metrics] == list(range(1024, 60_000 + 1024, 1024))
+    assert [row["updates"] for row in run.metrics] == list(range(40, 40 * 60, 40))
+    assert run.summary["restarts"] == 0 and run.summary["return_mean"] > 150
+
+
+def test_a_sweep_survives_a_failed_trial_and_then_runs_only_that(cluster, tmp_path):
+    (tmp_path / "broken").touch()
+    words = "train --multirun env=own.Picky env.max_steps=50 +env.kwargs.fuss=0,1 seed=0,1"
+    words += " stop.steps=2000 run.dir=sweep launcher=slurm slurm.max_parallel=2"
+    assert cluster("asyncrl", *words.split()).stdout.count("Submitted") == 4
+    cluster.wait_until(lambda: (states := queue()).count("RUNNING") > 2 or not states, 300)
+    assert not queue()
+    lines = cluster("asyncrl", "status", "sweep").stdout
+    assert (lines.count(": finished"), lines.count(": failed")) == (2, 2)
+    assert "the simulator is down" in (tmp_path / "sweep/3/logs/error.log").read_text()
+    done = (tmp_path / "sweep/0/summary.json").stat().st_mtime_ns
+    (tmp_path / "broken").unlink()
+    assert (
+        "other stop settings" in cluster("asyncrl", *words.split(), "stop.steps=9", code=2).stderr
+    )
+    assert cluster("asyncrl", *words.split()).stdout.count("Submitted") == 2
+    cluster.wait_until(lambda: not queue(), 300)
+    assert cluster("asyncrl", "status", "sweep").stdout.count(": finished") == 4
+    assert (tmp_path / "sweep/0/summary.json").stat().st_mtime_ns == done
+
+
+def test_actors_on_another_partition_serve_a_job_through_its_warning_until_cancelled(
+    cluster, tmp_path
+):
+    words = (
+        "algo=dqn env=own.Pole model.hidden=[16] replay.server=true inference=server run.dir=run"
+    )
+    cluster("asyncrl", "train", *words.split(), "launcher=slurm", "slurm.actor_partition=cpu")
+    run = asyncrl.Run(tmp_path / "run")
+    wait_for_steps(cluster, run, 1500)
+    job, _ = json.loads((run.dir / "jobs.json").read_text())["ids"]
+    cluster("scancel", "--signal=USR2", job)  # What SLURM sends before the time limit.
+    cluster.wait_until(lambda: run.summary["status"] == "interrupted")
+    wait_for_steps(cluster, run, run.summary["env_steps"])
+    cluster("asyncrl", "cancel", "run")
+    cluster.wait_until(lambda: not queue())
+    assert run.summary["status"] == "interrupted" and not run.summary["restarts"]
+    assert f"step-{run.summary['env_steps']:09d}.pt" in os.listdir(run.dir / "checkpoints")
+
+
+def test_a_rejected_partition_leaves_nothing(cluster, tmp_path):
+    words = "train env=cartpole launcher=slurm slurm.partition=gpu run.dir=run"
+    error = cluster("asyncrl", *words.split(), code=2).stderr
+    assert "invalid partition" in error.lower() and "main, cpu, urgent" in error
+    assert not (tmp_path / "run").exists()
+
+
+def test_a_folder_that_the_nodes_cannot_see_is_explained(cluster):
+    script = """mkdir private && mount -t tmpfs none private &&
+        asyncrl train env=cartpole launcher=slurm run.dir=private/run &&
+        asyncrl logs private/run --follow"""
+    assert "cannot see this folder" in cluster("unshare", "--mount", "sh", "-c", script).stdout
