@@ -97,6 +97,8 @@ def main(control_fd: int, output_fd: int) -> NoReturn:
 
 
 def _take_surroundings(brief: Brief) -> None:
+    with contextlib.suppress(OSError):
+        Path("/proc/self/comm").write_text(brief.name)  # For `top` and `ps`.
     os.chdir(brief.cwd)
     sys.path[:] = brief.path
     os.environ.clear()

@@ -66,7 +66,8 @@ def batch_script(folder: Path, parameters: dict[str, Any], count: int) -> str:
             return 1
 
     executor = Dry(folder)
-    executor.update_parameters(**parameters | ({"map_count": count} if count > 1 else {}))
+    executor.update_parameters(**parameters)
+    executor.parameters["map_count"] = count if count > 1 else None
     return executor._make_submission_file_text(executor._submitit_command_str, "")
 
 

@@ -114,7 +114,7 @@ def test_actors_on_another_partition_serve_a_job_through_its_warning_until_cance
     cluster("asyncrl", "cancel", "run")
     cluster.wait_until(lambda: not queue())
     assert run.summary["status"] == "interrupted" and not run.summary["restarts"]
-    assert f"step-{run.summary['env_steps']:09d}.pt" in os.listdir(run.dir / "checkpoints")
+    assert (run.dir / f"checkpoints/step-{run.summary['env_steps']:09d}.pt").exists()
 
 
 def test_a_rejected_partition_leaves_nothing(cluster, tmp_path):

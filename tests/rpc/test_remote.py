@@ -11,12 +11,13 @@ import pytest
 import uvloop
 
 from asyncrl import Remote, RemoteError, Unavailable, remote
-from asyncrl.rpc import Handle
+from asyncrl.launch.network import Network
+from asyncrl.rpc import Handle, wire
 from asyncrl.rpc.client import Client
+from asyncrl.rpc.curve import make_key
 from asyncrl.rpc.server import Server
 from asyncrl.rpc.transport import InProcess
 from asyncrl.rpc.worker import Worker
-from asyncrl.rpc.zeromq import ZeroMQ
 
 
 class Shop(Remote):
@@ -74,10 +75,12 @@ class Stall:
         self.server = Server(self.shop, "shop", self.transport, failure)
 
 
-@pytest.fixture(params=["in-process", "zeromq"])
+@pytest.fixture(params=["in-process", "zeromq", "curve"])
 def serve(request):
     async def run(scenario, folder):
-        transport = ZeroMQ(Path(folder)) if request.param == "zeromq" else InProcess()
+        make_key(Path(folder))
+        network = Network(Path(folder), request.param == "curve", "lo")
+        transport = InProcess() if request.param == "in-process" else network.open()
         with contextlib.closing(transport), contextlib.closing(Worker()) as w, Client(transport):
             w.adopt()
             stall = Stall(transport)
@@ -171,3 +174,20 @@ def test_a_call_to_a_dead_part_fails_by_name_and_is_not_sent_to_its_successor(se
 def test_only_marked_methods_are_offered():
     with pytest.raises(AttributeError, match="no method 'private' that is marked @remote"):
         Handle("shop", Shop).private  # noqa: B018
+
+
+def test_a_malformed_or_oversized_message_is_refused_and_the_server_goes_on(serve, monkeypatch):
+    async def scenario(shop, stall):
+        raw = stall.transport.connect("shop", lambda reply: None, lambda: None)
+        for junk in [b"", b"\xc1", b"\x91\x93\x01\xa4echo\xc4\x01\xc1", b"\x91\x01"]:
+            raw.send([junk])
+        monkeypatch.setattr(wire, "MOST_BYTES", 100_000)
+        with pytest.raises(ValueError, match="the limit is 100,000"):
+            await shop.echo(np.zeros(20_000))
+        with pytest.raises(RemoteError, match="the limit is 100,000"):
+            await shop.echo(b"many", 50_000)
+        await asyncio.sleep(0.3)
+        raw.close()
+        return await shop.echo(2, 3)
+
+    assert serve(scenario) == 6

@@ -185,7 +185,7 @@ def test_a_dead_replay_server_restarts_the_run(survive, tmp_path):
         def finish(self, model, batch):
             if self.updates > 200 and once(tmp_path / "died"):
                 siblings = psutil.Process().parent().children()
-                min(siblings, key=lambda x: x.pid).kill()  # The first part to be started.
+                next(each for each in siblings if each.name() == "replay").kill()
 
     assert faults_of(survive(Killing, replay={"server": True}))[0]["part"] == "replay"
 
