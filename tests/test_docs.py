@@ -35,4 +35,4 @@ def test_the_links_of_a_page_lead_somewhere(page):
         target = page.parent / file if file else page
         assert target.exists()
         if anchor:
-            assert f"# {anchor.replace('-', ' ')}\n" in target.read_text().lower()
+            assert f"#-{anchor}\n" in target.read_text().lower().replace(" ", "-")

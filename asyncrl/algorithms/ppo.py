@@ -43,7 +43,7 @@ class PPO(OnPolicyLearner):
             lam=self.config.gae_lambda,
         )
         batch.returns = advantage + value
-        left, whole = (batch.where_valid(x).var(correction=0) for x in (advantage, batch.returns))
+        left, whole = (batch.mean((x - batch.mean(x)) ** 2) for x in (advantage, batch.returns))
         self.log("explained_variance", 1 - left / (whole + 1e-8))
         normalize = self.config.normalize_advantage
         batch.advantage = batch.standardize(advantage) if normalize else advantage
