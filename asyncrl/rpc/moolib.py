@@ -1,0 +1,169 @@
+"""The moolib transport. It unpickles what arrives, from anyone, on every interface."""
+
+import asyncio
+import contextlib
+import functools
+import socket
+import uuid
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from asyncrl.extras import require
+from asyncrl.rpc.directory import Directory
+from asyncrl.rpc.transport import Connection, Listener, Message, Send
+
+_LOOK_SECONDS = 0.1
+
+
+class Moolib:
+    """Each message is one moolib call, in either direction, with nothing in its answer.
+
+    moolib runs calls on many threads in any order, so each carries its number in its stream. A
+    listener counts as lost when its entry in the directory changes, or a call to it times out.
+    """
+
+    def __init__(self, folder: Path, host: str, timeout: float | None) -> None:
+        self._directory, self._host, self._timeout = Directory(folder), host, timeout
+        self._loop = asyncio.get_running_loop()
+        self._streams: dict[str, _Stream] = {}
+        self._listeners: dict[str, _Listener] = {}
+        self._connected: set[str] = set()
+
+    def listen(self, name: str, on_request: Callable[[Message, Send], None]) -> Listener:
+        listener = _Listener(self, name, on_request)
+        self._listeners[listener.id] = listener
+        server, address = self._server
+        self._directory.publish(name, f"{address} {server.get_name()} {listener.id}")
+        return listener
+
+    def connect(self, name: str, on_reply: Send, on_lost: Callable[[], None]) -> Connection:
+        return _Caller(self, name, on_reply, on_lost)
+
+    def close(self) -> None:
+        self._streams.clear()
+        for peer in ("_server", "_client"):
+            vars(self).pop(peer, None)
+
+    @functools.cached_property
+    def _client(self) -> Any:
+        return self._make_peer()
+
+    @functools.cached_property
+    def _server(self) -> tuple[Any, str]:
+        with socket.create_server((self._host, 0)) as probe:  # moolib cannot say what port it got.
+            address = f"{self._host}:{probe.getsockname()[1]}"
+        server = self._make_peer()
+        server.listen(address)
+        return server, address
+
+    def _make_peer(self) -> Any:
+        peer = require("moolib", "transport=moolib").Rpc()
+        peer.set_name(uuid.uuid4().hex)
+        peer.set_transports(["tcp/ip"])
+        peer.set_timeout(self._timeout or 86_400)
+        peer.define("deliver", functools.partial(self._from_any_thread, self._deliver))
+        return peer
+
+    def _from_any_thread(self, function: Callable[..., None], *args: Any) -> None:
+        with contextlib.suppress(RuntimeError):  # The event loop has closed.
+            self._loop.call_soon_threadsafe(function, *args)
+
+    def _deliver(self, sender: str, listener: str, link: str, number: int, frames: Message) -> None:
+        """`listener` is empty in a reply."""
+        key = listener + link
+        if key not in self._streams and listener in self._listeners:
+            stream = self._streams[key] = _Stream(self, self._server[0], sender, "", link)
+            on_request = self._listeners[listener].on_request
+            stream.on_message = lambda message: on_request(message, stream.send)
+        if key in self._streams:
+            self._streams[key].receive(number, frames)
+
+
+class _Stream:
+    """One end of a connection."""
+
+    def __init__(self, transport: Moolib, own: Any, peer: str, listener: str, link: str) -> None:
+        self.on_message: Send = lambda message: None
+        self.on_lost: Callable[[], None] = lambda: None
+        self.open = True
+        self._own, self._route = own, (peer, "deliver")
+        self._labels = own.get_name(), listener, link
+        self._answered = functools.partial(self._check_answer, transport)
+        self._sent = self._received = 0
+        self._early: dict[int, Message] = {}
+
+    def send(self, message: Message) -> None:
+        if self.open:
+            arguments = *self._labels, self._sent, list(map(bytes, message))
+            self._own.async_callback(*self._route, self._answered, *arguments)
+            self._sent += 1
+
+    def receive(self, number: int, message: Message) -> None:
+        if number >= self._received:
+            self._early[number] = message
+        while self.open and self._received in self._early:
+            self._received += 1
+            self.on_message(self._early.pop(self._received - 1))
+
+    def _check_answer(self, transport: Moolib, _: None, error: str | None) -> None:
+        if error:
+            transport._from_any_thread(self.on_lost)
+
+
+class _Listener:
+    def __init__(self, transport: Moolib, name: str, on_request: Any) -> None:
+        self.id, self.on_request = uuid.uuid4().hex, on_request
+        self._transport, self._name = transport, name
+
+    def close(self) -> None:
+        transport = self._transport
+        if transport._listeners.pop(self.id, None):
+            with contextlib.suppress(OSError):
+                transport._directory.publish(self._name, "")
+            for key in [key for key in transport._streams if key.startswith(self.id)]:
+                transport._streams.pop(key).open = False
+
+
+class _Caller:
+    """Holds messages back until there is a listener."""
+
+    def __init__(
+        self, transport: Moolib, name: str, on_reply: Send, on_lost: Callable[[], None]
+    ) -> None:
+        self._transport, self._name, self._link = transport, name, uuid.uuid4().hex
+        self._on_reply, self._on_lost = on_reply, on_lost
+        self._held: list[Message] = []
+        self._entry: str | None = None
+        self._stream: _Stream | None = None
+        self._timer = transport._loop.call_soon(self._look)
+
+    def send(self, message: Message) -> None:
+        (self._stream.send if self._stream else self._held.append)(message)
+
+    def close(self) -> None:
+        self._timer.cancel()
+        if stream := self._transport._streams.pop(self._link, None):
+            stream.open = False
+
+    def _look(self) -> None:
+        transport = self._transport
+        self._timer = transport._loop.call_later(_LOOK_SECONDS, self._look)
+        entry = transport._directory.look_up(self._name)
+        if self._entry and entry not in (self._entry, None):
+            self._lose()
+        elif entry and not self._entry:
+            self._entry, (address, peer, listener) = entry, entry.split()
+            if address not in transport._connected:
+                transport._connected.add(address)
+                transport._client.connect(address)
+            stream = _Stream(transport, transport._client, peer, listener, self._link)
+            stream.on_message, stream.on_lost = self._on_reply, self._lose
+            self._stream = transport._streams[self._link] = stream
+            while self._held:
+                stream.send(self._held.pop(0))
+
+    def _lose(self) -> None:
+        if self._stream and self._stream.open:
+            self.close()
+            self._on_lost()
