@@ -3,7 +3,7 @@ BIN := .venv/bin
 PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 
-.PHONY: install demo test test-cluster test-long lint bench osmesa slurm
+.PHONY: install demo test test-cluster test-moolib test-long lint bench osmesa slurm
 
 install: .venv/.tools
 
@@ -28,6 +28,10 @@ test: install osmesa
 
 test-cluster: install slurm
 	$(SUDO) scripts/local_slurm $(BIN)/pytest -m cluster -p no:cacheprovider
+
+test-moolib: install slurm
+	scripts/install_moolib $(BIN)/python
+	$(SUDO) scripts/local_slurm $(BIN)/pytest -m moolib -p no:cacheprovider
 
 slurm:
 	test -x /usr/sbin/slurmctld -a -x /usr/sbin/munged -a -x /sbin/ip || ($(SUDO) apt-get update -qq && \

@@ -1,5 +1,6 @@
 import itertools
 import os
+import socket
 import subprocess
 import sys
 import tempfile
@@ -86,6 +87,12 @@ def record(train):
         return train(algo, **settings), list(Recorder.batches)
 
     return run
+
+
+@pytest.fixture
+def isolated():
+    """moolib would listen on any other interface."""
+    assert [name for _, name in socket.if_nameindex()] == ["lo"], "Use make test-moolib."
 
 
 class Shell:

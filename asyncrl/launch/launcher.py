@@ -46,6 +46,7 @@ class Job:
     """Given a dead part's name and what happened, it gives a replacement or raises `PartFailed`."""
     timeout: float | None = None
     """Of a part's silence."""
+    transport: str = "zeromq"
     network: Network | None = None
     """If other machines take part."""
     is_over: Callable[[], bool] = lambda: False

@@ -36,7 +36,7 @@ class LocalLauncher:
             tempfile.TemporaryDirectory(prefix="", dir=self._folder) as sockets,
             contextlib.closing(Supervisor(self._forkserver, job)) as supervisor,
         ):
-            network = job.network or Network(Path(sockets))
+            network = job.network or Network(Path(sockets), transport=job.transport)
             surroundings = network, job.timeout, list(sys.path), Path.cwd(), dict(os.environ)
             for name, part in pickles.items():
                 supervisor.start(Brief(name, part, *surroundings))

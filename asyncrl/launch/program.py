@@ -3,6 +3,7 @@
 import contextlib
 import inspect
 import re
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,6 +11,7 @@ from asyncrl.errors import ConfigError, suggest
 from asyncrl.launch.inline import InlineLauncher
 from asyncrl.launch.launcher import Job, Launcher
 from asyncrl.launch.local import LocalLauncher
+from asyncrl.launch.network import MOOLIB_WARNING, check_transport
 from asyncrl.launch.part import Part
 from asyncrl.rpc import Handle, Remote
 
@@ -50,7 +52,7 @@ class Program:
             self._add(Part(part, work, args, kwargs | number, served=False))
         self._replicas[name] = names
 
-    def run(self, launcher: str = "local") -> dict[str, list[Any]]:
+    def run(self, launcher: str = "local", transport: str = "zeromq") -> dict[str, list[Any]]:
         """Run until every spawned function has returned, and give their results by name.
 
         If a part raises or dies, the others are stopped and `PartFailed` is raised.
@@ -58,8 +60,11 @@ class Program:
         leads = {part for parts in self._replicas.values() for part in parts}
         if not leads:
             raise ConfigError("The program has no work to wait for. Add some with program.spawn.")
+        check_transport(transport)
+        if transport == "moolib" and launcher != "inline":
+            print(MOOLIB_WARNING, file=sys.stderr)
         with contextlib.closing(open_launcher(launcher)) as opened:
-            results = opened.run(Job(list(self._parts.values()), leads))
+            results = opened.run(Job(list(self._parts.values()), leads, transport=transport))
         return {name: [results[part] for part in parts] for name, parts in self._replicas.items()}
 
     def _add(self, part: Part) -> None:

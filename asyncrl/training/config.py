@@ -108,7 +108,9 @@ class Config:
     launcher: Literal["local", "inline", "slurm"] = setting(
         "local", "A process for each part, all of them in this one, or a job on a cluster."
     )
-    transport: Literal["zeromq"] = setting("zeromq", "What carries calls between processes.")
+    transport: Literal["zeromq", "moolib"] = setting(
+        "zeromq", "What carries calls between processes."
+    )
     faults: FaultsConfig = field(default_factory=FaultsConfig)
     network: NetworkConfig = field(default_factory=NetworkConfig)
     slurm: SlurmConfig = field(default_factory=SlurmConfig)

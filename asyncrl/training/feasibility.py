@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING, Any
 
 from asyncrl.errors import ConfigError
+from asyncrl.launch.network import MOOLIB_WARNING, check_transport
 from asyncrl.launch.slurm import SlurmConfig
 from asyncrl.models.config import ModelConfig
 from asyncrl.replay import memory
@@ -24,7 +25,10 @@ def check_feasible(plan: "Plan", here: bool) -> None:
         plan.notes.append("The slurm settings have no effect without launcher=slurm.")
     if config.network.listen and config.launcher == "inline":
         raise ConfigError("network.listen needs processes. Use launcher=local.")
-    if here and (config.network.listen or plan.nodes > 1 or plan.actors_apart):
+    if config.transport == "moolib" and config.launcher != "inline":
+        check_transport(config.transport)
+        plan.notes.append(MOOLIB_WARNING)
+    elif here and (config.network.listen or plan.nodes > 1 or plan.actors_apart):
         address = own_address(config.network.interface)
         hint = " Other machines cannot reach that: set network.interface." * (address[:4] == "127.")
         plan.notes.append(f"Parts listen on {address}, for holders of this run's key.{hint}")

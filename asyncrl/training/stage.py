@@ -53,7 +53,8 @@ class Stage:
         config = self.plan.config
         if not (config.network.listen or self.plan.nodes > 1 or self.plan.actors_apart):
             return None
-        return Network(self.folder, True, config.network.interface, config.faults.timeout)
+        settings = config.network.interface, config.faults.timeout, config.transport
+        return Network(self.folder, True, *settings)
 
     def publish(self) -> None:
         self.folder.mkdir(0o700)

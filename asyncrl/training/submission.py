@@ -56,6 +56,8 @@ def submit(sessions: Sequence[Session], say: Say, root: Path | None = None) -> l
         for run in runs:
             write_summary(run.dir, run.summary | {"status": "interrupted"})
         raise
+    for note in plan.notes:
+        say(note)
     for run, own in zip(runs, zip(*ids, strict=True), strict=True):
         jobs.write(run.dir, list(own), logs)
         say(f"Submitted {run.dir} as job {' and '.join(own)}.")

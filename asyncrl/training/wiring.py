@@ -93,6 +93,7 @@ class Wiring:
         parts = [make(saved, self._seed(0)) for make in makers.values()]
         job = Job(parts, {LEARNER} & makers.keys(), stage.run / "logs", recover=recover)
         job.timeout, job.network = self._plan.scene.timeout, stage.network
+        job.transport = self._plan.config.transport
         return job
 
     def _seed(self, faults: int) -> int:

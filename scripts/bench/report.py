@@ -15,7 +15,7 @@ def write(results: dict[str, Any], docs: Path) -> None:
     """Each table goes between `<!-- NAME -->` and `<!-- end -->`."""
     page = (docs / "benchmarks.md").read_text()
     for name, result in results.items():
-        own = {"rpc": _rpc_rows, "replay": _replay_rows}.get(name)
+        own = {"rpc": _rpc_rows, "rpc-moolib": _rpc_rows, "replay": _replay_rows}.get(name)
         rows = own(result["runs"]) if own else _rows(name, result["runs"])
         rows.insert(1, ["---", *["---:"] * (len(rows[0]) - 1)])
         table = "".join(f"| {' | '.join(row)} |\n" for row in rows)

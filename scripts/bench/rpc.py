@@ -1,8 +1,10 @@
-"""A call to a Remote beside a bare `zmq.asyncio` echo, both between two processes over ipc."""
+"""A call to a Remote beside an echo on the bare transport, both between two processes."""
 
 import asyncio
 import json
 import statistics
+import subprocess
+import sys
 import tempfile
 import time
 from collections.abc import Awaitable, Callable
@@ -36,6 +38,46 @@ class BareEcho(asyncrl.Remote):
             await socket.send_multipart(await socket.recv_multipart())
 
 
+class BareMoolibEcho(asyncrl.Remote):
+    def __init__(self, address: str) -> None:
+        self.peer = moolib_peer("bare")
+        self.peer.define("echo", lambda payload: payload)
+        self.peer.listen(address)
+
+
+def moolib_peer(name: str) -> Any:
+    import moolib
+
+    peer = moolib.Rpc()
+    peer.set_name(name)
+    peer.set_transports(["tcp/ip"])
+    return peer
+
+
+def bare_moolib(address: str) -> Callable[[np.ndarray], Awaitable[Any]]:
+    peer, loop = moolib_peer("caller"), asyncio.get_running_loop()
+    peer.connect(address)
+
+    def call(payload: np.ndarray) -> Awaitable[Any]:
+        reply = loop.create_future()
+        done = lambda result, _: loop.call_soon_threadsafe(reply.set_result, result)  # noqa: E731
+        peer.async_callback("bare", "echo", done, payload)
+        return reply
+
+    return call
+
+
+def bare_zeromq(address: str) -> Callable[[np.ndarray], Awaitable[Any]]:
+    socket = zmq.asyncio.Context().socket(zmq.DEALER)
+    socket.connect(address)
+
+    async def call(payload: np.ndarray) -> None:
+        await socket.send(payload)
+        await socket.recv()
+
+    return call
+
+
 async def calls_per_second(call: Callable[[], Awaitable[Any]], callers: int) -> float:
     async def caller() -> int:
         count = 0
@@ -49,14 +91,8 @@ async def calls_per_second(call: Callable[[], Awaitable[Any]], callers: int) -> 
     return sum(await asyncio.gather(*(caller() for _ in range(callers)))) / SECONDS
 
 
-async def measure(echo: Any, address: str) -> dict[str, Any]:
-    socket = zmq.asyncio.Context().socket(zmq.DEALER)
-    socket.connect(address)
-
-    async def bare(payload: np.ndarray) -> None:
-        await socket.send(payload)
-        await socket.recv()
-
+async def measure(echo: Any, connect: Any, address: str) -> dict[str, Any]:
+    bare = connect(address)
     results: dict[str, Any] = {}
     for name, size in SIZES.items():
         payload = np.zeros(size, np.uint8)
@@ -77,13 +113,24 @@ async def measure(echo: Any, address: str) -> dict[str, Any]:
     return results
 
 
-def run() -> dict[str, Any]:
+def run(transport: str = "zeromq") -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as folder:
-        program, address = asyncrl.Program(), f"ipc://{folder}/bare"
-        program.serve("bare", BareEcho, address)
-        program.spawn("caller", measure, program.serve("echo", Echo), address)
-        return program.run("local")["caller"][0]
+        server, connect, address = {
+            "zeromq": (BareEcho, bare_zeromq, f"ipc://{folder}/bare"),
+            "moolib": (BareMoolibEcho, bare_moolib, "127.0.0.1:4000"),
+        }[transport]
+        program = asyncrl.Program()
+        program.serve("bare", server, address)
+        program.spawn("caller", measure, program.serve("echo", Echo), connect, address)
+        return program.run("local", transport)["caller"][0]
+
+
+def run_moolib() -> dict[str, Any]:
+    """In a network of its own, because moolib listens on every interface."""
+    script = 'ip link set lo up && exec "$0" "$1" moolib'
+    command = ["unshare", "--map-root-user", "--net", "sh", "-c", script, sys.executable, __file__]
+    return json.loads(subprocess.check_output(command))
 
 
 if __name__ == "__main__":
-    print(json.dumps(run(), indent=2))
+    print(json.dumps(run(*sys.argv[1:]), indent=2))

@@ -18,7 +18,7 @@ from sides import ROOT
 from workloads import WORKLOADS
 
 RESULTS = ROOT / "docs" / "benchmarks.json"
-PARTS = {"rpc": rpc.run, "replay": replay.run}
+PARTS = {"rpc": rpc.run, "rpc-moolib": rpc.run_moolib, "replay": replay.run}
 
 
 def measure(name: str) -> dict[str, Any]:
@@ -42,7 +42,7 @@ def main() -> None:
     names = [*WORKLOADS, *PARTS]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", metavar="WORKLOAD", help=" ".join(names))
-    chosen = parser.parse_args().workloads or names
+    chosen = parser.parse_args().workloads or [name for name in names if name != "rpc-moolib"]
     if unknown := set(chosen) - set(names):
         parser.error(f"unknown workload {min(unknown)}; choose from {', '.join(names)}")
     results = json.loads(RESULTS.read_text()) if RESULTS.exists() else {}

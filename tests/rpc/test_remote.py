@@ -75,11 +75,16 @@ class Stall:
         self.server = Server(self.shop, "shop", self.transport, failure)
 
 
-@pytest.fixture(params=["in-process", "zeromq", "curve"])
+@pytest.fixture(
+    params=["in-process", "zeromq", "curve", pytest.param("moolib", marks=pytest.mark.moolib)]
+)
 def serve(request):
+    if request.param == "moolib":
+        request.getfixturevalue("isolated")
+
     async def run(scenario, folder):
         make_key(Path(folder))
-        network = Network(Path(folder), request.param == "curve", "lo")
+        network = Network(Path(folder), request.param == "curve", "lo", None, request.param)
         transport = InProcess() if request.param == "in-process" else network.open()
         with contextlib.closing(transport), contextlib.closing(Worker()) as w, Client(transport):
             w.adopt()
