@@ -29,6 +29,11 @@ def live(run: Path) -> dict[str, str]:
     return {job: state for job in _read(run)["ids"] if (state := slurm.state(job))}
 
 
+def is_abandoned(run: Path) -> bool:
+    """Whether the job with its learner has left the queue, as after a plain `scancel`."""
+    return any(not slurm.state(job) for job in _read(run)["ids"][:1])
+
+
 def log_files(run: Path) -> list[Path]:
     """What each node of its jobs has printed."""
     jobs = _read(run)

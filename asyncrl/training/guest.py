@@ -8,18 +8,29 @@ from collections.abc import Callable, Iterator
 from asyncrl.errors import ConfigError, PartFailed
 from asyncrl.launch.launcher import Interrupt, Launcher, silence_limit
 from asyncrl.rpc.directory import own_address
-from asyncrl.runs import Run
+from asyncrl.runs import Run, jobs
 from asyncrl.runs.faults import Faults
 from asyncrl.training.stage import LIVE, Stage, read_pulse, read_stage
 from asyncrl.training.wiring import Maker, Wiring
 
 _LOOK_SECONDS = 0.2
 _SECONDS_TO_APPEAR = 10
+_SECONDS_PER_SQUEUE = 20
 
 
 def serve_node(run: Run, launcher: Launcher, choose: Callable[[Wiring], dict[str, Maker]]) -> None:
     """For a node of a SLURM job. It waits out restarts and requeues, until the run has ended."""
-    for stage in _stages(run, lambda _: run.summary["status"] in ("finished", "failed")):
+    asked = time.monotonic()
+
+    def over(silence: float) -> bool:
+        nonlocal asked
+        if min(silence, time.monotonic() - asked) > _SECONDS_PER_SQUEUE:
+            asked = time.monotonic()
+            if jobs.is_abandoned(run.dir):
+                return True
+        return run.summary["status"] in ("finished", "failed")
+
+    for stage in _stages(run, over):
         try:
             _attend(stage, launcher, choose(Wiring(stage)))
         except PartFailed as error:
