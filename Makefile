@@ -3,7 +3,7 @@ BIN := .venv/bin
 PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 
-.PHONY: install demo test test-cluster test-moolib test-long lint bench osmesa slurm
+.PHONY: install demo test test-cluster test-moolib test-long lint docs bench osmesa slurm chromium
 
 install: .venv/.tools
 
@@ -23,7 +23,7 @@ demo: .venv/.core
 	$(BIN)/asyncrl train algo=ppo env=cartpole run.dir=$$run && \
 	$(BIN)/asyncrl eval $$run --episodes 20
 
-test: install osmesa
+test: install osmesa chromium
 	$(BIN)/pytest --numprocesses 2
 
 test-cluster: install slurm
@@ -44,6 +44,14 @@ test-long: install osmesa
 osmesa:
 	/sbin/ldconfig -p | grep -q libOSMesa || \
 	($(SUDO) apt-get update -qq && $(SUDO) apt-get install -y -qq libosmesa6)
+
+# The tests of the registry's pages drive a real browser.
+chromium:
+	command -v chromium >/dev/null || \
+	($(SUDO) apt-get update -qq && $(SUDO) apt-get install -y -qq --no-install-recommends chromium)
+
+docs: install
+	$(BIN)/mkdocs build --strict
 
 lint: install
 	$(BIN)/ruff check .

@@ -163,6 +163,7 @@ def _describe(hint: Any) -> str:
         str: "text",
         type(None): "null",
         list[Any]: "a list, such as [a,b]",
+        list[str]: "a list, such as [a,b]",
         dict[str, Any]: "a group of keys",
         list[int]: "a list of whole numbers, such as [64,64]",
     }

@@ -17,6 +17,7 @@ from asyncrl.models.config import ModelConfig
 from asyncrl.naming import locate, name_of
 from asyncrl.replay.config import ReplayConfig
 from asyncrl.rpc import Remote
+from asyncrl.runs.secrets import hide, reveal
 from asyncrl.settings import Target, UnknownKey, setting
 from asyncrl.training.policies import parse_policies
 from asyncrl.training.subclasses import check_overrides
@@ -82,6 +83,8 @@ class RunConfig:
     log_seconds: float | None = setting(
         None, "Time between rows of metrics; null grows from 0.2 to 30 with the run.", ge=0
     )
+    include: list[str] = setting([], "Data files that your modules need, as in [maps/*.txt].")
+    mlflow: str | None = setting(None, "The URL of an MLflow server to mirror the run to.")
 
 
 @dataclass
@@ -124,6 +127,7 @@ class Config:
 
 def parse(values: Mapping[str, Any]) -> tuple[Any, Config]:
     """The algorithm's class, and the checked settings."""
+    values = reveal(dict(values))
     own = dict(values.get("algo") or {})
     algorithm = find_algorithm(own.pop("_target_", None))
     check_overrides(algorithm)
@@ -149,7 +153,7 @@ def parse(values: Mapping[str, Any]) -> tuple[Any, Config]:
 def unparse(algorithm: type, config: Config) -> dict[str, Any]:
     """The content of config.yaml."""
     algo = Target(algorithm, dict(vars(config.algo)))
-    return settings.plain(dataclasses.replace(config, algo=algo))
+    return hide(settings.plain(dataclasses.replace(config, algo=algo)))
 
 
 def find_algorithm(target: Any) -> Any:
