@@ -23,8 +23,13 @@ demo: .venv/.core
 	$(BIN)/asyncrl train algo=ppo env=cartpole run.dir=$$run && \
 	$(BIN)/asyncrl eval $$run --episodes 20
 
-test: install osmesa chromium
+test: install osmesa chromium .venv/sources/stable_baselines3-2.9.0.tar.gz
 	$(BIN)/pytest --numprocesses 2
+
+# The tests make a git repository of it.
+.venv/sources/stable_baselines3-2.9.0.tar.gz: | .venv/.tools
+	$(BIN)/pip download --quiet --no-deps --no-binary :all: --no-build-isolation \
+		--dest $(@D) stable-baselines3==2.9.0
 
 test-cluster: install slurm
 	$(SUDO) scripts/local_slurm $(BIN)/pytest -m cluster -p no:cacheprovider

@@ -5,5 +5,8 @@ from setuptools import find_packages, setup
 setup(
     packages=[*find_packages(include=["asyncrl", "asyncrl.*"]), "asyncrl.configs"],
     package_dir={"asyncrl.configs": "configs"},
-    package_data={"asyncrl": ["py.typed"], "asyncrl.configs": ["*.yaml", "**/*.yaml"]},
+    package_data={
+        "asyncrl": ["py.typed", "registry/templates/*"],
+        "asyncrl.configs": ["*.yaml", "**/*.yaml"],
+    },
 )

@@ -28,11 +28,15 @@ _HOMES = {
     ],
     "loops": ["Agent", "Loop", "MultiAgentLoop", "VectorLoop"],
     "models": ["ActorCritic", "Model", "ModelServer", "OffPolicyModel", "QActorCritic"],
+    "registry.agents": ["SharedAgent", "get_agent", "list_agents"],
+    "registry.api": ["evaluate", "rerun"],
+    "registry.repo": ["Repo"],
+    "registry.transfer": ["publish", "pull"],
     "replay": ["Replay"],
     "rpc": ["Remote", "remote"],
     "runs": ["Run"],
     "settings": ["setting"],
-    "training": ["Policy", "evaluate", "load", "make_env", "record", "resume", "train"],
+    "training": ["Policy", "load", "make_env", "record", "resume", "train"],
 }
 __all__ = [name for names in _HOMES.values() for name in names]
 
@@ -57,6 +61,14 @@ if TYPE_CHECKING:
     from asyncrl.learners import *  # noqa: F403
     from asyncrl.loops import *  # noqa: F403
     from asyncrl.models import *  # noqa: F403
+    from asyncrl.registry.agents import SharedAgent as SharedAgent
+    from asyncrl.registry.agents import get_agent as get_agent
+    from asyncrl.registry.agents import list_agents as list_agents
+    from asyncrl.registry.api import evaluate as evaluate
+    from asyncrl.registry.api import rerun as rerun
+    from asyncrl.registry.repo import Repo as Repo
+    from asyncrl.registry.transfer import publish as publish
+    from asyncrl.registry.transfer import pull as pull
     from asyncrl.replay import *  # noqa: F403
     from asyncrl.rpc import *  # noqa: F403
     from asyncrl.runs import *  # noqa: F403

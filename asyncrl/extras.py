@@ -1,6 +1,6 @@
 """Optional dependencies."""
 
-import importlib
+import importlib.util
 from typing import Any
 
 from asyncrl.errors import ConfigError
@@ -9,6 +9,7 @@ _PACKAGES = {
     "ale_py": "ale-py opencv-python-headless",
     "cv2": "opencv-python-headless",
     "dm_control": "dm-control",
+    **dict.fromkeys(["fastapi", "jinja2", "uvicorn"], "fastapi jinja2 uvicorn matplotlib"),
     "imageio_ffmpeg": "imageio-ffmpeg",
     "h5py": "'minari[hdf5]'",
     "minari": "'minari[hdf5]'",
@@ -24,6 +25,15 @@ def require(module: str, purpose: str) -> Any:
     except ModuleNotFoundError as error:
         if error.name not in (top, module):
             raise
-        raise ConfigError(
-            f"{purpose} needs {top}. Install it with: pip install {_PACKAGES.get(top, top)}"
-        ) from None
+        raise _missing(top, purpose) from None
+
+
+def check_installed(module: str, purpose: str) -> None:
+    """As `require`, without the time that importing it takes."""
+    if not importlib.util.find_spec(module):
+        raise _missing(module, purpose)
+
+
+def _missing(module: str, purpose: str) -> ConfigError:
+    command = f"pip install {_PACKAGES.get(module, module)}"
+    return ConfigError(f"{purpose} needs {module}. Install it with: {command}")

@@ -1,12 +1,13 @@
 """Import paths to objects and back, so that a config can name the user's code."""
 
+import contextlib
 import importlib
 import inspect
 import pkgutil
 import sys
 import traceback
 import uuid
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
 from asyncrl.errors import ConfigError, suggest
@@ -40,6 +41,16 @@ def name_of(target: Any) -> str:
     _given[path] = target
     _names[id(target)] = target, path
     return path
+
+
+@contextlib.contextmanager
+def forgetting(modules: Collection[str]) -> Iterator[None]:
+    """Within this, paths in those top-level modules are imported anew."""
+    hidden = {path: _given.pop(path) for path in list(_given) if path.split(".")[0] in modules}
+    try:
+        yield
+    finally:
+        _given.update(hidden)
 
 
 def parameters_of(target: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:

@@ -29,6 +29,12 @@ hypothesis.settings.load_profile("seeded")
 
 torch.set_num_threads(1)
 
+
+@pytest.fixture(autouse=True, scope="session")
+def home_of_shared_fixtures(tmp_path_factory):
+    os.environ["ASYNCRL_HOME"] = str(tmp_path_factory.mktemp("home"))
+
+
 _SMALL = {
     "launcher": "inline",
     "algo": {"rollout": 8, "batch_size": 32, "epochs": 1},
@@ -49,6 +55,13 @@ _SMALL_REPLAY = _SMALL | {
     },
     "model": {"hidden": [16]},
 }
+
+
+@pytest.fixture(autouse=True)
+def home(tmp_path_factory, monkeypatch):
+    """Each test tracks its runs apart from the user's, and from those of other tests."""
+    monkeypatch.setenv("ASYNCRL_HOME", str(folder := tmp_path_factory.mktemp("home")))
+    return folder
 
 
 @pytest.fixture

@@ -6,6 +6,7 @@ import os
 import sys
 from argparse import Namespace
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import yaml
@@ -14,6 +15,8 @@ from asyncrl.cli.display import LiveWatcher
 from asyncrl.errors import ConfigError, PartFailed
 from asyncrl.launch.launcher import Interrupt, Launcher
 from asyncrl.launch.program import open_launcher
+from asyncrl.registry.api import score
+from asyncrl.registry.repeat import Repeat
 from asyncrl.runs import Run
 from asyncrl.runs.run import absolute
 from asyncrl.training import config, overrides
@@ -24,11 +27,12 @@ from asyncrl.training.export import export_policy
 from asyncrl.training.guest import join
 from asyncrl.training.overrides import Override
 from asyncrl.training.policy import load
-from asyncrl.training.recording import record_with
+from asyncrl.training.recording import RAW, record_with
 from asyncrl.training.report import by_policy
 from asyncrl.training.session import Session
 from asyncrl.training.submission import submit
 from asyncrl.training.sweep import run_sweep
+from asyncrl.training.trust import using
 from asyncrl.training.watcher import Watcher
 
 
@@ -46,14 +50,20 @@ def run_train(arguments: Namespace) -> None:
 
 def run_resume(arguments: Namespace) -> None:
     (changes,) = overrides.parse(arguments.overrides)
-    _start(arguments, Session.resumed(Run(arguments.run), changes, arguments.checkpoint))
+    with using(run := Run(arguments.run), arguments.trust):
+        _start(arguments, Session.resumed(run, changes, arguments.checkpoint))
 
 
-def _start(arguments: Namespace, session: Session) -> None:
+def run_rerun(arguments: Namespace) -> None:
+    (changes,) = overrides.parse(arguments.overrides)
+    repeat = Repeat(Run(arguments.run), changes, arguments.trust, quiet=False)
+    repeat.do(lambda session: _start(arguments, session))
+
+
+def _start(arguments: Namespace, session: Session) -> Run | None:
     if session.plan.config.launcher == "slurm":
-        submit([session], print)
-    else:
-        session.run(_launcher(arguments, session), _watcher(session))
+        return next(iter(submit([session], print)), None)
+    return session.run(_launcher(arguments, session), _watcher(session))
 
 
 def run_join(arguments: Namespace) -> None:
@@ -66,14 +76,16 @@ def run_join(arguments: Namespace) -> None:
 def run_eval(arguments: Namespace) -> None:
     run, changes = Run(arguments.run), _playing(arguments)
     with _printing_to_stderr():
-        result = Evaluation(run, arguments.checkpoint, changes, arguments.video).run()
-    print(json.dumps(result) if arguments.json else _scores(result))
+        result, folder = score(run, arguments.checkpoint, changes, arguments.video, arguments.trust)
+    print(json.dumps(result) if arguments.json else _scores(result, folder))
 
 
 def run_record(arguments: Namespace) -> None:
     run, name = Run(arguments.run), arguments.dataset
-    result = record_with(run, arguments.checkpoint, _playing(arguments), name)
-    print(_scores(result))
+    with using(run, arguments.trust):
+        evaluation = Evaluation(run, arguments.checkpoint, _playing(arguments) + RAW)
+        result = record_with(evaluation, name)
+    print(_scores(result, evaluation.folder))
     print(f"Wrote {sum(result['lengths']):,} steps to {result['folder']}.")
     print(f"To clone them: asyncrl train algo=bc algo.dataset={name} env=...")
 
@@ -86,11 +98,14 @@ def _playing(arguments: Namespace) -> list[Override]:
     ]
 
 
-def _scores(result: dict[str, Any]) -> str:
+def _scores(result: dict[str, Any], folder: Path) -> str:
+    step = (
+        f", from the checkpoint at step {result['env_steps']:,}" if "checkpoint" in result else ""
+    )
     return (
         f"Mean return {result['return_mean']:,.5g} (deviation {result['return_std']:,.3g}) "
-        f"over {result['episodes']} episodes, from the checkpoint at step "
-        f"{result['env_steps']:,}.{by_policy(result)}"
+        f"over {result['episodes']} episodes{step}.{by_policy(result)}"
+        + (f" Tracked as run {Run(folder).id}." if folder.exists() else "")
     )
 
 
@@ -121,7 +136,8 @@ def run_export(arguments: Namespace) -> None:
     if path.suffix != ".pt2" or not path.parent.is_dir():
         raise ConfigError(f"{path} must be a .pt2 file in a folder that exists.")
     description = export_policy(
-        load(arguments.run, arguments.checkpoint, policy=arguments.policy), path
+        load(arguments.run, arguments.checkpoint, policy=arguments.policy, trust=arguments.trust),
+        path,
     )
     print(f"Wrote {path}. Call torch.export.load(FILE).module() with these inputs, in order:")
     print(json.dumps(description, indent=2))

@@ -50,9 +50,9 @@ def runs_in(folder: str | os.PathLike[str]) -> list[Run]:
 def describe(run: Run) -> Iterator[str]:
     summary, jobs = run.summary, live(run.dir)
     status = summary["status"]
-    if status == "running" and not (jobs or _is_held(run.dir)):
+    if status == "running" and not (jobs or is_held(run.dir)):
         status = "stopped without warning"
-    elif status in ("running", "interrupted") and jobs and not _is_held(run.dir):
+    elif status in ("running", "interrupted") and jobs and not is_held(run.dir):
         status = "queued"
     score = "-" if summary["return_mean"] is None else f"{summary['return_mean']:,.5g}"
     yield (
@@ -72,7 +72,7 @@ def describe(run: Run) -> Iterator[str]:
         )
 
 
-def _is_held(run: Path) -> bool:
+def is_held(run: Path) -> bool:
     try:
         with locked(run, patience=0):
             return False

@@ -14,20 +14,26 @@ import msgspec
 import yaml
 
 from asyncrl.errors import ConfigError, suggest
+from asyncrl.runs import index
 from asyncrl.runs.files import FORMAT, check_format, replacing
 from asyncrl.runs.metrics import MetricsFile
+from asyncrl.runs.record import Head
 
 
 class Run:
-    """A run on disk: its `dir`, `config`, `summary` and `metrics`."""
+    """A run on disk, by its folder or its id: its `dir`, `config`, `summary` and `metrics`."""
 
     def __init__(self, folder: "str | os.PathLike[str] | Run") -> None:
         self.dir: Path = folder.dir if isinstance(folder, Run) else absolute(folder)
+        if not self.dir.exists():
+            self.dir = index.lookup(os.fspath(folder)) or self.dir
         if self.dir.suffix == ".pt":
             raise ConfigError(f"{folder} is a checkpoint. Give its run, and it as --checkpoint.")
         if not (self.dir / "config.yaml").is_file():
             near = self.dir if self.dir.is_dir() else self.dir.parent
             runs = [os.path.relpath(path.parent) for path in near.glob("*/config.yaml")]
+            if index.is_prefix(os.fspath(folder)) and not self.dir.exists():
+                raise ConfigError(f"No run here has the id {folder}. See: asyncrl runs list")
             raise ConfigError(
                 f"{folder} is not a run folder: it has no config.yaml. "
                 + (suggest(folder, runs) if runs else "Give the run.dir of a training run.")
@@ -53,6 +59,22 @@ class Run:
         """The rows of metrics.jsonl."""
         return MetricsFile(self.dir).read_new()
 
+    @property
+    def id(self) -> str:
+        from asyncrl.runs import tracking
+
+        return tracking.describe(self.dir, Head).id
+
+    @property
+    def evaluations(self) -> "list[Run]":
+        """The tracked evaluations of this run, oldest first."""
+        from asyncrl.runs import tracking
+
+        wanted, heads = self.id, reversed(tracking.heads())
+        return [
+            Run(x) for head, x in heads if (used := head.input("evaluated")) and used.id == wanted
+        ]
+
     def __fspath__(self) -> str:
         return str(self.dir)
 
@@ -62,6 +84,14 @@ class Run:
 
 def absolute(path: str | os.PathLike[str]) -> Path:
     return Path(path).expanduser().absolute()
+
+
+def flatten(config: dict[Any, Any], prefix: str = "") -> dict[str, Any]:
+    """By dotted key."""
+    flat: dict[str, Any] = {}
+    for key, x in config.items():
+        flat |= flatten(x, f"{prefix}{key}.") if isinstance(x, dict) else {f"{prefix}{key}": x}
+    return flat
 
 
 def read_yaml(path: Path) -> dict[str, Any]:
@@ -84,11 +114,11 @@ def write_summary(folder: Path, summary: dict[str, Any]) -> None:
         file.write(msgspec.json.format(msgspec.json.encode({"format": FORMAT, **summary})) + b"\n")
 
 
-def check_unused(folder: Path) -> None:
+def check_unused(folder: Path, key: str = "run.dir") -> None:
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-        resumable = (folder / "config.yaml").exists()
+        resumable = key == "run.dir" and (folder / "config.yaml").exists()
         raise ConfigError(
-            f"{folder} already exists, and is never overwritten. Choose another run.dir"
+            f"{folder} already exists, and is never overwritten. Choose another {key}"
             + (f", or go on with: asyncrl resume {folder}" if resumable else ".")
         )
 
@@ -113,7 +143,9 @@ def new_folder(wanted: str | None, name: str) -> Path:
 
 
 @contextlib.contextmanager
-def locked(folder: Path, patience: float = 0.5) -> Iterator[None]:
+def locked(
+    folder: Path, patience: float = 0.5, busy: str = "is still being trained. Stop that run first."
+) -> Iterator[None]:
     """Hold a run for one trainer. The lock goes with the process, however that ends.
 
     It waits `patience` seconds, because `asyncrl status` takes the lock for a moment.
@@ -129,6 +161,6 @@ def locked(folder: Path, patience: float = 0.5) -> Iterator[None]:
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
                 break
             if time.monotonic() >= deadline:
-                raise ConfigError(f"{folder} is still being trained. Stop that run first.")
+                raise ConfigError(f"{folder} {busy}")
             time.sleep(0.05)
         yield

@@ -47,9 +47,13 @@ def save_code(code: list[list[Path]], folder: Path) -> None:
     partial.rename(folder)
 
 
+def roots(folder: Path) -> list[Path]:
+    return sorted(folder.glob("[0-9]*"), key=lambda path: int(path.name))
+
+
 def use_code(folder: Path) -> None:
     """Import from the copy first, and no longer from the current folder."""
-    copies = [str(path) for path in sorted(folder.iterdir(), key=lambda path: int(path.name))]
+    copies = map(str, roots(folder))
     sys.path[:] = [*copies, *(x for x in sys.path if Path(x).resolve() != Path.cwd().resolve())]
 
 

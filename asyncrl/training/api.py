@@ -1,4 +1,4 @@
-"""`train`, `resume`, `evaluate` and `record`."""
+"""`train`, `resume` and `record`."""
 
 import contextlib
 import os
@@ -10,9 +10,10 @@ from asyncrl.runs import Run
 from asyncrl.training.compose import Composer
 from asyncrl.training.evaluation import Evaluation
 from asyncrl.training.overrides import Override, from_values
-from asyncrl.training.recording import record_with
+from asyncrl.training.recording import RAW, record_with
 from asyncrl.training.session import Session
 from asyncrl.training.submission import submit
+from asyncrl.training.trust import using
 from asyncrl.training.watcher import Watcher
 
 Folder = str | os.PathLike[str]
@@ -36,35 +37,23 @@ def train(
     `KeyboardInterrupt` once Ctrl-C has saved the run. With `launcher="slurm"` it returns as soon
     as the job is queued.
     """
-    changes = _changes({"algo": algo} if algo else {}) + _changes(overrides)
+    changes = changes_of({"algo": algo} if algo else {}) + changes_of(overrides)
     values = Composer(config_dir, config_name).compose(changes)
-    return _run(Session.new(values), quiet)
+    return start(Session.new(values), quiet)
 
 
 def resume(
-    run: Folder, /, *, checkpoint: str | int = "last", quiet: bool = False, **overrides: Any
-) -> Run:
-    """Go on with a run in its own folder, as in `resume(run, stop={"steps": 200_000})`."""
-    return _run(Session.resumed(Run(run), _changes(overrides), checkpoint), quiet)
-
-
-def evaluate(
     run: Folder,
     /,
-    episodes: int = 10,
     *,
     checkpoint: str | int = "last",
-    deterministic: bool = True,
-    video: Folder | None = None,
+    quiet: bool = False,
+    trust: bool = False,
     **overrides: Any,
-) -> dict[str, Any]:
-    """Play whole episodes with the run's Loop and services, and give the env's own returns.
-
-    The result has `episodes`, `return_mean`, `return_std`, `returns` and more. `checkpoint` is
-    `last`, `best`, a number of env steps or a file. `video` is a file for the first episode.
-    """
-    changes = _changes({"eval": {"episodes": episodes, "deterministic": deterministic}})
-    return Evaluation(Run(run), checkpoint, changes + _changes(overrides), video).run()
+) -> Run:
+    """Go on with a run in its own folder, as in `resume(run, stop={"steps": 200_000})`."""
+    with using(run := Run(run), trust):
+        return start(Session.resumed(run, changes_of(overrides), checkpoint), quiet)
 
 
 def record(
@@ -75,18 +64,21 @@ def record(
     *,
     checkpoint: str | int = "last",
     deterministic: bool = True,
+    trust: bool = False,
     **overrides: Any,
 ) -> dict[str, Any]:
     """As `evaluate`, and save the episodes as the Minari dataset with that id, in `folder`."""
-    changes = _changes({"eval": {"episodes": episodes, "deterministic": deterministic}})
-    return record_with(Run(run), checkpoint, changes + _changes(overrides), dataset)
+    changes = changes_of({"eval": {"episodes": episodes, "deterministic": deterministic}})
+    with using(run := Run(run), trust):
+        evaluation = Evaluation(run, checkpoint, changes + changes_of(overrides) + RAW)
+        return record_with(evaluation, dataset)
 
 
-def _changes(overrides: dict[str, Any]) -> list[Override]:
+def changes_of(overrides: dict[str, Any]) -> list[Override]:
     return from_values(settings.plain(overrides))
 
 
-def _run(session: Session, quiet: bool) -> Any:
+def start(session: Session, quiet: bool) -> Any:
     name = session.plan.config.launcher
     if name == "slurm":
         runs = submit([session], Watcher(quiet).say)

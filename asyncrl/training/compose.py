@@ -21,6 +21,7 @@ from omegaconf.errors import OmegaConfBaseException
 from asyncrl import settings
 from asyncrl.errors import ConfigError, suggest
 from asyncrl.learners import OfflineLearner
+from asyncrl.runs import tracking
 from asyncrl.runs.run import absolute, read_yaml
 from asyncrl.training.config import Config, find_algorithm
 from asyncrl.training.overrides import Override, apply, merge
@@ -41,6 +42,8 @@ class Composer:
         if config_dir is not None:
             if not absolute(config_dir).is_dir():
                 raise ConfigError(f"The config folder {config_dir} does not exist.")
+            if tracking.pulled_id(absolute(config_dir)):
+                raise ConfigError(f"{config_dir} is a pulled run. Use: asyncrl rerun {config_dir}")
             self._folders.insert(0, absolute(config_dir))
         self._primary = (config_name or _PRIMARY).removesuffix(".yaml")
         if self._primary not in (names := self._options("")):

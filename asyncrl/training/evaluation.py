@@ -2,24 +2,31 @@
 
 import contextlib
 import os
-from collections.abc import Sequence
+import shutil
+from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 from asyncrl import seeds
 from asyncrl.launch.launcher import Job
 from asyncrl.launch.program import open_launcher
 from asyncrl.loops.video import check_can_write
-from asyncrl.runs import Run, checkpoints
+from asyncrl.runs import Run, checkpoints, modules, tracking
+from asyncrl.runs.record import Kind
 from asyncrl.runs.run import absolute
+from asyncrl.training import lineage
 from asyncrl.training.compose import replace_env
 from asyncrl.training.overrides import Override, apply
 from asyncrl.training.plan import make_plan
+from asyncrl.training.trust import check_trained, config_of
 from asyncrl.training.weights import check_fits, find_origins, swapped_policies, weights_of
 from asyncrl.training.wiring import EVALUATION, evaluation_parts
 
 
 class Evaluation:
-    """Making one checks everything. `run` plays the episodes."""
+    """Making one checks everything. `run` plays the episodes, as the tracked run in `folder`."""
+
+    folder: Path
 
     def __init__(
         self,
@@ -27,7 +34,10 @@ class Evaluation:
         choice: str | int,
         changes: Sequence[Override],
         video: str | os.PathLike[str] | None = None,
+        config: dict[str, Any] | None = None,
     ) -> None:
+        """`config` stands in for the run's own."""
+        check_trained(run)
         self._video = None if video is None else str(absolute(video))
         if video is not None:
             check_can_write(absolute(video))
@@ -35,15 +45,42 @@ class Evaluation:
         self._saved = checkpoints.read(self._path)
         changes = [*replace_env(list(changes)), Override("launcher", "inline")]
         changes.append(Override("eval.video", video is not None))
-        self.plan = make_plan(values := apply(run.config, changes), for_training=False)
+        self.plan = make_plan(
+            values := apply(config or config_of(run), changes), for_training=False
+        )
         check_fits(self.plan, self._saved, self._path)
-        for name, origin in find_origins(self.plan, swapped_policies(run.config, values)).items():
+        origins = find_origins(self.plan, swapped_policies(run.config, values))
+        for name, origin in origins.items():
             weights_of(self._saved)[name] = weights_of(checkpoints.read(origin.path))[origin.policy]
+        own = tracking.checkpoint_input(self._path, "evaluated")
+        self.inputs = own or [tracking.as_input(run.dir, "evaluated")]
+        self.inputs += lineage.weights_inputs(self.plan, origins)
+        self._data = {
+            name: path
+            for root in (run.dir / modules.FOLDER, Path())
+            for pattern in self.plan.config.run.include
+            for name, path in modules.included(pattern, root).items()
+        }
 
     def run(self) -> dict[str, Any]:
+        with self.tracked("evaluation") as result:
+            return result
+
+    @contextlib.contextmanager
+    def tracked(self, kind: Kind) -> Iterator[dict[str, Any]]:
+        """Gives the result while its run is still open, for more files to be added."""
+        plan, progress = self.plan, self._saved["progress"]
+        label = tracking.Label(kind, plan.name, tracking.env_label(plan.values["env"]), self.inputs)
+        with tracking.side_run(label, plan.values) as (self.folder, summary):
+            modules.save(modules.find(plan.values) | self._data, self.folder)
+            result = self._play() | {"env_steps": progress["env_steps"]}
+            summary |= result | {"seconds": progress["seconds"]}
+            if self._video:
+                shutil.copyfile(self._video, self.folder / f"video{Path(self._video).suffix}")
+            yield result | {"checkpoint": str(self._path)}
+
+    def _play(self) -> dict[str, Any]:
         with contextlib.closing(open_launcher("inline")) as launcher, seeds.keeping_globals():
             seeds.seed_globals(seeds.derive(self.plan.config.seed, EVALUATION))
             parts = evaluation_parts(self.plan, self._saved, self._video)
-            result = launcher.run(Job(parts, {EVALUATION}))[EVALUATION]
-        steps = self._saved["progress"]["env_steps"]
-        return result | {"checkpoint": str(self._path), "env_steps": steps}
+            return launcher.run(Job(parts, {EVALUATION}))[EVALUATION]

@@ -12,6 +12,7 @@ from asyncrl.runs import Run, snapshot
 from asyncrl.runs.run import write_summary
 from asyncrl.training.guest import serve_node
 from asyncrl.training.session import Session
+from asyncrl.training.trust import using
 from asyncrl.training.watcher import Watcher
 
 
@@ -22,6 +23,7 @@ def main(folder: Path, kind: str) -> None:
     run = Run(folder)
     snapshot.use_code(folder / "code")
     with (
+        using(run, trust=True),  # Whoever submitted it has given that.
         contextlib.closing(LocalLauncher(["asyncrl.training.wiring"])) as launcher,
         # Its ranks are needed until the learner has saved, so it goes when the learner does.
         Interrupt(signals=() if follows else STOP_SIGNALS) as interrupt,

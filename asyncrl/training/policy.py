@@ -19,11 +19,13 @@ from asyncrl.models import Model, OffPolicyModel
 from asyncrl.models.config import ModelConfig
 from asyncrl.models.inference import Inference
 from asyncrl.runs import Run, checkpoints
+from asyncrl.runs.secrets import reveal
 from asyncrl.spaces import Spaces, unstack
 from asyncrl.training.config import find_algorithm
 from asyncrl.training.overrides import merge
 from asyncrl.training.plan import build_quietly, model_spec
 from asyncrl.training.progress import masked_policies
+from asyncrl.training.trust import check_trained, check_trusted, using
 from asyncrl.training.weights import Origin, choose_policy, load_weights, spaces_of
 
 
@@ -85,27 +87,40 @@ def _as_value_error() -> Iterator[None]:
         raise ValueError(f"A policy takes one observation of its env, but {breach}.") from None
 
 
-def make_env(run: str | os.PathLike[str], render: bool = False) -> Any:
+def make_env(run: str | os.PathLike[str], render: bool = False, *, trust: bool = False) -> Any:
     """One env as the run saw it, with its wrappers. A vector backend gives a vector of one."""
-    source = EnvSource(settings.build(EnvConfig, Run(run).config["env"], "env"))
-    env, _ = source.make(Order(0, render=render))
+    check_trained(run := Run(run))
+    with using(run, trust):
+        source = EnvSource(settings.build(EnvConfig, reveal(run.config["env"]), "env"))
+        env, _ = source.make(Order(0, render=render))
     plain = isinstance(env, gymnasium.Env) and not isinstance(env, gymnasium.vector.VectorEnv)
     limit = source.backend.max_steps
     return gymnasium.wrappers.TimeLimit(env, limit) if plain and limit else env
 
 
 def load(
-    run: str | os.PathLike[str], checkpoint: str | int = "last", *, policy: str | None = None
+    run: str | os.PathLike[str],
+    checkpoint: str | int = "last",
+    *,
+    policy: str | None = None,
+    trust: bool = False,
 ) -> Policy:
     """The policy of a run, on the CPU. `checkpoint` is `last`, `best`, a step count or a file.
 
-    If the run has several policies, name one.
+    If the run has several policies, name one. `trust` lets a pulled run's code be imported.
     """
-    path = checkpoints.Checkpoints(Run(run).dir).find(checkpoint)
+    check_trained(run := Run(run))
+    with using(run, trust):
+        return _load(run, checkpoint, policy, trust)
+
+
+def _load(run: Run, checkpoint: str | int, policy: str | None, trust: bool) -> Policy:
+    path = checkpoints.Checkpoints(run.dir).find(checkpoint)
     saved = checkpoints.read(path)
     policy = choose_policy(saved, path, policy, "policy=NAME, or in the shell --policy NAME")
     # Classes are named by config.yaml, which can be corrected if they move.
-    named = merge(saved["config"], Run(run).config)
+    named = merge(saved["config"], run.config)
+    check_trusted(run, named, trust)
     algorithm = find_algorithm(named["algo"]["_target_"])
     values = saved["config"]["model"] | {"encoder": named["model"].get("encoder")}
     config, algo = settings.build(ModelConfig, values, "model"), None

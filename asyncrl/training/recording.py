@@ -2,7 +2,6 @@
 
 import copy
 import warnings
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,15 +13,16 @@ from asyncrl.envs.config import EnvConfig
 from asyncrl.errors import ConfigError
 from asyncrl.extras import require
 from asyncrl.loops import Loop
-from asyncrl.runs import Run
 from asyncrl.spaces import Spaces
+from asyncrl.training import lineage
 from asyncrl.training.evaluation import Evaluation
 from asyncrl.training.overrides import Override
 
+RAW = [Override("env.reward_scale", 1.0), Override("env.clip_reward", False)]
+"""The changes that the evaluation of a recording needs."""
 
-def record_with(
-    run: Run, choice: str | int, changes: Sequence[Override], name: str
-) -> dict[str, Any]:
+
+def record_with(evaluation: Evaluation, name: str) -> dict[str, Any]:
     """The evaluation's result, with the dataset's `folder`."""
     minari = require("minari", "Recording")
     try:
@@ -33,9 +33,7 @@ def record_with(
         ) from None
     if (folder := Path(minari.storage.get_dataset_path(name))).exists():
         raise ConfigError(f"{folder} exists, and is never overwritten. Raise the id's version.")
-    raw = [Override("env.reward_scale", 1.0), Override("env.clip_reward", False)]
-    evaluation, episodes = Evaluation(run, choice, [*changes, *raw]), list[Any]()
-    plan = evaluation.plan
+    plan, episodes = evaluation.plan, list[Any]()
     scene, spaces = plan.scene, plan.scene.model.spaces
     if not issubclass(scene.loop.cls, Loop):
         name = scene.source.name
@@ -52,10 +50,12 @@ def record_with(
             f"Minari cannot store the spaces of {scene.source.name}: {error}"
         ) from None
     scene.loop = scene.loop._replace(cls=_recording(scene.loop.cls, episodes))
-    result = evaluation.run()
     bare = EnvConfig(id=plan.config.env.id, clip_reward=False)
     plain = plan.config.env == bare and not scene.source.backend.atari  # Its id would remake it.
-    with warnings.catch_warnings(action="ignore"):  # It asks for an author and a link.
+    with (
+        evaluation.tracked("recording") as result,
+        warnings.catch_warnings(action="ignore"),  # It asks for an author and a link.
+    ):
         minari.create_dataset_from_buffers(
             name,
             [_buffer(minari, spaces, *episode) for episode in episodes if episode[1]],
@@ -66,6 +66,7 @@ def record_with(
             action_space=spaces.action,
             jpeg_encoding=False,
         )
+        lineage.keep_dataset(folder, evaluation.folder)
     return result | {"folder": str(folder)}
 
 

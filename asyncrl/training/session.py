@@ -10,20 +10,25 @@ from typing import Any
 
 from asyncrl import seeds
 from asyncrl.errors import ConfigError, PartFailed
+from asyncrl.extras import check_installed
 from asyncrl.launch.launcher import Interrupt, Launcher
-from asyncrl.runs import Run, checkpoints, jobs, replay_file, snapshot
+from asyncrl.runs import Run, checkpoints, jobs, mirror, modules, replay_file, tracking
 from asyncrl.runs.board import Board
 from asyncrl.runs.checkpoints import Checkpoint, Checkpoints
 from asyncrl.runs.faults import Faults, count_faults
 from asyncrl.runs.metrics import MetricsFile, Row
+from asyncrl.runs.record import Input
 from asyncrl.runs.run import locked, new_folder, write_config, write_summary
+from asyncrl.runs.tracking import Label, env_label
 from asyncrl.seeds import keeping_globals
+from asyncrl.training import lineage
 from asyncrl.training.compose import replace_env
 from asyncrl.training.journal import summarise
 from asyncrl.training.overrides import Override, apply
 from asyncrl.training.plan import Plan, make_plan
 from asyncrl.training.progress import Progress
 from asyncrl.training.stage import Restart, Stage, going_live
+from asyncrl.training.trust import check_trained, config_of
 from asyncrl.training.watcher import Watcher
 from asyncrl.training.weights import Origin, check_fits, find_origins, swapped_policies
 from asyncrl.training.wiring import Wiring
@@ -38,16 +43,31 @@ class Session:
     checkpoint: Path | None = None
     saved: Checkpoint = field(default_factory=dict)
     origins: dict[str, Origin] = field(default_factory=dict)
+    inputs: list[Input] = field(default_factory=list)
+    data: dict[str, Path] = field(default_factory=dict)
+    """The files of `run.include`."""
 
     @classmethod
-    def new(cls, values: Mapping[str, Any], in_job: bool = False) -> "Session":
-        plan = make_plan(values, in_job=in_job)
-        return cls(plan, origins=find_origins(plan))
+    def new(cls, values: Mapping[str, Any], in_job: bool = False, root: Path = Path()) -> "Session":
+        """`run.include` is within `root`."""
+        plan, data = make_plan(values, in_job=in_job), dict[str, Path]()
+        for pattern in plan.config.run.include:
+            if not (files := modules.included(pattern, root)):
+                raise ConfigError(f"run.include={pattern} matches no file in {root.absolute()}.")
+            data |= files
+        origins = find_origins(plan)
+        return cls(plan, origins=origins, inputs=lineage.inputs_of(plan, origins), data=data)
+
+    def __post_init__(self) -> None:
+        if url := self.plan.config.run.mlflow:
+            mirror.check_url(url, "run.mlflow")
+            check_installed("mlflow", "run.mlflow")
 
     @classmethod
     def resumed(
         cls, run: Run, overrides: Sequence[Override], choice: str | int, in_job: bool = False
     ) -> "Session":
+        check_trained(run)
         if not in_job and (live := jobs.live(run.dir)):
             raise ConfigError(
                 f"{run.dir} is still live, as job {' and '.join(live)}. To stop it first: "
@@ -60,17 +80,16 @@ class Session:
                     f"from its weights: asyncrl train init_from={run.dir} ..."
                 )
         run.summary  # noqa: B018 - Refuses a format that this version cannot write.
-        values = apply(run.config, replace_env(list(overrides)))
+        values = apply(config_of(run), replace_env(list(overrides)))
         values = apply(values, [Override("run.dir", str(run.dir))])
         for name in swapped_policies(run.config, values):
             raise ConfigError(
                 f"A resumed run keeps the weights of {name}. To change them, start a new run with "
                 f"init_from={run.dir} and policies.{name}.init_from."
             )
-        if values["launcher"] == "slurm" and (run.dir / "code").is_dir():
-            snapshot.use_code(run.dir / "code")
         if not Checkpoints(run.dir).by_step() and choice == "last":
-            session = cls.new(values, in_job)  # It ended before its first checkpoint.
+            # It ended before its first checkpoint.
+            session = cls.new(values, in_job, run.dir / modules.FOLDER)
         else:
             path = Checkpoints(run.dir).find(choice)
             session = cls(
@@ -100,10 +119,13 @@ class Session:
         fresh, began = self.folder is None, progress.env_steps
         folder = self.folder = self.folder or new_folder(config.run.dir, plan.name)
         plan.values["run"]["dir"] = str(folder)
-        with locked(folder), going_live(folder):
+        with locked(folder), going_live(folder), contextlib.ExitStack() as stack:
             previous = None if fresh else Run(folder).config
+            self.track(folder)
             write_summary(folder, summarise(folder, plan.name, "running", progress))
             write_config(folder, plan.values)
+            stack.enter_context(mirror.mirroring(folder, config.run.mlflow))
+            stack.callback(tracking.seal, folder)
             (folder / "logs").mkdir(exist_ok=True)
             faults = Faults(folder, config.faults.restarts)
             try:
@@ -118,6 +140,12 @@ class Session:
                 raise
         watcher.finish(Run(folder).summary)
         return Run(folder)
+
+    def track(self, folder: Path) -> None:
+        plan = self.plan
+        label = Label("training", plan.name, env_label(plan.values["env"]), self.inputs)
+        tracking.begin(folder, label)
+        modules.save(modules.find(plan.values) | self.data, folder)
 
     def rewind(self) -> tuple[Progress, list[Row]]:
         """Set aside what came after the checkpoint. Gives its progress, and the metrics so far."""

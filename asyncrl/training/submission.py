@@ -10,7 +10,7 @@ from typing import Any
 from asyncrl.data import leaves
 from asyncrl.errors import ConfigError
 from asyncrl.launch import slurm
-from asyncrl.runs import Run, jobs, snapshot
+from asyncrl.runs import Run, jobs, snapshot, tracking
 from asyncrl.runs.run import absolute, check_unused, locked, new_folder, write_config, write_summary
 from asyncrl.training import node
 from asyncrl.training.journal import summarise
@@ -107,6 +107,8 @@ def _prepare(session: Session, code: list[list[Path]]) -> Run:
     with locked(folder):
         if session.folder:
             session.rewind()
+        if not session.folder or tracking.pulled_id(folder):
+            session.track(folder)
         progress = Progress(**session.saved.get("progress", {}))
         write_summary(folder, summarise(folder, plan.name, "running", progress))
         write_config(folder, plan.values)

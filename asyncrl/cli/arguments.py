@@ -1,0 +1,153 @@
+"""Every command and its arguments."""
+
+import argparse
+from typing import Any
+
+_OVERRIDES = "settings, as in env=cartpole algo.lr=1e-3 stop.steps=1e6"
+_CHECKPOINT = "last (the default), best, a number of env steps, or a file"
+_RUN = "the run's folder or id"
+_REGISTRY = "FILE.yaml|URL"
+
+
+def make_parser() -> argparse.ArgumentParser:
+    """The function of `a b` is `run_a_b`, in the module of this package that `module` names."""
+    parser = argparse.ArgumentParser(prog="asyncrl", description="Train and evaluate agents.")
+    commands = _choices(parser)
+    for module, add in _MODULES.items():
+        before = set(commands.choices)
+        add(commands)
+        for name in commands.choices.keys() - before:
+            commands.choices[name].set_defaults(module=module)
+    return parser
+
+
+def _choices(parser: argparse.ArgumentParser) -> Any:
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    parser.set_defaults(choices=commands.choices)
+    return commands
+
+
+def _add_trust(command: argparse.ArgumentParser) -> None:
+    command.add_argument("--trust", action="store_true", help="let other people's code run")
+
+
+def _training(commands: Any) -> None:
+    train = commands.add_parser("train", help="start a run")
+    train.add_argument("-m", "--multirun", action="store_true", help="a run for each of key=a,b")
+    train.add_argument("--cfg", action="store_true", help="print every setting, and do not train")
+    check = commands.add_parser("check", help="test an env against the contract, and time it")
+    for command in (train, check):
+        command.add_argument("-cd", "--config-dir", metavar="DIR", help="a folder of your configs")
+        command.add_argument("-cn", "--config-name", metavar="NAME", help="the file to start from")
+
+    resume = commands.add_parser("resume", help="go on with a run")
+    evaluate = commands.add_parser("eval", help="score a run's policy")
+    export = commands.add_parser("export", help="save a run's policy as a torch.export file")
+    record = commands.add_parser("record", help="save a run's episodes as a Minari dataset")
+    rerun = commands.add_parser("rerun", help="do a run again, and compare the two")
+    for command in (resume, evaluate, export, record, rerun):
+        command.add_argument("run", help=_RUN)
+        _add_trust(command)
+    for command in (resume, evaluate, export, record):
+        command.add_argument("--checkpoint", default="last", help=_CHECKPOINT)
+    record.add_argument("dataset", help="its Minari id, as in cartpole/expert-v0")
+    for command in (evaluate, record):
+        command.add_argument("--episodes", default="10", metavar="N", help="default: 10")
+        command.add_argument("--stochastic", action="store_true", help="sample the actions")
+    evaluate.add_argument("--json", action="store_true", help="print one JSON object")
+    evaluate.add_argument("--video", metavar="FILE", help="film the first episode: .mp4, .gif")
+    export.add_argument(
+        "file", nargs="?", help="default: policy.pt2, or NAME.pt2, in the run's folder"
+    )
+    export.add_argument("--policy", metavar="NAME", help="which, if the run has several")
+
+    for command in (train, check, resume, evaluate, record, rerun):
+        command.add_argument("overrides", nargs="*", default=[], help=_OVERRIDES)
+
+    join = commands.add_parser("join", help="add actors on this machine to a live run")
+    join.add_argument("run", help="the run's folder")
+    join.add_argument("--processes", type=int, default=1, metavar="N", help="default: 1")
+    join.add_argument("--interface", metavar="NAME", help="default: the run's network.interface")
+
+
+def _cluster(commands: Any) -> None:
+    status = commands.add_parser("status", help="show how a run, or each trial of a sweep, stands")
+    logs = commands.add_parser("logs", help="print what a run's SLURM jobs have printed")
+    cancel = commands.add_parser("cancel", help="stop the SLURM jobs of a run or a sweep")
+    for command in (status, logs, cancel):
+        command.add_argument("run", help="the run's folder")
+    logs.add_argument("-f", "--follow", action="store_true", help="go on until the jobs end")
+
+
+def _runs(commands: Any) -> None:
+    runs = _choices(commands.add_parser("runs", help="list, show, compare and plot runs"))
+    listing = runs.add_parser("list", help="list your runs, newest first")
+    listing.add_argument("folder", nargs="?", help="search this folder, and remember what is in it")
+    listing.add_argument("--from", dest="source", metavar=_REGISTRY, help="list a registry's")
+    listing.add_argument("--limit", type=int, default=30, metavar="N", help="default: 30")
+    show = runs.add_parser("show", help="show a run's code, lineage and artifacts")
+    show.add_argument("run", help=_RUN)
+    for command in (listing, show):
+        command.add_argument("--json", action="store_true", help="print JSON")
+    compare = runs.add_parser("compare", help="group runs by their settings, and rank them")
+    plot = runs.add_parser("plot", help="draw learning curves, with intervals over seeds")
+    mirror = runs.add_parser("mirror", help="send runs to an MLflow server")
+    for command in (compare, plot, mirror):
+        command.add_argument("runs", nargs="+", metavar="RUN", help="a folder, an id or a sweep")
+    for command in (compare, plot):
+        command.add_argument("--metric", default="return_mean", help="default: return_mean")
+    compare.add_argument("--lowest", action="store_true", help="rank the lowest first")
+    compare.add_argument("--csv", metavar="FILE", help="also write the table there")
+    plot.add_argument("--x", choices=["env_steps", "seconds"], default="env_steps")
+    plot.add_argument("--out", default="curves.png", metavar="FILE", help="default: curves.png")
+    mirror.add_argument("--to", required=True, metavar="URL")
+
+    ui = commands.add_parser("ui", help="show your runs in MLflow's UI")
+    ui.add_argument("folder", nargs="?", help="also search this folder; default: runs")
+    ui.add_argument("--port", type=int, default=5000, help="default: 5000; 0 takes a free one")
+
+
+def _sharing(commands: Any) -> None:
+    publish = commands.add_parser("publish", help="send a run and its inputs to a registry")
+    publish.add_argument("run", help=_RUN)
+    publish.add_argument("--to", required=True, metavar=_REGISTRY)
+    publish.add_argument("--from", dest="source", metavar=_REGISTRY, help="take the run from there")
+    publish.add_argument("--version", metavar="AGENT:VERSION", help="name it, for get_agent")
+    publish.add_argument("--notes", default="", metavar="TEXT", help="shown on its page")
+    publish.add_argument("--allow-missing", action="store_true", help="leave out lost inputs")
+    pull = commands.add_parser("pull", help="fetch a run and its inputs, and run nothing")
+    pull.add_argument("id", help="the run's id")
+    pull.add_argument("--from", dest="source", required=True, metavar=_REGISTRY)
+    pull.add_argument("--into", required=True, metavar="DIR", help="a new folder for the run")
+
+    registry = _choices(commands.add_parser("registry", help="serve a web registry"))
+    serve = registry.add_parser("serve", help="serve a registry, with its leaderboards")
+    serve.add_argument("folder", nargs="?", default="registry", help="default: registry")
+    serve.add_argument("--host", default="127.0.0.1", help="default: 127.0.0.1")
+    serve.add_argument("--port", type=int, default=8000, help="default: 8000; 0 takes a free one")
+
+
+def _repos(commands: Any) -> None:
+    repo = _choices(commands.add_parser("repo", help="list or run a git repository's code"))
+    listing = repo.add_parser("list", help="list its components, and run nothing")
+    run = repo.add_parser("run", help="run a script, or build a class and call a method")
+    for command in (listing, run):
+        command.add_argument("source", help="a git URL, a folder, or GitHub's owner/name")
+        command.add_argument("--ref", help="a branch, tag or commit; default: its HEAD")
+        command.add_argument("--components", metavar="FILE", help="in place of its components.yaml")
+    listing.add_argument("--save", metavar="FILE", help="write them as a components.yaml")
+    listing.add_argument("--json", action="store_true", help="print JSON, with their arguments")
+    run.add_argument("name", help="a component, a module.Class or a script.py")
+    run.add_argument("arguments", nargs="*", default=[], help="values, and key=value")
+    run.add_argument("--call", nargs="+", metavar="WORD", help="a method and its arguments")
+    run.add_argument("--venv", action="store_true", help="use a virtual environment of its own")
+    _add_trust(run)
+
+
+_MODULES = {
+    "commands": _training,
+    "runs": _runs,
+    "sharing": _sharing,
+    "repos": _repos,
+    "cluster": _cluster,
+}

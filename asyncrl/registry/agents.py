@@ -1,0 +1,194 @@
+"""Trained agents by name and version, from a repository or a registry."""
+
+import hashlib
+import os
+import sys
+from typing import Any
+from urllib.parse import urlsplit
+
+import msgspec
+import numpy as np
+
+from asyncrl.errors import ConfigError, suggest
+from asyncrl.registry import external, git
+from asyncrl.registry.api import rerun
+from asyncrl.registry.repo import Repo
+from asyncrl.registry.transfer import Place, open_store, publish, pull
+from asyncrl.registry.workplace import HostedEnv, Workplace
+from asyncrl.runs import Run, index, tracking
+from asyncrl.runs.record import Head
+from asyncrl.training import load, make_env
+from asyncrl.training.overrides import merge
+
+
+def list_agents(source: Place | Repo, *, registry: Place | None = None) -> list[str]:
+    """The components of a repository, or the agents with a version in a registry. Nothing runs."""
+    repo, registry = _sources(source, registry, trust=False)
+    return list(dict.fromkeys([*(repo.components if repo else ()), *_published(registry)]))
+
+
+def get_agent(
+    source: Place | Repo, name: str, *, registry: Place | None = None, trust: bool = False
+) -> "SharedAgent":
+    """An agent of a repository, or of a registry's file or URL.
+
+    With a repository, `registry` adds the versions that were published there.
+
+        get_agent("owner/name", "walker", trust=True).enable_version("v1").act(obs)
+    """
+    repo, registry = _sources(source, registry, trust)
+    published = _published(registry)
+    if name not in (known := [*(repo.components if repo else ()), *published]):
+        raise ConfigError(f"There is no agent {name}. {suggest(name, known)}")
+    own = repo if repo and name in repo.components else None
+    return SharedAgent(name, own, registry, trust or bool(repo and repo._trust))
+
+
+class SharedAgent:
+    """What `get_agent` gives. `run` is the run of the enabled version, if it has one."""
+
+    def __init__(self, name: str, repo: Repo | None, registry: Place | None, trust: bool) -> None:
+        self.name, self._repo, self._registry, self._trust = name, repo, registry, trust
+        self.run: Run | None = None
+        self._policy: Any = None
+
+    def list_versions(self) -> list[str]:
+        """Those in its repository, and then the published ones, oldest first."""
+        return list(self._versions())
+
+    def list_hyperparameters(self) -> dict[str, Any]:
+        """What `train` takes, with the values of the enabled version or else the defaults."""
+        if self._repo and not self.run:
+            return self._repo.components[self.name].get("arguments", {})
+        run = self.run or self._pull(self._choose(None))
+        if external.is_external(run):
+            return run.config["component"].get("arguments", {})
+        return {key: x for key, x in run.config["algo"].items() if key != "_target_"}
+
+    def enable_version(self, version: str | None = None) -> "SharedAgent":
+        """Load that version, or the latest."""
+        found = self._choose(version)
+        if isinstance(found, Head):
+            return self._enable(self._pull(found))
+        place, component = self._from_repo()
+        place.ask("load", component, found)
+        self.run, self._policy = None, place
+        return self
+
+    def act(self, obs: Any, deterministic: bool = True) -> Any:
+        if isinstance(self._loaded(), Workplace):
+            return self._policy.ask("act", _as_array(obs), deterministic)
+        return self._policy.act(obs, deterministic)
+
+    def reset(self) -> None:
+        """Forget the episode so far."""
+        self._policy.ask("forget") if isinstance(
+            self._loaded(), Workplace
+        ) else self._policy.reset()
+
+    def get_environment(self, render: bool = False) -> Any:
+        """A new Gymnasium env of the kind that it was trained on."""
+        if self._repo and not self.run:
+            place, component = self._from_repo()
+            name = component.get("env")
+        elif external.is_external(run := self.run or self._pull(self._choose(None))):
+            external.check_trusted(run.config, self._trust, run.dir / external.SOURCE)
+            place = Workplace(run.dir / external.SOURCE, run.config)
+            name = tracking.describe(run.dir, Head).env
+        else:
+            return make_env(run, render, trust=self._trust)
+        if not name:
+            raise ConfigError(f"The env of {self.name} is not known. Add `env:` to its component.")
+        return HostedEnv(place, name, render)
+
+    def train(self, *, run: dict[str, Any] | None = None, **hyperparameters: Any) -> Run:
+        """Train it anew as a tracked run, and enable that. `run` may have `dir` and `name`."""
+        first = self.run or (None if self._repo else self._pull(self._choose(None)))
+        if first:
+            key = "component.arguments" if external.is_external(first) else "algo"
+            changes = merge(
+                {"run": run or {}}, {f"{key}.{k}": x for k, x in hyperparameters.items()}
+            )
+            trained = rerun(first, trust=self._trust, **changes)
+        elif self._repo:
+            config = self._repo._config(self.name, [], hyperparameters, run)
+            external.check_trusted(config, self._trust)
+            trained = external.start(config, self._repo._archive, self._repo._quiet)
+        self._enable(trained)
+        return trained
+
+    def publish(self, version: str, to: Place | None = None, notes: str = "") -> str:
+        """Publish what `train` made as a new version, and give its run's id."""
+        if not self.run:
+            raise ConfigError(f"{self.name} has no run to publish. Call train first.")
+        if not (to := to or self._registry):
+            raise ConfigError("Say where to publish it: to=FILE.yaml or to=URL.")
+        id = publish(self.run, to, version=f"{self.name}:{version}", notes=notes)
+        self._registry = self._registry or to
+        return id
+
+    def _versions(self) -> dict[str, str | Head]:
+        """Each is a file in the repository, or a published run."""
+        files = self._repo.components[self.name].get("versions", {}) if self._repo else {}
+        return files | _published(self._registry).get(self.name, {})
+
+    def _choose(self, version: str | None) -> Any:
+        if not (versions := self._versions()):
+            raise ConfigError(f"{self.name} has no versions. Call train, or give a registry.")
+        if version is not None and str(version) not in versions:
+            raise ConfigError(f"{self.name} has no version {version}. {suggest(version, versions)}")
+        return versions[list(versions)[-1] if version is None else str(version)]
+
+    def _pull(self, head: Head) -> Run:
+        assert self._registry
+        key = hashlib.sha256(msgspec.json.encode([str(self._registry), head])).hexdigest()[:8]
+        with git.exclusively(folder := index.home() / "pulled" / f"{head.id}-{key}"):
+            return Run(folder) if any(folder.iterdir()) else pull(head.id, self._registry, folder)
+
+    def _enable(self, run: Run) -> "SharedAgent":
+        if external.is_external(run):
+            external.check_trusted(run.config, self._trust, run.dir / external.SOURCE)
+            self._policy = external.open_agent(run)
+        else:
+            self._policy = load(run, trust=self._trust)
+        self.run = run
+        return self
+
+    def _from_repo(self) -> tuple[Workplace, dict[str, Any]]:
+        assert self._repo
+        external.check_trusted(config := self._repo._config(self.name, [], {}), self._trust)
+        return Workplace(self._repo._archive, config), config["component"]
+
+    def _loaded(self) -> Any:
+        if self._policy is None:
+            raise ConfigError(f"Call enable_version or train before {self.name} acts.")
+        return self._policy
+
+    def __repr__(self) -> str:
+        return f"SharedAgent({self.name!r})"
+
+
+def _sources(source: Place | Repo, registry: Place | None, trust: bool) -> tuple[Repo | None, Any]:
+    """A URL with no path is a registry's, and one with a path is a repository's."""
+    if isinstance(source, Repo):
+        return source, registry
+    url = urlsplit(text := os.fspath(source))
+    is_site = url.scheme in ("http", "https") and not url.path.strip("/")
+    if is_site or text.lower().endswith((".yaml", ".yml")):
+        open_store(source)
+        return None, source
+    return Repo(source, trust=trust), registry
+
+
+def _published(registry: Place | None) -> dict[str, dict[str, Head]]:
+    agents: dict[str, dict[str, Head]] = {}
+    heads = open_store(registry, create=True).heads(sys.maxsize, versioned=True) if registry else []
+    for head in reversed(heads):
+        for name, _, version in (each.partition(":") for each in head.versions):
+            agents.setdefault(name, {})[version] = head
+    return agents
+
+
+def _as_array(obs: Any) -> Any:
+    """What is typed at a prompt is a list, and agents expect what their env gives."""
+    return np.asarray(obs) if isinstance(obs, list) else obs

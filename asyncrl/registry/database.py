@@ -1,0 +1,150 @@
+"""What a web registry keeps: records in SQLite, and artifacts in files named by hash."""
+
+import contextlib
+import sqlite3
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from asyncrl.errors import ConfigError
+from asyncrl.registry import store
+from asyncrl.runs import index
+from asyncrl.runs.files import FORMAT, check_format
+from asyncrl.runs.record import Artifact, Head, Record
+
+_SCHEMA = f"""
+PRAGMA journal_mode = WAL;
+CREATE TABLE IF NOT EXISTS runs (
+    id TEXT PRIMARY KEY, created TEXT NOT NULL, env TEXT,
+    subject TEXT NOT NULL,  -- The run whose policy it scores, which may be itself.
+    score REAL,             -- Null unless it may stand on a leaderboard.
+    head BLOB NOT NULL
+);
+CREATE TABLE IF NOT EXISTS records (id TEXT PRIMARY KEY, record BLOB NOT NULL);
+CREATE TABLE IF NOT EXISTS versions (version TEXT PRIMARY KEY, id TEXT NOT NULL);
+CREATE TABLE IF NOT EXISTS inputs (input TEXT, id TEXT, PRIMARY KEY (input, id));
+CREATE INDEX IF NOT EXISTS by_time ON runs (created, id);
+CREATE INDEX IF NOT EXISTS by_env ON runs (env, subject, created, score, id);
+PRAGMA user_version = {FORMAT};
+"""
+
+# One row for each trained run: its latest evaluation, or else its own training return.
+_LEADERBOARD = """
+SELECT head FROM runs JOIN (
+    SELECT id, score, row_number() OVER (
+        PARTITION BY subject ORDER BY id = subject, created DESC
+    ) AS place FROM runs WHERE env = ? AND score IS NOT NULL
+) AS ranked USING (id) WHERE place = 1 ORDER BY ranked.score DESC, id LIMIT ? OFFSET ?
+"""
+
+
+class Database:
+    """Whatever a method has returned from is on the disk."""
+
+    def __init__(self, folder: Path) -> None:
+        self._path, self._artifacts = folder / "registry.sqlite", folder / "artifacts"
+        self._artifacts.mkdir(parents=True, exist_ok=True)
+        try:
+            with self._connection() as db:
+                check_format(
+                    {"format": db.execute("PRAGMA user_version").fetchone()[0]}, self._path
+                )
+                db.executescript(_SCHEMA)
+        except sqlite3.DatabaseError as error:
+            raise ConfigError(f"{self._path} cannot be opened: {error}.") from None
+
+    def remove_partial_uploads(self) -> None:
+        for path in self._artifacts.glob(".*.partial"):
+            path.unlink()
+
+    def path(self, sha256: str) -> Path:
+        return self._artifacts / sha256
+
+    def get(self, id: str) -> Record | None:
+        query = "SELECT id, record FROM records WHERE id BETWEEN ? AND ? LIMIT 2"
+        found = dict(self._rows(query, id, f"{id}g")) if index.is_prefix(id) else {}
+        only = index.only(list(found), id)
+        return msgspec.json.decode(found[only], type=Record) if only else None
+
+    def heads(self, limit: int, offset: int = 0, versioned: bool = False) -> list[Head]:
+        where = "WHERE id IN (SELECT id FROM versions)" * versioned
+        query = f"SELECT head FROM runs {where} ORDER BY created DESC, id DESC LIMIT ? OFFSET ?"
+        return self._heads(query, limit, offset)
+
+    def users_of(self, id: str, limit: int) -> list[Head]:
+        query = "SELECT head FROM runs JOIN inputs USING (id) WHERE input = ? ORDER BY created DESC"
+        return self._heads(f"{query} LIMIT ?", id, limit)
+
+    def leaderboard(self, env: str, limit: int, offset: int = 0) -> list[Head]:
+        return self._heads(_LEADERBOARD, env, limit, offset)
+
+    def envs(self) -> dict[str, int]:
+        """The rows of each leaderboard."""
+        query = (
+            "SELECT env, count(DISTINCT subject) FROM runs WHERE env NOT NULL AND score NOT NULL"
+        )
+        return dict(self._rows(f"{query} GROUP BY env"))
+
+    def missing(self, records: Sequence[Record]) -> set[Artifact]:
+        """What must be uploaded before `add`. This refuses whatever that would."""
+        with self._connection() as db:
+            return self._lacking(self._changes(db, records))
+
+    def add(self, records: Sequence[Record]) -> list[str]:
+        with self._connection() as db:
+            db.execute("BEGIN IMMEDIATE")
+            changes = self._changes(db, records)
+            for artifact in self._lacking(changes):
+                raise ConfigError(f"The artifact {artifact.sha256} has not been uploaded.")
+            for own in changes:
+                used = own.input("evaluated")
+                ranked = own.outcome.status != "failed" and own.kind != "recording"
+                content = msgspec.json.encode(own)
+                head = msgspec.json.encode(msgspec.json.decode(content, type=Head))
+                score = own.outcome.return_mean if ranked else None
+                row = own.id, own.created, own.env, used.id if used else own.id, score, head
+                db.execute("REPLACE INTO runs VALUES (?, ?, ?, ?, ?, ?)", row)
+                db.execute("REPLACE INTO records VALUES (?, ?)", (own.id, content))
+                for table, keys in (
+                    ("versions", own.versions),
+                    ("inputs", [x.id for x in own.inputs]),
+                ):
+                    db.executemany(
+                        f"REPLACE INTO {table} VALUES (?, ?)", [(x, own.id) for x in keys]
+                    )
+            db.execute("COMMIT")
+        return [own.id for own in changes]
+
+    def _changes(self, db: sqlite3.Connection, records: Sequence[Record]) -> list[Record]:
+        changes, owners = dict[str, Record](), dict[str, str]()
+        for own in records:
+            row = db.execute("SELECT record FROM records WHERE id = ?", [own.id]).fetchone()
+            old = changes.get(own.id) or (row and msgspec.json.decode(row[0], type=Record))
+            if (new := store.merged(old, own)) != old:
+                changes[own.id] = new
+            for version in own.versions:
+                row = db.execute("SELECT id FROM versions WHERE version = ?", [version]).fetchone()
+                if owners.setdefault(version, row[0] if row else own.id) != own.id:
+                    raise store.taken(version, owners[version])
+        return list(changes.values())
+
+    def _lacking(self, records: Sequence[Record]) -> set[Artifact]:
+        paths = {x: self.path(x.sha256) for own in records for x in own.artifacts.values()}
+        return {
+            x for x, path in paths.items() if not path.exists() or path.stat().st_size != x.size
+        }
+
+    def _heads(self, query: str, *values: Any) -> list[Head]:
+        return [msgspec.json.decode(head, type=Head) for (head,) in self._rows(query, *values)]
+
+    def _rows(self, query: str, *values: Any) -> list[Any]:
+        with self._connection() as db:
+            return db.execute(query, values).fetchall()
+
+    @contextlib.contextmanager
+    def _connection(self) -> Iterator[sqlite3.Connection]:
+        with contextlib.closing(sqlite3.connect(self._path, 60, isolation_level=None)) as db:
+            db.execute("PRAGMA synchronous = FULL")
+            yield db

@@ -1,0 +1,220 @@
+"""Tracked runs of a repository's code: a method call or a script, and the evaluation of either."""
+
+import contextlib
+import os
+import shutil
+import statistics
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from asyncrl import seeds, settings
+from asyncrl.errors import ConfigError
+from asyncrl.loops.evaluator import EvalConfig
+from asyncrl.loops.video import Video, check_can_write
+from asyncrl.registry import components
+from asyncrl.registry.workplace import HostedEnv, Workplace
+from asyncrl.runs import Run, provenance, record, tracking
+from asyncrl.runs.record import Code, Head, Input, Record
+from asyncrl.runs.run import absolute, locked, new_folder, write_config
+from asyncrl.runs.secrets import hide, reveal
+from asyncrl.training.overrides import Override, apply
+from asyncrl.training.trust import refusal
+
+SOURCE = "source.tar.gz"
+FILES = "files"
+
+
+@dataclass
+class _Place:
+    dir: str | None = None
+    name: str | None = None
+
+
+@dataclass
+class _Job:
+    """The config.yaml of a call or a script."""
+
+    repository: str = ""
+    commit: str = ""
+    name: str = ""
+    component: dict[str, Any] = field(default_factory=dict)
+    args: list[Any] = field(default_factory=list)
+    method_args: list[Any] = field(default_factory=list)
+    venv: bool = False
+    requirements: list[str] | None = None
+    run: _Place = field(default_factory=_Place)
+
+
+@dataclass
+class _Scoring:
+    """The config.yaml of its evaluation."""
+
+    env: str | None = None
+    seed: int = settings.setting(0, "Of the episodes.", ge=0)
+    eval: EvalConfig = field(default_factory=EvalConfig)
+
+
+def is_external(run: Run) -> bool:
+    return tracking.describe(run.dir, Head).kind in ("call", "script")
+
+
+def check_trusted(config: dict[str, Any], trust: bool, copy: Path | None = None) -> None:
+    if not trust:
+        job = settings.build(_Job, config)
+        what = [
+            f"{k}: {job.component[k]}" for k in ("class", "script", "load") if k in job.component
+        ]
+        what.append(f"from {copy}, given as" if copy else "from")
+        what[-1] += f" {job.repository} at {job.commit}"
+        if job.venv:
+            what.append(f"pip install {' '.join(job.requirements or ['(its requirements)'])}")
+        raise refusal(job.name, what)
+
+
+def start(config: dict[str, Any], archive: Path, quiet: bool, inputs: Sequence[Input] = ()) -> Run:
+    """The caller has checked for trust."""
+    job = settings.build(_Job, reveal(config := hide(settings.plain(config))))
+    component = components.component(job.component, job.name)
+    if component.cls and not component.method:
+        raise ConfigError(f"{job.name} names no method to call. Give one, as with --call learn.")
+    library = Path(job.repository.replace(":", "/")).name.removesuffix(".git")
+    name = job.run.name or job.name
+    folder = new_folder(job.run.dir, name)
+    kind: record.Kind = "call" if component.cls else "script"
+    write_config(folder, config | {"run": {"dir": str(folder), "name": job.run.name}})
+    shutil.copyfile(archive, folder / SOURCE)
+    label = tracking.Label(kind, name, component.env, inputs, library)
+    tracking.begin(folder, label, Code(job.repository, job.commit))
+    try:
+        with locked(folder), tracking.summarising(folder, name) as summary:
+            summary |= _work(job, folder, quiet)
+    except ConfigError:
+        if not (folder / "metrics.jsonl").exists() and not (folder / FILES).exists():
+            shutil.rmtree(folder)  # Nothing was done, so the same folder can be asked for again.
+        raise
+    return Run(folder)
+
+
+def open_agent(run: Run) -> Workplace:
+    if (status := run.summary["status"]) != "finished":
+        raise ConfigError(f"{run.dir} holds no agent, because its status is {status}.")
+    config = reveal(run.config)
+    place = Workplace(run.dir / SOURCE, config, run.dir / FILES)
+    place.ask("load", config["component"], None)
+    return place
+
+
+def evaluate(
+    run: Run,
+    changes: Sequence[Override],
+    video: str | os.PathLike[str] | None,
+    inputs: Sequence[Input] = (),
+) -> tuple[dict[str, Any], Path]:
+    """The result, and the folder of the tracked evaluation. The caller has checked for trust."""
+    trained = tracking.describe(run.dir, Head)
+    config = settings.build(_Scoring, apply({"env": trained.env}, changes))
+    if not config.env:
+        raise ConfigError(f"The env of {run.dir} is not known. Add env=ID.")
+    if video is not None:
+        check_can_write(absolute(video))
+    place = open_agent(run)
+    used = [tracking.as_input(run.dir, "evaluated"), *inputs]
+    label = tracking.Label("evaluation", trained.name, config.env, used, trained.library)
+    with (
+        contextlib.closing(HostedEnv(place, config.env, render=video is not None)) as env,
+        tracking.side_run(label, settings.plain(config)) as (folder, summary),
+    ):
+        _amend(folder, place, None)
+        film = None if video is None else Video(absolute(video), env.metadata.get("render_fps", 30))
+        played = [
+            _play(place, env, config, i, None if i else film) for i in range(config.eval.episodes)
+        ]
+        returns, lengths = map(list, zip(*played, strict=True))
+        if cut := lengths.count(config.eval.max_steps):
+            print(
+                f"eval.max_steps={config.eval.max_steps} cut off {cut} episodes.", file=sys.stderr
+            )
+        result = {
+            "episodes": len(returns),
+            "return_mean": statistics.fmean(returns),
+            "return_std": statistics.pstdev(returns),
+            "length_mean": statistics.fmean(lengths),
+            "returns": returns,
+            "lengths": lengths,
+            "env_steps": trained.outcome.env_steps,
+        }
+        summary |= result | {"seconds": trained.outcome.seconds}
+        if video is not None:
+            shutil.copyfile(absolute(video), folder / f"video{Path(video).suffix}")
+    return result, folder
+
+
+def _work(job: _Job, folder: Path, quiet: bool) -> dict[str, Any]:
+    place = Workplace(folder / SOURCE, vars(job), log=folder / "logs/output.log", quiet=quiet)
+    before, metrics = _stamps(place.folder), str(folder / "metrics.jsonl")
+    try:
+        _amend(folder, place, None)
+        if "class" in job.component:
+            figures = place.ask("call", job.component, job.args, job.method_args, metrics)
+        else:
+            words = [*map(str, job.args), *_flags(job.component.get("arguments", {}))]
+            figures = place.ask("script", job.component, words, metrics)
+        _amend(folder, None, figures.pop("env"))
+        return figures
+    finally:
+        place.stop()
+        for path, _ in _stamps(place.folder).items() - before.items():
+            (folder / FILES / path).parent.mkdir(parents=True, exist_ok=True)
+            shutil.move(place.folder / path, folder / FILES / path)
+        place.close()
+
+
+def _amend(folder: Path, place: Workplace | None, env: str | None) -> None:
+    """Add what only the other process knows: its packages, or the env that it made."""
+    own = record.read(folder, Record)
+    if place:
+        own.starts[-1].packages = provenance.packages(place.ask("import_path"))
+    record.write(folder, msgspec.structs.replace(own, env=own.env or env))
+
+
+def _flags(arguments: dict[str, Any]) -> list[str]:
+    words = []
+    for name, value in arguments.items():
+        flag = name if name.startswith("-") else f"--{name}"
+        if isinstance(value, list):
+            words += [flag, *map(str, value)]
+        elif value is True:
+            words.append(flag)
+        elif value is not None and value is not False:
+            words += [f"{flag}={value}"] if str(value).startswith("-") else [flag, str(value)]
+    return words
+
+
+def _stamps(folder: Path) -> dict[Path, tuple[int, int]]:
+    stats = {x.relative_to(folder): x.lstat() for x in folder.rglob("*") if not x.is_dir()}
+    return {path: (stat.st_mtime_ns, stat.st_size) for path, stat in stats.items()}
+
+
+def _play(
+    place: Workplace, env: HostedEnv, config: _Scoring, number: int, film: Video | None
+) -> tuple[float, int]:
+    place.ask("forget")
+    (obs, _), total, length, done = env.reset(seed=seeds.derive(config.seed, number)), 0.0, 0, False
+    try:
+        while not done:
+            if film:
+                film.add(env.render())
+            obs, reward, terminated, truncated, _ = env.step(
+                place.ask("act", obs, config.eval.deterministic)
+            )
+            total, length = total + float(reward), length + 1
+            done = terminated or truncated or length == config.eval.max_steps
+    finally:
+        if film:
+            film.close(keep=done)
+    return total, length

@@ -1,0 +1,104 @@
+"""A registry that is a YAML file, with its artifacts in a folder beside it."""
+
+import contextlib
+import fcntl
+import os
+import tempfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import msgspec
+
+from asyncrl.errors import ConfigError
+from asyncrl.registry import limited_yaml, store
+from asyncrl.runs import index, record
+from asyncrl.runs.files import FORMAT, check_format, replacing
+from asyncrl.runs.record import Artifact, Head, Record
+
+
+class FileStore:
+    def __init__(self, path: Path, create: bool = False) -> None:
+        self._path, self._artifacts = path, path.with_suffix(".artifacts")
+        if not (create or path.exists()):
+            raise ConfigError(f"There is no file {path}.")
+        self._records = self._load()
+
+    def __str__(self) -> str:
+        return str(self._path)
+
+    def heads(self, limit: int, versioned: bool = False) -> list[Head]:
+        found: list[Head] = [x for x in self._records.values() if x.versions or not versioned]
+        return sorted(found, key=lambda head: head.created, reverse=True)[:limit]
+
+    def get(self, id: str) -> Record | None:
+        return self._records.get(
+            index.only([x for x in self._records if x.startswith(id)], id) or ""
+        )
+
+    def read(self, artifact: Artifact) -> Iterator[bytes]:
+        return store.chunks_of(self._artifacts / artifact.sha256)
+
+    def add(self, records: Sequence[Record], source: store.Source) -> list[str]:
+        self._path.parent.mkdir(parents=True, exist_ok=True)
+        with self._locked():
+            old = self._load()
+            new = old | {each.id: store.merged(old.get(each.id), each) for each in records}
+            owners: dict[str, str] = {}
+            for id, version in ((x.id, version) for x in new.values() for version in x.versions):
+                if owners.setdefault(version, id) != id:
+                    raise store.taken(version, owners[version])
+            content = {"format": FORMAT, "runs": msgspec.to_builtins(list(new.values()))}
+            if len(text := limited_yaml.dump(content)) > store.LARGEST_RECORDS:
+                raise ConfigError(
+                    f"{self._path} would pass its limit of {store.LARGEST_RECORDS / 1e6:g} MB. "
+                    "Publish to another file, or to a web registry."
+                )
+            self._copy(
+                [each for each in records if each.artifacts == new[each.id].artifacts], source
+            )
+            if new != old:
+                with replacing(self._path) as file:
+                    file.write(text)
+            self._records = new
+        return [id for id in new if new[id] != old.get(id)]
+
+    def _copy(self, records: Sequence[Record], source: store.Source) -> None:
+        wanted = {x for each in records for x in each.artifacts.values()}
+        if missing := [x for x in wanted if not (self._artifacts / x.sha256).exists()]:
+            with tempfile.TemporaryDirectory(prefix=".", dir=self._path.parent) as staging:
+                for artifact in missing:
+                    store.save(source.read(artifact), artifact, Path(staging, artifact.sha256))
+                self._artifacts.mkdir(exist_ok=True)
+                for path in Path(staging).iterdir():
+                    path.rename(self._artifacts / path.name)
+            store.sync_folder(self._artifacts)
+
+    def _load(self) -> dict[str, Record]:
+        if not self._path.exists():
+            return {}
+        with self._path.open("rb") as file:
+            text = file.read(store.LARGEST_RECORDS + 1)
+        if (content := limited_yaml.load(text, self._path, store.LARGEST_RECORDS)) is None:
+            return {}
+        check_format(content, self._path)
+        if not isinstance(content.get("runs"), list):
+            raise ConfigError(f"{self._path} is not a registry: it has no list of runs.")
+        return {x.id: x for x in (record.parse(each, self._path) for each in content["runs"])}
+
+    @contextlib.contextmanager
+    def _locked(self) -> Iterator[None]:
+        """The lock's file is removed each time, so whoever waited for it must look again."""
+        path = self._path.with_name(f".{self._path.name}.lock")
+        while True:
+            with path.open("w") as lock:
+                fcntl.flock(lock, fcntl.LOCK_EX)
+                try:
+                    current = os.path.samestat(path.stat(), os.fstat(lock.fileno()))
+                except FileNotFoundError:
+                    continue
+                if current:
+                    try:
+                        yield
+                    finally:
+                        path.unlink()
+                    return

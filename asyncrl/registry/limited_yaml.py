@@ -1,0 +1,75 @@
+"""YAML from other people: of bounded size, however its aliases expand."""
+
+import re
+from typing import Any
+
+import yaml
+
+from asyncrl.errors import ConfigError
+
+_DEEPEST = 50
+
+
+class _Loader(yaml.CSafeLoader):
+    def construct_mapping(self, node: Any, deep: bool = False) -> dict[Any, Any]:
+        seen = set()
+        for key, _ in node.value:
+            if isinstance(key, yaml.ScalarNode) and key.value in seen:
+                problem = f"{key.value} is given twice"
+                raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
+            seen.add(str(key.value))
+        return super().construct_mapping(node, deep)
+
+
+class _Dumper(yaml.CSafeDumper):
+    def ignore_aliases(self, data: Any) -> bool:
+        return True
+
+
+# PyYAML alone reads 1e-3 as text, and a date as an object that no config can hold.
+for _kind in (_Loader, _Dumper):
+    _kind.add_implicit_resolver(
+        "tag:yaml.org,2002:float", re.compile(r"[-+]?(\d[\d_]*\.?\d*|\.\d+)[eE][-+]?\d+$"), None
+    )
+_Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.value)
+
+
+def load(content: bytes, where: Any, limit: int) -> Any:
+    """`limit` is in bytes."""
+    try:
+        if len(content) > limit or _expanded_size(content, limit) > limit:
+            raise ConfigError(
+                f"{where} is too large: the limit is {limit / 1e6:g} MB with its aliases written "
+                f"out, and {_DEEPEST} levels of nesting."
+            )
+        return yaml.load(content, _Loader)
+    except yaml.reader.ReaderError as error:
+        raise ConfigError(f"{where} is not UTF-8 text ({error.reason}). Save it as that.") from None
+    except yaml.YAMLError as error:
+        cause = " ".join(str(error).replace('in "<byte string>",', "at").split())
+        hint = " Indent with spaces, not tabs." * (b"\t" in content)
+        raise ConfigError(f"{where} is not valid YAML: {cause}.{hint}") from None
+
+
+def dump(content: Any) -> bytes:
+    return yaml.dump(content, Dumper=_Dumper, sort_keys=False, allow_unicode=True, encoding="utf-8")
+
+
+def _expanded_size(content: bytes, limit: int) -> float:
+    size, open_nodes, anchors = 0.0, list[tuple[Any, float]](), dict[Any, float]()
+    for event in yaml.parse(content, _Loader):
+        if isinstance(event, yaml.CollectionStartEvent):
+            open_nodes.append((event.anchor, size))
+            size += 1
+        elif isinstance(event, yaml.CollectionEndEvent):
+            anchor, began = open_nodes.pop()
+            anchors[anchor] = size - began
+        elif isinstance(event, yaml.ScalarEvent):
+            anchors[event.anchor] = len(event.value) + 1
+            size += anchors[event.anchor]
+        elif isinstance(event, yaml.AliasEvent):
+            cyclic = any(anchor == event.anchor for anchor, _ in open_nodes)
+            size += limit if cyclic else anchors.get(event.anchor, 0)
+        if size > limit or len(open_nodes) > _DEEPEST:
+            return limit + 1
+    return size

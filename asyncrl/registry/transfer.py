@@ -1,0 +1,157 @@
+"""`publish` and `pull`: runs and all that they depend on, between folders and registries."""
+
+import os
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+import msgspec
+
+from asyncrl.errors import ConfigError
+from asyncrl.registry import limited_yaml, store
+from asyncrl.registry.file_store import FileStore
+from asyncrl.runs import Run, artifacts, index, jobs, record, tracking
+from asyncrl.runs.files import FORMAT
+from asyncrl.runs.record import Artifact, Record
+from asyncrl.runs.run import absolute, check_unused
+from asyncrl.runs.secrets import scrub, secrets
+
+Place = str | os.PathLike[str]
+
+_LARGEST_SEARCHED = 20 * 10**6
+
+
+def publish(
+    run: Place,
+    /,
+    to: Place,
+    *,
+    source: Place | None = None,
+    version: str | None = None,
+    notes: str = "",
+    allow_missing: bool = False,
+) -> str:
+    """Send a run and all its inputs to a YAML file or a registry's URL, and give its id.
+
+    `run` is a folder or an id; with `source`, an id in that file or registry. `version` is
+    `AGENT:VERSION`, for `get_agent`. `allow_missing` leaves out inputs that cannot be found.
+    """
+    return send(run, to, source, version, notes, allow_missing)[0][-1].id
+
+
+def send(
+    run: Place, to: Place, source: Place | None, version: str | None, notes: str, lax: bool
+) -> tuple[list[Record], list[str]]:
+    """The records, with the run's own last, and the ids of those that changed the registry."""
+    target = open_store(to, create=True)
+    origin = open_store(source) if source else _Folders(Run(run).dir)
+    root = _get(origin, os.fspath(run) if source else Run(run).id)
+    if version and root.kind in ("evaluation", "recording"):
+        raise ConfigError(f"{run} holds no agent. Give the version to the run that it evaluated.")
+    root.notes = scrub(notes) or root.notes
+    root.versions = list(dict.fromkeys([*root.versions, *filter(None, [version])]))
+    records, missing = _closure(root, origin)
+    for id in missing:
+        if not (lax or target.get(id)):
+            raise ConfigError(
+                f"{run} depends on the run {id}, which cannot be found. If it has moved, show "
+                "where with: asyncrl runs list FOLDER. To go without it, add --allow-missing."
+            )
+    return records, target.add(records, origin)
+
+
+def pull(id: str, /, source: Place, into: Place) -> Run:
+    """Fetch a run from a YAML file or a registry's URL into a new folder. No code is run.
+
+    The runs that it depends on go to `inputs/ID` within that folder.
+    """
+    origin, folder = open_store(source), absolute(into)
+    check_unused(folder, "folder")
+    records, _ = _closure(_get(origin, id), origin)
+    places = {each.id: Path(index.INPUTS, each.id) for each in records} | {records[-1].id: Path()}
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".", dir=folder.parent) as temporary:
+        for each in records:
+            _download(each, origin, Path(temporary, "run", places[each.id]))
+        if folder.exists():  # It may be the current folder, which a rename would take away.
+            for path in Path(temporary, "run").iterdir():
+                path.rename(folder / path.name)
+        else:
+            Path(temporary, "run").rename(folder)
+    for each in records:
+        index.add(folder / places[each.id], each.id)
+    return Run(folder)
+
+
+def open_store(place: Place, create: bool = False) -> store.Store:
+    if (text := os.fspath(place)).startswith(("http://", "https://")):
+        from asyncrl.registry.client import WebStore
+
+        return WebStore(text)
+    if not text.lower().endswith((".yaml", ".yml")) or "://" in text:
+        raise ConfigError(
+            f"{scrub(text)} is no registry. Give FILE.yaml, or a URL with http(s)://."
+        )
+    return FileStore(absolute(text), create)
+
+
+class _Folders:
+    """This user's runs, as a source."""
+
+    def __init__(self, first: Path) -> None:
+        self._first, self._files = first, dict[Artifact, Path]()
+        self._near = [first]
+
+    def get(self, id: str) -> Record | None:
+        found = (index.find(id, beside) for beside in self._near)
+        folder = self._first if id == Run(self._first).id else next(filter(None, found), None)
+        if folder is None:
+            return None
+        if Run(folder).summary["status"] == "running" and jobs.is_held(folder):
+            raise ConfigError(f"{folder} is still being trained. Publish it once it has stopped.")
+        own = tracking.hashed(folder)
+        self._near.append(folder)
+        self._files |= {x: folder / path for path, x in own.artifacts.items()}
+        small = [path for path, x in own.artifacts.items() if x.size <= _LARGEST_SEARCHED]
+        for path in small if (hidden := secrets()) else ():
+            content = (folder / path).read_bytes()
+            for name in (name for name, x in hidden.items() if os.fsencode(x) in content):
+                raise ConfigError(f"{folder / path} holds the secret in {name}. Take it out first.")
+        return own
+
+    def read(self, artifact: Artifact) -> Iterator[bytes]:
+        return store.chunks_of(self._files[artifact])
+
+
+def _get(source: store.Source, id: str) -> Record:
+    if not index.is_prefix(id):
+        raise ConfigError(f"{id} is not a run's id, or its first six or more characters.")
+    if not (found := source.get(id)):
+        raise ConfigError(f"{source} has no run {id}. See: asyncrl runs list --from {source}")
+    return found
+
+
+def _closure(root: Record, source: store.Source) -> tuple[list[Record], list[str]]:
+    """The run after all that it depends on, and the ids of those that the source lacks."""
+    records, missing, seen = [root], [], {root.id}
+    for each in records:
+        store.check(each)
+        for id in dict.fromkeys(x.id for x in each.inputs if x.id not in seen):
+            seen.add(id)
+            if len(seen) > store.MOST_INPUTS:
+                raise ConfigError(f"Run {root.id} depends on over {store.MOST_INPUTS:,} runs.")
+            if found := source.get(id):
+                records.append(found)
+            else:
+                missing.append(id)
+    return records[::-1], missing
+
+
+def _download(own: Record, source: store.Source, folder: Path) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / artifacts.PULLED).write_bytes(msgspec.json.encode({"format": FORMAT, "id": own.id}))
+    for path, artifact in own.artifacts.items():
+        store.save(source.read(artifact), artifact, folder / path)
+    config = (folder / "config.yaml").read_bytes()
+    limited_yaml.load(config, f"The config.yaml of {own.id}", store.LARGEST_CONFIG)
+    record.write(folder, own)

@@ -1,0 +1,112 @@
+"""run.json: what a run is, where it came from and what it made. Registries hold the same."""
+
+import sys
+from pathlib import Path
+from typing import Annotated, Any, Literal, TypeVar
+
+import msgspec
+from msgspec import Meta, Struct
+
+from asyncrl.errors import ConfigError
+from asyncrl.runs.files import FORMAT, check_format, replacing
+
+NAME = "run.json"
+
+Id = Annotated[str, Meta(pattern=r"\A[0-9a-f]{16}\Z")]
+Hash = Annotated[str, Meta(pattern=r"\A[0-9a-f]{64}\Z")]
+Count = Annotated[int, Meta(ge=0, le=2**62)]
+Number = Annotated[float, Meta(ge=-sys.float_info.max, le=sys.float_info.max)]
+Kind = Literal["training", "evaluation", "recording", "call", "script"]
+
+
+class Artifact(Struct, frozen=True):
+    sha256: Hash
+    size: Count
+
+
+class Input(Struct):
+    """`role` is `evaluated`, `rerun`, `resumed`, or the setting that named it."""
+
+    id: Id
+    role: str
+    file: str | None = None
+    """The part of that run that was used, which had this hash."""
+    sha256: Hash | None = None
+
+
+class Code(Struct):
+    repository: str | None = None
+    commit: str | None = None
+    dirty: bool = False
+
+
+class Start(Struct):
+    """A run has one for each time that it was submitted, started or resumed."""
+
+    time: str
+    command: list[str]
+    code: Code
+    packages: dict[str, str]
+    hardware: dict[str, str]
+
+
+class Outcome(Struct):
+    """From summary.json. An evaluation's steps and seconds are those of its policy's training."""
+
+    status: str = "running"
+    return_mean: Number | None = None
+    return_std: Number | None = None
+    episodes: Count | None = None
+    env_steps: Count | None = None
+    seconds: Number | None = None
+
+
+class Head(Struct, kw_only=True):
+    """Enough for a row of a list."""
+
+    format: int = FORMAT
+    id: Id
+    kind: Kind
+    name: str
+    library: str
+    env: str | None
+    created: str
+    outcome: Outcome = msgspec.field(default_factory=Outcome)
+    inputs: list[Input] = []
+    versions: list[str] = []
+    """Each is `AGENT:VERSION`."""
+    notes: str = ""
+
+    def input(self, role: str) -> Input | None:
+        return next((each for each in self.inputs if each.role == role), None)
+
+
+class Record(Head, kw_only=True):
+    starts: list[Start] = []
+    artifacts: dict[str, Artifact] = {}
+
+
+H = TypeVar("H", bound=Head)
+
+
+def read(folder: Path, kind: type[H]) -> H:
+    path = folder / NAME
+    try:
+        record = msgspec.json.decode(path.read_bytes(), type=kind)
+    except msgspec.DecodeError as error:
+        raise ConfigError(f"{path} is damaged ({error}). Repair or remove it.") from None
+    check_format({"format": record.format}, path)
+    return record
+
+
+def write(folder: Path, record: Record) -> None:
+    with replacing(folder / NAME) as file:
+        file.write(msgspec.json.format(msgspec.json.encode(record)) + b"\n")
+
+
+def parse(content: Any, where: Any) -> Record:
+    check_format(content, where)
+    try:
+        return msgspec.convert(content, Record)
+    except msgspec.ValidationError as error:
+        raise ConfigError(f"{where} holds a run that cannot be read: {error}.") from None
