@@ -91,7 +91,7 @@ def _convert(values: Any, kind: Any, where: Any) -> Any:
     try:
         return msgspec.convert(values, kind)
     except msgspec.ValidationError as error:
-        hint = " Put text in quotes." * ("Expected `str" in str(error))
+        hint = " Put text in quotes." * bool(re.search("`str.*got `(int|float|bool)", str(error)))
         raise ConfigError(f"{where}: {str(error).replace('$.', '')}.{hint}") from None
 
 

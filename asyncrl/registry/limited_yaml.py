@@ -8,6 +8,11 @@ import yaml
 from asyncrl.errors import ConfigError
 
 _DEEPEST = 50
+_HINTS = {
+    "\t": "Indent with spaces, not tabs.",
+    "\N{NO-BREAK SPACE}": "It has no-break spaces, as pasted text can. Type them again.",
+    "```": "Remove the ``` lines.",
+}
 
 
 class _Loader(yaml.CSafeLoader):
@@ -47,7 +52,7 @@ def load(content: bytes, where: Any, limit: int) -> Any:
         raise ConfigError(f"{where} is not UTF-8 text ({error.reason}). Save it as that.") from None
     except yaml.YAMLError as error:
         cause = " ".join(str(error).replace('in "<byte string>",', "at").split())
-        hint = " Indent with spaces, not tabs." * (b"\t" in content)
+        hint = "".join(f" {text}" for mark, text in _HINTS.items() if mark.encode() in content)
         raise ConfigError(f"{where} is not valid YAML: {cause}.{hint}") from None
 
 

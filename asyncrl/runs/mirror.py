@@ -23,6 +23,8 @@ from asyncrl.runs.run import Run, flatten
 from asyncrl.runs.secrets import scrub
 
 _STATUS = {"running": "RUNNING", "finished": "FINISHED", "interrupted": "KILLED"}
+_KIND = {"mlflow.experimentKind": "custom_model_development"}
+"""Or the UI opens on its pages for language models."""
 _SECONDS_PER_SYNC = 5
 _SECONDS_TO_FINISH = 30
 
@@ -53,7 +55,7 @@ def sync(client: Any, folder: Path) -> None:
         rows[0]["return_mean"] = own.outcome.return_mean
     name = (own.env or own.library)[:250]
     known = client.get_experiment_by_name(name)
-    experiment = known.experiment_id if known else client.create_experiment(name)
+    experiment = known.experiment_id if known else client.create_experiment(name, tags=_KIND)
     began = int(datetime.datetime.fromisoformat(own.created).timestamp() * 1000)
     theirs = next(iter(client.search_runs([experiment], f"tags.`asyncrl.id` = '{own.id}'")), None)
     sent, basis = (theirs.data.tags.get("asyncrl.sent", "0 ") if theirs else "0 ").split(" ")

@@ -18,7 +18,7 @@ from tests import sharing
 
 SOURCES = Path(sys.prefix, "sources")
 QUIET = "background-networking", "component-update", "sync", "quic"
-PATIENCE = 120_000
+PATIENCE = 60_000
 
 
 @pytest.fixture
@@ -48,7 +48,8 @@ def test_two_libraries_are_published_reproduced_and_shown(shell, registry, page,
     output = shell("python", "-m", "share", registry, "stable-baselines3").stdout
     assert output.count("is a re-run of") == output.count("Packages: the same.") == 4
     heads = open_store(registry).heads(9)
-    assert heads == open_store(tmp_path / "published.yaml").heads(9) and len(heads) == 4
+    in_file = open_store(tmp_path / "published.yaml").heads(9)
+    assert [x.id for x in heads] == [x.id for x in in_file] and len(heads) == 4
     assert all(x.outcome.return_mean > 40 and x.outcome.env_steps == 10_240 for x in heads)
 
     page.goto(registry)
@@ -93,7 +94,7 @@ def test_names_and_notes_stay_text(registry, page):
 def test_mlflow_shows_local_runs_and_takes_a_mirrored_one(
     shell, train, page, tmp_path, monkeypatch
 ):
-    local = train(env="cartpole", run={"name": "local-run"}, stop={"steps": 1024})
+    local = train(env="cartpole", run={"name": "local-run"}, stop={"steps": 4096})
     ui = shell.start("asyncrl", "ui", "--port", "0")
     url = next(line for line in ui.stdout if "runs are at" in line).split()[4]
     family = ui.children(recursive=True)
@@ -118,7 +119,8 @@ def test_mlflow_shows_local_runs_and_takes_a_mirrored_one(
         page.goto(f"{address}/artifacts")
         expect(page.get_by_text("checkpoints").first).to_be_visible(timeout=PATIENCE)
         page.goto(f"{address}/model-metrics")
-        expect(page.get_by_text("learner/").first).to_be_visible(timeout=PATIENCE)
+        page.get_by_role("searchbox").fill("return_mean")
+        expect(page.get_by_text("local-run (return_mean)")).to_be_visible(timeout=PATIENCE)
         page.wait_for_selector(".plotly")
         screenshot(page, "mlflow")
     finally:

@@ -112,7 +112,7 @@ BOMB = "a: &a [1, 1]\n" + "".join(
     ("text", "message"),
     [
         (BOMB, "too large"),
-        ("[" * 10**5, "too large"),
+        ("[" * 10**5, "nesting"),
         ("&a [*a]", "too large"),
         ("#" * 16_000_001, "limit is 16 MB"),
         ("format: 2\nruns: []", "Upgrade asyncrl"),

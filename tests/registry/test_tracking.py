@@ -49,7 +49,7 @@ def test_a_secret_is_recorded_as_its_variable_and_still_reaches_the_env(maze, mo
     with pytest.raises(asyncrl.ConfigError, match=r"note\.txt holds the secret in SIMULATOR_API"):
         asyncrl.publish(run, "runs.yaml")
     monkeypatch.delenv("SIMULATOR_API_KEY")
-    with pytest.raises(asyncrl.ConfigError, match="SIMULATOR_API_KEY. Set that variable"):
+    with pytest.raises(asyncrl.ConfigError, match=r"SIMULATOR_API_KEY\. Set that variable"):
         asyncrl.evaluate(run)
 
 
