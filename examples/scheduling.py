@@ -249,7 +249,7 @@ def follow(rule, jobs):
 def play(run, streams):
     """The same for a trained policy, on all streams at once so that they share forward passes."""
     model = asyncrl.load(run).model
-    envs = [Cluster(slots=model.action_space.n - 1) for _ in streams]
+    envs = [Cluster(slots=int(model.action_space.n) - 1) for _ in streams]
     live = {env: env.reset(options={"jobs": x})[0] for env, x in zip(envs, streams, strict=True)}
     while live:
         obs = torch.utils.data.default_collate(list(live.values()))
