@@ -1,6 +1,7 @@
-"""Scheduling jobs on a cluster, against the usual rules. docs/scheduling.md has the results.
+r"""Scheduling jobs on a cluster, against the usual rules. docs/scheduling.md has the results.
 
-asyncrl train env=scheduling.Cluster algo=scheduling.SchedulingPPO stop.steps=3e5 run.dir=runs/jobs
+asyncrl train env=scheduling.Cluster algo=scheduling.SchedulingPPO stop.steps=3e5 \
+    actors.loops=64 launcher=inline run.dir=runs/jobs
 python scheduling.py runs/jobs
 """
 
@@ -176,11 +177,13 @@ class JobScorer(asyncrl.Model):
 class SchedulingPPO(asyncrl.PPO):
     @dataclass
     class Config(asyncrl.PPO.Config):
+        # A discount counts decisions and not minutes, so needless waiting would put costs off.
+        gamma: float = asyncrl.setting(1.0, "Discount.", ge=0, le=1)
         lr: float = asyncrl.setting(3e-3, "Learning rate.", ge=0)
         lr_schedule: Literal["constant", "linear"] = asyncrl.setting("linear", "As for PPO.")
         batch_size: int = asyncrl.setting(2048, "Env steps per batch.", ge=1)
         epochs: int = asyncrl.setting(4, "Passes over each batch.", ge=1)
-        gae_lambda: float = asyncrl.setting(0.9, "Less than PPO's: arrivals are noise.", ge=0, le=1)
+        gae_lambda: float = asyncrl.setting(0.8, "Less than PPO's: arrivals are noise.", ge=0, le=1)
 
     Model = JobScorer
 

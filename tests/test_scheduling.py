@@ -189,10 +189,11 @@ def test_a_short_run_is_compared_with_every_rule(train, capsys, tmp_path):
 
 
 @pytest.mark.long
+@pytest.mark.timeout(900)
 def test_ppo_beats_the_rules_on_streams_that_it_did_not_train_on(shell, tmp_path):
     text = ast.get_docstring(ast.parse((EXAMPLES / "scheduling.py").read_text()))
-    shell(*shlex.split(text.splitlines()[2]), "launcher=inline")
+    shell(*shlex.split(text.replace("\\\n", "").splitlines()[2]))
     rules, learned = scheduling.compare([tmp_path / "runs/jobs"])
     scheduling.report(rules, learned)
-    for name in ("FCFS", "FCFS, EASY backfilling"):
-        assert scheduling.paired(learned[0], rules[name])[2] < 0, name
+    for name, waits in rules.items():
+        assert scheduling.paired(learned[0], waits)[2] < 0, name
