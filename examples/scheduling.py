@@ -156,7 +156,7 @@ class JobScorer(asyncrl.Model):
         # Most slots are empty, so only those with a job go through the network.
         rows, slots = queue[:, :, 0].nonzero(as_tuple=True)
         jobs = self.job(torch.cat([queue[rows, slots], cluster[rows]], -1))
-        total = jobs.new_zeros(len(queue), jobs.shape[1]).index_add(0, rows, jobs)
+        total = jobs.new_zeros(queue.shape[0], jobs.shape[1]).index_add(0, rows, jobs)
         whole = self.whole(torch.cat([total / 10, cluster], -1))
         start = queue.new_zeros(queue.shape[:2])
         start[rows, slots] = self.start_head(jobs).squeeze(-1)

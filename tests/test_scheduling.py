@@ -172,7 +172,7 @@ def test_the_model_scores_a_job_alike_in_any_slot_and_obeys_the_mask():
 
 def test_the_env_passes_the_checker(shell):
     result = shell("asyncrl", "check", "env=scheduling.Cluster")
-    assert "ppo" in result.stdout
+    assert "has action masks\nIt keeps the contract." in result.stdout
     assert "warning" not in (result.stdout + result.stderr).lower()
 
 
