@@ -117,6 +117,14 @@ def test_actors_on_another_partition_serve_a_job_through_its_warning_until_cance
     assert (run.dir / f"checkpoints/step-{run.summary['env_steps']:09d}.pt").exists()
 
 
+def test_the_actors_job_ends_once_the_learners_has_been_removed(cluster, tmp_path):
+    words = "train env=own.Pole run.dir=run launcher=slurm slurm.actor_partition=cpu"
+    cluster("asyncrl", *words.split(), "slurm.setup=['sleep 5']")
+    cluster("scancel", json.loads((tmp_path / "run/jobs.json").read_text())["ids"][0])
+    assert queue()
+    cluster.wait_until(lambda: not queue(), 120)
+
+
 def test_a_rejected_partition_leaves_nothing(cluster, tmp_path):
     words = "train env=cartpole launcher=slurm slurm.partition=gpu run.dir=run"
     error = cluster("asyncrl", *words.split(), code=2).stderr
