@@ -1,0 +1,102 @@
+site_name: asyncrl
+use_directory_urls: false # So that the pages also open from a folder, with no server.
+
+theme:
+  name: material
+  font: false # The site loads nothing from other hosts.
+  features:
+    - content.code.copy
+    - navigation.footer
+    - navigation.tabs
+  palette:
+    - media: "(prefers-color-scheme: light)"
+      scheme: default
+      toggle: { icon: material/weather-night, name: Dark }
+    - media: "(prefers-color-scheme: dark)"
+      scheme: slate
+      toggle: { icon: material/weather-sunny, name: Light }
+
+extra_css:
+  - site.css
+
+hooks:
+  - scripts/site/hooks.py
+
+watch:
+  - README.md
+
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [.]
+          options:
+            docstring_style: null
+            filters: ["!^_", "!^Config$", "!^Settings$"]
+            heading_level: 3
+            members_order: source
+            merge_init_into_class: true
+            separate_signature: true
+            show_root_heading: true
+            show_root_full_path: false
+            show_source: false
+
+markdown_extensions:
+  - attr_list
+  - pymdownx.highlight
+  - pymdownx.superfences
+  - tables
+  - toc: { permalink: true, toc_depth: 3 }
+
+validation:
+  omitted_files: warn
+  absolute_links: warn
+  unrecognized_links: warn
+  anchors: warn
+
+# index.md and source/ come from scripts/site/hooks.py.
+not_in_nav: /source/
+
+nav:
+  - Home: index.md
+  - Tutorials:
+      - tutorials/first-run.md
+      - tutorials/own-env.md
+      - tutorials/own-loop.md
+      - tutorials/new-algorithm.md
+      - tutorials/remotes.md
+      - tutorials/several-agents.md
+      - tutorials/slurm.md
+      - migrating.md
+  - Manual:
+      - training.md
+      - envs.md
+      - loops.md
+      - multi-agent.md
+      - learners.md
+      - remotes.md
+      - runs.md
+      - faults.md
+      - cluster.md
+  - Algorithms:
+      - Overview: algorithms.md
+      - algorithms/ppo.md
+      - algorithms/impala.md
+      - algorithms/appo.md
+      - algorithms/dqn.md
+      - algorithms/ddpg.md
+      - algorithms/td3.md
+      - algorithms/sac.md
+      - algorithms/redq.md
+      - algorithms/bc.md
+      - off-policy.md
+      - cloning.md
+  - Reference:
+      - settings.md
+      - metrics.md
+      - api.md
+      - source/index.md
+  - Design:
+      - architecture.md
+      - benchmarks.md

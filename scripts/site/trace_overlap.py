@@ -1,0 +1,100 @@
+"""Traces a short run on Pong, and draws when its envs, model server and learner work.
+
+python scripts/site/trace_overlap.py docs/tutorials/overlap.png
+"""
+
+import contextlib
+import sys
+import tempfile
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+from pathlib import Path
+
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+import asyncrl
+
+LOOPS, GROUPS = 8, 2
+CLOSE_UP = 0.03  # Seconds.
+
+Spans = dict[str, list[tuple[float, float]]]
+
+
+def trace(folder: Path) -> Spans:
+    """The start and end of each piece of work, by who did it. All processes share one clock."""
+
+    @contextlib.contextmanager
+    def span(who: str) -> Iterator[None]:
+        began = time.monotonic()
+        yield
+        line = f"{who},{began},{time.monotonic()}\n"
+        with (folder / "spans.csv").open("a") as file:
+            file.write(line)
+
+    class TracedLoop(asyncrl.Loop):
+        async def step(self, action):
+            with span(f"Loop {self.index}"):
+                return await super().step(action)
+
+    class TracedPPO(asyncrl.PPO):
+        class Model(asyncrl.ActorCritic):
+            def act(self, *args):
+                with span("model server"):
+                    return super().act(*args)
+
+        def update(self, *args):
+            with span("learner"):
+                return super().update(*args)
+
+    asyncrl.train(
+        TracedPPO,
+        env="ALE/Pong-v5",
+        loop=TracedLoop,
+        inference="server",
+        actors={"loops": LOOPS, "groups": GROUPS},
+        algo={"rollout": 32, "batch_size": 256, "minibatch_size": 64, "epochs": 1},
+        model={"hidden": [512]},
+        learners={"threads": 1},
+        stop={"steps": 12 * 256},
+        run={"dir": folder / "run"},
+    )
+    spans: Spans = defaultdict(list)
+    for line in (folder / "spans.csv").read_text().splitlines():
+        who, began, ended = line.split(",")
+        spans[who].append((float(began), float(ended)))
+    return spans
+
+
+def draw(axes: Axes, rows: Spans, start: float, end: float) -> None:
+    for y, (who, spans) in enumerate(rows.items()):
+        bars = [(1e3 * (a - start), 1e3 * (b - a)) for a, b in spans if b > start and a < end]
+        colour = {"learner": "C2", "model server": "C1"}.get(who, "C0")
+        axes.broken_barh(bars, (y - 0.4, 0.8), facecolor=colour, linewidth=0)
+    axes.set_yticks(range(len(rows)), list(rows))
+    axes.set(xlim=(0, 1e3 * (end - start)), ylim=(len(rows) - 0.4, -0.6), xlabel="milliseconds")
+
+
+def main(output: str) -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        spans = trace(Path(folder))
+    loops = {f"Loop {i}": spans[f"Loop {i}"] for i in range(LOOPS)}
+    others = {who: spans[who] for who in ("model server", "learner")}
+    start, end = spans["learner"][4][0] - 0.05, spans["learner"][7][1] + 0.05
+    # Of the passes in that time, the close-up starts at the one that has the most close behind it.
+    passes = [began for began, _ in spans["model server"] if start < began < end]
+    close = max(passes, key=lambda first: sum(first <= x < first + CLOSE_UP for x in passes))
+
+    figure = Figure(figsize=(8, 5), layout="constrained")
+    wide, near = figure.subplots(2, height_ratios=[1, 2.6])
+    draw(wide, {"all Loops": [x for each in loops.values() for x in each]} | others, start, end)
+    wide.axvspan(1e3 * (close - start), 1e3 * (close + CLOSE_UP - start), fill=False)
+    wide.set_title("Env steps, forward passes and updates over four batches")
+    draw(near, loops | others, close, close + CLOSE_UP)
+    near.set_title("The boxed part")
+    figure.savefig(output, dpi=110)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])
