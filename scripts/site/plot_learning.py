@@ -22,6 +22,12 @@ def draw(axes: Axes, run: asyncrl.Run, colour: str) -> None:
         if rows:
             curve = ([row[prefix + key] for row in rows] for key in ("env_steps", "return_mean"))
             axes.plot(*curve, style, color=colour, label=f"seed {seed}: {label}", clip_on=False)
+    if run.summary["return_mean"] is None:  # From a dataset, there are no training episodes.
+        rows = [row for row in run.metrics if "learner/loss" in row]
+        curve = ([row[key] for row in rows] for key in ("env_steps", "learner/loss"))
+        twin = axes.twinx()
+        twin.plot(*curve, color="grey")
+        twin.set_ylabel("loss", color="grey")
 
 
 def main(output: str, *folders: str) -> None:
@@ -35,9 +41,11 @@ def main(output: str, *folders: str) -> None:
             draw(axes, run, f"C{number}")
         axes.set(title=name, xlabel="env steps", ylabel="mean return")
         axes.set_xlim(left=0)
+        axes.set_ylim(bottom=min(0, axes.get_ylim()[0]))
         axes.xaxis.set_major_formatter(EngFormatter(sep=""))
         axes.grid(alpha=0.3)
-        axes.legend(loc="lower right", fontsize="small")
+        height = "center" if runs[0].summary["return_mean"] is None else "lower"
+        axes.legend(loc=f"{height} right", fontsize="small")
     figure.savefig(output, dpi=110)
 
 

@@ -17,7 +17,7 @@ from matplotlib.figure import Figure
 import asyncrl
 
 LOOPS, GROUPS = 8, 2
-CLOSE_UP = 0.03  # Seconds.
+CLOSE_UP = 6  # Forward passes.
 
 Spans = dict[str, list[tuple[float, float]]]
 
@@ -57,7 +57,7 @@ def trace(folder: Path) -> Spans:
         algo={"rollout": 32, "batch_size": 256, "minibatch_size": 64, "epochs": 1},
         model={"hidden": [512]},
         learners={"threads": 1},
-        stop={"steps": 12 * 256},
+        stop={"steps": 8 * 256},
         run={"dir": folder / "run"},
     )
     spans: Spans = defaultdict(list)
@@ -81,17 +81,17 @@ def main(output: str) -> None:
         spans = trace(Path(folder))
     loops = {f"Loop {i}": spans[f"Loop {i}"] for i in range(LOOPS)}
     others = {who: spans[who] for who in ("model server", "learner")}
-    start, end = spans["learner"][4][0] - 0.05, spans["learner"][7][1] + 0.05
-    # Of the passes in that time, the close-up starts at the one that has the most close behind it.
+    start, end = spans["learner"][2][0] - 0.05, spans["learner"][5][1] + 0.05
+    # The quickest stretch is the one that other programs disturbed least.
     passes = [began for began, _ in spans["model server"] if start < began < end]
-    close = max(passes, key=lambda first: sum(first <= x < first + CLOSE_UP for x in passes))
+    close = min(zip(passes, passes[CLOSE_UP:], strict=False), key=lambda x: x[1] - x[0])
 
     figure = Figure(figsize=(8, 5), layout="constrained")
     wide, near = figure.subplots(2, height_ratios=[1, 2.6])
     draw(wide, {"all Loops": [x for each in loops.values() for x in each]} | others, start, end)
-    wide.axvspan(1e3 * (close - start), 1e3 * (close + CLOSE_UP - start), fill=False)
+    wide.axvspan(*(1e3 * (x - start) for x in close), fill=False)
     wide.set_title("Env steps, forward passes and updates over four batches")
-    draw(near, loops | others, close, close + CLOSE_UP)
+    draw(near, loops | others, *close)
     near.set_title("The boxed part")
     figure.savefig(output, dpi=110)
 
