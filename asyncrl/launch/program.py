@@ -19,10 +19,12 @@ from asyncrl.rpc import Handle, Remote
 class Program:
     """Says what runs. The launcher decides where.
 
+    ```
     program = Program()
     novelty = program.serve("novelty", Novelty)
     program.spawn("workers", work, novelty, replicas=4)
     results = program.run("local")["workers"]
+    ```
     """
 
     def __init__(self) -> None:

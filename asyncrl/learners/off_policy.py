@@ -36,9 +36,11 @@ def split_updates(batch: Batch) -> Iterator[Batch]:
 class OffPolicyLearner(ScalingLearner):
     """`loss` sees rows from replay, where the target is `reward + discount * value(next_obs)`.
 
+    ```
     learner.observe(steps)                      # each new [time, batch], once
     learner.update(buffer.sample(8, 256))       # eight optimiser steps
     buffer.update_priorities(*learner.take_priorities()["default"])
+    ```
     """
 
     @dataclass

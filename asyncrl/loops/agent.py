@@ -19,9 +19,11 @@ MOST_UNOBSERVED = 10_000
 class Agent:
     """Chooses actions and takes in what they led to. This one, for evaluation, stores nothing.
 
+    ```
     action = await agent.act(step)
     step = await loop.step(action)
     await agent.observe(action, step)
+    ```
     """
 
     def __init__(self, batcher: "Batcher", lane: int) -> None:

@@ -21,6 +21,7 @@ DEFAULT_MODULE = "default"
 class Model(nn.Module):
     """The networks of one policy, with its observation statistics and its action scaling.
 
+    ```
     class Greedy(Model):
         def __init__(self, *args):
             super().__init__(*args)
@@ -32,6 +33,7 @@ class Model(nn.Module):
             policy = self.head(features, inputs.get("action_mask"))
             action = policy.mode() if deterministic else policy.sample()
             return {"action": action, "log_prob": policy.log_prob(action)}
+    ```
     """
 
     def __init__(

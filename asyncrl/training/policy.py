@@ -30,9 +30,11 @@ from asyncrl.training.weights import Origin, choose_policy, load_weights, spaces
 class Policy:
     """Takes one observation as the env gives it. `model` is the torch module.
 
+    ```
     obs, info = env.reset()
     policy.reset()                          # for a recurrent model
     action = policy.act(obs, info=info)     # `info` for an action mask that is in it
+    ```
     """
 
     def __init__(self, model: Model, masked: bool = False) -> None:
