@@ -8,6 +8,7 @@ theme:
     - content.code.copy
     - navigation.footer
     - navigation.tabs
+    - toc.integrate # It leaves room for 100 columns of code.
   palette:
     - media: "(prefers-color-scheme: light)"
       scheme: default
@@ -26,7 +27,8 @@ watch:
   - README.md
 
 plugins:
-  - search
+  - search:
+      separator: '[\s\-.,=/]+' # So that max_lag finds algo.max_lag.
   - mkdocstrings:
       handlers:
         python:
@@ -38,6 +40,7 @@ plugins:
             members_order: source
             merge_init_into_class: true
             separate_signature: true
+            show_if_no_docstring: true
             show_root_heading: true
             show_root_full_path: false
             show_source: false

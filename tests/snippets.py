@@ -34,7 +34,9 @@ def run_asyncrl(command, *words):
     from asyncrl.cli.main import main
 
     more = []
-    if command in ("train", "resume"):
+    if "launcher=slurm" not in words and re.search(r"actors.processes=\d\d", " ".join(words)):
+        more = ["--cfg"]  # It is for a larger machine, so only its settings are checked.
+    elif command in ("train", "resume"):
         more = [f"{key}={value}" for key, value in limits(command, " ".join(words)).items()]
     elif command in ("eval", "record"):
         more = [f"--episodes={FEW_EPISODES}"]

@@ -159,7 +159,8 @@ def test_the_links_of_a_page_lead_somewhere(page):
         target = page.parent / file if file else page
         assert target.exists()
         if anchor:
-            assert f"#-{anchor}\n" in target.read_text().lower().replace(" ", "-")
+            headings = re.findall(r"(?m)^#+ (.*)", target.read_text().lower())
+            assert anchor in [re.sub(r"[^\w -]", "", x).replace(" ", "-") for x in headings]
 
 
 def test_the_site_has_the_api_and_the_examples_and_loads_nothing_from_other_hosts(shell, tmp_path):

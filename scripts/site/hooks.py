@@ -57,7 +57,9 @@ def on_page_markdown(markdown: str, page: Page, **_: object) -> str:
         return markdown
 
     def relink(link: re.Match[str]) -> str:
-        return os.path.relpath(_in_site(_target(page.file, link[0])), (DOCS / page.url).parent)
+        if not (target := _target(page.file, link[0])).is_file():
+            return link[0]  # It is code, or a broken link that MkDocs will report.
+        return os.path.relpath(_in_site(target), (DOCS / page.url).parent)
 
     return LINK.sub(relink, markdown).replace("<!-- asyncrl.__all__ -->", _api())
 

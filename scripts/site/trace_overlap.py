@@ -1,4 +1,4 @@
-"""Traces a short run on Pong, and draws when its envs, model server and learner work.
+"""Traces a short run, and draws when its envs, model server and learner work.
 
 python scripts/site/trace_overlap.py docs/tutorials/overlap.png
 """
@@ -11,6 +11,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 
+from gymnasium.envs.classic_control import CartPoleEnv
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
@@ -20,6 +21,14 @@ LOOPS, GROUPS = 8, 2
 CLOSE_UP = 6  # Forward passes.
 
 Spans = dict[str, list[tuple[float, float]]]
+
+
+class Simulator(CartPoleEnv):
+    """It blocks without using a core, so two cores can run all three parts at once."""
+
+    def step(self, action):
+        time.sleep(0.001)
+        return super().step(action)
 
 
 def trace(folder: Path) -> Spans:
@@ -50,12 +59,12 @@ def trace(folder: Path) -> Spans:
 
     asyncrl.train(
         TracedPPO,
-        env="ALE/Pong-v5",
+        env=Simulator,
         loop=TracedLoop,
         inference="server",
         actors={"loops": LOOPS, "groups": GROUPS},
-        algo={"rollout": 32, "batch_size": 256, "minibatch_size": 64, "epochs": 1},
-        model={"hidden": [512]},
+        algo={"rollout": 32, "batch_size": 256, "minibatch_size": 64, "epochs": 2},
+        model={"hidden": [1024, 1024]},
         learners={"threads": 1},
         stop={"steps": 8 * 256},
         run={"dir": folder / "run"},
@@ -71,7 +80,7 @@ def draw(axes: Axes, rows: Spans, start: float, end: float) -> None:
     for y, (who, spans) in enumerate(rows.items()):
         bars = [(1e3 * (a - start), 1e3 * (b - a)) for a, b in spans if b > start and a < end]
         colour = {"learner": "C2", "model server": "C1"}.get(who, "C0")
-        axes.broken_barh(bars, (y - 0.4, 0.8), facecolor=colour, linewidth=0)
+        axes.broken_barh(bars, (y - 0.4, 0.8), facecolor=colour, linewidth=0, snap=False)
     axes.set_yticks(range(len(rows)), list(rows))
     axes.set(xlim=(0, 1e3 * (end - start)), ylim=(len(rows) - 0.4, -0.6), xlabel="milliseconds")
 
@@ -81,10 +90,13 @@ def main(output: str) -> None:
         spans = trace(Path(folder))
     loops = {f"Loop {i}": spans[f"Loop {i}"] for i in range(LOOPS)}
     others = {who: spans[who] for who in ("model server", "learner")}
-    start, end = spans["learner"][2][0] - 0.05, spans["learner"][5][1] + 0.05
-    # The quickest stretch is the one that other programs disturbed least.
-    passes = [began for began, _ in spans["model server"] if start < began < end]
-    close = min(zip(passes, passes[CLOSE_UP:], strict=False), key=lambda x: x[1] - x[0])
+    updates = spans["learner"][2:6]
+    start, end = updates[0][0] - 0.05, updates[-1][1] + 0.05
+    stretches = []
+    for first, last in updates:
+        passes = [began for began, _ in spans["model server"] if first < began < last]
+        stretches += zip(passes, passes[CLOSE_UP:], strict=False)
+    close = min(stretches, key=lambda x: x[1] - x[0])  # The least disturbed by other programs.
 
     figure = Figure(figsize=(8, 5), layout="constrained")
     wide, near = figure.subplots(2, height_ratios=[1, 2.6])
