@@ -40,6 +40,7 @@ plugins:
             members_order: source
             merge_init_into_class: true
             separate_signature: true
+            show_attribute_values: false
             show_if_no_docstring: true
             show_root_heading: true
             show_root_full_path: false

@@ -27,7 +27,7 @@ class Simulator(CartPoleEnv):
     """It blocks without using a core, so two cores can run all three parts at once."""
 
     def step(self, action):
-        time.sleep(0.001)
+        time.sleep(0.005)
         return super().step(action)
 
 
@@ -63,10 +63,10 @@ def trace(folder: Path) -> Spans:
         loop=TracedLoop,
         inference="server",
         actors={"loops": LOOPS, "groups": GROUPS},
-        algo={"rollout": 32, "batch_size": 256, "minibatch_size": 64, "epochs": 2},
+        algo={"rollout": 16, "batch_size": 128, "minibatch_size": 64, "epochs": 10},
         model={"hidden": [1024, 1024]},
         learners={"threads": 1},
-        stop={"steps": 8 * 256},
+        stop={"steps": 8 * 128},
         run={"dir": folder / "run"},
     )
     spans: Spans = defaultdict(list)
