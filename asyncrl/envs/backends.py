@@ -37,6 +37,8 @@ class Backend:
     limits_steps = False
     """Whether the envs apply `env.max_steps` themselves."""
     takes_width = True
+    steps_at_once = False
+    """Whether its vector envs step in the caller's thread, or too quickly to overlap with it."""
 
     def __init__(self, config: EnvConfig) -> None:
         self.config = config
@@ -108,6 +110,10 @@ class GymnasiumVector(Gymnasium):
 
     limits_steps = True
 
+    def __init__(self, config: EnvConfig) -> None:
+        super().__init__(config)
+        self.steps_at_once = config.kwargs.get("vectorization_mode") != "async"
+
     def make(self, order: Order) -> Any:
         if self.atari:
             raise ConfigError(f"For {self.name}, use env.backend=gymnasium or env.backend=envpool.")
@@ -124,7 +130,10 @@ class EnvPool(Backend):
         self.name = self.name.removeprefix("ALE/")
         if self.name not in (known := envpool.list_all_envs()):
             raise ConfigError(f"envpool has no env {self.name}. {suggest(self.name, known)}")
-        options = envpool.make_spec(self.name).config._fields
+        spec = envpool.make_spec(self.name)
+        options = spec.config._fields
+        homes = [cls.__module__ for cls in type(spec).__mro__]
+        self.steps_at_once = any("classic_control" in x or "toy_text" in x for x in homes)
         self.atari = "episodic_life" in options
         for key in config.kwargs:
             if key in _OURS:
@@ -135,6 +144,8 @@ class EnvPool(Backend):
     def make(self, order: Order) -> Any:
         config = self.config
         options: dict[str, Any] = {"max_episode_steps": config.max_steps}
+        if self.steps_at_once:  # Waking a thread takes longer than many of these steps.
+            options["num_threads"] = -(-order.width // _QUICK_ENVS_PER_THREAD)
         if self.atari:
             options |= {"frame_skip": config.frame_skip, "stack_num": config.frame_stack}
             options |= dict(zip(("img_height", "img_width"), config.resize or (), strict=False))
@@ -147,6 +158,8 @@ class EnvPool(Backend):
             env.observation_space, env.action_space  # noqa: B018 - Both are built on first use.
         return env
 
+
+_QUICK_ENVS_PER_THREAD = 512
 
 # With envpool's own forms of these, the score or the seeds would be wrong.
 _OURS = {

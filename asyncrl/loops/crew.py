@@ -24,6 +24,7 @@ from asyncrl.loops.vector_loop import VectorLoop
 from asyncrl.loops.vector_stepper import VectorStepper
 from asyncrl.loops.watchdog import Watchdog
 from asyncrl.models.model import ModelSpec
+from asyncrl.models.observations import has_images
 from asyncrl.rpc.tasks import together
 from asyncrl.rpc.tracebacks import describe
 from asyncrl.runs.faults import count_faults
@@ -65,6 +66,10 @@ class Scene:
     @property
     def trained(self) -> list[str]:
         return [policy for policy in self.models if policy not in self.frozen]
+
+    @property
+    def sees_images(self) -> bool:
+        return any(has_images(spec.spaces.observation) for spec in self.models.values())
 
     def seats(self, policy: str) -> int:
         """The lanes that each env needs of a policy."""

@@ -1,4 +1,4 @@
-"""One model that acts for every actor."""
+"""One model that acts for many actors."""
 
 import asyncio
 import time

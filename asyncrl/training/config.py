@@ -29,8 +29,11 @@ DEFAULT_STEPS = 1_000_000
 class ActorsConfig:
     processes: int = setting(1, "Actor processes.", ge=1, le=4096)
     loops: int = setting(16, "Envs in each.", ge=1, le=100_000)
-    groups: int = setting(
-        2, "Groups of them that take turns: vector envs, or calls to the model server.", ge=1
+    groups: int | None = setting(
+        None,
+        "Groups of them that take turns: vector envs, or calls to a model server. "
+        "null is 2, or 1 where nothing could overlap.",
+        ge=1,
     )
 
 
@@ -103,7 +106,10 @@ class Config:
     actors: ActorsConfig = field(default_factory=ActorsConfig)
     learners: LearnersConfig = field(default_factory=LearnersConfig)
     inference: Literal["auto", "local", "server"] = setting(
-        "auto", "A model in each actor, or one model server. `auto` uses a server on a GPU."
+        "auto", "A model in each actor, or a model server. `auto` uses a server on a GPU."
+    )
+    model_servers: int = setting(
+        1, "For each policy, with the actors dealt out. More make `auto` use them.", ge=1, le=256
     )
     device: Literal["auto", "cpu", "cuda"] = setting(
         "auto", "Of the learner and the model server. `auto` uses a GPU for large models."

@@ -43,6 +43,13 @@ def check_feasible(plan: "Plan", here: bool) -> None:
     if plan.offline:
         _check_dataset(plan, here)
         return
+    if (servers := config.model_servers) > 1 and plan.inference == "local":
+        plan.notes.append("model_servers has no effect with inference=local.")
+    elif servers > config.actors.processes and not config.network.listen:
+        raise ConfigError(
+            f"model_servers={servers} needs an actor for each, but "
+            f"actors.processes={config.actors.processes}. Lower the first or raise the second."
+        )
     if plan.off_policy:
         _check_replay(plan, here)
         _note_idle_settings(plan)

@@ -22,17 +22,18 @@ from asyncrl.models import OffPolicyModel
 from asyncrl.models.actions import is_bounded
 from asyncrl.models.config import ModelConfig
 from asyncrl.models.model import Model, ModelSpec
-from asyncrl.models.observations import has_images
 from asyncrl.rpc import Handle
 from asyncrl.settings import Target
 from asyncrl.spaces import Spaces
-from asyncrl.training.config import ActorsConfig, Config, parse, unparse
+from asyncrl.training.config import Config, parse, unparse
 from asyncrl.training.feasibility import check_feasible
 from asyncrl.training.policies import choose_players
 
 # Below these sizes a model gains less from more threads, or from a GPU, than their hand-offs cost.
 _PARAMETERS_FOR_THREADS = 100_000
 _PARAMETERS_FOR_GPU = 500_000
+_WORK_FOR_THREADS = 100_000_000
+"""Parameters times the rows of an optimiser step. Convolutions do far more work than that."""
 
 
 @dataclass
@@ -43,6 +44,7 @@ class Plan:
     name: str
     width: int
     """Envs in each Loop."""
+    groups: int
     envs_per_actor: int
     inference: str
     device: str
@@ -91,7 +93,7 @@ class Plan:
 
     @property
     def sees_images(self) -> bool:
-        return any(has_images(spec.spaces.observation) for spec in self.scene.models.values())
+        return self.scene.sees_images
 
     @property
     def capacity(self) -> int:
@@ -141,15 +143,18 @@ def make_plan(
     device = _choose_device(config.device, parameters, count) if here else "cpu"
     inference = config.inference
     if inference == "auto":
-        inference = "server" if device == "cuda" else "local"
-    width = _choose_width(config.actors, source)
-    threads = max(cpus() // count, 1) if parameters > _PARAMETERS_FOR_THREADS else 1
+        inference = "server" if device == "cuda" or config.model_servers > 1 else "local"
+    groups = config.actors.groups or _choose_groups(config, source, inference)
+    config.actors.groups = groups  # Into config.yaml: a resumed run must have the same Loops.
+    width = _choose_width(config.actors.loops, groups, source)
+    threads = max(cpus() // count, 1) if _gains_from_threads(config.algo, scene, parameters) else 1
     plan = Plan(
         algorithm,
         config,
         scene,
         config.run.name or f"{algorithm.__name__.lower()}-{source.name}",
         width,
+        groups,
         max(config.actors.loops // width, 1) * width,
         inference,
         device,
@@ -202,12 +207,28 @@ def _choose_loop(loop: Target | None, source: EnvSource) -> Target:
     raise ConfigError(f"{name} needs a PettingZoo env, but {source.name} has one agent.")
 
 
-def _choose_width(actors: ActorsConfig, source: EnvSource) -> int:
+def _gains_from_threads(algo: Any, scene: Scene, parameters: int) -> bool:
+    rows = min(algo.batch_size, getattr(algo, "minibatch_size", algo.batch_size))
+    large = scene.sees_images or parameters * rows > _WORK_FOR_THREADS
+    return large and parameters > _PARAMETERS_FOR_THREADS
+
+
+def _choose_groups(config: Config, source: EnvSource, inference: str) -> int:
+    """A second group doubles the calls, and pays only if it runs while the first one waits."""
+    waits = inference == "server" or config.services or config.env.threads
+    if waits or not source.backend.steps_at_once:
+        return 2
+    # A batch is whole fragments, so wider ones must not change its size.
+    steps = getattr(config.algo, "train_every", config.algo.batch_size)
+    return 2 if steps % (getattr(config.algo, "rollout", 1) * config.actors.loops) else 1
+
+
+def _choose_width(loops: int, most: int, source: EnvSource) -> int:
     """The envs of one Loop. Groups are equal, so there may be fewer than were asked for."""
     if not source.vector:
         return 1
-    groups = max(n for n in range(1, min(actors.groups, actors.loops) + 1) if not actors.loops % n)
-    return source.fixed_width or actors.loops // groups
+    groups = max(n for n in range(1, min(most, loops) + 1) if not loops % n)
+    return source.fixed_width or loops // groups
 
 
 def service_part(name: str) -> str:

@@ -64,10 +64,13 @@ def diagnose(time: dict[str, dict[str, float]], plan: Plan) -> tuple[str, str]:
     if config.actors.processes >= cpus():
         more = "Every CPU has an actor, so raising actors.processes needs more CPUs."
     batch = "Raise actors.loops, so that each forward pass serves more."
+    local = plan.inference == "local"
+    spare = config.model_servers < config.actors.processes
+    servers = f" Or raise model_servers (now {config.model_servers})." * spare
     advice = {
         "env": ("the env", f"{more} If it waits on I/O: env.threads=true and more actors.loops."),
-        "inference": ("inference", f"{batch} {more if plan.inference == 'local' else ''}".strip()),
-        "rpc": ("RPC", "Use inference=local." if plan.inference == "server" else batch),
+        "inference": ("inference", f"{batch} {more}" if local else batch + servers),
+        "rpc": ("RPC", batch if local else f"Use inference=local.{servers}"),
         "loop": ("Loop code and services", more),
     }
     return advice[max(actors, key=actors.__getitem__)]

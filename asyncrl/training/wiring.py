@@ -44,11 +44,9 @@ class Wiring:
         plan, config = stage.plan, stage.plan.config
         self._learner = Handle(LEARNER, Trainer)
         self._replay = Handle("replay", ReplayIntake) if config.replay.server else None
-        policies = plan.scene.models if plan.inference == "server" and not plan.offline else {}
-        self._servers = {
-            policy: f"model-server-{i}" if i else "model-server"
-            for i, policy in enumerate(policies)
-        }
+        served = plan.inference == "server" and not plan.offline
+        self._servers = list(plan.scene.models) * config.model_servers * served
+        """The policy of each model server."""
         self._actors = range(0 if plan.offline else config.actors.processes)
 
     def on_node(self, node: int) -> dict[str, Maker]:
@@ -56,8 +54,8 @@ class Wiring:
         if not node:
             for key in config.services:
                 makers[service_part(key)] = functools.partial(_service, plan, key)
-            for policy, name in self._servers.items():
-                makers[name] = functools.partial(self._model_server, policy)
+            for number in range(len(self._servers)):
+                makers[_server_part(number)] = functools.partial(self._model_server, number)
             if self._replay:
                 makers["replay"] = lambda *_: _served("replay", ReplayIntake, self._stage)
         if not plan.actors_apart:
@@ -103,10 +101,18 @@ class Wiring:
         paths = list(Checkpoints(self._stage.run).by_step().values())
         return checkpoints.read(paths[-1]) if paths else {}
 
-    def _model_server(self, policy: str, _: Checkpoint, seed: int) -> Part:
-        plan, seed = self._plan, seed + list(self._servers).index(policy)
-        arguments = plan.scene.models[policy], self._learner, plan.device, plan.threads, seed
-        return _served(self._servers[policy], ModelServer, *arguments)
+    def _model_server(self, number: int, _: Checkpoint, seed: int) -> Part:
+        plan, model = self._plan, self._plan.scene.models[self._servers[number]]
+        threads = max(plan.threads // plan.config.model_servers, 1)
+        arguments = model, self._learner, plan.device, threads, seed + number
+        return _served(_server_part(number), ModelServer, *arguments)
+
+    def _servers_of(self, actor: int) -> dict[str, Handle]:
+        """Always the same ones, because they keep the exploration noise of its envs."""
+        policies = len(self._plan.scene.models)
+        first = actor % self._plan.config.model_servers * policies
+        own = enumerate(self._servers[first : first + policies], first)
+        return {policy: Handle(_server_part(number), ModelServer) for number, policy in own}
 
     def _actor(self, number: int, afar: bool, saved: Checkpoint, seed: int) -> Part:
         plan, name = self._plan, f"actor-{number}"
@@ -121,8 +127,8 @@ class Wiring:
             off_policy=plan.off_policy,
             learner=self._learner,
             intake=self._replay or self._learner,
-            servers={policy: Handle(x, ModelServer) for policy, x in self._servers.items()},
-            groups=plan.config.actors.groups,
+            servers=self._servers_of(number),
+            groups=plan.groups,
             states={i: state for i, state in saved.get("loops", {}).items() if i in envs},
             faults=self._stage.faults,
             afar=afar,
@@ -165,6 +171,10 @@ def evaluation_parts(plan: Plan, saved: Checkpoint, video: str | None) -> list[P
         _evaluator(plan, None),
         Part(EVALUATION, call, (weights_of(saved), saved["loops"], video), {}, served=False),
     ]
+
+
+def _server_part(number: int) -> str:
+    return f"model-server-{number}" if number else "model-server"
 
 
 def _served(name: str, cls: Any, *args: Any) -> Part:
