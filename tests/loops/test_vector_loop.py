@@ -117,7 +117,7 @@ def test_one_group_acts_while_another_is_between_send_and_receive(train):
                 await self.agent.observe(action, step)
                 step = await self.restart(step)
 
-    train(env={"id": "CartPole-v1", "backend": "envpool"}, loop=Noting)
+    train(env={"id": "CartPole-v1", "backend": "envpool"}, loop=Noting, actors={"groups": 2})
     assert events[:3] == [("acted", 0), ("acted", 2), ("stepped", 0)]
 
 

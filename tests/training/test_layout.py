@@ -60,6 +60,16 @@ def test_only_large_updates_get_threads(monkeypatch, line, threads):
     assert make_plan(compose(f"{line} device=cpu")).threads == threads
 
 
+def test_a_run_whose_config_lacks_model_servers_resumes_with_its_own_groups(train):
+    env = {"id": "CartPole-v1", "backend": "vector"}
+    run = train(env=env, actors={"groups": 2})
+    path = run.dir / "config.yaml"
+    path.write_text(path.read_text().replace("model_servers: 1\n", ""))
+    assert "model_servers" not in run.config
+    resumed = asyncrl.resume(run, stop={"steps": 256}, quiet=True)
+    assert resumed.summary["env_steps"] >= 256 and resumed.config["actors"]["groups"] == 2
+
+
 def test_model_servers_without_actors_are_refused():
     with pytest.raises(ConfigError, match=r"model_servers=2 needs an actor for each"):
         make_plan(compose("env=cartpole model_servers=2"))
