@@ -1,5 +1,6 @@
 """The cost of prioritized replay at two sizes, and its bytes for a step of real Pong."""
 
+import json
 import statistics
 import time
 from collections.abc import Callable
@@ -73,3 +74,7 @@ def run() -> dict[str, Any]:
         rounds = [[microseconds(side[name]) for side in sides] for _ in range(7)]
         figures[name] = [round(statistics.median(x), 1) for x in zip(*rounds, strict=True)]
     return {"microseconds": figures, "bytes_per_atari_step": round(bytes_per_atari_step())}
+
+
+if __name__ == "__main__":
+    print(json.dumps(run()))

@@ -3,7 +3,6 @@
 import asyncio
 import json
 import statistics
-import subprocess
 import sys
 import tempfile
 import time
@@ -125,12 +124,5 @@ def run(transport: str = "zeromq") -> dict[str, Any]:
         return program.run("local", transport)["caller"][0]
 
 
-def run_moolib() -> dict[str, Any]:
-    """In a network of its own, because moolib listens on every interface."""
-    script = 'ip link set lo up && exec "$0" "$1" moolib'
-    command = ["unshare", "--map-root-user", "--net", "sh", "-c", script, sys.executable, __file__]
-    return json.loads(subprocess.check_output(command))
-
-
 if __name__ == "__main__":
-    print(json.dumps(run(*sys.argv[1:]), indent=2))
+    print(json.dumps(run(*sys.argv[1:])))

@@ -8,29 +8,58 @@ import json
 import os
 import platform
 import re
+import signal
+import subprocess
+import sys
+import time
 from pathlib import Path
 from typing import Any
 
-import replay
-import report
-import rpc
-from sides import ROOT
-from workloads import WORKLOADS
+from shell import HERE, ROOT, Failed
+from standings import Standings
+from workloads import BY_NAME_ONLY, WORKLOADS, Side
 
 RESULTS = ROOT / "docs" / "benchmarks.json"
-PARTS = {"rpc": rpc.run, "rpc-moolib": rpc.run_moolib, "replay": replay.run}
+FAILURES = 2
+"""After this many, a side's other seeds are left out."""
 
 
-def measure(name: str) -> dict[str, Any]:
-    if name in PARTS:
-        return PARTS[name]()
-    workload = WORKLOADS[name]
-    runs: dict[str, Any] = {side: [] for side in workload.sides}
-    for seed in range(workload.repeats):  # The sides alternate, so that drift hits them alike.
-        for side, run in workload.sides.items():
-            runs[side].append({key: x and round(x, 2) for key, x in run(seed).items()})
-            print(f"{name}, {side}, seed {seed}: {runs[side][-1]}", flush=True)
-    return runs
+def measure(name: str, results: dict[str, Any]) -> dict[str, Any]:
+    if name == "gpu-pong" and not has_cuda():
+        return {"runs": {}, "skipped": "torch finds no CUDA device"}
+    workload, rival = WORKLOADS[name], rival_of(name, results)
+    sides = workload.sides | rival
+    runs: dict[str, list[Any]] = {side: [] for side in sides}
+    for seed in range(workload.seeds):  # The sides alternate, so that drift hits them alike.
+        for side, run in sides.items():
+            if sum("failed" in x for x in runs[side]) < FAILURES:
+                runs[side].append(attempt(run, seed, workload.timeout))
+                shown = {key: x for key, x in runs[side][-1].items() if key != "curve"}
+                print(f"{name}, {side}, seed {seed}: {shown}", flush=True)
+    return {"runs": runs} | ({"rivals": list(rival)} if workload.rival_from else {})
+
+
+def rival_of(name: str, results: dict[str, Any]) -> dict[str, Side]:
+    if not (source := WORKLOADS[name].rival_from):
+        return {}
+    sides = WORKLOADS[source].sides
+    best = source in results and Standings(source, results[source]).fastest()
+    if best not in sides:
+        print(f"Run {source} first, for a peer to compare with.")
+        return {}
+    return {best: sides[best]}
+
+
+def attempt(run: Side, seed: int, timeout: float) -> dict[str, Any]:
+    try:
+        return json.loads(json.dumps(run(seed, timeout)), parse_float=lambda x: round(float(x), 2))
+    except Failed as error:
+        return {"failed": str(error)}
+
+
+def has_cuda() -> bool:
+    check = "import sys, torch; sys.exit(not torch.cuda.is_available())"
+    return subprocess.run([sys.executable, "-c", check]).returncode == 0
 
 
 def machine() -> str:
@@ -38,19 +67,24 @@ def machine() -> str:
     return f"{model[1] if model else platform.machine()}, {len(os.sched_getaffinity(0))} cores"
 
 
-def main() -> None:
-    names = [*WORKLOADS, *PARTS]
+def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("workloads", nargs="*", metavar="WORKLOAD", help=" ".join(names))
-    chosen = parser.parse_args().workloads or [name for name in names if name != "rpc-moolib"]
-    if unknown := set(chosen) - set(names):
-        parser.error(f"unknown workload {min(unknown)}; choose from {', '.join(names)}")
-    results = json.loads(RESULTS.read_text()) if RESULTS.exists() else {}
+    parser.add_argument("workloads", nargs="*", metavar="WORKLOAD", help=" ".join(WORKLOADS))
+    chosen = parser.parse_args().workloads or [x for x in WORKLOADS if x not in BY_NAME_ONLY]
+    if unknown := set(chosen) - set(WORKLOADS):
+        parser.error(f"unknown workload {min(unknown)}; choose from {', '.join(WORKLOADS)}")
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that the side in hand is ended.
+    results, status = json.loads(RESULTS.read_text()) if RESULTS.exists() else {}, 0
     for name in chosen:
-        results[name] = {"machine": machine(), "runs": measure(name)}
-        RESULTS.write_text(json.dumps(results, indent=1) + "\n")
-        report.write(results, ROOT / "docs")
+        began = time.monotonic()
+        results[name] = {"machine": machine(), **measure(name, results)}
+        lines = (f" {json.dumps(key)}: {json.dumps(x)}" for key, x in results.items())
+        RESULTS.write_text("{\n" + ",\n".join(lines) + "\n}\n")
+        # Apart, so that a fault in the report does not cost the workloads that are left.
+        status = subprocess.run([sys.executable, HERE / "report.py", RESULTS.parent]).returncode
+        print(f"{name} took {(time.monotonic() - began) / 60:.1f} minutes.", flush=True)
+    return status
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

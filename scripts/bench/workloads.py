@@ -1,73 +1,289 @@
-"""What each side of each workload runs. The first side is the one that is held to the target."""
+"""What each side of each workload runs, and the targets. The first side is held to them."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
-from sides import Figures, asyncrl, sb3, sb3_sac
+import sides
+from bench_envs import MEAN_WAIT
+from job import Job
 
-PEER = "Stable-Baselines3"
-PPO = "algo=ppo algo.rollout=32 algo.batch_size=2048 algo.minibatch_size=512 algo.epochs=4"
-CARTPOLE = f"{PPO} env.id=CartPole-v1 actors.loops=64 stop.steps=400_000"
-ONE_POOL = "env.backend=envpool actors.groups=1 env.kwargs.num_threads=1"
-SAC = "algo=sac env=halfcheetah algo.learning_starts=100 stop.steps=2000 eval.every=null"
-SLOW = f"{PPO} actors.loops=64 algo.max_lag=3 stop.steps=60_000"
+Side = Callable[[int, float], sides.Figures]
+"""Takes a seed and a time-out."""
+FASTEST = "the fastest peer"
+SB3, CEILING = "Stable-Baselines3", "the ceiling"
+
+
+class Target(NamedTuple):
+    ratio: float
+    of: str = FASTEST
+    """Or the start of some sides' names, or a description of `value`."""
+    value: float | None = None
 
 
 class Workload(NamedTuple):
-    sides: dict[str, Callable[[int], Figures]]
+    sides: dict[str, Side]
+    must: Target | None = None
+    aim: Target | None = None
     figure: str = "steps_per_second"
-    repeats: int = 3
+    seeds: int = 3
+    timeout: float = 90
+    rival_from: str | None = None
+    """A workload whose fastest peer also runs here, as the only one that ratios are to."""
 
 
-def peers(workload: str, steps: int, *threads: int) -> dict[str, Callable[[int], Figures]]:
-    return {f"{PEER}, {n} thread{'s' * (n > 1)}": partial(sb3, workload, steps, n) for n in threads}
+def ours(overrides: str, job: Job) -> Side:
+    return partial(sides.asyncrl, overrides, job)
+
+
+def peer(name: str, job: Job, note: str = "", **changes: object) -> dict[str, Side]:
+    job = replace(job, **changes)
+    layout = [count(job.threads, "thread"), job.workers and count(job.workers, "worker"), note]
+    return {", ".join([name, *filter(None, layout)]): partial(sides.peer, name, job)}
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
+def shape(job: Job) -> str:
+    """The job's work for each step, as overrides of asyncrl's PPO."""
+    return (
+        f"algo=ppo actors.loops={job.envs} algo.rollout={job.rollout} algo.batch_size={job.batch} "
+        f"algo.minibatch_size={job.minibatch} algo.epochs={job.epochs}"
+    )
+
+
+def sac_cheetah() -> Workload:
+    job = Job(800, seconds=6, warm_up=160, algorithm="sac", env="HalfCheetah-v5", envs=1)
+    job = replace(job, rollout=1, minibatch=256, lr=3e-4, learning_starts=100)
+    overrides = "algo=sac env=halfcheetah algo.learning_starts=100 eval.every=null"
+    return Workload(
+        {
+            "asyncrl": ours(overrides, replace(job, seconds=None)),
+            **peer(SB3, job),
+            **peer(SB3, job, threads=2),
+            **peer("Tianshou", job, threads=2),
+            **peer("TorchRL", job, threads=2),
+            **peer("RLlib", job, threads=2, warm_up=110),
+        },
+        must=Target(1.3),
+        aim=Target(2),
+    )
+
+
+CARTPOLE = Job(200_000)
+PPO = f"{shape(CARTPOLE)} env.id=CartPole-v1"
+
+
+def ppo_cartpole() -> Workload:
+    job = replace(CARTPOLE, seconds=5)
+    return Workload(
+        {
+            "asyncrl": ours(PPO, CARTPOLE),
+            "asyncrl, overridden Loop": ours(f"{PPO} loop=bench_loops.ShapedLoop", CARTPOLE),
+            **peer(SB3, job),
+            **peer("Sample Factory", job),
+            **peer("Sample Factory", job, workers=1),
+            **peer("Tianshou", job),
+            **peer("TorchRL", job),
+            **peer("RLlib", job),
+        },
+        must=Target(2),
+        aim=Target(3),
+    )
+
+
+def ppo_envpool() -> Workload:
+    one_pool = "env.backend=envpool actors.groups=1 env.kwargs.num_threads=1"
+    return Workload(
+        {
+            "asyncrl": ours(f"{PPO} {one_pool}", CARTPOLE),
+            **peer(SB3, CARTPOLE, "envpool", envpool=True, seconds=5),
+        },
+        must=Target(3),
+        aim=Target(5),
+        rival_from="ppo-cartpole",
+    )
+
+
+PRESET = "algo=ppo env=cartpole run.log_seconds=0"
+
+
+def ppo_solve() -> Workload:
+    job = Job(100_000, envs=16, minibatch=256, lr=2e-3, anneal_lr=True)
+    zoo = Job(100_000, envs=8, minibatch=256, epochs=20, gamma=0.98, gae_lambda=0.8)
+    zoo = replace(zoo, anneal_lr=True, anneal_clip=True)
+    return Workload(
+        {
+            "asyncrl": ours(PRESET, job),
+            **peer(SB3, zoo),
+            **peer("Sample Factory", job),
+            **peer("Tianshou", job),
+            **peer("TorchRL", job),
+            **peer("RLlib", job),
+        },
+        must=Target(0.7),
+        aim=Target(0.4),
+        figure="solved",
+        seeds=5,
+        timeout=120,
+    )
+
+
+PONG = Job(3072, env="Pong-v5", envpool=True, envs=16, rollout=64, minibatch=256, lr=5e-4)
+PONG = replace(PONG, entropy=0.01, threads=2)
+
+
+def ppo_pong() -> Workload:
+    ale = replace(PONG, steps=2048, env="ale_py:PongNoFrameskip-v4", envpool=False)
+    parts = ["ceiling.py", *map(str, (PONG.envs, PONG.minibatch, PONG.epochs))]
+    return Workload(
+        {
+            "asyncrl": ours(f"{shape(PONG)} env=pong eval.every=null", replace(PONG, steps=5120)),
+            **peer(SB3, PONG),
+            **peer("Sample Factory", PONG, seconds=4),
+            **peer("Tianshou", PONG, seconds=4),
+            **peer("TorchRL", PONG, seconds=4),
+            **peer("RLlib", ale, "ale-py"),
+            CEILING: lambda _, timeout: sides.script(parts, timeout),
+        },
+        must=Target(1.5),
+        aim=Target(0.95, CEILING),
+    )
+
+
+SLOW = f"{shape(CARTPOLE)} algo.max_lag=3"
+ASYNC_SLOW = f"{SLOW} env=bench_envs.AsyncSlowCartPole"
+
+
+def ppo_slow() -> Workload:
+    job, ideal = Job(30_720, warm_up=4096), CARTPOLE.envs / MEAN_WAIT
+    blocking = f"{SLOW} env=bench_envs.SlowCartPole env.threads=true"
+    return Workload(
+        {
+            "asyncrl, async env": ours(ASYNC_SLOW, job),
+            "asyncrl, blocking env in threads": ours(blocking, job),
+            **peer(SB3, Job(4096, env="slow", workers=CARTPOLE.envs)),
+        },
+        must=Target(0.8, f"the ideal {ideal:,.0f} steps/s", ideal),
+        aim=Target(0.95, f"the ideal {ideal:,.0f} steps/s", ideal),
+    )
+
+
+def gpu_pong() -> Workload:
+    job = replace(PONG, steps=500_000, seconds=30, envs=128, device="cuda")
+    gpu = "env=pong device=cuda inference=server eval.every=null"
+    return Workload(
+        {
+            "asyncrl, PPO": ours(f"{shape(job)} {gpu}", job),
+            "asyncrl, IMPALA": ours(f"algo=impala actors.loops={job.envs} {gpu}", job),
+            **peer(SB3, job),
+            **peer("Sample Factory", job, workers=2),
+        },
+        must=Target(2, SB3),
+        aim=Target(1, "Sample Factory"),
+        timeout=300,
+    )
+
+
+class Layout(NamedTuple):
+    env: str
+    processes: int
+    loops: int
+
+    def __str__(self) -> str:
+        return f"{self.env}, {self.processes} x {self.loops}"
+
+
+SCALING_ENVS = {"CartPole": PPO, "slow CartPole": ASYNC_SLOW}
+LAYOUTS = [
+    *(Layout("CartPole", 1, loops) for loops in (1, 4, 16, 64, 256)),
+    *(Layout("CartPole", processes, 4) for processes in (2, 4)),
+    *(Layout("slow CartPole", 1, loops) for loops in (64, 256)),
+    *(Layout("slow CartPole", processes, 64) for processes in (2, 4)),
+]
+
+
+def scaling() -> Workload:
+    def side(env: str, processes: int, loops: int) -> Side:
+        # Fragments begin together, so the first from every env come as one burst.
+        warm_up = max(processes * loops * CARTPOLE.rollout, CARTPOLE.batch)
+        job = Job(10**9, seconds=2 if env == "CartPole" else 4, warm_up=warm_up)
+        return ours(f"{SCALING_ENVS[env]} actors.processes={processes} actors.loops={loops}", job)
+
+    return Workload({str(layout): side(*layout) for layout in LAYOUTS})
+
+
+def lag() -> Workload:
+    settings = [f"algo.max_lag={lag}" for lag in (0, 1, 4, 16)]
+    return Workload({x: ours(f"{PRESET} {x}", Job(60_000)) for x in settings}, seeds=5)
+
+
+class Task(NamedTuple):
+    algorithm: str
+    env: str
+    steps: int
+    zoo: float
+    """The score that RL Baselines3 Zoo publishes."""
+    others: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.algorithm.upper()} on `{self.env}`"
+
+
+TASKS = {
+    "scores": [
+        Task("ppo", "cartpole", 100_000, 500),
+        Task("dqn", "cartpole", 50_000, 500),
+        Task("ppo", "pendulum", 100_000, -172),
+    ],
+    "scores-long": [
+        Task("sac", "pendulum", 20_000, -155),
+        Task("ddpg", "pendulum", 20_000, -155),
+        Task("dqn", "acrobot", 100_000, -77, "CleanRL -92"),
+        Task("ppo", "acrobot", 1_000_000, -74, "CleanRL -86"),
+        Task("ppo", "halfcheetah", 1_000_000, 5819, "CleanRL 1,443"),
+        Task("sac", "halfcheetah", 1_000_000, 9535, "Tianshou 12,139"),
+        Task("td3", "halfcheetah", 1_000_000, 9656),
+        Task("ppo", "pong", 10_000_000, 21.0, "CleanRL 20.4"),
+        Task("dqn", "pong", 10_000_000, 20.6),
+    ],
+}
+
+
+def scores(tasks: list[Task], timeout: float) -> Workload:
+    def side(task: Task) -> Side:
+        only_at_the_end = f"eval.every={2 * task.steps} eval.episodes=20"
+        return ours(f"algo={task.algorithm} env={task.env} {only_at_the_end}", Job(task.steps))
+
+    return Workload({str(task): side(task) for task in tasks}, seeds=5, timeout=timeout)
+
+
+def single(*command: str, isolated: bool = False) -> Workload:
+    """A script that repeats its own measurements."""
+    return Workload(
+        {"asyncrl": lambda _, timeout: sides.script(list(command), timeout, isolated)},
+        seeds=1,
+        timeout=240,
+    )
 
 
 WORKLOADS = {
-    "ppo-cartpole": Workload(
-        {
-            "asyncrl": partial(asyncrl, CARTPOLE),
-            "asyncrl, overridden Loop": partial(asyncrl, f"{CARTPOLE} loop=bench_loops.ShapedLoop"),
-            **peers("ppo-cartpole", 200_000, 1, 2),
-        }
-    ),
-    "ppo-solve": Workload(
-        {
-            "asyncrl": partial(asyncrl, "algo=ppo env=cartpole stop.score=475 stop.window=20"),
-            **peers("ppo-solve", 100_000, 1),
-        },
-        figure="wall",
-        repeats=5,
-    ),
-    "ppo-envpool": Workload(
-        {
-            "asyncrl": partial(asyncrl, f"{CARTPOLE} {ONE_POOL}"),
-            **peers("ppo-cartpole", 200_000, 1, 2),
-            "on envpool, Stable-Baselines3": partial(sb3, "ppo-envpool", 200_000, 1),
-        }
-    ),
-    "ppo-pong": Workload(
-        {
-            "asyncrl": partial(asyncrl, "algo=ppo env=pong stop.steps=12_288 eval.every=null"),
-            **peers("ppo-pong", 4096, 2),
-            "on envpool, Stable-Baselines3": partial(sb3, "ppo-pong-envpool", 4096, 2),
-        }
-    ),
-    "sac-cheetah": Workload(
-        {
-            "asyncrl": partial(asyncrl, SAC),
-            f"{PEER}, 1 thread": partial(sb3_sac, 2000, 100, 1),
-            f"{PEER}, 2 threads": partial(sb3_sac, 2000, 100, 2),
-        }
-    ),
-    "ppo-slow": Workload(
-        {
-            "asyncrl, async env": partial(asyncrl, f"{SLOW} env=bench_envs.AsyncSlowCartPole"),
-            "asyncrl, blocking env in threads": partial(
-                asyncrl, f"{SLOW} env=bench_envs.SlowCartPole env.threads=true"
-            ),
-            **peers("ppo-slow", 6000, 1),
-        }
-    ),
+    "sac-cheetah": sac_cheetah(),
+    "replay": single("replay.py"),
+    "ppo-cartpole": ppo_cartpole(),
+    "ppo-envpool": ppo_envpool(),
+    "ppo-pong": ppo_pong(),
+    "ppo-slow": ppo_slow(),
+    "rpc": single("rpc.py"),
+    "ppo-solve": ppo_solve(),
+    "lag": lag(),
+    "scaling": scaling(),
+    "scores": scores(TASKS["scores"], 120),
+    "gpu-pong": gpu_pong(),
+    "scores-long": scores(TASKS["scores-long"], 24 * 3600),
+    "rpc-moolib": single("rpc.py", "moolib", isolated=True),  # It listens on every interface.
 }
+BY_NAME_ONLY = "scores-long", "rpc-moolib"

@@ -1,0 +1,77 @@
+"""One run of one side. Peers import this too, so it needs only the standard library."""
+
+import json
+import os
+import statistics
+import sys
+import time
+from collections import deque
+from dataclasses import dataclass
+from pathlib import Path
+
+WINDOW = 20
+"""Episodes in a mean return."""
+
+
+@dataclass(frozen=True)
+class Job:
+    """The defaults are those of `ppo-cartpole`."""
+
+    steps: int
+    seconds: float | None = None
+    """A cap on the time after the warm-up."""
+    warm_up: int = 1
+    """Speed is measured from the end of the update that reaches this many steps."""
+    algorithm: str = "ppo"
+    env: str = "CartPole-v1"
+    envpool: bool = False
+    envs: int = 64
+    rollout: int = 32
+    minibatch: int = 512
+    epochs: int = 4
+    lr: float = 1e-3
+    anneal_lr: bool = False
+    anneal_clip: bool = False
+    gamma: float = 0.99
+    gae_lambda: float = 0.95
+    clip: float = 0.2
+    entropy: float = 0.0
+    learning_starts: int = 0
+    device: str = "cpu"
+    threads: int = 1
+    workers: int = 0
+    """Processes that step envs. With none, the learner's process does."""
+    seed: int = 0
+    folder: str = ""
+
+    @property
+    def batch(self) -> int:
+        return self.envs * self.rollout
+
+    @property
+    def atari(self) -> bool:
+        return "Pong" in self.env
+
+    @classmethod
+    def given(cls) -> "Job":
+        return cls(**json.loads(sys.argv[1]))
+
+
+class Recorder:
+    """A peer's learning curve, as `[steps trained on, Unix time, mean return]` for each update."""
+
+    def __init__(self, job: Job) -> None:
+        self.returns: deque[float] = deque(maxlen=WINDOW)
+        self._job, self._curve, self._warm = job, [], None
+
+    def trained(self, steps: int) -> None:
+        """Ends the process once the job is done, because not every peer stops when asked to."""
+        if not steps:
+            return
+        job, now = self._job, time.time()
+        self._curve.append([steps, now, statistics.fmean(self.returns) if self.returns else None])
+        if steps >= job.warm_up and not self._warm:
+            self._warm = now
+        elif steps >= job.steps or (job.seconds and now - (self._warm or now) >= job.seconds):
+            Path(job.folder, "curve.json").write_text(json.dumps(self._curve))
+            os._exit(0)

@@ -1,0 +1,87 @@
+"""Runs a command to its end or its time-out, and leaves none of its processes behind."""
+
+import contextlib
+import os
+import re
+import signal
+import subprocess
+import time
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import psutil
+
+HERE = Path(__file__).parent
+ROOT = HERE.parents[1]
+# Loopback is the only network, and processes and shared memory end with the command.
+ISOLATED = [
+    *("unshare", "--map-root-user", "--net", "--pid", "--kill-child", "--mount-proc", "sh", "-c"),
+    'ip link set lo up && mount -t tmpfs tmpfs /dev/shm && "$0" "$@"',
+]
+_BYTECODE = {"PYTHONDONTWRITEBYTECODE": ""}  # Or start-up would include compiling.
+
+
+class Failed(Exception):
+    """Its message is published, so it has no path or address."""
+
+
+class Finished(NamedTuple):
+    began: float
+    megabytes: float
+    """The most that its processes held together, in samples a second apart."""
+
+
+def run(
+    command: list[Any], folder: Path, timeout: float, makes: str = "", **variables: str
+) -> Finished:
+    """It has also failed if the file that it `makes` is not in the folder."""
+    log, began, megabytes = folder / "output.log", time.time(), 0.0
+    with log.open("w") as output:
+        try:
+            process = subprocess.Popen(
+                command,
+                cwd=HERE,
+                env=os.environ | _BYTECODE | variables,
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                start_new_session=True,
+            )
+        except OSError as error:
+            raise Failed(f"{Path(command[0]).name}: {error.strerror}") from None
+    family: set[psutil.Process] = set()
+    try:
+        while process.poll() is None and time.time() - began < timeout:
+            with contextlib.suppress(subprocess.TimeoutExpired, psutil.Error):
+                parent = psutil.Process(process.pid)
+                family |= {parent, *parent.children(recursive=True)}
+                megabytes = max(megabytes, sum(map(_megabytes, family)))
+                process.wait(1)
+        status = process.poll()
+    finally:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+        for member in family:  # Some may have left the group.
+            with contextlib.suppress(psutil.Error):
+                member.kill()
+        process.wait()
+    if status == 0 and (folder / makes).exists():
+        return Finished(began, megabytes)
+    text = log.read_text(errors="replace")
+    print(text[-3000:], flush=True)
+    raise Failed(f"timed out after {timeout:.0f} s" if status is None else reason(text, status))
+
+
+def reason(output: str, status: int) -> str:
+    errors = re.findall(r"(?m)^(?:\S*(?:Error|Exception|ERROR)|unshare|mount|sh): .*", output)
+    last = errors[-1] if errors else f"stopped early, with status {status}"
+    return re.sub(r"\S*[/\\]\S*|\S*\w\.\w+\.\w+:\d+\S*|host=\S+", "...", last)[:160]
+
+
+def _megabytes(process: psutil.Process) -> float:
+    """Pages that processes share count once, and those of libraries do not count."""
+    try:
+        text = Path(f"/proc/{process.pid}/smaps_rollup").read_text()
+    except OSError:
+        return 0.0
+    return sum(map(int, re.findall(r"Pss_(?:Anon|Shmem):\s*(\d+)", text))) / 1000
