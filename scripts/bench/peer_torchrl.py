@@ -11,16 +11,45 @@ from tensordict.nn import NormalParamExtractor, TensorDictModule
 from torch import nn
 from torchrl import envs, modules, objectives
 from torchrl.collectors import Collector
-from torchrl.data import LazyTensorStorage, ReplayBuffer
+from torchrl.data import Categorical, Composite, LazyTensorStorage, ReplayBuffer, Unbounded
 from torchrl.objectives.value import GAE
 
 Update = Callable[[TensorDict, int], None]
 """Trains on a batch, given the steps that came before it."""
 
 
+class AtariPool(envs.EnvBase):
+    """TorchRL's own wrapper of envpool needs a release from before Gymnasium."""
+
+    def __init__(self, job: Job) -> None:
+        import envpool
+
+        super().__init__(batch_size=[job.envs])
+        self.pool = envpool.make_gymnasium(job.env, num_envs=job.envs, seed=job.seed)
+        frames = Unbounded((job.envs, *self.pool.observation_space.shape), dtype=torch.uint8)
+        self.observation_spec = Composite(observation=frames, shape=self.batch_size)
+        self.action_spec = Categorical(int(self.pool.action_space.n), self.batch_size)
+
+    def _reset(self, given: TensorDict | None) -> TensorDict:
+        frames = self.observation_spec.zero()
+        ended = given.get("_reset", None) if given is not None else None
+        ids = torch.arange(len(frames)) if ended is None else ended.flatten().nonzero().flatten()
+        frames["observation"][ids] = torch.from_numpy(self.pool.reset(ids.numpy())[0])
+        return frames
+
+    def _step(self, given: TensorDict) -> TensorDict:
+        frames, reward, terminated, truncated, _ = self.pool.step(given["action"].numpy())
+        done = (terminated | truncated)[:, None]
+        step = {"observation": frames, "reward": reward[:, None], "done": done, "terminated": done}
+        return TensorDict(step, self.batch_size)
+
+    def _set_seed(self, seed: int | None) -> None:
+        """A pool is seeded when it is made."""
+
+
 def make_env(job: Job) -> envs.EnvBase:
     if job.envpool:
-        env = envs.MultiThreadedEnv(job.envs, job.env)
+        env = AtariPool(job)
     elif job.envs == 1:
         env = envs.GymEnv(job.env).append_transform(envs.DoubleToFloat())
     else:  # Several times faster than its own SerialEnv.

@@ -45,7 +45,7 @@ def run(
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,
-                start_new_session=True,
+                process_group=0,
             )
         except OSError as error:
             raise Failed(f"{Path(command[0]).name}: {error.strerror}") from None

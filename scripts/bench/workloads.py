@@ -197,7 +197,7 @@ class Layout(NamedTuple):
         return f"{self.env}, {self.processes} x {self.loops}"
 
 
-SCALING_ENVS = {"CartPole": PPO, "slow CartPole": ASYNC_SLOW}
+SCALING_ENVS = {"CartPole": PPO, "slow CartPole": f"{ASYNC_SLOW} algo.max_lag=15"}
 LAYOUTS = [
     *(Layout("CartPole", 1, loops) for loops in (1, 4, 16, 64, 256)),
     *(Layout("CartPole", processes, 4) for processes in (2, 4)),
