@@ -5,9 +5,9 @@ import statistics
 from typing import Any
 
 import numpy as np
+from job import SOLVED
 from scipy import stats
 
-SOLVED = 475
 POINTS = 40
 
 Curve = list[list[Any]]

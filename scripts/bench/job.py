@@ -11,6 +11,7 @@ from pathlib import Path
 
 WINDOW = 20
 """Episodes in a mean return."""
+SOLVED = 475
 
 
 @dataclass(frozen=True)
@@ -20,6 +21,7 @@ class Job:
     steps: int
     seconds: float | None = None
     """A cap on the time after the warm-up."""
+    until_solved: bool = False
     warm_up: int = 1
     """Speed is measured from the end of the update that reaches this many steps."""
     algorithm: str = "ppo"
@@ -69,9 +71,11 @@ class Recorder:
         if not steps:
             return
         job, now = self._job, time.time()
-        self._curve.append([steps, now, statistics.fmean(self.returns) if self.returns else None])
+        score = statistics.fmean(self.returns) if self.returns else None
+        self._curve.append([steps, now, score])
+        capped = job.seconds and self._warm and now - self._warm >= job.seconds
         if steps >= job.warm_up and not self._warm:
             self._warm = now
-        elif steps >= job.steps or (job.seconds and now - (self._warm or now) >= job.seconds):
+        elif steps >= job.steps or capped or (job.until_solved and (score or 0) >= SOLVED):
             Path(job.folder, "curve.json").write_text(json.dumps(self._curve))
             os._exit(0)

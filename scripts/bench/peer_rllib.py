@@ -79,8 +79,8 @@ def main(job: Job) -> None:
     recorder = Recorder(job)
     while True:
         sampled = algorithm.train()["env_runners"]
-        if "episode_return_mean" in sampled:
-            recorder.returns.extend([sampled["episode_return_mean"]] * WINDOW)
+        if episodes := int(sampled.get("num_episodes", 0)):  # The mean is of this iteration's.
+            recorder.returns.extend([sampled["episode_return_mean"]] * episodes)
         recorder.trained(int(sampled["num_env_steps_sampled_lifetime"]))
 
 

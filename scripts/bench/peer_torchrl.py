@@ -29,6 +29,7 @@ class AtariPool(envs.EnvBase):
         frames = Unbounded((job.envs, *self.pool.observation_space.shape), dtype=torch.uint8)
         self.observation_spec = Composite(observation=frames, shape=self.batch_size)
         self.action_spec = Categorical(int(self.pool.action_space.n), self.batch_size)
+        self.reward_spec = Unbounded((job.envs, 1))
 
     def _reset(self, given: TensorDict | None) -> TensorDict:
         frames = self.observation_spec.zero()

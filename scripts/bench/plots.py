@@ -33,13 +33,13 @@ def curves(standings: Standings) -> Figure:
     for axis, (axes, label) in enumerate(
         zip(grid, ("steps", "seconds from the shell"), strict=True)
     ):
-        for side, runs in standings.runs.items():
+        for side, runs in standings.scored.items():
             x, mean, half = figures.band([run["curve"] for run in runs], axis)
             axes.plot(x, mean, label=None if axis else side)
             axes.fill_between(x, mean - half, mean + half, alpha=0.15)
         axes.set(xlabel=label, xlim=(0, None), ylim=(0, 520))
     grid[0].set_ylabel("mean training return")
-    figure.legend(loc="outside lower center", ncols=3, frameon=False)
+    figure.legend(loc="outside lower center", ncols=4, frameon=False)
     return figure
 
 

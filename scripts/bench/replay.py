@@ -52,7 +52,7 @@ def microseconds(call: Callable[[], Any], repeats: int = 200) -> float:
     return (time.perf_counter() - began) / repeats * 1e6
 
 
-def bytes_per_atari_step(capacity: int = 100_000) -> float:
+def bytes_per_atari_step(capacity: int = 30_000) -> float:
     buffer, pool = (
         Buffer(capacity, n_step=3, alpha=0.6),
         envpool.make_gymnasium("Pong-v5", num_envs=16),

@@ -37,7 +37,7 @@ def number(value: float | None, digits: int = 0) -> str:
 
 def spread(runs: list[Any], figure: str, digits: int = 0) -> list[str]:
     median, low, high = (number(x, digits) for x in figures.spread(runs, figure))
-    return [median, f"{low} to {high}"]
+    return [median, "-" if low == "never" else f"{low} to {high}"]
 
 
 def typical(runs: list[Any], figure: str, digits: int = 0) -> str:
@@ -69,12 +69,13 @@ def solve(standings: Standings) -> Section:
     for side, runs in standings.runs.items():
         solved = f"{sum(run['solved'] is not None for run in runs)} of {len(runs)}"
         times.append([side, *spread(runs, "solved", 1), number(standings.ratio(side), 2), solved])
+    for side, runs in standings.scored.items():
         scores.append([side, interval(runs, "return_mean"), interval(runs, "return_over_run")])
     section.table(["side", "seconds to solve", "range", "ratio", "seeds solved"], times)
     _judge(standings, section)
     section.table(["side", "return at the end", "mean return over the run"], scores)
     for figure, what in (("return_mean", "at the end"), ("return_over_run", "over the run")):
-        means = {s: statistics.fmean(x[figure] for x in runs) for s, runs in standings.runs.items()}
+        means = {s: statistics.fmean(x[figure] for x in xs) for s, xs in standings.scored.items()}
         own = means.get(standings.ours, math.inf)
         if ahead := [f"{_name(s)} {x:,.0f}" for s, x in means.items() if round(x) > own + 0.5]:
             section.losses.append(f"the return {what} is {own:,.0f}, against {', '.join(ahead)}.")

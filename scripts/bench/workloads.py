@@ -13,6 +13,7 @@ Side = Callable[[int, float], sides.Figures]
 """Takes a seed and a time-out."""
 FASTEST = "the fastest peer"
 SB3, CEILING = "Stable-Baselines3", "the ceiling"
+ZOO = "Zoo's settings"
 
 
 class Target(NamedTuple):
@@ -56,7 +57,7 @@ def shape(job: Job) -> str:
 
 
 def sac_cheetah() -> Workload:
-    job = Job(800, seconds=6, warm_up=160, algorithm="sac", env="HalfCheetah-v5", envs=1)
+    job = Job(640, seconds=4, warm_up=160, algorithm="sac", env="HalfCheetah-v5", envs=1)
     job = replace(job, rollout=1, minibatch=256, lr=3e-4, learning_starts=100)
     overrides = "algo=sac env=halfcheetah algo.learning_starts=100 eval.every=null"
     return Workload(
@@ -78,7 +79,7 @@ PPO = f"{shape(CARTPOLE)} env.id=CartPole-v1"
 
 
 def ppo_cartpole() -> Workload:
-    job = replace(CARTPOLE, seconds=5)
+    job = replace(CARTPOLE, seconds=4)
     return Workload(
         {
             "asyncrl": ours(PPO, CARTPOLE),
@@ -89,6 +90,7 @@ def ppo_cartpole() -> Workload:
             **peer("Tianshou", job),
             **peer("TorchRL", job),
             **peer("RLlib", job),
+            **peer("RLlib", job, workers=2),
         },
         must=Target(2),
         aim=Target(3),
@@ -100,7 +102,7 @@ def ppo_envpool() -> Workload:
     return Workload(
         {
             "asyncrl": ours(f"{PPO} {one_pool}", CARTPOLE),
-            **peer(SB3, CARTPOLE, "envpool", envpool=True, seconds=5),
+            **peer(SB3, CARTPOLE, "envpool", envpool=True, seconds=4),
         },
         must=Target(3),
         aim=Target(5),
@@ -118,7 +120,8 @@ def ppo_solve() -> Workload:
     return Workload(
         {
             "asyncrl": ours(PRESET, job),
-            **peer(SB3, zoo),
+            **peer(SB3, job),
+            **peer(SB3, zoo, ZOO, until_solved=True),
             **peer("Sample Factory", job),
             **peer("Tianshou", job),
             **peer("TorchRL", job),
