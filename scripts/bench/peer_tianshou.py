@@ -6,6 +6,7 @@ import gymnasium
 import numpy as np
 import torch
 from job import Job, Recorder
+from peer_init import initialise
 from tianshou.algorithm import PPO, SAC
 from tianshou.algorithm.modelfree.reinforce import DiscreteActorPolicy
 from tianshou.algorithm.modelfree.sac import AutoAlpha, SACPolicy
@@ -41,10 +42,7 @@ def ppo(job: Job, observations: Any, actions: Any) -> PPO:
         bodies = [Net(**shape, activation=torch.nn.Tanh) for _ in range(2)]
     actor = DiscreteActor(preprocess_net=bodies[0], action_shape=actions.n, softmax_output=False)
     critic = DiscreteCritic(preprocess_net=bodies[1])
-    for layer in [*actor.modules(), *critic.modules()]:  # As in its own PPO examples.
-        if isinstance(layer, torch.nn.Linear):
-            torch.nn.init.orthogonal_(layer.weight)
-            torch.nn.init.zeros_(layer.bias)
+    initialise(actor, critic)
     adam = AdamOptimizerFactory(lr=job.lr)
     if job.anneal_lr:
         adam.with_lr_scheduler_factory(LRSchedulerFactoryLinear(1, job.steps, job.batch))

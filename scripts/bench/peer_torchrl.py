@@ -6,6 +6,7 @@ from typing import Any
 import gymnasium
 import torch
 from job import Job, Recorder
+from peer_init import initialise
 from tensordict import TensorDict
 from tensordict.nn import NormalParamExtractor, TensorDictModule
 from torch import nn
@@ -93,6 +94,7 @@ class Scale(nn.Module):
 
 def ppo(job: Job, env: envs.EnvBase) -> tuple[Any, Update]:
     actor, critic = actor_and_critic(job, env)
+    initialise(actor, critic)
     gae = GAE(
         gamma=job.gamma,
         lmbda=job.gae_lambda,
