@@ -1,5 +1,6 @@
 """The cost of prioritized replay at two sizes, and its bytes for a step of real Pong."""
 
+import json
 import statistics
 import time
 from collections.abc import Callable
@@ -51,7 +52,7 @@ def microseconds(call: Callable[[], Any], repeats: int = 200) -> float:
     return (time.perf_counter() - began) / repeats * 1e6
 
 
-def bytes_per_atari_step(capacity: int = 100_000) -> float:
+def bytes_per_atari_step(capacity: int = 30_000) -> float:
     buffer, pool = (
         Buffer(capacity, n_step=3, alpha=0.6),
         envpool.make_gymnasium("Pong-v5", num_envs=16),
@@ -73,3 +74,7 @@ def run() -> dict[str, Any]:
         rounds = [[microseconds(side[name]) for side in sides] for _ in range(7)]
         figures[name] = [round(statistics.median(x), 1) for x in zip(*rounds, strict=True)]
     return {"microseconds": figures, "bytes_per_atari_step": round(bytes_per_atari_step())}
+
+
+if __name__ == "__main__":
+    print(json.dumps(run()))
