@@ -72,6 +72,8 @@ nav:
       - tutorials/remotes.md
       - tutorials/several-agents.md
       - tutorials/slurm.md
+      - tutorials/publishing.md
+      - scheduling.md
       - migrating.md
   - Manual:
       - training.md
@@ -81,8 +83,12 @@ nav:
       - learners.md
       - remotes.md
       - runs.md
+      - tracking.md
+      - sharing.md
+      - repositories.md
       - faults.md
       - cluster.md
+      - sizing.md
   - Algorithms:
       - Overview: algorithms.md
       - algorithms/ppo.md
