@@ -53,7 +53,7 @@ def describe(run: Run) -> Iterator[str]:
     if status == "running" and not (jobs or is_held(run.dir)):
         status = "stopped without warning"
     elif status in ("running", "interrupted") and jobs and not is_held(run.dir):
-        status = "queued"
+        status = "starting" if any(x.startswith("RUNNING") for x in jobs.values()) else "queued"
     score = "-" if summary["return_mean"] is None else f"{summary['return_mean']:,.5g}"
     yield (
         f"{os.path.relpath(run.dir)}: {status}, step {summary['env_steps']:,}, return {score}, "

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from asyncrl.data import Batch, Nest, leaves, map_nest
 from asyncrl.envs import masks
+from asyncrl.errors import ConfigError
 from asyncrl.models import Model
 from asyncrl.runs.files import FORMAT, replacing
 from asyncrl.spaces import blank, choices, map_space
@@ -46,7 +47,15 @@ def export_policy(policy: Policy, path: Path) -> dict[str, Any]:
     arguments = tuple(examples.values())
     rows = map_nest(lambda _: {0: torch.export.Dim.DYNAMIC}, arguments)
     acting = _Acting(model, list(examples), policy.masked).eval()
-    program = torch.export.export(acting, arguments, dynamic_shapes=(rows,))
+    try:
+        program = torch.export.export(acting, arguments, dynamic_shapes=(rows,))
+    except Exception as error:
+        cause = str(error).strip().partition("\n")[0]
+        raise ConfigError(
+            f"torch.export cannot trace {type(model).__name__}.act: {cause}\n"
+            "Write it with tensor operations only, with no `if`, `len` or `.item()` on a tensor. "
+            "Or use the policy through asyncrl.load."
+        ) from error
     inputs = map_nest(lambda x: _describe(x.numpy().dtype, x.shape[1:]), examples)
     outputs = {"action": map_space(lambda x: _describe(x.dtype, x.shape), model.action_space)}
     if model.state_size:

@@ -65,7 +65,8 @@ def test_two_libraries_are_published_reproduced_and_shown(shell, registry, page,
         assert page.evaluate(f"""async () => {{
             while (!document.querySelector('{ready}) await new Promise(x => setTimeout(x, 50));
             return true }}""")
-    screenshot(page, "run-page", full_page=True)
+    above_the_config = {"x": 0, "y": 0, "width": 1100, "height": 1470}
+    screenshot(page, "run-page", full_page=True, clip=above_the_config)
     page.get_by_role("link", name="Code, packages").click()
     expect(page.get_by_text(commit)).to_be_visible()
     with page.expect_download() as download:

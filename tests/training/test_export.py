@@ -53,3 +53,15 @@ def test_an_exported_policy_acts_alike_without_asyncrl(
     assert list(description["inputs"]) == inputs
     actions = torch.cat(torch.load(tmp_path / "actions.pt")).numpy()
     np.testing.assert_allclose(actions, expected, atol=1e-5)
+
+
+class Branching(asyncrl.PPO):
+    class Model(asyncrl.ActorCritic):
+        def act(self, inputs, deterministic):
+            return super().act(inputs, bool(inputs.obs.sum() > 0))
+
+
+def test_a_model_that_cannot_be_traced_is_refused_with_the_cause(train, shell, tmp_path):
+    run = train(Branching, env="cartpole")
+    error = shell("asyncrl", "export", run.dir, "policy.pt2", code=2).stderr
+    assert "cannot trace Model.act" in error and not (tmp_path / "policy.pt2").exists()
