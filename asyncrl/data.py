@@ -76,9 +76,10 @@ class Batch(dict[str, Nest]):
     def standardize(self, values: Any) -> Any:
         """Such a tensor with mean 0 and deviation 1 over the valid steps, unless all are equal."""
         pool = OVER_RANKS.get()
-        centred = values - pool(self.mean(values))
+        centred = values - (mean := pool(self.mean(values)))
         deviation = pool(self.mean(centred.square())).sqrt()
-        return (centred / (deviation + 1e-8)).where(deviation > 0, values)
+        # Equal values can differ from their mean by its rounding.
+        return (centred / (deviation + 1e-8)).where(deviation > 1e-6 * mean.abs(), values)
 
     def where_valid(self, nest: Nest) -> Nest:
         """The valid steps of arrays that have the batch's leading axes. They may come as rows."""

@@ -33,7 +33,8 @@ def run_repo_list(arguments: Namespace) -> None:
 def run_repo_run(arguments: Namespace) -> None:
     options = {key: getattr(arguments, key) for key in ("components", "venv", "trust")}
     repo = Repo(arguments.source, arguments.ref, **options)
-    args, named = _arguments(arguments.arguments)
+    is_script = not repo._component(arguments.name).cls
+    args, named = _arguments(arguments.arguments, is_script)
     place = named.pop("run", {})
     if arguments.call:
         method_args, method_named = _arguments(arguments.call[1:])
@@ -52,19 +53,28 @@ def run_repo_run(arguments: Namespace) -> None:
     print(f"Tracked as run {run.id}, in {run.dir}.")
 
 
-def _arguments(words: list[str]) -> tuple[list[Any], dict[str, Any]]:
-    """Values by position, and `key=value` by name, both typed as overrides are."""
+def _arguments(words: list[str], is_script: bool = False) -> tuple[list[Any], dict[str, Any]]:
+    """Values by position, and `key=value` by name, both typed as overrides are.
+
+    A script gets text, so a number that would read otherwise, such as 1.10, stays as it was typed.
+    """
     args, named = [], dict[str, Any]()
     for word in words:
         key, equals, text = word.partition("=")
         if key.startswith("run."):
             named = overrides.apply(named, overrides.parse([word])[0])
             continue
-        ((found,),) = overrides.parse([f"value={text if equals else word}"])
+        if equals and key == "run":
+            raise ConfigError("run is for the tracked run's place. Write run.dir= or run.name=.")
+        text = text if equals else word
+        ((found,),) = overrides.parse([f"value={text}"])
+        value = found.value
+        if is_script and type(value) in (int, float) and str(value) != text:
+            value = text
         if not equals:
-            args.append(found.value)
+            args.append(value)
         elif key in named:
             raise ConfigError(f"{key} is given twice.")
         else:
-            named[key] = found.value
+            named[key] = value
     return args, named

@@ -1,6 +1,5 @@
 """`asyncrl runs` and `asyncrl ui`: looking at tracked runs."""
 
-import os
 import shlex
 from argparse import Namespace
 from pathlib import Path
@@ -12,7 +11,7 @@ from asyncrl.cli.tables import plain, print_table
 from asyncrl.errors import ConfigError, suggest
 from asyncrl.registry import compare, curves, ui
 from asyncrl.registry.transfer import open_store
-from asyncrl.runs import Run, index, mirror, tracking
+from asyncrl.runs import Run, index, jobs, mirror, tracking
 from asyncrl.runs.record import Head, Record
 from asyncrl.runs.run import absolute
 
@@ -107,9 +106,8 @@ def run_runs_plot(arguments: Namespace) -> None:
     if metric not in (known := {key for run in runs for row in run.metrics for key in row}):
         raise ConfigError(f"No run has a curve of {metric}. {suggest(metric, known)}")
     groups = compare.group(runs)
-    for (
-        group
-    ) in groups:  # A run that is live or was stopped has a curve, unless it cuts others short.
+    for group in groups:
+        # A run that is live or was stopped has a curve, unless it cuts others short.
         if not group.finished:
             group.finished = [run for run, status in group.others.items() if status != "failed"]
             group.others = {run: x for run, x in group.others.items() if x == "failed"}
@@ -147,12 +145,7 @@ def run_ui(arguments: Namespace) -> None:
 def _search(folder: str) -> list[Path]:
     if not absolute(folder).is_dir():
         raise ConfigError(f"There is no folder {folder}.")
-    found = []
-    for parent, folders, files in os.walk(absolute(folder)):
-        is_run = "config.yaml" in files and "summary.json" in files
-        found += [Path(parent)] * is_run
-        folders[:] = [x for x in folders if x[0] != "." and (x == index.INPUTS or not is_run)]
-    return found
+    return jobs.search(absolute(folder), inputs=True)
 
 
 def _print_inputs(head: Head, folder: Path, depth: int, seen: set[str]) -> None:

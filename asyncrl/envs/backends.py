@@ -82,6 +82,8 @@ class Gymnasium(Backend):
         # The spec travels with this, so that ids registered in a script work. Loops keep to the
         # order of reset and step themselves.
         self._spec = dataclasses.replace(_find_spec(self.name), order_enforce=False)
+        if config.max_steps:  # It replaces the env's own limit, as on the other backends.
+            self._spec.max_episode_steps = None
         home = self._spec.entry_point if isinstance(self._spec.entry_point, str) else ""
         ram = (self._spec.kwargs | config.kwargs).get("obs_type") == "ram"
         self.atari = home.startswith("ale_py") and not ram

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from asyncrl.errors import ConfigError
 from asyncrl.settings import Importable, Target, setting
 
 
@@ -15,7 +16,7 @@ class EnvConfig:
     )
     kwargs: dict[str, Any] = setting({}, "Arguments for the env.")
     threads: bool = setting(False, "Give each env a thread, for envs that block on I/O.")
-    max_steps: int | None = setting(None, "Truncate episodes at this length.", ge=1)
+    max_steps: int | None = setting(None, "Truncate at this length, not the id's own limit.", ge=1)
     wrappers: list[Any] = setting([], "Wrapper classes, each alone or as `_target_` and arguments.")
     frame_skip: int | None = setting(None, "Env steps for each action; null is 4 on Atari.", ge=1)
     pixels: bool = setting(False, "Observe rendered images in place of the state.")
@@ -29,6 +30,8 @@ class EnvConfig:
     action_mask: bool = setting(True, "Obey an `action_mask` in the observation or in `info`.")
 
     def __post_init__(self) -> None:
+        if self.resize and len(self.resize) != 2:
+            raise ConfigError(f"env.resize={self.resize} must be [height,width], as in [84,84].")
         self.wrappers = [
             Target.parse(wrapper, f"env.wrappers.{i}", positional=1)
             for i, wrapper in enumerate(self.wrappers)

@@ -1,6 +1,7 @@
 """A Learner whose updates are shared out among several processes."""
 
 import contextlib
+import functools
 import os
 import shutil
 import statistics
@@ -61,6 +62,8 @@ class LearnerGroup:
     ) -> None:
         if count < 1:
             raise ConfigError(f"count={count} must be at least 1.")
+        if (device := str(device)).startswith("cuda:") and count > 1:
+            raise ConfigError(f"device={device} is one GPU, and each rank needs its own. Use cuda.")
         if device == "cuda" and loopback and count > torch.cuda.device_count():
             raise ConfigError(f"{count} ranks need a GPU each, but torch finds fewer.")
         if folder and (Path(folder) / "charter").exists():
@@ -100,13 +103,12 @@ class LearnerGroup:
     def update(self, batches: Batches, abort: Callable[[], bool] = lambda: False) -> Any:
         """Each metric is the mean over the ranks, by the sizes of their shards."""
         self._settle()
-        return self._update(self.learner._by_id(batches), self.progress, abort)
+        return self._plan_update(batches, abort)()
 
     def start_update(self, batches: Batches) -> Future[dict[str, float]]:
         """Begin an update and return. The next call of any method waits for it to end."""
         self._settle()
-        arguments = self.learner._by_id(batches), self.progress, lambda: False
-        self._running = self._thread.submit(self._update, *arguments)
+        self._running = self._thread.submit(self._plan_update(batches, lambda: False))
         return self._running
 
     def call(self, method: str, *args: Any) -> list[Any]:
@@ -178,8 +180,14 @@ class LearnerGroup:
         if not self._end.alive:
             raise RuntimeError("This LearnerGroup has been closed, or has failed.")
 
-    def _update(self, whole: dict[str, Batch], progress: float, abort: Any) -> dict[str, float]:
-        shards, sizes = self._shard(whole)
+    def _plan_update(self, batches: Batches, abort: Any) -> Callable[[], dict[str, float]]:
+        """A batch that is refused is refused here, and the group goes on."""
+        whole = self.learner._by_id(batches)
+        return functools.partial(self._update, whole, *self._shard(whole), self.progress, abort)
+
+    def _update(
+        self, whole: dict[str, Batch], shards: Any, sizes: Any, progress: float, abort: Any
+    ) -> dict[str, float]:
         self.learner.progress, self._ranks.unsharded = progress, self.learner._tensors(whole)
         with self._together():
             for rank in range(1, self.count):

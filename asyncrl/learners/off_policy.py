@@ -144,7 +144,7 @@ class OffPolicyLearner(ScalingLearner):
     def _attach(self, key: str, model: Any) -> None:
         super()._attach(key, model)
         source = self.target_of(model)
-        pair = self.targets[key], _ = copy.deepcopy(source).requires_grad_(False), source
+        pair = self.targets[key], _ = copy.deepcopy(source).requires_grad_(False).eval(), source
         # Walking the modules at each step would cost more than moving a small target.
         self._pairs[key] = [list(x.parameters()) for x in pair], [list(x.buffers()) for x in pair]
 

@@ -1,5 +1,6 @@
 """What on-policy algorithms share: fragments, epochs of minibatches, and normalisation."""
 
+import contextlib
 import functools
 import math
 import operator
@@ -32,8 +33,17 @@ class OnPolicyLearner(ScalingLearner):
         normalize_reward: bool = setting(True, "Scale rewards so that returns are about 1.")
 
     sequences = False
-    last_epoch = True
-    """For diagnostics, which cost a small model as much as its loss does."""
+    _in_earlier_epochs: frozenset[str | None] = frozenset()
+
+    @property
+    def last_epoch(self) -> bool:
+        """Of the current module. For diagnostics, which cost a small model as much as its loss."""
+        return self.module_id not in self._in_earlier_epochs
+
+    @last_epoch.setter
+    def last_epoch(self, last: bool) -> None:
+        others = self._in_earlier_epochs - {self.module_id}
+        self._in_earlier_epochs = others if last else others | {self.module_id}
 
     def values(self, model: Any, batch: Batch) -> tuple[Tensor, Tensor]:
         """The model's value of each `obs` and of each `next_obs`, as `[time, batch]`."""
@@ -73,7 +83,21 @@ class OnPolicyLearner(ScalingLearner):
         """In pieces, which with no gradients need about the memory of a minibatch."""
         size = 2 * max(self.config.minibatch_size, 256)
         starts = range(0, length(rows), size)
-        return torch.cat([model.value(Batch(take(rows, slice(i, i + size)))) for i in starts])
+        with contextlib.nullcontext() if torch.is_grad_enabled() else _evaluating(model):
+            return torch.cat([model.value(Batch(take(rows, slice(i, i + size)))) for i in starts])
+
+
+@contextlib.contextmanager
+def _evaluating(model: Any) -> Iterator[None]:
+    """Targets must have no dropout, and must not move a batch norm's statistics."""
+    training = [module for module in model.modules() if module.training]
+    for module in training:
+        vars(module)["training"] = False
+    try:
+        yield
+    finally:
+        for module in training:
+            vars(module)["training"] = True
 
 
 def _shuffled(axis: int, order: Tensor, count: int, x: Tensor) -> list[Tensor]:

@@ -26,7 +26,7 @@ class Solo:
         return own
 
     def agree(self, own: dict[str, Batch], modules: dict[str, Any], abort: bool) -> list[str]:
-        """The ids of the modules that some rank has a batch for. None if some rank aborts."""
+        """The ids of the modules that some rank has a batch for. Empty if some rank aborts."""
         return list(own)
 
     def share(self, module_id: str | None) -> float:

@@ -20,6 +20,7 @@ from asyncrl.replay.fragments import Episode, returns_by_policy
 from asyncrl.rpc import Remote, remote
 from asyncrl.rpc.tasks import together, until_done
 from asyncrl.settings import setting
+from asyncrl.tally import Tally
 
 _MOST_ENVS = 16
 
@@ -55,6 +56,8 @@ class Evaluator(Remote):
             for policy, spec in scene.models.items()
         }
         self._crew: Crew | None = None
+        self._states: list[Any] = []
+        self._tally = Tally()
 
     async def main(self) -> None:
         try:
@@ -69,9 +72,8 @@ class Evaluator(Remote):
         """`states` are those of the training Loops, which these Loops start from."""
         for policy, inference in self._inferences.items():
             inference.load(0, weights[policy])
-        crew = self._crew or await self._open(render=bool(video))
-        for loop, state in zip(crew.loops, itertools.cycle(states.values())):
-            loop.load_state_dict(copy.deepcopy(state))
+        self._states = list(states.values())
+        crew = await self._ready(self._seed, render=bool(video))
         film = video and Video(Path(video), self._scene.source.frames_per_second(crew.loops[0].env))
         crew.steppers[0].on_frame = film and film.add
         played: list[list[Episode]] = []
@@ -93,7 +95,7 @@ class Evaluator(Remote):
             "length_mean": statistics.fmean(lengths),
             "returns": returns,
             "lengths": lengths,
-            "metrics": crew.tally.take_means(),
+            "metrics": self._tally.take_means(),
         } | returns_by_policy(episodes)
 
     def _share(self, lane: int) -> range:
@@ -115,25 +117,45 @@ class Evaluator(Remote):
 
     async def _play_vector(self, crew: Crew) -> list[list[Episode]]:
         played: list[list[Episode]] = [[] for _ in range(self._width)]
-        (stepper,), enough = crew.steppers, asyncio.Event()
+        await self._play_round(crew, played)
+        while self._unfinished(played):
+            seed = seeds.derive(self._seed, "round", sum(map(len, played)))
+            await self._play_round(await self._ready(seed), played)
+        return played
+
+    async def _play_round(self, crew: Crew, played: list[list[Episode]]) -> None:
+        """One env of a vector cannot be reset, so once it is cut off it waits for a new round."""
+        (stepper,), enough, cut = crew.steppers, asyncio.Event(), set[int]()
 
         def on_episode(row: int, episode: Episode) -> None:
-            played[row].append(episode)
+            if row not in cut:
+                played[row].append(episode)
+            if episode[1] == stepper.max_steps:
+                cut.add(row)
             if not row:
                 stepper.on_frame = None
-            if all(len(x) >= len(self._share(lane)) for lane, x in enumerate(played)):
+            if self._unfinished(played) <= cut:
                 enough.set()
 
         stepper.on_episode = on_episode
         await until_done(enough.wait(), crew.run_vector(0))
         await self._close()  # Its envs are in mid-episode, and some can be seeded only when made.
-        return played
 
-    async def _open(self, render: bool) -> Crew:
+    def _unfinished(self, played: list[list[Episode]]) -> set[int]:
+        return {lane for lane, x in enumerate(played) if len(x) < len(self._share(lane))}
+
+    async def _ready(self, seed: int, render: bool = False) -> Crew:
+        crew = self._crew or await self._open(seed, render)
+        for loop, state in zip(crew.loops, itertools.cycle(self._states)):
+            loop.load_state_dict(copy.deepcopy(state))
+        return crew
+
+    async def _open(self, seed: int, render: bool) -> Crew:
         torch.set_num_threads(1)
         crew = self._crew = Crew(self._scene, self._envs, training=False, faults=self._faults)
+        crew.tally = self._tally
         batchers = {k: LocalBatcher(x, self._scene, crew, k) for k, x in self._inferences.items()}
-        await crew.open(batchers, self._seed, render=render)
+        await crew.open(batchers, seed, render=render)
         for stepper in crew.steppers:
             stepper.max_steps = min(stepper.max_steps or sys.maxsize, self._config.max_steps)
         return crew

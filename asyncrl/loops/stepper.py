@@ -132,9 +132,10 @@ class Stepper(Caller):
 
     def _vet(self, action: Any) -> Any:
         """A copy that the env may change, of an action that its space contains."""
-        if fingerprint(action) == self._agent.issued:
-            return action.copy() if type(action) is np.ndarray else map_nest(copy.copy, action)
-        space = self._spaces.action
+        space, plain = self._spaces.action, type(action) is np.ndarray
+        typed = action.dtype == space.dtype if plain else isinstance(action, dict | tuple)
+        if typed and fingerprint(action) == self._agent.issued:
+            return action.copy() if plain else map_nest(copy.copy, action)
         if (checked := contract.read_action(space, action)) is not None:
             return checked
         raise ValueError(f"{self.place()} was given action {action!r}, which is not in {space}.")

@@ -104,7 +104,7 @@ class VectorStepper(Caller):
 
     def _vet(self, action: Any) -> Any:
         if self._agent.has_issued(action):
-            return map_nest(np.copy, action)
+            return map_nest(np.copy, self._agent.issued)  # It has the space's dtype.
         space = self._spaces.action
         if (checked := contract.read_action(space, action, self._over.shape)) is not None:
             return checked

@@ -48,10 +48,10 @@ class ActorCritic(Model):
             towers = [x.reshape(*leading, -1) for x in towers]
         outputs = Batch()
         if self.state_size:
-            done = inputs.terminated | inputs.truncated if len(leading) == 2 else None
+            done, linked = _breaks(inputs) if len(leading) == 2 else (None, None)
             states = inputs.state.split(self.feature_size, -1)
             each = zip(self.memories, towers, states, strict=True)
-            pairs = [memory(x, state, done, inputs.get("valid")) for memory, x, state in each]
+            pairs = [memory(x, state, done, linked) for memory, x, state in each]
             towers = [x for x, _ in pairs]
             outputs.next_state = torch.cat([state for _, state in pairs], -1)
         outputs.features = towers[0]
@@ -89,3 +89,16 @@ class ActorCritic(Model):
     def _is_plain(self) -> bool:
         """Whether the policy and the value can each be had without the other."""
         return type(self).forward is ActorCritic.forward and not self.state_size
+
+
+def _breaks(steps: Batch) -> tuple[Tensor, Tensor | None]:
+    """After which steps the memory is cleared, and after which it leads on to the next step.
+
+    The stored states tell best. A Loop may act without observing, or play on after a done step.
+    """
+    done, linked = steps.terminated | steps.truncated, steps.get("valid")
+    if "next_state" in steps:
+        following = steps.state.roll(-1, 0)
+        same = (following == steps.next_state).all(-1)
+        return done & ~following.any(-1), same if linked is None else linked & same
+    return done, linked

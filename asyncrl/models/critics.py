@@ -31,7 +31,8 @@ class Critics(nn.Module):
             [_chosen(each.detach() if frozen else each, members) for each in layer]
             for layer in layers
         )
-        x = torch.cat([features, action.flatten(1)], 1).expand(len(last_weight), -1, -1)
+        x = torch.cat([features, action.reshape(len(features), -1)], 1)
+        x = x.expand(len(last_weight), -1, -1)
         for weight, bias in hidden:
             x = getattr(torch.baddbmm(bias, x, weight), self._activation)()
         # On a CPU, a matrix product with one column takes six times as long as this.

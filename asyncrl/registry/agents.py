@@ -7,16 +7,17 @@ from typing import Any
 from urllib.parse import urlsplit
 
 import msgspec
-import numpy as np
 
 from asyncrl.errors import ConfigError, suggest
-from asyncrl.registry import external, git
+from asyncrl.registry import external
 from asyncrl.registry.api import rerun
-from asyncrl.registry.repo import Repo
+from asyncrl.registry.repo import Repo, as_listed
 from asyncrl.registry.transfer import Place, open_store, publish, pull
-from asyncrl.registry.workplace import HostedEnv, Workplace
-from asyncrl.runs import Run, index, tracking
+from asyncrl.registry.workplace import HostedEnv, HostedPolicy, Workplace
+from asyncrl.runs import Run, index
+from asyncrl.runs.files import exclusively
 from asyncrl.runs.record import Head
+from asyncrl.runs.secrets import reveal
 from asyncrl.training import load, make_env
 from asyncrl.training.overrides import merge
 
@@ -71,41 +72,39 @@ class SharedAgent:
         if isinstance(found, Head):
             return self._enable(self._pull(found))
         place, component = self._from_repo()
-        place.ask("load", component, found)
-        self.run, self._policy = None, place
+        self.run, self._policy = None, HostedPolicy(place, component, found)
         return self
 
     def act(self, obs: Any, deterministic: bool = True) -> Any:
-        if isinstance(self._loaded(), Workplace):
-            return self._policy.ask("act", _as_array(obs), deterministic)
-        return self._policy.act(obs, deterministic)
+        return self._loaded().act(obs, deterministic)
 
     def reset(self) -> None:
         """Forget the episode so far."""
-        self._policy.ask("forget") if isinstance(
-            self._loaded(), Workplace
-        ) else self._policy.reset()
+        self._loaded().reset()
 
     def get_environment(self, render: bool = False) -> Any:
         """A new Gymnasium env of the kind that it was trained on."""
         if self._repo and not self.run:
             place, component = self._from_repo()
-            name = component.get("env")
+            name, kwargs = component.get("env"), dict[str, Any]()
         elif external.is_external(run := self.run or self._pull(self._choose(None))):
-            external.check_trusted(run.config, self._trust, run.dir / external.SOURCE)
+            external.check_run(run, self._trust)
             place = Workplace(run.dir / external.SOURCE, run.config)
-            name = tracking.describe(run.dir, Head).env
+            name, kwargs = external.env_of(run.config, run.summary)
         else:
             return make_env(run, render, trust=self._trust)
         if not name:
             raise ConfigError(f"The env of {self.name} is not known. Add `env:` to its component.")
-        return HostedEnv(place, name, render)
+        return HostedEnv(place, name, reveal(kwargs), render)
 
     def train(self, *, run: dict[str, Any] | None = None, **hyperparameters: Any) -> Run:
         """Train it anew as a tracked run, and enable that. `run` may have `dir` and `name`."""
         first = self.run or (None if self._repo else self._pull(self._choose(None)))
         if first:
-            key = "component.arguments" if external.is_external(first) else "algo"
+            key = "algo"
+            if external.is_external(first):
+                key, listed = "component.arguments", first.config["component"].get("arguments", {})
+                hyperparameters = as_listed(hyperparameters, listed)
             changes = merge(
                 {"run": run or {}}, {f"{key}.{k}": x for k, x in hyperparameters.items()}
             )
@@ -142,12 +141,12 @@ class SharedAgent:
     def _pull(self, head: Head) -> Run:
         assert self._registry
         key = hashlib.sha256(msgspec.json.encode([str(self._registry), head])).hexdigest()[:8]
-        with git.exclusively(folder := index.home() / "pulled" / f"{head.id}-{key}"):
+        with exclusively(folder := index.home() / "pulled" / f"{head.id}-{key}"):
             return Run(folder) if any(folder.iterdir()) else pull(head.id, self._registry, folder)
 
     def _enable(self, run: Run) -> "SharedAgent":
         if external.is_external(run):
-            external.check_trusted(run.config, self._trust, run.dir / external.SOURCE)
+            external.check_run(run, self._trust)
             self._policy = external.open_agent(run)
         else:
             self._policy = load(run, trust=self._trust)
@@ -187,8 +186,3 @@ def _published(registry: Place | None) -> dict[str, dict[str, Head]]:
         for name, _, version in (each.partition(":") for each in head.versions):
             agents.setdefault(name, {})[version] = head
     return agents
-
-
-def _as_array(obs: Any) -> Any:
-    """What is typed at a prompt is a list, and agents expect what their env gives."""
-    return np.asarray(obs) if isinstance(obs, list) else obs

@@ -47,7 +47,7 @@ def score(
     if external.is_external(run):
         if checkpoint != "last":
             raise ConfigError(f"{run.dir} has one saved agent, and no checkpoints to choose from.")
-        external.check_trusted(run.config, trust, run.dir / external.SOURCE)
+        external.check_run(run, trust)
         return external.evaluate(run, changes, video)
     with using(run, trust):
         evaluation = Evaluation(run, checkpoint, changes, video)

@@ -19,6 +19,7 @@ from typing import Any
 
 _ACTS = "act", "predict", "compute_single_action", "__call__"
 _WINDOW = 100
+_RETURN = "_asyncrl_return"
 
 
 class Refusal(Exception):
@@ -29,32 +30,50 @@ class Meter:
     """Counts the steps and episodes of each env that `gymnasium.make` gives in this process."""
 
     def __init__(self, metrics: str) -> None:
-        self.env: str | None = None
+        self.first_env: dict[str, Any] = {}
+        """Its id as `env`, and as `env_kwargs` what it was given beyond its registered ones."""
         self._metrics, self._pid = Path(metrics), os.getpid()
         self._steps = self._episodes = 0
         self._recent = collections.deque[float](maxlen=_WINDOW)
+        self._limit: int | None = None
         self.began = self._written = time.perf_counter()
         try:
-            from gymnasium.wrappers import OrderEnforcing
+            import gymnasium
         except ImportError:
             return
-        wrapper: Any = OrderEnforcing
-        step, reset = wrapper.step, wrapper.reset
+        self._registry = gymnasium.registry
+        self._watch(gymnasium.wrappers.OrderEnforcing, gymnasium.wrappers.TimeLimit)
+
+    def _watch(self, inner: Any, outer: Any) -> None:
+        """`make` puts every env in an `inner` wrapper, and most of them in a time limit too."""
+        step, reset, limited_step, limited_reset = inner.step, inner.reset, outer.step, outer.reset
 
         def counted_step(env: Any, action: Any) -> Any:
-            result = step(env, action)
+            result, state = step(env, action), vars(env.unwrapped)
             self._steps += 1
-            env._asyncrl_return = vars(env).get("_asyncrl_return", 0.0) + float(result[1])
-            if result[2] or result[3]:
-                self._end(env)
-            return result
+            state[_RETURN] = state.get(_RETURN, 0.0) + float(result[1])
+            return self._ended(env, result)
 
         def counted_reset(env: Any, **options: Any) -> Any:
-            self._end(env)  # A time limit is outside this wrapper, and shows only here.
-            self.env = self.env or getattr(env.unwrapped.spec, "id", None)
+            vars(env.unwrapped).pop(_RETURN, None)  # An abandoned episode has no score.
+            self.first_env = self.first_env or self._describe(env.unwrapped.spec)
             return reset(env, **options)
 
-        wrapper.step, wrapper.reset = counted_step, counted_reset
+        def noted_reset(env: Any, **options: Any) -> Any:
+            self._limit = min(self._limit or sys.maxsize, env._max_episode_steps)
+            return limited_reset(env, **options)
+
+        inner.step, inner.reset, outer.reset = counted_step, counted_reset, noted_reset
+        outer.step = lambda env, action: self._ended(env, limited_step(env, action))
+
+    def _describe(self, spec: Any) -> dict[str, Any]:
+        if not (usual := spec and self._registry.get(spec.id)):
+            return {}
+        given = {k: x for k, x in spec.kwargs.items() if repr(x) != repr(usual.kwargs.get(k))}
+        given.pop("render_mode", None)
+        if self._limit != usual.max_episode_steps:
+            given["max_episode_steps"] = self._limit or -1
+        return {"env": spec.id, "env_kwargs": json.loads(json.dumps(given, default=_plain))}
 
     def write(self) -> dict[str, Any]:
         self._written = time.perf_counter()
@@ -66,14 +85,14 @@ class Meter:
                 file.write(json.dumps(row).replace("NaN", "null") + "\n")
         return row
 
-    def _end(self, env: Any) -> None:
-        if (total := vars(env).pop("_asyncrl_return", None)) is not None:
+    def _ended(self, env: Any, result: Any) -> Any:
+        if (result[2] or result[3]) and _RETURN in vars(env.unwrapped):
             self._episodes += 1
-            self._recent.append(total)
-            if (now := time.perf_counter()) - self._written > min(
-                30, (now - self.began) / 100 + 0.02
-            ):
+            self._recent.append(vars(env.unwrapped).pop(_RETURN))
+            now = time.perf_counter()
+            if now - self._written > min(30, (now - self.began) / 100 + 0.02):
                 self.write()
+        return result
 
 
 class Host:
@@ -95,7 +114,7 @@ class Host:
         except SystemExit as stop:
             if stop.code:
                 raise RuntimeError(f"{path} exited with {stop.code!r}.") from None
-        return meter.write() | {"env": meter.env}
+        return meter.write() | meter.first_env
 
     def call(
         self, component: dict[str, Any], args: list[Any], method_args: list[Any], metrics: str
@@ -108,15 +127,16 @@ class Host:
         method = getattr(agent, component["method"])
         result = _apply(method, method_args, component.get("method_arguments", {}))
         figures, file = meter.write(), component.get("file", "agent")
+        Path(file).parent.mkdir(parents=True, exist_ok=True)
         if hasattr(agent, "save"):
             agent.save(file)
-        elif "load" not in component:
+        elif "load" not in component or not Path(file).exists():
             try:
                 Path(file).write_bytes(pickle.dumps(agent))
             except (pickle.PicklingError, TypeError, AttributeError) as error:
                 print(f"warning: the object is not saved: {error}", file=sys.stderr)
         plain = isinstance(result, str | int | float)
-        return figures | {"env": meter.env} | ({"result": result} if plain else {})
+        return figures | meter.first_env | ({"result": result} if plain else {})
 
     def load(self, component: dict[str, Any], file: str | None) -> None:
         file = file or component.get("file", "agent")
@@ -143,8 +163,7 @@ class Host:
     def forget(self) -> None:
         getattr(self.agent, "reset", lambda: None)()
 
-    def make_env(self, name: str, render: bool) -> tuple[Any, ...]:
-        options: dict[str, Any] = {"render_mode": "rgb_array"} if render else {}
+    def make_env(self, name: str, options: dict[str, Any]) -> tuple[Any, ...]:
         if all(map(str.isidentifier, name.split("."))) and "." in name:
             self.env = _find(name)(**options)
         else:
@@ -153,6 +172,10 @@ class Host:
 
     def on_env(self, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return getattr(self.env, method)(*args, **kwargs)
+
+
+def _plain(value: Any) -> Any:
+    return value.tolist() if hasattr(value, "tolist") else repr(value)
 
 
 def _find(path: str) -> Any:

@@ -8,7 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from asyncrl.errors import ConfigError, suggest
-from asyncrl.runs import Run, jobs
+from asyncrl.registry import external
+from asyncrl.runs import Run, index, jobs, tracking
+from asyncrl.runs.record import Head
 from asyncrl.runs.run import flatten
 
 _NOT_SETTINGS = ("run.", "slurm.", "checkpoint.")
@@ -78,7 +80,8 @@ def rank(runs: Sequence[Run], metric: str, lowest: bool = False) -> list[Group]:
 
 def last_values(run: Run) -> dict[str, float]:
     rows = [*run.metrics, run.summary | {"format": None}]
-    return {key: x for row in rows for key, x in row.items() if isinstance(x, int | float)}
+    last = {key: x for row in rows for key, x in row.items()}
+    return {key: x for key, x in last.items() if isinstance(x, int | float)}
 
 
 def write_csv(groups: Sequence[Group], metric: str, path: Path) -> None:
@@ -94,9 +97,19 @@ def write_csv(groups: Sequence[Group], metric: str, path: Path) -> None:
 
 
 def _settings(run: Run) -> dict[str, Any]:
-    config = flatten(run.config).items()
+    """An evaluation's are those that its policy was trained with, under its own."""
+    config = flatten(run.config)
+    if used := tracking.describe(run.dir, Head).input("evaluated"):
+        if not (trained := index.find(used.id, run.dir)):
+            config["evaluated"] = used.id
+        elif external.is_external(Run(trained)):
+            config = flatten(Run(trained).config) | config
+        if used.file:
+            config["evaluated_steps"] = run.summary.get("env_steps")
     return {
-        k: x for k, x in config if k.split(".")[-1] != "seed" and not k.startswith(_NOT_SETTINGS)
+        key: x
+        for key, x in config.items()
+        if key.split(".")[-1] != "seed" and not key.startswith(_NOT_SETTINGS)
     }
 
 

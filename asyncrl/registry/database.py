@@ -90,13 +90,13 @@ class Database:
     def missing(self, records: Sequence[Record]) -> set[Artifact]:
         """What must be uploaded before `add`. This refuses whatever that would."""
         with self._connection() as db:
-            return self._lacking(self._changes(db, records))
+            return store.lacking(self._changes(db, records), self._artifacts)
 
     def add(self, records: Sequence[Record]) -> list[str]:
         with self._connection() as db:
             db.execute("BEGIN IMMEDIATE")
             changes = self._changes(db, records)
-            for artifact in self._lacking(changes):
+            for artifact in store.lacking(changes, self._artifacts):
                 raise ConfigError(f"The artifact {artifact.sha256} has not been uploaded.")
             for own in changes:
                 used = own.input("evaluated")
@@ -114,8 +114,18 @@ class Database:
                     db.executemany(
                         f"REPLACE INTO {table} VALUES (?, ?)", [(x, own.id) for x in keys]
                     )
+            for own in changes:
+                self._retire_evaluations(db, (own.input("evaluated") or own).id)
             db.execute("COMMIT")
         return [own.id for own in changes]
+
+    def _retire_evaluations(self, db: sqlite3.Connection, subject: str) -> None:
+        """Those from before a run was last resumed are not of the policy that it has now."""
+        row = db.execute("SELECT record FROM records WHERE id = ?", [subject]).fetchone()
+        if row and len(starts := (own := msgspec.json.decode(row[0], type=Record)).starts) > 1:
+            older = "env = ? AND subject = ? AND id != subject AND created < ?"
+            values = own.env, subject, starts[-1].time
+            db.execute(f"UPDATE runs SET score = NULL WHERE {older}", values)
 
     def _changes(self, db: sqlite3.Connection, records: Sequence[Record]) -> list[Record]:
         changes, owners = dict[str, Record](), dict[str, str]()
@@ -129,12 +139,6 @@ class Database:
                 if owners.setdefault(version, row[0] if row else own.id) != own.id:
                     raise store.taken(version, owners[version])
         return list(changes.values())
-
-    def _lacking(self, records: Sequence[Record]) -> set[Artifact]:
-        paths = {x: self.path(x.sha256) for own in records for x in own.artifacts.values()}
-        return {
-            x for x, path in paths.items() if not path.exists() or path.stat().st_size != x.size
-        }
 
     def _heads(self, query: str, *values: Any) -> list[Head]:
         return [msgspec.json.decode(head, type=Head) for (head,) in self._rows(query, *values)]

@@ -17,7 +17,7 @@ from asyncrl.errors import ConfigError
 from asyncrl.loops.evaluator import EvalConfig
 from asyncrl.loops.video import Video, check_can_write
 from asyncrl.registry import components
-from asyncrl.registry.workplace import HostedEnv, Workplace
+from asyncrl.registry.workplace import HostedEnv, HostedPolicy, Workplace
 from asyncrl.runs import Run, provenance, record, tracking
 from asyncrl.runs.record import Code, Head, Input, Record
 from asyncrl.runs.run import absolute, locked, new_folder, write_config
@@ -55,6 +55,7 @@ class _Scoring:
     """The config.yaml of its evaluation."""
 
     env: str | None = None
+    env_kwargs: dict[str, Any] = field(default_factory=dict)
     seed: int = settings.setting(0, "Of the episodes.", ge=0)
     eval: EvalConfig = field(default_factory=EvalConfig)
 
@@ -76,6 +77,16 @@ def check_trusted(config: dict[str, Any], trust: bool, copy: Path | None = None)
         raise refusal(job.name, what)
 
 
+def check_run(run: Run, trust: bool) -> None:
+    check_trusted(run.config, trust, run.dir / SOURCE)
+
+
+def env_of(config: dict[str, Any], summary: dict[str, Any]) -> tuple[str | None, dict[str, Any]]:
+    """The name of the env that a run trained on, and the arguments that its code made it with."""
+    name = config["component"].get("env") or summary.get("env")
+    return name, summary.get("env_kwargs", {}) if name == summary.get("env") else {}
+
+
 def start(config: dict[str, Any], archive: Path, quiet: bool, inputs: Sequence[Input] = ()) -> Run:
     """The caller has checked for trust."""
     job = settings.build(_Job, reveal(config := hide(settings.plain(config))))
@@ -84,6 +95,7 @@ def start(config: dict[str, Any], archive: Path, quiet: bool, inputs: Sequence[I
         raise ConfigError(f"{job.name} names no method to call. Give one, as with --call learn.")
     library = Path(job.repository.replace(":", "/")).name.removesuffix(".git")
     name = job.run.name or job.name
+    existed = job.run.dir and absolute(job.run.dir).exists()
     folder = new_folder(job.run.dir, name)
     kind: record.Kind = "call" if component.cls else "script"
     write_config(folder, config | {"run": {"dir": str(folder), "name": job.run.name}})
@@ -92,21 +104,22 @@ def start(config: dict[str, Any], archive: Path, quiet: bool, inputs: Sequence[I
     tracking.begin(folder, label, Code(job.repository, job.commit))
     try:
         with locked(folder), tracking.summarising(folder, name) as summary:
-            summary |= _work(job, folder, quiet)
+            summary |= hide(_work(job, folder, quiet))
+            _relabel(folder, _label(*env_of(vars(job), summary)))
     except ConfigError:
         if not (folder / "metrics.jsonl").exists() and not (folder / FILES).exists():
             shutil.rmtree(folder)  # Nothing was done, so the same folder can be asked for again.
+            if existed:
+                folder.mkdir()
         raise
     return Run(folder)
 
 
-def open_agent(run: Run) -> Workplace:
+def open_agent(run: Run) -> HostedPolicy:
     if (status := run.summary["status"]) != "finished":
         raise ConfigError(f"{run.dir} holds no agent, because its status is {status}.")
     config = reveal(run.config)
-    place = Workplace(run.dir / SOURCE, config, run.dir / FILES)
-    place.ask("load", config["component"], None)
-    return place
+    return HostedPolicy(Workplace(run.dir / SOURCE, config, run.dir / FILES), config["component"])
 
 
 def evaluate(
@@ -117,22 +130,26 @@ def evaluate(
 ) -> tuple[dict[str, Any], Path]:
     """The result, and the folder of the tracked evaluation. The caller has checked for trust."""
     trained = tracking.describe(run.dir, Head)
-    config = settings.build(_Scoring, apply({"env": trained.env}, changes))
+    name, kwargs = env_of(run.config, run.summary)
+    if any(change.key == "env" and change.value != name for change in changes):
+        kwargs = {}
+    config = settings.build(_Scoring, apply({"env": name, "env_kwargs": kwargs}, changes))
     if not config.env:
         raise ConfigError(f"The env of {run.dir} is not known. Add env=ID.")
     if video is not None:
         check_can_write(absolute(video))
-    place = open_agent(run)
+    agent, kwargs = open_agent(run), reveal(config.env_kwargs)
     used = [tracking.as_input(run.dir, "evaluated"), *inputs]
-    label = tracking.Label("evaluation", trained.name, config.env, used, trained.library)
+    board = _label(config.env, config.env_kwargs)
+    label = tracking.Label("evaluation", trained.name, board, used, trained.library)
     with (
-        contextlib.closing(HostedEnv(place, config.env, render=video is not None)) as env,
-        tracking.side_run(label, settings.plain(config)) as (folder, summary),
+        contextlib.closing(HostedEnv(agent.place, config.env, kwargs, video is not None)) as env,
+        tracking.side_run(label, hide(settings.plain(config))) as (folder, summary),
     ):
-        _amend(folder, place, None)
+        _note_packages(folder, agent.place)
         film = None if video is None else Video(absolute(video), env.metadata.get("render_fps", 30))
         played = [
-            _play(place, env, config, i, None if i else film) for i in range(config.eval.episodes)
+            _play(agent, env, config, i, None if i else film) for i in range(config.eval.episodes)
         ]
         returns, lengths = map(list, zip(*played, strict=True))
         if cut := lengths.count(config.eval.max_steps):
@@ -158,14 +175,11 @@ def _work(job: _Job, folder: Path, quiet: bool) -> dict[str, Any]:
     place = Workplace(folder / SOURCE, vars(job), log=folder / "logs/output.log", quiet=quiet)
     before, metrics = _stamps(place.folder), str(folder / "metrics.jsonl")
     try:
-        _amend(folder, place, None)
+        _note_packages(folder, place)
         if "class" in job.component:
-            figures = place.ask("call", job.component, job.args, job.method_args, metrics)
-        else:
-            words = [*map(str, job.args), *_flags(job.component.get("arguments", {}))]
-            figures = place.ask("script", job.component, words, metrics)
-        _amend(folder, None, figures.pop("env"))
-        return figures
+            return place.ask("call", job.component, job.args, job.method_args, metrics)
+        words = [*map(str, job.args), *_flags(job.component.get("arguments", {}))]
+        return place.ask("script", job.component, words, metrics)
     finally:
         place.stop()
         for path, _ in _stamps(place.folder).items() - before.items():
@@ -174,12 +188,22 @@ def _work(job: _Job, folder: Path, quiet: bool) -> dict[str, Any]:
         place.close()
 
 
-def _amend(folder: Path, place: Workplace | None, env: str | None) -> None:
-    """Add what only the other process knows: its packages, or the env that it made."""
+def _note_packages(folder: Path, place: Workplace) -> None:
+    """Those of the other process, which may have an environment of its own."""
     own = record.read(folder, Record)
-    if place:
-        own.starts[-1].packages = provenance.packages(place.ask("import_path"))
-    record.write(folder, msgspec.structs.replace(own, env=own.env or env))
+    own.starts[-1].packages = provenance.packages(place.ask("import_path"))
+    record.write(folder, own)
+
+
+def _relabel(folder: Path, env: str | None) -> None:
+    record.write(folder, msgspec.structs.replace(record.read(folder, Record), env=env))
+
+
+def _label(name: str | None, kwargs: dict[str, Any]) -> str | None:
+    """As a run of ours on the same variant of the env would have."""
+    rest = dict(kwargs)
+    limit = rest.pop("max_episode_steps", None)
+    return name and tracking.env_label({"id": name, "kwargs": rest, "max_steps": limit})
 
 
 def _flags(arguments: dict[str, Any]) -> list[str]:
@@ -201,16 +225,16 @@ def _stamps(folder: Path) -> dict[Path, tuple[int, int]]:
 
 
 def _play(
-    place: Workplace, env: HostedEnv, config: _Scoring, number: int, film: Video | None
+    agent: HostedPolicy, env: HostedEnv, config: _Scoring, number: int, film: Video | None
 ) -> tuple[float, int]:
-    place.ask("forget")
+    agent.reset()
     (obs, _), total, length, done = env.reset(seed=seeds.derive(config.seed, number)), 0.0, 0, False
     try:
         while not done:
             if film:
                 film.add(env.render())
             obs, reward, terminated, truncated, _ = env.step(
-                place.ask("act", obs, config.eval.deterministic)
+                agent.act(obs, config.eval.deterministic)
             )
             total, length = total + float(reward), length + 1
             done = terminated or truncated or length == config.eval.max_steps

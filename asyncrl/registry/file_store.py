@@ -63,8 +63,7 @@ class FileStore:
         return [id for id in new if new[id] != old.get(id)]
 
     def _copy(self, records: Sequence[Record], source: store.Source) -> None:
-        wanted = {x for each in records for x in each.artifacts.values()}
-        if missing := [x for x in wanted if not (self._artifacts / x.sha256).exists()]:
+        if missing := store.lacking(records, self._artifacts):
             with tempfile.TemporaryDirectory(prefix=".", dir=self._path.parent) as staging:
                 for artifact in missing:
                     store.save(source.read(artifact), artifact, Path(staging, artifact.sha256))

@@ -1,18 +1,15 @@
 """One commit of a git repository, as an archive. Nothing of it is checked out or run."""
 
-import contextlib
-import fcntl
 import hashlib
 import os
 import re
 import shutil
 import subprocess
-from collections.abc import Iterator
 from pathlib import Path
 
 from asyncrl.errors import ConfigError, suggest
 from asyncrl.runs import index
-from asyncrl.runs.files import replacing
+from asyncrl.runs.files import exclusively, replacing
 from asyncrl.runs.provenance import public_url
 from asyncrl.runs.run import absolute
 from asyncrl.runs.secrets import scrub
@@ -61,15 +58,6 @@ def fetch(url: str, ref: str | None) -> tuple[str, Path]:
                     _command(cache, "archive", "--format=tar.gz", commit), stdout=file, check=True
                 )
         return commit, archive
-
-
-@contextlib.contextmanager
-def exclusively(cache: Path) -> Iterator[None]:
-    """Other processes wait to use this folder of a cache."""
-    cache.mkdir(parents=True, exist_ok=True)
-    with cache.with_name(f"{cache.name}.lock").open("w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        yield
 
 
 def _command(cache: Path, *words: str) -> list[str]:

@@ -35,7 +35,7 @@ class Repeat:
             tracking.as_input(self.run.dir, "rerun"),
         )
         if external.is_external(self.run):
-            external.check_trusted(self.run.config, self.trust, self.run.dir / external.SOURCE)
+            external.check_run(self.run, self.trust)
             config = apply(self.run.config, [Override("run.dir", None), *self.changes])
             new: Run | None = external.start(
                 config, self.run.dir / external.SOURCE, self.quiet, [link]
@@ -58,7 +58,7 @@ class Repeat:
     def _evaluate(self, first: Record, used: Input, link: Input) -> Path:
         trained = Run(self._folder_of(used))
         if external.is_external(trained):
-            external.check_trusted(trained.config, self.trust, trained.dir / external.SOURCE)
+            external.check_run(trained, self.trust)
             changes = [*from_values(self.run.config), *self.changes]
             return external.evaluate(trained, changes, None, [link])[1]
         if not used.file:

@@ -88,8 +88,7 @@ class Repo:
     ) -> dict[str, Any]:
         component = msgspec.to_builtins(self._component(name))
         defaults = component.get("arguments", {})
-        spelled = {key.lstrip("-").replace("-", "_"): key for key in defaults}
-        component["arguments"] = defaults | {spelled.get(k, k): x for k, x in arguments.items()}
+        component["arguments"] = defaults | as_listed(arguments, defaults)
         return {
             "repository": self.url,
             "commit": self.commit,
@@ -107,6 +106,12 @@ class Repo:
 
     def __repr__(self) -> str:
         return f"Repo({self.url!r}, {self.commit!r})"
+
+
+def as_listed(arguments: dict[str, Any], listed: dict[str, Any]) -> dict[str, Any]:
+    """`n_steps` becomes `n-steps` if a component lists that."""
+    spelled = {key.lstrip("-").replace("-", "_"): key for key in listed}
+    return {spelled.get(key, key): x for key, x in arguments.items()}
 
 
 @dataclass

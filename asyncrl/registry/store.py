@@ -91,6 +91,12 @@ def taken(version: str, owner: str) -> ConfigError:
     return ConfigError(f"{version} is already the run {owner}. Choose another version.")
 
 
+def lacking(records: Sequence[Record], folder: Path) -> set[Artifact]:
+    """Their artifacts that a folder of files named by hash does not have at their full size."""
+    paths = {x: folder / x.sha256 for own in records for x in own.artifacts.values()}
+    return {x for x, path in paths.items() if not path.exists() or path.stat().st_size != x.size}
+
+
 def chunks_of(path: Path) -> Iterator[bytes]:
     try:
         file = path.open("rb")

@@ -2,6 +2,7 @@
 
 import os
 import tempfile
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -67,7 +68,9 @@ def pull(id: str, /, source: Place, into: Place) -> Run:
     """
     origin, folder = open_store(source), absolute(into)
     check_unused(folder, "folder")
-    records, _ = _closure(_get(origin, id), origin)
+    records, missing = _closure(_get(origin, id), origin)
+    if missing:
+        warnings.warn(f"{id} used {', '.join(missing)}, which {origin} lacks.", stacklevel=2)
     places = {each.id: Path(index.INPUTS, each.id) for each in records} | {records[-1].id: Path()}
     folder.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".", dir=folder.parent) as temporary:

@@ -17,12 +17,13 @@ from pathlib import Path
 from typing import IO, Any
 
 import gymnasium
+import numpy as np
 
 from asyncrl.errors import ConfigError, PartFailed
 from asyncrl.registry import child
 from asyncrl.registry.client import TOKEN
-from asyncrl.registry.git import exclusively
 from asyncrl.runs import artifacts, index
+from asyncrl.runs.files import exclusively
 from asyncrl.runs.secrets import scrub
 
 
@@ -89,14 +90,30 @@ class Workplace:
         _end(self._process, self._connection)
 
 
+class HostedPolicy:
+    """An agent that lives with a repository's code. `file` stands in for the component's own."""
+
+    def __init__(self, place: Workplace, component: dict[str, Any], file: str | None = None):
+        self.place = place
+        place.ask("load", component, file)
+
+    def act(self, obs: Any, deterministic: bool) -> Any:
+        # What is typed at a prompt is a list, and agents expect what their env gives.
+        obs = np.asarray(obs) if isinstance(obs, list) else obs
+        return self.place.ask("act", obs, deterministic)
+
+    def reset(self) -> None:
+        self.place.ask("forget")
+
+
 class HostedEnv(gymnasium.Env[Any, Any]):
     """An env that lives with a repository's code, which may define it."""
 
-    def __init__(self, place: Workplace, name: str, render: bool = False) -> None:
+    def __init__(self, place: Workplace, name: str, kwargs: dict[str, Any], render: bool) -> None:
         self._place, self.render_mode = place, "rgb_array" if render else None
-        self.observation_space, self.action_space, self.metadata = place.ask(
-            "make_env", name, render
-        )
+        options = kwargs | ({"render_mode": self.render_mode} if render else {})
+        made = place.ask("make_env", name, options)
+        self.observation_space, self.action_space, self.metadata = made
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
         return self._place.ask("on_env", "reset", (), {"seed": seed, "options": options})

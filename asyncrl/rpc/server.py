@@ -98,7 +98,9 @@ class Server:
             for call, result in zip(calls, results, strict=True):
                 call.outbox.add(call.number, "", result)
                 answered += 1
-        except Exception as error:
+        except (Exception, asyncio.CancelledError) as error:
+            if (task := asyncio.current_task()) and task.cancelling():
+                raise  # The server is closing. Otherwise it is what the method awaited that ended.
             text = describe(error)
             for call in calls[answered:]:
                 call.outbox.add(call.number, text, None)

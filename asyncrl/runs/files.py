@@ -1,7 +1,8 @@
-"""What all the files of a run have in common: atomic writes and a format version."""
+"""What all the files of a run have in common: atomic writes, locks and a format version."""
 
 import contextlib
 import errno
+import fcntl
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -34,6 +35,15 @@ def replacing(path: Path, *, durable: bool = True) -> Iterator[BinaryIO]:
         ) from None
     finally:
         partial.unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def exclusively(cache: Path) -> Iterator[None]:
+    """Other processes wait to use this folder of a cache."""
+    cache.mkdir(parents=True, exist_ok=True)
+    with cache.with_name(f"{cache.name}.lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
 
 
 def check_format(content: Any, path: Path) -> None:

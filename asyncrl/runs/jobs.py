@@ -9,6 +9,7 @@ import msgspec
 
 from asyncrl.errors import ConfigError
 from asyncrl.launch import slurm
+from asyncrl.runs import index
 from asyncrl.runs.files import FORMAT, check_format, replacing
 from asyncrl.runs.run import Run, absolute, locked
 
@@ -41,14 +42,28 @@ def log_files(run: Path) -> list[Path]:
 
 
 def runs_in(folder: str | os.PathLike[str]) -> list[Run]:
-    """That run, or the trials of that sweep."""
-    trials = [path.parent for path in absolute(folder).glob("*/summary.json")]
-    trials.sort(key=lambda path: (len(path.name), path.name))
-    return [Run(x) for x in trials] or [Run(folder)]
+    """That run, or those in that folder at any depth, such as the trials of sweeps."""
+    found = search(absolute(folder), inputs=False)
+    found.sort(key=lambda path: (path.parent, len(path.name), path.name))
+    return [Run(x) for x in found] or [Run(folder)]
+
+
+def search(folder: Path, inputs: bool) -> list[Path]:
+    """The run folders in it. `inputs` adds those that came with a pulled run."""
+    found = []
+    for parent, folders, files in os.walk(folder):
+        if "config.yaml" in files and "summary.json" in files:
+            found.append(Path(parent))
+            folders[:] = [x for x in folders if inputs and x == index.INPUTS]
+        folders[:] = [x for x in folders if not x.startswith(".")]
+        linked = [Path(parent, x) for x in folders if Path(parent, x).is_symlink()]
+        found += [x for x in linked if (x / "summary.json").exists()]
+    return found
 
 
 def describe(run: Run) -> Iterator[str]:
-    summary, jobs = run.summary, live(run.dir)
+    summary = {"return_mean": None, "env_steps": 0, "restarts": 0} | run.summary
+    jobs = live(run.dir)
     status = summary["status"]
     if status == "running" and not (jobs or is_held(run.dir)):
         status = "stopped without warning"

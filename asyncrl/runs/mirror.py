@@ -51,8 +51,8 @@ def sync(client: Any, folder: Path) -> None:
     run, own = Run(folder), tracking.describe(folder, record.Record)
     config, rows = scrub(flatten(run.config)), run.metrics
     if own.kind in ("evaluation", "recording") and own.outcome.return_mean is not None:
-        rows = [{"env_steps": 0} | {k: x for k, x in run.summary.items() if x and k != "format"}]
-        rows[0]["return_mean"] = own.outcome.return_mean
+        figures = {k: x for k, x in run.summary.items() if x is not None and k != "format"}
+        rows = [{"env_steps": 0} | figures]
     name = (own.env or own.library)[:250]
     known = client.get_experiment_by_name(name)
     experiment = known.experiment_id if known else client.create_experiment(name, tags=_KIND)

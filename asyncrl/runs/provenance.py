@@ -33,7 +33,7 @@ def working_copy(folder: Path) -> Code:
         return Code()
     remote = _git("remote").split()
     url = _git("remote", "get-url", "origin" if "origin" in remote else remote[0]) if remote else ""
-    patch = _git("diff", "--no-ext-diff", "--no-textconv", "--no-color", "HEAD", "--")
+    patch = _git("diff", "--binary", "--no-ext-diff", "--no-textconv", "--no-color", "HEAD", "--")
     (folder / PATCH).unlink(missing_ok=True)
     if patch:
         (folder / PATCH).write_bytes(scrub(patch).encode(errors="surrogateescape"))

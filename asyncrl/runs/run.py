@@ -71,9 +71,8 @@ class Run:
         from asyncrl.runs import tracking
 
         wanted, heads = self.id, reversed(tracking.heads())
-        return [
-            Run(x) for head, x in heads if (used := head.input("evaluated")) and used.id == wanted
-        ]
+        uses = [(head.input("evaluated"), x) for head, x in heads if head.kind == "evaluation"]
+        return [Run(folder) for used, folder in uses if used and used.id == wanted]
 
     def __fspath__(self) -> str:
         return str(self.dir)

@@ -19,7 +19,12 @@ def secrets() -> dict[str, str]:
     """By the name of their variable, longest first."""
     found = [(k, x) for k, x in os.environ.items() if _SECRET_NAME.fullmatch(k)]
     found.sort(key=lambda pair: -len(pair[1]))
-    return {name: x for name, x in found if len(x) >= _SHORTEST and not x.startswith("/")}
+    return {name: x for name, x in found if len(x) >= _SHORTEST and not _is_path(x)}
+
+
+def _is_path(value: str) -> bool:
+    """Such as that of a key's file. A secret in base 64 can start with a slash too."""
+    return value.startswith("/") and os.path.lexists(value)
 
 
 def hide(values: Any) -> Any:

@@ -22,7 +22,7 @@ from asyncrl import settings
 from asyncrl.errors import ConfigError, suggest
 from asyncrl.learners import OfflineLearner
 from asyncrl.runs import tracking
-from asyncrl.runs.run import absolute, read_yaml
+from asyncrl.runs.run import absolute, flatten, read_yaml
 from asyncrl.training.config import Config, find_algorithm
 from asyncrl.training.overrides import Override, apply, merge
 
@@ -77,12 +77,15 @@ class Composer:
         # Choices of `algo` and `env` come first, wherever they were typed.
         changes = sorted(overrides, key=lambda override: override.key not in ("algo", "env"))
         changes = [x for each in changes if not self._is_choice(each) for x in self._expand(each)]
-        values = apply(apply(values, dotted), replace_env(changes))
+        values = apply({k: x for k, x in values.items() if k != "algo" or x is not None}, dotted)
+        before = apply(values, [x for x in changes if not x.delete])
+        values = apply(values, replace_env(changes))
         values = merge({"algo": {"_target_": "asyncrl.PPO"}}, values)
         algorithm = find_algorithm(values["algo"].get("_target_"))
-        tuned = self._tuned(algorithm, chosen.get("env"))
-        values = merge(merge(settings.plain(algorithm.defaults), tuned), values)
-        return _resolve(values, algorithm)
+        below = merge(settings.plain(algorithm.defaults), self._tuned(algorithm, chosen.get("env")))
+        if deletions := [x for x in changes if x.delete]:
+            _check_deletions(deletions, merge(merge(_defaults(algorithm), below), before))
+        return _resolve(merge(apply(below, deletions), values), algorithm)
 
     def algorithms(self, action_spaces: list[Any]) -> list[str]:
         """The names of those that can learn by playing with these actions."""
@@ -163,15 +166,29 @@ def replace_env(overrides: list[Override]) -> list[Override]:
     return overrides
 
 
+def _defaults(algorithm: Any) -> dict[str, Any]:
+    defaults = settings.plain(Config(algo=algorithm.Config()))
+    defaults["stop"]["steps"] = None
+    return defaults
+
+
+def _check_deletions(deletions: list[Override], known: dict[str, Any]) -> None:
+    for key in (x.key for x in deletions):
+        *groups, name = key.split(".")
+        parent: Any = known
+        for group in groups:
+            parent = parent.get(group) if isinstance(parent, dict) else None
+        if not (isinstance(parent, dict) and name in parent):
+            warnings.warn(f"~{key} removes nothing. {suggest(key, flatten(known))}", stacklevel=1)
+
+
 def _resolve(values: dict[str, Any], algorithm: Any) -> dict[str, Any]:
     """Fill in each `${key}`, which may name a default."""
     if "${" not in repr(values):
         return values
-    defaults = settings.plain(Config(algo=algorithm.Config()))
-    defaults["stop"]["steps"] = None
     try:
         resolved: Any = OmegaConf.to_container(
-            OmegaConf.create(merge(defaults, values)), resolve=True
+            OmegaConf.create(merge(_defaults(algorithm), values)), resolve=True
         )
     except OmegaConfBaseException as error:
         raise ConfigError(f"{error.full_key}: {str(error).splitlines()[0]}") from None

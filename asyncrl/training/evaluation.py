@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from asyncrl import seeds
+from asyncrl.errors import ConfigError
 from asyncrl.launch.launcher import Job
 from asyncrl.launch.program import open_launcher
 from asyncrl.loops.video import check_can_write
@@ -38,6 +39,11 @@ class Evaluation:
     ) -> None:
         """`config` stands in for the run's own."""
         check_trained(run)
+        if fixed := {"algo", "init_from"} & {change.key for change in changes}:
+            raise ConfigError(
+                f"An evaluation cannot change {min(fixed)}: it scores this run's own policy. "
+                "To choose its weights, use --checkpoint."
+            )
         self._video = None if video is None else str(absolute(video))
         if video is not None:
             check_can_write(absolute(video))

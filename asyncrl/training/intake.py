@@ -40,6 +40,8 @@ class Intake(Remote):
     @remote
     async def intake(self, method: str, *args: Any) -> Any:
         """Actors call `enter`, `stay`, `leave`, `admit` and `put` so, here or in the learner."""
+        if method not in ("enter", "stay", "leave", "admit", "put"):
+            raise ValueError(f"{method} is not for actors to call.")
         return await getattr(self, method)(*args)
 
     async def enter(self, actor: str, token: str) -> None:

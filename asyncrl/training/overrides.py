@@ -30,7 +30,7 @@ def from_values(values: Mapping[str, Any], prefix: str = "") -> list[Override]:
     overrides = []
     for name, value in values.items():
         key = f"{prefix}{name}"
-        if isinstance(value, Mapping) and key.partition(".")[0] != "services" and key.count("."):
+        if isinstance(value, Mapping) and key.count(".") > key.startswith("services."):
             overrides.append(Override(key, value))  # An argument of the user's: keys stay whole.
         elif isinstance(value, Mapping):
             overrides += from_values(value, f"{key}.")

@@ -41,6 +41,7 @@ class Policy:
 
     def __init__(self, model: Model, masked: bool = False) -> None:
         self.model, self.masked = model, masked
+        self._seeks_mask = False
         self._spaces = Spaces(model.observation_space, model.action_space)
         self._read = contract.reader(model.observation_space, "obs")
         self._inference = {each: Inference(model, deterministic=each) for each in (True, False)}
@@ -74,9 +75,10 @@ class Policy:
     def _inputs(self, obs: Any, info: Any, masked: bool) -> dict[str, Nest]:
         with _as_value_error():
             inputs = {"obs": stack([self._read(obs)]), **self._memory}
-            if masked:
-                if (mask := masks.find(obs, info)) is None:
-                    raise ValueError("This policy needs its action mask. Call it with info=info.")
+            mask = masks.find(obs, info) if masked or self._seeks_mask else None
+            if masked and mask is None:
+                raise ValueError("This policy needs its action mask. Call it with info=info.")
+            if mask is not None:
                 inputs[masks.KEY] = masks.read(mask, self._spaces)[None]
         return inputs
 
@@ -132,7 +134,12 @@ def _load(run: Run, checkpoint: str | int, policy: str | None, trust: bool) -> P
     spaces = spaces_of(saved, policy)
     model = build_quietly(model_spec(algorithm, spaces, config, algo))
     load_weights(model, saved, Origin(path, policy))
-    masked = policy in masked_policies(saved["progress"].get("masked", False))
-    if policy in saved["learner"].get("frozen", ()):  # No batch of its own has shown it.
-        masked = masks.in_observation(spaces.observation) and named["env"]["action_mask"]
-    return Policy(model, masked)
+    loaded = Policy(
+        model, policy in (masked := masked_policies(saved["progress"].get("masked", False)))
+    )
+    if policy in saved["learner"].get("frozen", ()) and named["env"]["action_mask"]:
+        # No batch of its own has shown whether it has masks.
+        alike = any(spaces_of(saved, other) == spaces for other in masked)
+        loaded.masked = alike or masks.in_observation(spaces.observation)
+        loaded._seeks_mask = True
+    return loaded

@@ -54,8 +54,10 @@ def diagnose(time: dict[str, dict[str, float]], plan: Plan) -> tuple[str, str]:
         return "launcher=inline, whose parts take turns", "For speed, use launcher=local."
     if time["learner"].get("waiting", 0) < _IDLE:
         gpu = ", or use device=cuda" if plan.device == "cpu" else ""
-        less = "updates_per_step or algo.batch_size" if plan.off_policy else None
-        return "the learner", f"Lower algo.{less or 'epochs or raise algo.minibatch_size'}{gpu}."
+        if plan.off_policy:
+            return "the learner", f"Lower algo.updates_per_step or algo.batch_size{gpu}."
+        fewer = "Lower algo.epochs or raise" if getattr(config.algo, "epochs", 1) > 1 else "Raise"
+        return "the learner", f"{fewer} algo.minibatch_size{gpu}."
     if actors.pop("waiting", 0) > _IDLE:
         if plan.off_policy and config.algo.max_lag is None:
             return "the hand-overs between rounds", "Raise algo.train_every."

@@ -3,7 +3,7 @@
 import contextlib
 import shlex
 import shutil
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -101,21 +101,26 @@ class Session:
         session.folder = run.dir
         return session
 
+    def already_ended(self, say: Callable[[str], None]) -> Run | None:
+        """The run, marked as finished, if it is resumed with nothing left to do."""
+        progress = Progress(**self.saved.get("progress", {}))
+        if not (self.folder and (reason := progress.reason_to_stop(self.plan.config.stop))):
+            return None
+        say(
+            f"{self.folder} has already met {reason}, at {progress.env_steps:,} steps. "
+            f"To train on, resume it with a higher {reason}."
+        )
+        with locked(self.folder):
+            summary = Run(self.folder).summary
+            if summary["status"] != "finished" and summary["env_steps"] == progress.env_steps:
+                write_summary(self.folder, summary | {"status": "finished", "stopped_by": reason})
+        return Run(self.folder)
+
     def run(self, launcher: Launcher, watcher: Watcher) -> Run:
+        if ended := self.already_ended(watcher.say):
+            return ended
         plan, config = self.plan, self.plan.config
         progress = Progress(**self.saved.get("progress", {}))
-        if self.folder and (reason := progress.reason_to_stop(config.stop)):
-            watcher.say(
-                f"{self.folder} has already met {reason}, at {progress.env_steps:,} steps. "
-                f"To train on, resume it with a higher {reason}."
-            )
-            with locked(self.folder):
-                summary = Run(self.folder).summary
-                if summary["status"] != "finished" and summary["env_steps"] == progress.env_steps:
-                    write_summary(
-                        self.folder, summary | {"status": "finished", "stopped_by": reason}
-                    )
-            return Run(self.folder)
         fresh, began = self.folder is None, progress.env_steps
         folder = self.folder = self.folder or new_folder(config.run.dir, plan.name)
         plan.values["run"]["dir"] = str(folder)

@@ -11,6 +11,7 @@ from asyncrl.data import leaves
 from asyncrl.errors import ConfigError
 from asyncrl.launch import slurm
 from asyncrl.runs import Run, jobs, snapshot, tracking
+from asyncrl.runs.checkpoints import Checkpoints
 from asyncrl.runs.run import absolute, check_unused, locked, new_folder, write_config, write_summary
 from asyncrl.training import node
 from asyncrl.training.journal import summarise
@@ -25,6 +26,8 @@ def submit(sessions: Sequence[Session], say: Say, root: Path | None = None) -> l
     """Several sessions are one array, whose logs go in `root`."""
     plan = sessions[0].plan
     kinds = _kinds(plan)
+    if not (root or plan.config.slurm.dry_run) and (ended := sessions[0].already_ended(say)):
+        return [ended]
     for session in sessions:
         _check_importable(session.plan.values)
         if session.folder is None and session.plan.config.run.dir:
@@ -73,7 +76,12 @@ def _kinds(plan: Plan) -> dict[str, dict[str, Any]]:
     config, own = plan.config, plan.config.slurm
     actors = 0 if plan.offline else config.actors.processes
     beside = 0 if plan.actors_apart else -(-actors // own.nodes)
-    servers = len(config.services) + config.replay.server + (config.inference == "server")
+    on_gpu = own.gpus and config.device != "cpu"
+    served = config.inference == "server" or (
+        config.inference == "auto" and (on_gpu or config.model_servers > 1)
+    )
+    servers = len(config.services) + config.replay.server
+    servers += config.model_servers * len(plan.scene.models) if served and actors else 0
     ranks = -(-config.learners.count // own.nodes)
     if (config.device == "cuda" or own.gpus) and own.gpus < ranks and config.device != "cpu":
         raise ConfigError(f"{ranks} learners on a node need a GPU each. Set slurm.gpus={ranks}.")
@@ -106,7 +114,10 @@ def _prepare(session: Session, code: list[list[Path]]) -> Run:
     plan.values["run"]["dir"] = str(folder)
     with locked(folder):
         if session.folder:
-            session.rewind()
+            steps = session.rewind()[0].env_steps
+            if session.saved and steps not in Checkpoints(folder).by_step():
+                # The job goes on from the latest, and the chosen one may be `best` or a file.
+                Checkpoints(folder).save(session.saved, plan.config.checkpoint.keep)
         if not session.folder or tracking.pulled_id(folder):
             session.track(folder)
         progress = Progress(**session.saved.get("progress", {}))

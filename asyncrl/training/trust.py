@@ -60,7 +60,7 @@ def config_of(run: Run) -> dict[str, Any]:
 def check_trained(run: Run) -> None:
     head = tracking.describe(run.dir, Head)
     if used := head.input("evaluated"):
-        raise ConfigError(f"{run.dir} holds no policy: it is an {head.kind} of the run {used.id}.")
+        raise ConfigError(f"{run.dir} holds no policy: it is the {head.kind} of the run {used.id}.")
     if head.kind != "training":
         raise ConfigError(
             f"{run.dir} is a {head.kind} of {head.library}. Use eval, rerun or get_agent."

@@ -1,5 +1,6 @@
 """Saved weights: whose they are, and whether they fit a plan's models."""
 
+import json
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -99,7 +100,7 @@ def _check_policy(plan: Plan, name: str, saved: Checkpoint, origin: Origin, whol
                 f"{plan.scene.source.name} has {wanted}{whose}."
             )
     changed = [
-        f"model.{key}={str(x).replace(' ', '')}"
+        f"model.{key}={_as_typed(x)}"
         for key, x in saved["config"]["model"].items()
         if plan.values["model"][key] != x and key not in ("log_std", "encoder")
     ]
@@ -109,9 +110,13 @@ def _check_policy(plan: Plan, name: str, saved: Checkpoint, origin: Origin, whol
         fresh, unused = load_weights(build_quietly(spec), saved, origin, whole)
     except ConfigError as error:
         theirs, ours = saved["config"]["algo"], plan.values["algo"]
-        changed = [f"algo.{key}={x}" for key, x in theirs.items() if ours.get(key, x) != x]
+        changed = [f"algo.{k}={_as_typed(x)}" for k, x in theirs.items() if ours.get(k, x) != x]
         hint = f" It was trained with {' '.join(changed)}." * bool(changed)
         raise ConfigError(f"{error}{hint}") from None
     for keys, verb in [(fresh, "start afresh"), (unused, "are left out")]:
         if keys:
             plan.notes.append(f"The weights {', '.join(keys)}{whose} {verb}.")
+
+
+def _as_typed(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value, separators=(",", ":"))

@@ -6,6 +6,7 @@ import torch
 from gymnasium import spaces
 
 import asyncrl
+from asyncrl.models.config import ModelConfig
 from asyncrl.training.export import export_policy
 from tests.probes import (
     MODES,
@@ -153,3 +154,17 @@ def test_dqn_obeys_masks_while_exploring_and_replays_the_next_ones(replay_train,
     assert asyncrl.evaluate(run, 3, deterministic=False)["lengths"] == [3] * 3
     obs, info = env(where).reset(seed=0)
     assert np.isfinite(asyncrl.load(run).value(obs, info=info))
+
+
+@pytest.mark.parametrize("name", ["ddpg", "sac"])
+def test_an_action_can_be_one_bare_number(replay_train, name):
+    env = type("Dial", (Counter,), {"action_space": spaces.Box(-1, 1, ())})
+    assert replay_train(name, env=env).summary["updates"]
+
+
+def test_a_target_network_has_no_dropout():
+    config = asyncrl.DQN.Config()
+    model = asyncrl.DQN.Model(
+        Counter.observation_space, Counter.action_space, ModelConfig(), config
+    )
+    assert not asyncrl.DQN(model, config).target.training and model.training

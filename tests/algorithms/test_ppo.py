@@ -3,8 +3,8 @@ import pytest
 import torch
 from gymnasium.spaces import Box, Discrete
 
-from asyncrl import PPO, ActorCritic, Batch
-from tests.probes import Counter, Match
+from asyncrl import PPO, ActorCritic, Batch, Loop
+from tests.probes import Counter, Match, counted
 
 
 class TenTimes(ActorCritic):
@@ -79,3 +79,53 @@ def test_the_loss_and_its_gradient_are_those_of_the_paper():
     torch.testing.assert_close(
         *(torch.autograd.grad(x, model.parameters()) for x in (ours, papers))
     )
+
+
+def test_equal_advantages_are_not_blown_up_by_rounding():
+    for count in range(2, 200):
+        values = torch.full((count,), 0.1)
+        assert torch.equal(Batch().standardize(values), values)
+
+
+def test_values_for_targets_have_no_dropout_and_each_module_has_its_own_last_epoch():
+    class Dropping(ActorCritic):
+        def value(self, inputs):
+            return torch.nn.functional.dropout(torch.ones(len(inputs.obs)), 0.5, self.training)
+
+    class Watched(PPO):
+        def prepare(self, model, batch):
+            assert all(x.eq(1).all() for x in self.values(model, batch)) and model.training
+            return super().prepare(model, batch)
+
+        def loss(self, model, batch):
+            lasts[self.module_id].append(self.last_epoch)
+            return super().loss(model, batch)
+
+    def steps(length):
+        zeros = np.zeros((length, 1))
+        return Batch(counted(length), action=zeros.astype(int), log_prob=zeros.astype("f"))
+
+    lasts = {"short": [], "long": []}
+    models = {key: Dropping(Counter.observation_space, Discrete(2)) for key in lasts}
+    Watched(models, {"epochs": 2, "minibatch_size": 4}).update(
+        {"short": steps(4), "long": steps(8)}
+    )
+    assert lasts == {"short": [False, True], "long": [False, False, True, True]}
+
+
+def test_a_recurrent_learner_sees_what_the_actor_saw_after_an_act_that_was_not_observed(train):
+    class Peeking(Loop):
+        async def run_episode(self):
+            step = await self.reset()
+            while not step.done:
+                await self.agent.act(step)
+                step = await self.step(action := await self.agent.act(step))
+                await self.agent.observe(action, step)
+
+    class Checked(PPO):
+        def prepare(self, model, batch):
+            torch.testing.assert_close(model(batch).next_state, batch.next_state)
+            return super().prepare(model, batch)
+
+    fixed = {"algo": {"lr": 0}, "model": {"recurrent": True}}
+    assert train(Checked, env=Counter, loop=Peeking, **fixed).summary["updates"]

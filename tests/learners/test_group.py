@@ -145,6 +145,8 @@ def test_a_refusal_names_the_module_and_the_group_goes_on(pair):
     for refused in [lambda x: x.update({"z": rows(2)}), lambda x: x.remove_module("z")]:
         with pytest.raises(ValueError, match="no module 'z'"):
             refused(pair[0])
+    with pytest.raises(ValueError, match="which differs"):
+        pair[0].start_update({"a": rows(4, y=[1.0])})
     with pytest.raises(ValueError, match=r"usual\.weight is \[1, 9\] in these weights"):
         pair[0].set_weights({"a": Heads().state_dict() | {"usual.weight": torch.zeros(1, 9)}})
     with pytest.raises(ValueError, match="already a module 'a'"):

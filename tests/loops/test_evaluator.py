@@ -1,5 +1,7 @@
+import pytest
+
 import asyncrl
-from tests.probes import Counter, transitions
+from tests.probes import MODES, Counter, transitions, vector
 
 
 class Varied(Counter):
@@ -53,3 +55,17 @@ def test_evaluation_is_deterministic_unless_asked_not_to_be(train):
     run = train(env="CartPole-v1")
     greedy, again = (asyncrl.evaluate(run)["returns"] for _ in range(2))
     assert greedy == again != asyncrl.evaluate(run, deterministic=False)["returns"]
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_the_rest_of_a_vector_envs_episode_that_was_cut_off_is_no_episode(train, mode):
+    run = train(env=(env := vector(Counter, mode, length=7)))
+    result = asyncrl.evaluate(run, 5, env=env, eval={"max_steps": 5}, actors={"loops": 2})
+    assert result["lengths"] == [5] * 5
+
+
+def test_an_evaluation_is_of_the_runs_own_policy_and_max_steps_replaces_an_ids_limit(train):
+    run = train(env={"id": "Pendulum-v1", "max_steps": 230})
+    assert asyncrl.evaluate(run, 1)["lengths"] == [230]
+    with pytest.raises(asyncrl.ConfigError, match="cannot change init_from"):
+        asyncrl.evaluate(run, init_from=run.dir)

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import asyncrl
 from asyncrl import Loop, PartFailed
-from tests.probes import AsyncCounter, Closing, Counter, Match, Recorder, transitions
+from tests.probes import AsyncCounter, Closing, Counter, Match, Recorder, continuous, transitions
 
 COUNTER = {(0, 1, False, False), (1, 2, False, False), (2, 3, False, True)}
 
@@ -281,3 +281,17 @@ def test_a_loop_that_never_observes_in_an_endless_episode_is_an_error(train):
 def test_a_method_that_would_never_be_called_is_refused(train, base, method, message):
     with pytest.raises(asyncrl.ConfigError, match=message):
         train(env=Counter, loop=type("Mine", (base,), {method: lambda self: None}))
+
+
+@pytest.mark.parametrize("change", [np.ndarray.tolist, np.float64])
+def test_an_env_gets_its_spaces_dtype_whatever_the_loop_made_of_the_action(train, change):
+    class Strict(continuous(Counter)):
+        def step(self, action):
+            assert action.dtype == np.float32
+            return super().step(action)
+
+    class Converting(Loop):
+        async def step(self, action):
+            return await super().step(change(action))
+
+    assert train(env=Strict, loop=Converting).summary["env_steps"] == 128

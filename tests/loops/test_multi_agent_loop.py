@@ -245,3 +245,12 @@ def test_dropping_an_agents_last_step_is_warned_of(train):
 
     with pytest.warns(UserWarning, match="last step never reached"):
         train(env=Turns, loop=Choosy)
+
+
+def test_a_frozen_policy_obeys_a_mask_in_info_once_loaded(train):
+    run = train(env=Turns, policies={"x": {}, "o": {"frozen": True}})
+    policy = asyncrl.load(run, policy="o")
+    for legal in range(3):
+        assert policy.act([1, 1], info={"action_mask": np.arange(3) == legal}) == legal
+    with pytest.raises(ValueError, match="needs its action mask"):
+        policy.act([1, 1])

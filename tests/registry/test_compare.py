@@ -4,7 +4,8 @@ import json
 import numpy as np
 import pytest
 
-from asyncrl.registry import curves
+import asyncrl
+from asyncrl.registry import compare, curves
 from asyncrl.runs.run import write_config, write_summary
 
 
@@ -58,3 +59,18 @@ def test_an_interval_is_students_and_covers_only_where_every_seed_has_been():
     grid, mean, margin = curves.band(lines)
     assert grid[-1] == 11 and mean == pytest.approx(2)
     assert margin == pytest.approx(4.3027 / 3**0.5, rel=1e-4)
+
+
+def test_runs_are_found_at_any_depth_and_a_last_value_of_nan_is_no_score(sweep, tmp_path):
+    with (tmp_path / "sweep/0/metrics.jsonl").open("a") as file:
+        file.write('{"env_steps": 3, "learner/loss": null}\n')
+    runs = compare.gather([tmp_path])
+    assert len(runs) == 5 and "learner/loss" not in compare.last_values(runs[0])
+
+
+def test_evaluations_of_other_checkpoints_are_not_taken_for_seeds(train):
+    run = train(env="cartpole", checkpoint={"seconds": 0}, stop={"steps": 256})
+    first = min(run.dir.glob("checkpoints/step-*.pt"))
+    for checkpoint, seed in ((str(first), 0), ("last", 0), ("last", 1)):
+        asyncrl.evaluate(run, 1, checkpoint=checkpoint, seed=seed)
+    assert [len(group.finished) for group in compare.group(run.evaluations)] == [1, 2]

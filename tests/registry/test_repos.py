@@ -188,3 +188,47 @@ def test_a_repositorys_process_ends_with_the_command_that_started_it(tmp_path, s
     process.kill()
     assert len(family) == 2
     shell.wait_until(lambda: not any(x.is_running() and x.status() != "zombie" for x in family), 10)
+
+
+LAKE = """import gymnasium, sys
+env = gymnasium.make("FrozenLake-v1", is_slippery=False, max_episode_steps=7)
+for steps in (2, 7):
+    env.reset()
+    for _ in range(steps):
+        env.step(0)
+print(sys.argv[1:])
+def load(file):
+    return lambda obs: 0
+"""
+
+
+def test_a_variant_of_an_env_is_recorded_and_evaluated_as_that_variant(tmp_path, shell):
+    listed = "components: {lake: {script: lake.py, load: lake.load}}"
+    sharing.commit(tmp_path / "repo", {"lake.py": LAKE, "components.yaml": listed})
+    words = "repo", "run", "repo", "lake", "007", "v=1.10", "run.dir=run", "--trust"
+    assert "['007', '--v', '1.10']" in shell("asyncrl", *words).stdout
+    run = asyncrl.Run(tmp_path / "run")
+    assert (run.summary["env_steps"], run.summary["episodes"]) == (9, 1), "One was abandoned."
+    assert asyncrl.evaluate(run, 20, trust=True)["lengths"] == [7] * 20
+    for each in (run, *run.evaluations):
+        board = json.loads((each.dir / "run.json").read_text())["env"]
+        assert board == "FrozenLake-v1 (is_slippery=False max_steps=7)"
+    assert "finished, step 9" in shell("asyncrl", "status", "run").stdout
+
+
+def test_an_agent_takes_a_hyperparameter_by_the_same_name_each_time(bandit):
+    agent = asyncrl.get_agent(bandit, "pusher", trust=True)
+    agent.train(push_to=1)
+    agent.train(push_to=0)
+    assert agent.list_hyperparameters() == {"push-to": 0, "lr": 1e-3}
+
+
+def test_an_object_is_saved_in_a_folder_that_the_repository_lacks(bandit, tmp_path):
+    listed = "components: {it: {class: pusher.Pusher, file: out/agent.pkl}}"
+    (tmp_path / "own.yaml").write_text(listed)
+    repo = asyncrl.Repo(bandit, components="own.yaml", trust=True)
+    (tmp_path / "mine").mkdir()
+    with pytest.raises(asyncrl.ConfigError, match="has no method"):
+        repo.build("it").call("trian", run={"dir": "mine"})
+    assert not list((tmp_path / "mine").iterdir())
+    assert (repo.build("it").call("train", 1).dir / "files/out/agent.pkl").exists()

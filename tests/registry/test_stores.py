@@ -200,3 +200,23 @@ def test_a_server_killed_in_an_upload_keeps_all_that_it_acknowledged(shell, tmp_
         weights = asyncrl.pull(id, url, tmp_path / id).dir / "weights"
         assert weights.read_text() == str(int(id[1:], 16)) * 1000
     assert open_store(url).add([large], made) == [large.id]
+
+
+def test_an_evaluation_from_before_a_resume_leaves_the_leaderboard(train, registry):
+    asyncrl.evaluate(run := train(env="cartpole"), 1)
+    asyncrl.publish(run.evaluations[0], registry)
+    asyncrl.publish(asyncrl.resume(run, stop={"steps": 256}, quiet=True), registry)
+    board = f"{registry}/api/v1/leaderboard?env=CartPole-v1"
+    assert [row["id"] for row in httpx.get(board).json()] == [run.id]
+    asyncrl.evaluate(run, 1)
+    id = asyncrl.publish(run.evaluations[-1], registry)
+    assert [row["id"] for row in httpx.get(board).json()] == [id]
+
+
+def test_publishing_again_repairs_an_artifact_that_was_cut_short(place, tmp_path):
+    run = (made := Made()).run(1, {"weights": b"whole"})
+    open_store(place, create=True).add([run], made)
+    (stored := next(tmp_path.rglob(run.artifacts["weights"].sha256))).write_bytes(b"who")
+    run.notes = "again"
+    open_store(place).add([run], made)
+    assert stored.read_bytes() == b"whole"

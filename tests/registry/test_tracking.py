@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import asyncrl
+from asyncrl.runs.secrets import hide
 from tests import sharing
 
 
@@ -142,3 +143,9 @@ def test_a_run_folder_from_before_records_opens_whole(tmp_path):
     assert asyncrl.load(pulled).act([0, 0, 0, 0]) in (0, 1)
     asyncrl.resume(run, stop={"steps": 256}, quiet=True)
     assert run.id == id and run.metrics[: len(rows)] == rows and run.summary["env_steps"] == 256
+
+
+def test_a_secret_may_start_with_a_slash_and_a_keys_file_is_none(monkeypatch, tmp_path):
+    monkeypatch.setenv("AWS_SECRET", "/x9Fq2+LmZ0pQ")
+    monkeypatch.setenv("KEY_FOLDER", str(tmp_path))
+    assert hide(["/x9Fq2+LmZ0pQ", str(tmp_path)]) == ["${oc.env:AWS_SECRET}", str(tmp_path)]

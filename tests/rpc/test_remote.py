@@ -44,6 +44,11 @@ class Shop(Remote):
         return 1 / 0
 
     @remote
+    async def abandoned(self):
+        (future := asyncio.Future()).cancel()
+        await future
+
+    @remote
     def blocking(self):
         return self.unblocked.wait(30)
 
@@ -131,6 +136,8 @@ def test_an_exception_arrives_with_its_traceback_and_the_server_goes_on(serve):
     async def scenario(shop, _):
         with pytest.raises(RemoteError, match=r"(?s)shop\.broken.*1 / 0.*ZeroDivisionError"):
             await shop.broken()
+        with pytest.raises(RemoteError, match="CancelledError"):
+            await shop.abandoned()
         assert await shop.echo(1) == 1
 
     serve(scenario)

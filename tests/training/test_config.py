@@ -63,6 +63,7 @@ BAD = {
     "env=pong loop=tests.probes.asyncrl.Loop": r"must be an asyncrl\.VectorLoop",
     "env=cartpole loop=asyncrl.VectorLoop": "needs a vector env",
     "env=cartpole env.backend=envpool env.frame_stack=2": "cannot be applied to a vector env",
+    "env=pong env.resize=[8]": r"must be \[height,width\]",
     "env=cartpole env.resize=[8,8]": "needs images",
     "env=cartpole env.wrappers=[gymnasium.wrappers.TimeLimit]": "needs max_episode_steps",
     "env=cheetah_run env.id=cheeta-run": r"Did you mean cheetah-run\?",
@@ -153,3 +154,20 @@ def test_a_sweep_is_every_combination():
         [1, [8]],
         [1, [8, 8]],
     ]
+
+
+def test_removing_a_setting_gives_the_default_even_over_a_preset():
+    assert settings("env=cartpole")["algo"]["lr"] != PPO.Config().lr
+    assert settings("env=cartpole ~algo.lr")["algo"]["lr"] == PPO.Config().lr
+    with pytest.warns(UserWarning, match=r"removes nothing. Did you mean algo\.gamma"):
+        compose("env=cartpole ~algo.gama")
+
+
+def test_an_empty_group_in_a_file_changes_nothing(tmp_path):
+    (tmp_path / "mine.yaml").write_text("algo:\nenv: cartpole")
+    assert settings("", tmp_path, "mine") == settings("env=cartpole")
+
+
+def test_the_keys_of_a_services_dict_argument_stay_whole():
+    values = {"services": {"a": {"_target_": "m.A", "table": {"x.y": 1, 2: 3}, "none": {}}}}
+    assert overrides.apply({}, overrides.from_values(values)) == values

@@ -5,6 +5,8 @@ import pytest
 import asyncrl
 from asyncrl import ConfigError
 from asyncrl.runs import snapshot
+from asyncrl.training import submission
+from asyncrl.training.session import Session
 from tests.conftest import ROOT
 from tests.probes import Counter
 
@@ -57,3 +59,19 @@ def test_a_snapshot_copies_code_links_large_data_and_skips_runs(tmp_path, monkey
     snapshot.save_code(snapshot.find_code(), tmp_path / "code")
     copied = {x.name: x.is_symlink() for x in (tmp_path / "code").rglob("*") if x.is_file()}
     assert copied == {"env.py": False, "maze.txt": False, "big.npy": True}
+
+
+def test_a_job_goes_on_from_the_chosen_checkpoint_and_an_ended_run_needs_none(train, capsys):
+    run = train(env=Counter, eval={"every": 32}, checkpoint={"keep": 1}, stop={"steps": 256})
+    assert asyncrl.resume(run, launcher="slurm").summary["status"] == "finished"
+    assert "has already met stop.steps" in capsys.readouterr().out
+    best = Session.resumed(run, [], "best")
+    submission._prepare(best, [])
+    steps = Session.resumed(run, [], "last").saved["progress"]["env_steps"]
+    assert steps == best.saved["progress"]["env_steps"] < 256
+
+
+def test_a_job_asks_for_a_cpu_for_each_model_server(capsys):
+    sizes = {"actors": {"processes": 4}, "model_servers": 2, "slurm": {"dry_run": True}}
+    asyncrl.train("ppo", env=Counter, launcher="slurm", **sizes)
+    assert "--cpus-per-task=7\n" in capsys.readouterr().out
