@@ -18,9 +18,7 @@ class SlurmConfig:
     partition: str | None = setting(None, "null is the cluster's default.")
     account: str | None = setting(None, "To charge.")
     nodes: int = setting(1, "Learners and actors are spread over them.", ge=1)
-    cpus: int | None = setting(
-        None, "On each node; null is one per actor, server and learner.", ge=1
-    )
+    cpus: int | None = setting(None, "On each node; null is one per actor, server and rank.", ge=1)
     memory_gb: float | None = setting(None, "On each node; null is the cluster's default.", gt=0)
     gpus: int = setting(0, "On each node. Each learner there takes one.", ge=0)
     minutes: int = setting(1440, "The job's time limit. It is requeued until the run ends.", ge=1)

@@ -127,5 +127,5 @@ def test_a_recurrent_learner_sees_what_the_actor_saw_after_an_act_that_was_not_o
             torch.testing.assert_close(model(batch).next_state, batch.next_state)
             return super().prepare(model, batch)
 
-    fixed = {"algo": {"lr": 0}, "model": {"recurrent": True}}
+    fixed = {"algo": {"lr": 0}, "model": {"recurrent": True, "normalize_obs": False}}
     assert train(Checked, env=Counter, loop=Peeking, **fixed).summary["updates"]

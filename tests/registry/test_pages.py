@@ -95,7 +95,8 @@ def test_names_and_notes_stay_text(registry, page):
 def test_mlflow_shows_local_runs_and_takes_a_mirrored_one(
     shell, train, page, tmp_path, monkeypatch
 ):
-    local = train(env="cartpole", run={"name": "local-run"}, stop={"steps": 4096})
+    longer = {"stop": {"steps": 4096}, "eval": {"every": None}}
+    local = train(env="cartpole", run={"name": "local-run"}, **longer)
     ui = shell.start("asyncrl", "ui", "--port", "0")
     url = next(line for line in ui.stdout if "runs are at" in line).split()[4]
     family = ui.children(recursive=True)
@@ -114,13 +115,14 @@ def test_mlflow_shows_local_runs_and_takes_a_mirrored_one(
                 (x["env_steps"], x["learner/loss"]) for x in run.metrics
             ]
             assert info.status == "FINISHED"
+        page.add_init_script("localStorage['mlflow.assistant.panelOpen_v1'] = 'false'")
         page.goto(f"{url}/#/experiments/{experiment}/runs")
         expect(page.get_by_text("mirrored-run")).to_be_visible(timeout=PATIENCE)
         address = f"{url}/#/experiments/{experiment}/runs/{found['local-run'].run_id}"
         page.goto(f"{address}/artifacts")
         expect(page.get_by_text("checkpoints").first).to_be_visible(timeout=PATIENCE)
-        page.goto(f"{address}/model-metrics")
-        page.get_by_role("searchbox").fill("return_mean")
+        page.goto(f"{address}/model-metrics?workflowType=machine_learning")
+        page.get_by_role("searchbox").fill("_mean")
         expect(page.get_by_text("local-run (return_mean)")).to_be_visible(timeout=PATIENCE)
         page.wait_for_selector(".plotly")
         screenshot(page, "mlflow")

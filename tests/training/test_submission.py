@@ -62,10 +62,13 @@ def test_a_snapshot_copies_code_links_large_data_and_skips_runs(tmp_path, monkey
 
 
 def test_a_job_goes_on_from_the_chosen_checkpoint_and_an_ended_run_needs_none(train, capsys):
-    run = train(env=Counter, eval={"every": 32}, checkpoint={"keep": 1}, stop={"steps": 256})
+    run = train(env=Counter, eval={"every": 32}, checkpoint={"keep": 1})
+    worse = {"env": {"kwargs": {"length": 2}}, "stop": {"steps": 256}}
+    asyncrl.resume(run, quiet=True, **worse)
     assert asyncrl.resume(run, launcher="slurm").summary["status"] == "finished"
     assert "has already met stop.steps" in capsys.readouterr().out
     best = Session.resumed(run, [], "best")
+    (run.dir / "code").mkdir()
     submission._prepare(best, [])
     steps = Session.resumed(run, [], "last").saved["progress"]["env_steps"]
     assert steps == best.saved["progress"]["env_steps"] < 256
