@@ -24,21 +24,46 @@ def dense(x: Tensor, activation: str, *towers: Tower) -> list[Tensor]:
     layers = [layer for tower in towers for part in tower for layer in part]
     parameters = [tensor for layer in layers for tensor in (layer.weight, layer.bias)]
     sizes = [(len(hidden), len(heads)) for hidden, heads in towers]
-    usual = x.is_cpu and x.dtype is torch.float32 and all(p is not None for p in parameters)
-    quick = usual and all(depth for depth, _ in sizes) and _suits_numpy()
+    usual = all(p is not None for p in parameters) and all(depth for depth, _ in sizes)
+    quick = usual and suits_numpy(x)
     return list((_Dense.apply if quick else _in_torch)(activation, sizes, x, *parameters))
 
 
-def _suits_numpy() -> bool:
+def suits_numpy(x: Tensor) -> bool:
     """Whether tensors hold plain values, and nothing else is recording or changing operations."""
-    return not (
-        torch.compiler.is_compiling()
-        or torch._C._is_tracing()
-        or torch._C._are_functorch_transforms_active()
-        or torch.autograd.forward_ad._current_level >= 0
-        or torch.is_autocast_enabled("cpu")
-        or torch.get_num_threads() > 1
+    return (
+        x.is_cpu
+        and x.dtype is torch.float32
+        and not (
+            torch.compiler.is_compiling()
+            or torch._C._is_tracing()
+            or torch._C._are_functorch_transforms_active()
+            or torch.autograd.forward_ad._current_level >= 0
+            or torch.is_autocast_enabled("cpu")
+            or torch.get_num_threads() > 1
+        )
     )
+
+
+def activate(activation: str, y: np.ndarray, bias: np.ndarray) -> np.ndarray:
+    """In place."""
+    y += bias
+    return np.tanh(y, y) if activation == "tanh" else from_numpy(y).relu_().numpy()
+
+
+def activation_backward(activation: str, g: np.ndarray, y: np.ndarray) -> np.ndarray:
+    """From the gradient of an activation's output `y` to that of its input."""
+    pair = from_numpy(g), from_numpy(y)
+    return (_TANH_BACKWARD(*pair) if activation == "tanh" else _RELU_BACKWARD(*pair, 0)).numpy()
+
+
+def again_in_torch(outputs: Any, gradients: Any, inputs: Any) -> list[Tensor | None]:
+    """The gradients of `inputs`, for when they will themselves be differentiated."""
+    used: Any = [(y, g) for y, g in zip(outputs, gradients, strict=True) if g is not None]
+    ys, gs = zip(*used, strict=True)
+    needed = [x for x in inputs if x.requires_grad]
+    found = iter(torch.autograd.grad(ys, needed, gs, create_graph=True, allow_unused=True))
+    return [next(found) if x.requires_grad else None for x in inputs]
 
 
 def _regroup(sizes: list[tuple[int, int]], parameters: Sequence[Any]) -> list[Tower]:
@@ -66,9 +91,7 @@ class _Dense(torch.autograd.Function):
         for hidden, heads in _regroup(sizes, arrays):
             signals = [x]
             for weight, bias in hidden:
-                y = signals[-1] @ weight.T
-                y += bias
-                signals.append(np.tanh(y, y) if activation == "tanh" else np.maximum(y, 0, out=y))
+                signals.append(y := activate(activation, signals[-1] @ weight.T, bias))
             ctx.towers.append((hidden, heads, signals))
             features.append(from_numpy(y))
             outputs += [features[-1], *[from_numpy(y @ w.T + bias) for w, bias in heads]]
@@ -79,13 +102,9 @@ class _Dense(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
         inputs = ctx.saved_tensors[: -len(ctx.towers)]
-        if torch.is_grad_enabled():  # These gradients will themselves be differentiated.
+        if torch.is_grad_enabled():
             outputs = _in_torch(ctx.activation, ctx.sizes, *inputs)
-            used: Any = [(y, g) for y, g in zip(outputs, gradients, strict=True) if g is not None]
-            ys, gs = zip(*used, strict=True)
-            needed = [x for x in inputs if x.requires_grad]
-            found = iter(torch.autograd.grad(ys, needed, gs, create_graph=True, allow_unused=True))
-            return None, None, *(next(found) if x.requires_grad else None for x in inputs)
+            return None, None, *again_in_torch(outputs, gradients, inputs)
         given = iter([None if each is None else each.numpy() for each in gradients])
         of_x, results = None, []
         for tower in ctx.towers:
@@ -106,8 +125,7 @@ def _back(activation: str, tower: Any, given: Any, wants_x: bool) -> tuple[Any, 
         g = g if head is None else _plus(g, np.dot(head, weight))
     of_hidden = [None] * (2 * len(hidden))
     for i in reversed(range(len(hidden) if g is not None else 0)):
-        pair = from_numpy(g), from_numpy(signals[i + 1])
-        g = (_TANH_BACKWARD(*pair) if activation == "tanh" else _RELU_BACKWARD(*pair, 0)).numpy()
+        g = activation_backward(activation, g, signals[i + 1])
         of_hidden[2 * i : 2 * i + 2] = g.T @ signals[i], ones @ g
         g = g @ hidden[i][0] if i or wants_x else None
     return g, of_hidden + of_heads

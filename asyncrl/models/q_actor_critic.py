@@ -13,6 +13,7 @@ from asyncrl.data import Batch, Nest, map_nest
 from asyncrl.errors import ConfigError
 from asyncrl.models.actions import is_bounded
 from asyncrl.models.critics import Critics
+from asyncrl.models.dense import Tower, dense
 from asyncrl.models.noise import EnvNoise
 from asyncrl.models.observations import has_images, image_axes, shifted
 from asyncrl.models.off_policy import OffPolicyModel
@@ -31,13 +32,11 @@ class Actor(nn.Module):
         self.layers = nn.ModuleList(nn.Linear(*pair) for pair in itertools.pairwise(widths))
         self.head = nn.Linear(widths[-1], outputs)
         self.size = widths[-1]
-        self._activation, self._bound = f"{config.activation}_", bound
+        self._activation, self._bound = config.activation, bound
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """The mean, and the last hidden layer, which is `size` wide."""
-        for layer in self.layers:
-            x = getattr(layer(x), self._activation)()
-        mean = self.head(x)
+        x, mean = dense(x, self._activation, Tower(list(self.layers), [self.head]))
         return self._bound * (mean / self._bound).tanh() if self._bound else mean, x
 
 

@@ -57,7 +57,7 @@ def shape(job: Job) -> str:
 
 
 def sac_cheetah() -> Workload:
-    job = Job(640, seconds=4, warm_up=160, algorithm="sac", env="HalfCheetah-v5", envs=1)
+    job = Job(1120, seconds=8, warm_up=160, algorithm="sac", env="HalfCheetah-v5", envs=1)
     job = replace(job, rollout=1, minibatch=256, lr=3e-4, learning_starts=100)
     overrides = "algo=sac env=halfcheetah algo.learning_starts=100 eval.every=null"
     return Workload(

@@ -7,6 +7,7 @@ from torch import distributions as reference
 from asyncrl import ActorCritic, Batch
 from asyncrl.models import distributions, shortcut
 from asyncrl.models.config import ModelConfig
+from asyncrl.models.critics import Critics
 from asyncrl.models.dense import Tower, dense
 from asyncrl.models.inference import Inference
 from asyncrl.models.moments import RunningMoments
@@ -98,5 +99,29 @@ def test_dense_layers_in_numpy_have_the_values_and_derivatives_of_torch(activati
         if order == 2:
             loss = torch.autograd.grad(loss, x, create_graph=True)[0].square().sum()
         return outputs, torch.autograd.grad(loss, inputs, materialize_grads=True)
+
+    torch.testing.assert_close(derivatives(threads=1), derivatives(threads=2))
+
+
+@pytest.mark.parametrize(("activation", "hidden"), [("tanh", [5, 4]), ("relu", [5]), ("relu", [])])
+@pytest.mark.parametrize("members", [None, slice(1), torch.tensor([2, 0])])
+@pytest.mark.parametrize("use", ["all", "least", "frozen", "twice"])
+def test_critics_in_numpy_have_the_values_and_derivatives_of_torch(
+    activation, hidden, members, use
+):
+    torch.manual_seed(0)
+    critics = Critics(3, 5, hidden, activation)
+    features, action = (torch.randn(9, width, requires_grad=True) for width in (3, 2))
+
+    def derivatives(threads):
+        with keeping_globals():
+            torch.set_num_threads(threads)
+            values = critics(features, action, members, frozen=use == "frozen")
+        assert ("Ensemble" in values.grad_fn.name()) == (threads == 1)
+        loss = (values if use == "all" else values.amin(0)).sin().sum()
+        if use == "twice":
+            loss = torch.autograd.grad(loss, action, create_graph=True)[0].square().sum()
+        inputs = [features, action, *critics.parameters()]
+        return values, torch.autograd.grad(loss, inputs, materialize_grads=True)
 
     torch.testing.assert_close(derivatives(threads=1), derivatives(threads=2))
