@@ -13,6 +13,7 @@ _PACKAGES = {
     "imageio_ffmpeg": "imageio-ffmpeg",
     "h5py": "'minari[hdf5]'",
     "minari": "'minari[hdf5]'",
+    **dict.fromkeys(["matplotlib", "scipy"], "matplotlib scipy"),
     "mujoco": "mujoco imageio",
 }
 

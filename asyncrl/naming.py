@@ -124,5 +124,6 @@ def _lack(parent: Any, name: str) -> str:
 def _cause(error: Exception) -> str:
     if isinstance(error, SyntaxError):
         return f"SyntaxError: {error.msg} ({error.filename}, line {error.lineno})."
-    frame = traceback.extract_tb(error.__traceback__)[-1]
+    frames = traceback.extract_tb(error.__traceback__)
+    frame = next((x for x in reversed(frames) if x.name == "<module>"), frames[-1])
     return f"{type(error).__name__}: {error} ({frame.filename}, line {frame.lineno})."

@@ -95,6 +95,11 @@ def plain(value: Any, key: str = "") -> Any:
         return os.fspath(value)
     if callable(value):
         return name_of(value)
+    if key == "env":
+        raise ConfigError(
+            f"env is one {type(value).__name__}, but a run makes many. Pass its class, its id or "
+            "a function that makes one."
+        )
     raise ConfigError(
         f"{key} is a {type(value).__name__}, which config.yaml cannot hold. Pass numbers, text, "
         "lists, dicts, classes or functions, and build anything else inside your own class."
@@ -111,6 +116,18 @@ def keys(cls: Any, prefix: str = "") -> Iterator[str]:
             yield prefix + field.name
 
 
+_ELSEWHERE = {
+    "total_timesteps": "stop.steps",
+    "learning_rate": "algo.lr",
+    "n_steps": "algo.rollout",
+    "n_epochs": "algo.epochs",
+    "n_envs": "actors.loops",
+    "net_arch": "model.hidden",
+    "buffer_size": "replay.capacity",
+}
+"""What Stable-Baselines3 calls some settings."""
+
+
 class UnknownKey(ConfigError):
     """A key that the schema lacks. A caller that knows more of the schema can suggest better."""
 
@@ -121,8 +138,13 @@ class UnknownKey(ConfigError):
         self.key = key
         same_name = [k for k in known if k.rpartition(".")[2] == key.rpartition(".")[2]]
         group = [k for k in known if k.partition(".")[0] == key.partition(".")[0]]
+        if not same_name and (ours := _ELSEWHERE.get(key.rpartition(".")[2])) in known:
+            same_name = [ours]
         hint = f"Did you mean {' or '.join(same_name)}?" if same_name else None
-        super().__init__(f"Unknown key {key}. {hint or suggest(key, group or known)}")
+        message = f"Unknown key {key}. {hint or suggest(key, group or known)}"
+        if key.count(".") == 1 and key.startswith("env."):
+            message += f" For an argument of the env, write env.kwargs.{key[4:]}."
+        super().__init__(message)
 
 
 def _convert(key: str, value: Any, hint: Any, limits: Mapping[str, float]) -> Any:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from asyncrl.errors import ConfigError
 from asyncrl.launch import slurm
-from asyncrl.runs import Run, jobs
+from asyncrl.runs import jobs
 from asyncrl.runs.run import write_summary
 
 _POLL_SECONDS = 0.5
@@ -32,7 +32,9 @@ def run_cancel(arguments: Namespace) -> None:
 
 
 def run_logs(arguments: Namespace) -> None:
-    run, read = Run(arguments.run), dict[Path, int]()
+    (run, *others), read, shown = jobs.runs_in(arguments.run), dict[Path, int](), None
+    if others:
+        raise ConfigError(f"{arguments.run} has several runs. Give one, such as {run.dir}.")
     if not (run.dir / "jobs.json").exists():
         raise ConfigError(f"{run.dir} was not submitted to SLURM. Its logs are in {run.dir}/logs.")
     while True:
@@ -41,8 +43,10 @@ def run_logs(arguments: Namespace) -> None:
             for path in jobs.log_files(run.dir):
                 with path.open("rb") as file:
                     file.seek(read.get(path, 0))
-                    sys.stdout.buffer.write(file.read())
-                    read[path] = file.tell()
+                    news, read[path] = file.read(), file.tell()
+                if news and path != shown:
+                    print(f"==> {(shown := path).name} <==", flush=True)
+                sys.stdout.buffer.write(news)
             sys.stdout.flush()
             time.sleep(_POLL_SECONDS * bool(going))
         if not going:

@@ -22,7 +22,9 @@ class SlurmConfig:
     memory_gb: float | None = setting(None, "On each node; null is the cluster's default.", gt=0)
     gpus: int = setting(0, "On each node. Each learner there takes one.", ge=0)
     minutes: int = setting(1440, "The job's time limit. It is requeued until the run ends.", ge=1)
-    warning_seconds: int = setting(120, "How long before that limit it saves.", ge=1, le=65_535)
+    warning_seconds: int = setting(
+        120, "It saves so long before that, or halfway.", ge=1, le=65_535
+    )
     setup: list[str] = setting([], "Shell lines that run first, as in ['module load cuda'].")
     options: dict[str, Any] = setting({}, "More options for sbatch, as in +slurm.options.qos=low.")
     actor_partition: str | None = setting(None, "Put the actors there, in a job with no GPUs.")
@@ -128,11 +130,12 @@ def _call(*command: str) -> subprocess.CompletedProcess[str]:
     return subprocess.run(command, capture_output=True, text=True)
 
 
-def _rejected(reason: str) -> ConfigError:
+def _rejected(output: str) -> ConfigError:
+    reason = "; ".join(output.strip().splitlines())
     choices = (
         _call("sinfo", "--noheader", "--format=%R").stdout.split() if shutil.which("sinfo") else []
     )
     return ConfigError(
-        f"SLURM rejected the job: {' '.join(reason.split())}. Check the slurm settings."
+        f"SLURM rejected the job: {reason}. Check the slurm settings."
         + (f" The partitions are: {', '.join(choices)}." if choices else "")
     )

@@ -79,7 +79,7 @@ class Scene:
 class _Services(dict[str, Any]):
     def __missing__(self, name: str) -> Any:
         raise KeyError(
-            f"The run has no service {name!r}. Add +services.{name}._target_=my_module.MyRemote. "
+            f"The run has no service {name!r}. Add services.{name}=my_module.MyRemote. "
             + (suggest(name, self) if self else "")
         )
 

@@ -3,6 +3,7 @@
 import hashlib
 import os
 import sys
+import warnings
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -11,7 +12,8 @@ import msgspec
 from asyncrl.errors import ConfigError, suggest
 from asyncrl.registry import external
 from asyncrl.registry.api import rerun
-from asyncrl.registry.repo import Repo, as_listed
+from asyncrl.registry.components import as_listed
+from asyncrl.registry.repo import Repo
 from asyncrl.registry.transfer import Place, open_store, publish, pull
 from asyncrl.registry.workplace import HostedEnv, HostedPolicy, Workplace
 from asyncrl.runs import Run, index
@@ -86,7 +88,7 @@ class SharedAgent:
         """A new Gymnasium env of the kind that it was trained on."""
         if self._repo and not self.run:
             place, component = self._from_repo()
-            name, kwargs = component.get("env"), dict[str, Any]()
+            name, kwargs = component.get("env"), component.get("env_kwargs", {})
         elif external.is_external(run := self.run or self._pull(self._choose(None))):
             external.check_run(run, self._trust)
             place = Workplace(run.dir / external.SOURCE, run.config)
@@ -129,7 +131,13 @@ class SharedAgent:
     def _versions(self) -> dict[str, str | Head]:
         """Each is a file in the repository, or a published run."""
         files = self._repo.components[self.name].get("versions", {}) if self._repo else {}
-        return files | _published(self._registry).get(self.name, {})
+        published = _published(self._registry).get(self.name, {})
+        if both := files.keys() & published.keys():
+            warnings.warn(
+                f"{self.name}:{min(both)} is the repository's, not the one in {self._registry}.",
+                stacklevel=1,
+            )
+        return files | {key: x for key, x in published.items() if key not in files}
 
     def _choose(self, version: str | None) -> Any:
         if not (versions := self._versions()):

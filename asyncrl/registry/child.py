@@ -2,6 +2,7 @@
 be in a virtual environment without asyncrl."""
 
 import collections
+import glob
 import inspect
 import json
 import os
@@ -140,6 +141,8 @@ class Host:
 
     def load(self, component: dict[str, Any], file: str | None) -> None:
         file = file or component.get("file", "agent")
+        if "file" in component and not any(Path().glob(f"{glob.escape(file)}*")):
+            raise Refusal(f"There is no {file} to load. Check `file:` and `versions:`.")
         if "script" in component:
             sys.path.append(str(Path(component["script"]).parent.absolute()))
         if "load" in component:
@@ -167,7 +170,10 @@ class Host:
         if all(map(str.isidentifier, name.split("."))) and "." in name:
             self.env = _find(name)(**options)
         else:
-            self.env = _find("gymnasium.make")(name, **options)
+            try:
+                self.env = _find("gymnasium.make")(name, **options)
+            except _find("gymnasium.error.Error") as error:
+                raise Refusal(f"The env {name} cannot be made: {error}") from None
         return self.env.observation_space, self.env.action_space, dict(self.env.metadata)
 
     def on_env(self, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

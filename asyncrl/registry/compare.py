@@ -1,6 +1,7 @@
 """Runs side by side: grouped by their settings apart from the seed, and ranked."""
 
 import csv
+import hashlib
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -9,7 +10,7 @@ from typing import Any
 
 from asyncrl.errors import ConfigError, suggest
 from asyncrl.registry import external
-from asyncrl.runs import Run, index, jobs, tracking
+from asyncrl.runs import Run, index, jobs, modules, tracking
 from asyncrl.runs.record import Head
 from asyncrl.runs.run import flatten
 
@@ -97,8 +98,10 @@ def write_csv(groups: Sequence[Group], metric: str, path: Path) -> None:
 
 
 def _settings(run: Run) -> dict[str, Any]:
-    """An evaluation's are those that its policy was trained with, under its own."""
-    config = flatten(run.config)
+    """With a hash of the user's code. An evaluation also has those of its policy's training."""
+    config, code = flatten(run.config), sorted((run.dir / modules.FOLDER).rglob("*.py"))
+    if code:
+        config["code"] = hashlib.sha256(b"".join(map(Path.read_bytes, code))).hexdigest()[:8]
     if used := tracking.describe(run.dir, Head).input("evaluated"):
         if not (trained := index.find(used.id, run.dir)):
             config["evaluated"] = used.id

@@ -32,6 +32,7 @@ class Component(msgspec.Struct, omit_defaults=True, rename={"cls": "class"}):
     method: str | None = None
     method_arguments: dict[str, Any] = {}
     env: str | None = None
+    env_kwargs: dict[str, Any] = {}
     file: str | None = None
     load: str | None = None
     act: str | None = None
@@ -70,16 +71,40 @@ def component(values: Any, where: str) -> Component:
     for path in filter(None, [found.script, found.file, *found.versions.values()]):
         if PurePosixPath(path).is_absolute() or ".." in PurePosixPath(path).parts or "\\" in path:
             raise ConfigError(f"{where}: {path} must be a path within the repository, with /.")
+    for key in [*found.arguments, *found.method_arguments, *found.env_kwargs]:
+        if ":" in key:
+            raise ConfigError(f"{where}: {key!r} needs a space after its colon.")
     return found
 
 
 def in_archive(archive: Path, where: str) -> Manifest:
+    if (content := committed(archive)) is not None:
+        return read(content, f"{NAME} of {where}")
+    with tarfile.open(archive) as tar:
+        return _infer(tar)
+
+
+def committed(archive: Path) -> bytes | None:
     with tarfile.open(archive) as tar:
         for member in tar:
             if member.name in (NAME, "components.yml") and member.isfile():
-                content = typing.cast(Any, tar.extractfile(member)).read(LARGEST + 1)
-                return read(content, f"{member.name} of {where}")
-        return _infer(tar)
+                return typing.cast(Any, tar.extractfile(member)).read(LARGEST + 1)
+    return None
+
+
+def flags_of(script: Path) -> dict[str, Any]:
+    """Those that can be read from its source."""
+    with contextlib.suppress(OSError, SyntaxError, ValueError):
+        for _, found in _offered(script.name, ast.parse(script.read_bytes())):
+            if found.script:
+                return found.arguments
+    return {}
+
+
+def as_listed(arguments: dict[str, Any], listed: dict[str, Any]) -> dict[str, Any]:
+    """`n_steps` becomes `n-steps` if that is what is listed."""
+    spelled = {key.lstrip("-").replace("-", "_"): key for key in listed}
+    return {key if key in listed else spelled.get(key, key): x for key, x in arguments.items()}
 
 
 def _convert(values: Any, kind: Any, where: Any) -> Any:

@@ -1,6 +1,7 @@
 """Tracked runs of a repository's code: a method call or a script, and the evaluation of either."""
 
 import contextlib
+import glob
 import os
 import shutil
 import statistics
@@ -84,7 +85,17 @@ def check_run(run: Run, trust: bool) -> None:
 def env_of(config: dict[str, Any], summary: dict[str, Any]) -> tuple[str | None, dict[str, Any]]:
     """The name of the env that a run trained on, and the arguments that its code made it with."""
     name = config["component"].get("env") or summary.get("env")
-    return name, summary.get("env_kwargs", {}) if name == summary.get("env") else {}
+    known = summary if name == summary.get("env") else config["component"]
+    return name, known.get("env_kwargs", {})
+
+
+def check_version(run: Run, version: str) -> None:
+    """A version is for ever, so it must be one that can be enabled."""
+    component = run.config["component"]
+    if version in [f"{run.config['name']}:{x}" for x in component.get("versions", ())]:
+        raise ConfigError(f"{version} is already a version in its repository. Choose another.")
+    if not _has_agent(run.dir / FILES, component):
+        raise ConfigError(f"{run.dir} left no {component['file']}, so it holds no agent.")
 
 
 def start(config: dict[str, Any], archive: Path, quiet: bool, inputs: Sequence[Input] = ()) -> Run:
@@ -112,6 +123,8 @@ def start(config: dict[str, Any], archive: Path, quiet: bool, inputs: Sequence[I
             if existed:
                 folder.mkdir()
         raise
+    if not _has_agent(folder / FILES, job.component):
+        print(f"warning: {job.name} left no {component.file}, its `file:`.", file=sys.stderr)
     return Run(folder)
 
 
@@ -178,7 +191,9 @@ def _work(job: _Job, folder: Path, quiet: bool) -> dict[str, Any]:
         _note_packages(folder, place)
         if "class" in job.component:
             return place.ask("call", job.component, job.args, job.method_args, metrics)
-        words = [*map(str, job.args), *_flags(job.component.get("arguments", {}))]
+        declared = components.flags_of(place.folder / job.component["script"])
+        flags = _flags(components.as_listed(job.component.get("arguments", {}), declared))
+        words = [*map(str, job.args), *flags]
         return place.ask("script", job.component, words, metrics)
     finally:
         place.stop()
@@ -186,6 +201,11 @@ def _work(job: _Job, folder: Path, quiet: bool) -> dict[str, Any]:
             (folder / FILES / path).parent.mkdir(parents=True, exist_ok=True)
             shutil.move(place.folder / path, folder / FILES / path)
         place.close()
+
+
+def _has_agent(files: Path, component: dict[str, Any]) -> bool:
+    """A library may add an ending to the name, such as .zip."""
+    return "file" not in component or any(files.glob(f"{glob.escape(component['file'])}*"))
 
 
 def _note_packages(folder: Path, place: Workplace) -> None:

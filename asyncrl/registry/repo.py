@@ -1,6 +1,7 @@
 """`Repo`: somebody's code at one commit."""
 
 import os
+import warnings
 from dataclasses import dataclass
 from typing import Any
 
@@ -42,6 +43,10 @@ class Repo:
         self._venv, self._trust, self._quiet = venv, trust, quiet
         if components is None:
             self._manifest = manifests.in_archive(self._archive, self.url)
+            local = absolute(source) / manifests.NAME
+            seen = not ref and local.is_file()
+            if seen and local.read_bytes() != manifests.committed(self._archive):
+                warnings.warn(f"{local} counts only once it is committed.", stacklevel=2)
         elif absolute(components).is_file():
             with absolute(components).open("rb") as file:
                 self._manifest = manifests.read(file.read(manifests.LARGEST + 1), components)
@@ -88,7 +93,7 @@ class Repo:
     ) -> dict[str, Any]:
         component = msgspec.to_builtins(self._component(name))
         defaults = component.get("arguments", {})
-        component["arguments"] = defaults | as_listed(arguments, defaults)
+        component["arguments"] = defaults | manifests.as_listed(arguments, defaults)
         return {
             "repository": self.url,
             "commit": self.commit,
@@ -106,12 +111,6 @@ class Repo:
 
     def __repr__(self) -> str:
         return f"Repo({self.url!r}, {self.commit!r})"
-
-
-def as_listed(arguments: dict[str, Any], listed: dict[str, Any]) -> dict[str, Any]:
-    """`n_steps` becomes `n-steps` if a component lists that."""
-    spelled = {key.lstrip("-").replace("-", "_"): key for key in listed}
-    return {spelled.get(key, key): x for key, x in arguments.items()}
 
 
 @dataclass

@@ -9,7 +9,7 @@ from pathlib import Path
 import msgspec
 
 from asyncrl.errors import ConfigError
-from asyncrl.registry import limited_yaml, store
+from asyncrl.registry import external, limited_yaml, store
 from asyncrl.registry.file_store import FileStore
 from asyncrl.runs import Run, artifacts, index, jobs, record, tracking
 from asyncrl.runs.files import FORMAT
@@ -49,6 +49,10 @@ def send(
     root = _get(origin, os.fspath(run) if source else Run(run).id)
     if version and root.kind in ("evaluation", "recording"):
         raise ConfigError(f"{run} holds no agent. Give the version to the run that it evaluated.")
+    if version and root.outcome.status != "finished" and not _has_checkpoint(root):
+        raise ConfigError(f"{run} holds no agent, because its status is {root.outcome.status}.")
+    if version and not source and external.is_external(Run(run)):
+        external.check_version(Run(run), version)
     root.notes = scrub(notes) or root.notes
     root.versions = list(dict.fromkeys([*root.versions, *filter(None, [version])]))
     records, missing = _closure(root, origin)
@@ -124,6 +128,10 @@ class _Folders:
 
     def read(self, artifact: Artifact) -> Iterator[bytes]:
         return store.chunks_of(self._files[artifact])
+
+
+def _has_checkpoint(own: Record) -> bool:
+    return any(path.startswith("checkpoints/") for path in own.artifacts)
 
 
 def _get(source: store.Source, id: str) -> Record:

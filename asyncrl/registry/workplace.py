@@ -112,6 +112,7 @@ class HostedEnv(gymnasium.Env[Any, Any]):
     def __init__(self, place: Workplace, name: str, kwargs: dict[str, Any], render: bool) -> None:
         self._place, self.render_mode = place, "rgb_array" if render else None
         options = kwargs | ({"render_mode": self.render_mode} if render else {})
+        self._name = f"{name} {kwargs}" if kwargs else name
         made = place.ask("make_env", name, options)
         self.observation_space, self.action_space, self.metadata = made
 
@@ -126,6 +127,11 @@ class HostedEnv(gymnasium.Env[Any, Any]):
 
     def close(self) -> None:
         self._place.close()
+
+    def __repr__(self) -> str:
+        return f"<HostedEnv {self._name}>"
+
+    __str__ = __repr__
 
 
 def _extract(archive: Path, folder: Path) -> None:

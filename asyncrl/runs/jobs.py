@@ -30,15 +30,20 @@ def live(run: Path) -> dict[str, str]:
     return {job: state for job in _read(run)["ids"] if (state := slurm.state(job))}
 
 
+def are_ending(states: dict[str, str]) -> bool:
+    return bool(states) and all(x.startswith("COMPLETING") for x in states.values())
+
+
 def is_abandoned(run: Path) -> bool:
     """Whether the job with its learner has left the queue, as after a plain `scancel`."""
     return any(not slurm.state(job) for job in _read(run)["ids"][:1])
 
 
 def log_files(run: Path) -> list[Path]:
-    """What each node of its jobs has printed."""
+    """What each node of its jobs has printed. The learner's, with the progress, is last."""
     jobs = _read(run)
-    return [x for job in jobs["ids"] for x in sorted((run / jobs["logs"]).glob(f"{job}_*_log.out"))]
+    found = [sorted((run / jobs["logs"]).glob(f"{job}_*_log.out")) for job in jobs["ids"]]
+    return [path for paths in found for path in paths][::-1]
 
 
 def runs_in(folder: str | os.PathLike[str]) -> list[Run]:
@@ -67,6 +72,8 @@ def describe(run: Run) -> Iterator[str]:
     status = summary["status"]
     if status == "running" and not (jobs or is_held(run.dir)):
         status = "stopped without warning"
+    elif status in ("running", "interrupted") and are_ending(jobs):
+        status = "stopping"
     elif status in ("running", "interrupted") and jobs and not is_held(run.dir):
         status = "starting" if any(x.startswith("RUNNING") for x in jobs.values()) else "queued"
     score = "-" if summary["return_mean"] is None else f"{summary['return_mean']:,.5g}"

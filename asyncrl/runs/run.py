@@ -25,6 +25,7 @@ class Run:
 
     def __init__(self, folder: "str | os.PathLike[str] | Run") -> None:
         self.dir: Path = folder.dir if isinstance(folder, Run) else absolute(folder)
+        """Its folder, as an absolute path."""
         if not self.dir.exists():
             self.dir = index.lookup(os.fspath(folder)) or self.dir
         if self.dir.suffix == ".pt":
@@ -46,6 +47,7 @@ class Run:
 
     @property
     def summary(self) -> dict[str, Any]:
+        """Its status and latest figures, from summary.json."""
         path = self.dir / "summary.json"
         try:
             summary = msgspec.json.decode(path.read_bytes())
@@ -61,6 +63,7 @@ class Run:
 
     @property
     def id(self) -> str:
+        """The same in every copy, and in every registry."""
         from asyncrl.runs import tracking
 
         return tracking.describe(self.dir, Head).id

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import shutil
+import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -61,6 +62,12 @@ class Evaluation:
         own = tracking.checkpoint_input(self._path, "evaluated")
         self.inputs = own or [tracking.as_input(run.dir, "evaluated")]
         self.inputs += lineage.weights_inputs(self.plan, origins)
+        for name, path in modules.find(self.plan.values).items():
+            kept = run.dir / modules.FOLDER / name
+            if kept.is_file() and kept.read_bytes() != path.read_bytes():
+                print(
+                    f"warning: this uses {name}, which has changed since {kept}.", file=sys.stderr
+                )
         self._data = {
             name: path
             for root in (run.dir / modules.FOLDER, Path())

@@ -18,8 +18,16 @@ _SECONDS_TO_APPEAR = 10
 _SECONDS_PER_SQUEUE = 20
 
 
-def serve_node(run: Run, launcher: Launcher, choose: Callable[[Wiring], dict[str, Maker]]) -> None:
-    """For a node of a SLURM job. It waits out restarts and requeues, until the run has ended."""
+def serve_node(
+    run: Run,
+    launcher: Launcher,
+    choose: Callable[[Wiring], dict[str, Maker]],
+    warned: Callable[[], bool] = lambda: False,
+) -> None:
+    """For a node of a SLURM job. It waits out restarts and requeues, until the run has ended.
+
+    Once its own job has been `warned` to stop, it goes as soon as the run has saved.
+    """
     asked = time.monotonic()
 
     def over(silence: float) -> bool:
@@ -28,7 +36,8 @@ def serve_node(run: Run, launcher: Launcher, choose: Callable[[Wiring], dict[str
             asked = time.monotonic()
             if jobs.is_abandoned(run.dir):
                 return True
-        return run.summary["status"] in ("finished", "failed")
+        status = run.summary["status"]
+        return status in ("finished", "failed") or (status == "interrupted" and warned())
 
     for stage in _stages(run, over):
         try:

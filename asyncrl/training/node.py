@@ -3,6 +3,7 @@
 import contextlib
 import os
 import signal
+import threading
 from pathlib import Path
 
 from asyncrl.launch import slurm
@@ -28,14 +29,15 @@ def main(folder: Path, kind: str) -> None:
         # Its ranks are needed until the learner has saved, so it goes when the learner does.
         Interrupt(signals=() if follows else STOP_SIGNALS) as interrupt,
     ):
+        warned = threading.Event()
         for number in (signal.SIGTERM, signal.SIGUSR2) if follows else ():
-            signal.signal(number, lambda *_: None)
+            signal.signal(number, lambda *_: warned.set())
         try:
             if kind == "actors":
                 numbers = range(node, run.config["actors"]["processes"], nodes)
                 serve_node(run, launcher, lambda wiring: wiring.actors(numbers, afar=True))
             elif follows:
-                serve_node(run, launcher, lambda wiring: wiring.on_node(node))
+                serve_node(run, launcher, lambda wiring: wiring.on_node(node), warned.is_set)
             else:
                 _train(run, launcher)
                 return

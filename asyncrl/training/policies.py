@@ -54,13 +54,13 @@ def choose_players(policies: Any, agents: dict[Any, Spaces], env: str) -> dict[s
         players = {DEFAULT_MODULE: list(agents)}
     else:
         players = {name: _matching(name, x.agents, agents) for name, x in policies.items()}
-        if all(policy.frozen for policy in policies.values()):
-            raise ConfigError("Every policy is frozen, so there is nothing to train.")
     if left := [str(a) for a in agents if not any(a in each for each in players.values())]:
         raise ConfigError(
             f"{', '.join(left)} of {env} {'has' if len(left) == 1 else 'have'} no policy. "
             f"Add one, as in policies.others.agents=[{','.join(left)}]."
         )
+    if policies != "shared" and all(policy.frozen for policy in policies.values()):
+        raise ConfigError("Every policy is frozen, so there is nothing to train.")
     for name, (first, *others) in players.items():
         for other in (x for x in others if agents[x] != agents[first]):
             raise ConfigError(

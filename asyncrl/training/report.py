@@ -73,6 +73,6 @@ def diagnose(time: dict[str, dict[str, float]], plan: Plan) -> tuple[str, str]:
         "env": ("the env", f"{more} If it waits on I/O: env.threads=true and more actors.loops."),
         "inference": ("inference", f"{batch} {more}" if local else batch + servers),
         "rpc": ("RPC", batch if local else f"Use inference=local.{servers}"),
-        "loop": ("Loop code and services", more),
+        "loop": ("Loop code and services" if config.loop else "storing steps", more),
     }
     return advice[max(actors, key=actors.__getitem__)]

@@ -69,10 +69,10 @@ class Session:
     ) -> "Session":
         check_trained(run)
         if not in_job and (live := jobs.live(run.dir)):
-            raise ConfigError(
-                f"{run.dir} is still live, as job {' and '.join(live)}. To stop it first: "
-                f"asyncrl cancel {_quote(run)}"
-            )
+            fix = f"To stop it first: asyncrl cancel {_quote(run)}"
+            if jobs.are_ending(live):
+                fix = "SLURM is ending it, so try again in a moment."
+            raise ConfigError(f"{run.dir} is still live, as job {' and '.join(live)}. {fix}")
         for override in overrides:
             if override.key in ("algo", "env", "run.dir", "init_from"):
                 raise ConfigError(
@@ -143,6 +143,10 @@ class Session:
                 if previous and max(Checkpoints(folder).by_step(), default=0) == began:
                     write_config(folder, previous)
                 raise
+            finally:  # An env may have raised after the learner's last summary.
+                with contextlib.suppress(OSError):
+                    if (summary := Run(folder).summary)["restarts"] != count_faults(folder):
+                        write_summary(folder, summary | {"restarts": count_faults(folder)})
         watcher.finish(Run(folder).summary)
         return Run(folder)
 

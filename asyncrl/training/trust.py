@@ -12,7 +12,7 @@ import gymnasium
 
 from asyncrl import naming
 from asyncrl.errors import ConfigError
-from asyncrl.runs import Run, modules, snapshot, tracking
+from asyncrl.runs import Run, index, modules, snapshot, tracking
 from asyncrl.runs.record import Head
 from asyncrl.runs.run import flatten
 from asyncrl.runs.secrets import REFERENCE
@@ -51,7 +51,8 @@ def config_of(run: Run) -> dict[str, Any]:
     """Without the settings that suited only its publisher's machines."""
     config = run.config
     if tracking.pulled_id(run.dir) == run.id:
-        config = {key: x for key, x in config.items() if key not in _OF_A_MACHINE}
+        # `inline` suits any machine, and is what makes a run repeat exactly.
+        config = {k: x for k, x in config.items() if k not in _OF_A_MACHINE or x == "inline"}
         if isinstance(config.get("run"), dict):
             config["run"].pop("mlflow", None)
     return config
@@ -60,7 +61,10 @@ def config_of(run: Run) -> dict[str, Any]:
 def check_trained(run: Run) -> None:
     head = tracking.describe(run.dir, Head)
     if used := head.input("evaluated"):
-        raise ConfigError(f"{run.dir} holds no policy: it is the {head.kind} of the run {used.id}.")
+        raise ConfigError(
+            f"{run.dir} holds no policy: it is the {head.kind} of another run. Use rerun, or give "
+            f"that run: {index.find(used.id, run.dir) or used.id}"
+        )
     if head.kind != "training":
         raise ConfigError(
             f"{run.dir} is a {head.kind} of {head.library}. Use eval, rerun or get_agent."

@@ -89,7 +89,7 @@ def _api() -> str:
     for name, value in public.items():
         package = value.__module__.split(".")[1]
         options = {"inherited_members": _from_private_bases(value, list(public.values()))}
-        topic = TOPICS.get(package, package.title())
+        topic = "Training" if name == "evaluate" else TOPICS.get(package, package.title())
         sections[topic] = sections.get(topic, "") + (
             f"::: {value.__module__}.{name}\n    options: {json.dumps(options)}\n\n"
         )

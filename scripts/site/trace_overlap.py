@@ -11,7 +11,11 @@ from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 
+import numpy as np
+from gymnasium import Env
 from gymnasium.envs.classic_control import CartPoleEnv
+from gymnasium.spaces import Box
+from gymnasium.wrappers import TransformObservation
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
@@ -20,67 +24,74 @@ import asyncrl
 LOOPS, GROUPS = 8, 2
 CLOSE_UP = 6  # Forward passes.
 
-Spans = dict[str, list[tuple[float, float]]]
+Spans = dict[str, list[tuple[float, float, str]]]
 
 
 class Simulator(CartPoleEnv):
     """It blocks without using a core, so two cores can run all three parts at once."""
 
     def step(self, action):
-        time.sleep(0.005)
+        time.sleep(0.002)
         return super().step(action)
 
 
+def marked(index: int) -> Env:
+    """Its observations end with its group's number, which tells the server's passes apart."""
+    group, space = np.float32(index * GROUPS // LOOPS), Box(-np.inf, np.inf, (5,))
+    return TransformObservation(Simulator(), lambda obs: np.append(obs, group), space)
+
+
 def trace(folder: Path) -> Spans:
-    """The start and end of each piece of work, by who did it. All processes share one clock."""
+    """The start, end and colour of each piece of work, by who did it, on one shared clock."""
 
     @contextlib.contextmanager
-    def span(who: str) -> Iterator[None]:
+    def span(who: str, colour: str) -> Iterator[None]:
         began = time.monotonic()
         yield
-        line = f"{who},{began},{time.monotonic()}\n"
+        line = f"{who},{began},{time.monotonic()},{colour}\n"
         with (folder / "spans.csv").open("a") as file:
             file.write(line)
 
     class TracedLoop(asyncrl.Loop):
         async def step(self, action):
-            with span(f"Loop {self.index}"):
+            with span(f"Loop {self.index}", f"C{self.index * GROUPS // LOOPS}"):
                 return await super().step(action)
 
     class TracedPPO(asyncrl.PPO):
         class Model(asyncrl.ActorCritic):
-            def act(self, *args):
-                with span("model server"):
-                    return super().act(*args)
+            def act(self, inputs, *args):
+                with span("model server", f"C{int(inputs.obs[0, -1])}"):
+                    return super().act(inputs, *args)
 
         def update(self, *args):
-            with span("learner"):
+            with span("learner", "C2"):
                 return super().update(*args)
 
     asyncrl.train(
         TracedPPO,
-        env=Simulator,
+        env=marked,
         loop=TracedLoop,
         inference="server",
         actors={"loops": LOOPS, "groups": GROUPS},
-        algo={"rollout": 16, "batch_size": 128, "minibatch_size": 64, "epochs": 10},
-        model={"hidden": [1024, 1024]},
+        algo={"rollout": 16, "batch_size": 128, "minibatch_size": 64, "epochs": 5},
+        model={"hidden": [2048, 1024]},
         learners={"threads": 1},
         stop={"steps": 8 * 128},
         run={"dir": folder / "run"},
     )
     spans: Spans = defaultdict(list)
     for line in (folder / "spans.csv").read_text().splitlines():
-        who, began, ended = line.split(",")
-        spans[who].append((float(began), float(ended)))
+        who, began, ended, colour = line.split(",")
+        spans[who].append((float(began), float(ended), colour))
     return spans
 
 
 def draw(axes: Axes, rows: Spans, start: float, end: float) -> None:
-    for y, (who, spans) in enumerate(rows.items()):
-        bars = [(1e3 * (a - start), 1e3 * (b - a)) for a, b in spans if b > start and a < end]
-        colour = {"learner": "C2", "model server": "C1"}.get(who, "C0")
-        axes.broken_barh(bars, (y - 0.4, 0.8), facecolor=colour, linewidth=0, snap=False)
+    for y, spans in enumerate(rows.values()):
+        shown = [(a, b, colour) for a, b, colour in spans if b > start and a < end]
+        bars = [(1e3 * (a - start), 1e3 * (b - a)) for a, b, _ in shown]
+        colours = [colour for *_, colour in shown]
+        axes.broken_barh(bars, (y - 0.4, 0.8), facecolor=colours, linewidth=0, snap=False)
     axes.set_yticks(range(len(rows)), list(rows))
     axes.set(xlim=(0, 1e3 * (end - start)), ylim=(len(rows) - 0.4, -0.6), xlabel="milliseconds")
 
@@ -93,8 +104,8 @@ def main(output: str) -> None:
     updates = spans["learner"][2:6]
     start, end = updates[0][0] - 0.05, updates[-1][1] + 0.05
     stretches = []
-    for first, last in updates:
-        passes = [began for began, _ in spans["model server"] if first < began < last]
+    for first, last, _ in updates:
+        passes = [began for began, *_ in spans["model server"] if first < began < last]
         stretches += zip(passes, passes[CLOSE_UP:], strict=False)
     close = min(stretches, key=lambda x: x[1] - x[0])  # The least disturbed by other programs.
 

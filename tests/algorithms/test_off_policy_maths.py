@@ -105,7 +105,7 @@ def test_targets_move_softly_or_are_copied(tau, every):
 def one_critic(critics, i, features, action):
     x = torch.cat([features, action], 1)
     for depth, (weight, bias) in enumerate(zip(critics.weights, critics.biases, strict=True)):
-        x = (getattr(x, critics._activation[:-1])() if depth else x) @ weight[i] + bias[i]
+        x = (getattr(x, critics._activation)() if depth else x) @ weight[i] + bias[i]
     return x[:, 0]
 
 

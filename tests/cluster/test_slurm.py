@@ -117,6 +117,16 @@ def test_actors_on_another_partition_serve_a_job_through_its_warning_until_cance
     assert (run.dir / f"checkpoints/step-{run.summary['env_steps']:09d}.pt").exists()
 
 
+def test_every_node_leaves_by_itself_when_a_job_is_cancelled(cluster, tmp_path):
+    words = "train env=own.Pole run.dir=run actors.processes=2 launcher=slurm slurm.nodes=2"
+    cluster("asyncrl", *words.split())
+    wait_for_steps(cluster, asyncrl.Run(tmp_path / "run"), 1000)
+    cluster("asyncrl", "cancel", "run")
+    cluster.wait_until(lambda: not queue())
+    logs = cluster("asyncrl", "logs", "run").stdout
+    assert "Killed" not in logs and logs.count("==> ") == 2 and "run: interrupted" in logs
+
+
 def test_the_actors_job_ends_once_the_learners_has_been_removed(cluster, tmp_path):
     words = "train env=own.Pole run.dir=run launcher=slurm slurm.actor_partition=cpu"
     cluster("asyncrl", *words.split(), "slurm.setup=['sleep 5']")

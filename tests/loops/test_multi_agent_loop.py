@@ -197,6 +197,7 @@ def test_real_envs_train_are_checked_and_are_filmed(train, name, tmp_path):
         ({"policies": {"main": {"agents": ["*", "Z"]}}}, "no agent is named Z. The env has A, B"),
         ({"policies": {"main": {"agents": "*", "frozen": True}}}, "nothing to train"),
         ({"policies": {"main": {"agent": "*"}}}, r"Unknown key policies\.main\.agent\b"),
+        ({"policies": {"A": {"frozen": True}}}, "B, C of .*Comings have no policy"),
         ({"policies": "seperate"}, "Did you mean separate"),
         ({"loop": asyncrl.Loop}, "must be an asyncrl.MultiAgentLoop"),
         ({"env": "CartPole-v1", "policies": "separate"}, "CartPole-v1 has one"),

@@ -131,6 +131,7 @@ def test_components_read_the_same_however_they_were_saved(content):
         ("train.py", "../train.py", "within the repository"),
         ("pusher.load", "pusher.py", "not an import path"),
         ("lr: 1e-3", "push-to: 1", "push-to is given twice"),
+        ("env: CartPole-v1", "env_kwargs: {size:4}", "space after its colon"),
         ("env: CartPole-v1", "about: café", "not UTF-8"),
     ],
 )
@@ -232,3 +233,31 @@ def test_an_object_is_saved_in_a_folder_that_the_repository_lacks(bandit, tmp_pa
         repo.build("it").call("trian", run={"dir": "mine"})
     assert not list((tmp_path / "mine").iterdir())
     assert (repo.build("it").call("train", 1).dir / "files/out/agent.pkl").exists()
+
+
+def test_only_an_agent_that_can_be_enabled_becomes_a_version(bandit, capsys):
+    (bandit / "components.yaml").write_text(TYPED.replace("agent.json", "agnet.json"))
+    with pytest.warns(UserWarning, match="once it is committed"):
+        repo = asyncrl.Repo(bandit, trust=True)
+    with pytest.raises(asyncrl.PartFailed):
+        repo.run("pusher", fail=True, run={"dir": "failed"})
+    misnamed = asyncrl.Repo(bandit, components=bandit / "components.yaml", trust=True).run("pusher")
+    assert "left no agnet.json" in capsys.readouterr().err
+    for run, version, message in [
+        ("failed", "pusher:1", "status is failed"),
+        (misnamed, "pusher:1", r"left no agnet\.json"),
+        (repo.run("pusher"), "pusher:left", "already a version in its repository"),
+    ]:
+        with pytest.raises(asyncrl.ConfigError, match=message):
+            asyncrl.publish(run, "agents.yaml", version=version)
+
+
+def test_a_component_has_its_envs_arguments_and_its_scripts_spelling_of_flags(bandit, tmp_path):
+    listed = TYPED.replace("push-to: 0", "fail: false") + "    env_kwargs: {max_episode_steps: 1}\n"
+    (tmp_path / "own.yaml").write_text(listed)
+    agent = asyncrl.get_agent(asyncrl.Repo(bandit, components="own.yaml", trust=True), "pusher")
+    with agent.get_environment() as env:
+        env.reset()
+        assert env.step(0)[3]
+    agent.train(push_to=1)
+    assert agent.act([0] * 4) == 1

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import asyncrl
+from asyncrl.registry import compare
 from asyncrl.runs.secrets import hide
 from tests import sharing
 
@@ -149,3 +150,19 @@ def test_a_secret_may_start_with_a_slash_and_a_keys_file_is_none(monkeypatch, tm
     monkeypatch.setenv("AWS_SECRET", "/x9Fq2+LmZ0pQ")
     monkeypatch.setenv("KEY_FOLDER", str(tmp_path))
     assert hide(["/x9Fq2+LmZ0pQ", str(tmp_path)]) == ["${oc.env:AWS_SECRET}", str(tmp_path)]
+
+
+def test_an_evaluation_on_changed_code_says_so_and_is_no_seed_of_the_others(maze, capsys):
+    asyncrl.evaluate(run := maze(), 1)
+    assert "has changed" not in capsys.readouterr().err
+    Path("maze.py").write_text(sharing.MAZE["maze.py"] + "# Edited.")
+    asyncrl.evaluate(run, 1)
+    assert "maze.py, which has changed" in capsys.readouterr().err
+    assert [list(x.settings) for x in compare.group(run.evaluations)] == [["code"]] * 2
+
+
+def test_a_pulled_inline_run_repeats_exactly(train, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    id = asyncrl.publish(run := train(env="cartpole"), "runs.yaml")
+    again = asyncrl.rerun(asyncrl.pull(id, "runs.yaml", "pulled"), quiet=True)
+    torch.testing.assert_close(*(asyncrl.load(x).model.state_dict() for x in (run, again)))

@@ -63,6 +63,8 @@ BAD = {
     "env=pong loop=tests.probes.asyncrl.Loop": r"must be an asyncrl\.VectorLoop",
     "env=cartpole loop=asyncrl.VectorLoop": "needs a vector env",
     "env=cartpole env.backend=envpool env.frame_stack=2": "cannot be applied to a vector env",
+    "env=cartpole env.size=5": r"write env\.kwargs\.size",
+    "env=cartpole algo.learning_rate=1": r"Did you mean algo\.lr\?",
     "env=pong env.resize=[8]": r"must be \[height,width\]",
     "env=cartpole env.resize=[8,8]": "needs images",
     "env=cartpole env.wrappers=[gymnasium.wrappers.TimeLimit]": "needs max_episode_steps",

@@ -12,6 +12,7 @@ import pytest
 import asyncrl
 from asyncrl import ConfigError, PartFailed
 from asyncrl.runs import checkpoints
+from asyncrl.runs.faults import Faults, count_faults
 from tests.games import Comings
 from tests.probes import Counter, Faulty, trained, vector
 
@@ -247,3 +248,14 @@ def test_a_kill_during_a_save_leaves_the_earlier_checkpoint(survive, tmp_path):
 
     run = survive(Unlucky, checkpoint={"seconds": 0})
     assert faults_of(run)[0]["checkpoint"] >= 6 * 32 and run.summary["updates"] == 20
+
+
+def test_a_fault_after_the_last_checkpoint_is_counted_too(train):
+    class Late(Counter):
+        def close(self):
+            Faults(Path(run_dir), 1).spend("env", "It broke.", "")
+
+    run_dir = train(env=Counter).dir.with_name("late")
+    settings = {"actors": {"loops": 1}, "run": {"dir": run_dir}}
+    run = train(env=lambda index: Late() if run_dir.exists() else Counter(), **settings)
+    assert run.summary["restarts"] == count_faults(run.dir) == 1
