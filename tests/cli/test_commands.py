@@ -122,8 +122,8 @@ def test_killing_the_parent_alone_leaves_nothing_and_the_run_resumes(shell, tmp_
     assert run.summary["status"] == "finished"
 
 
-def test_a_killed_part_ends_the_run_by_name(shell):
-    process, children = start_training(shell)
+def test_with_no_budget_a_killed_part_ends_the_run_by_name(shell):
+    process, children = start_training(shell, "faults.restarts=0")
     max(children, key=lambda child: child.pid).kill()
     assert "learner was killed by signal 9" in process.communicate()[1]
     assert process.returncode == 1

@@ -115,7 +115,6 @@ def test_mlflow_shows_local_runs_and_takes_a_mirrored_one(
                 (x["env_steps"], x["learner/loss"]) for x in run.metrics
             ]
             assert info.status == "FINISHED"
-        page.add_init_script("localStorage['mlflow.assistant.panelOpen_v1'] = 'false'")
         page.goto(f"{url}/#/experiments/{experiment}/runs")
         expect(page.get_by_text("mirrored-run")).to_be_visible(timeout=PATIENCE)
         address = f"{url}/#/experiments/{experiment}/runs/{found['local-run'].run_id}"
@@ -125,7 +124,7 @@ def test_mlflow_shows_local_runs_and_takes_a_mirrored_one(
         page.get_by_role("searchbox").fill("_mean")
         expect(page.get_by_text("local-run (return_mean)")).to_be_visible(timeout=PATIENCE)
         page.wait_for_selector(".plotly")
-        screenshot(page, "mlflow")
+        screenshot(page, "mlflow", clip={"x": 0, "y": 0, "width": 815, "height": 610})
     finally:
         ui.send_signal(signal.SIGINT)
         assert ui.wait(60) == 130

@@ -238,7 +238,7 @@ def test_saved_replay_is_left_aside_when_the_env_settings_change(replay_train, c
     asyncrl.resume(run, env={"reward_scale": 100}, stop={"steps": 176})
     assert "replay.npz was filled with other env settings" in capsys.readouterr().out
     assert run.summary["updates"] == 96 + 16
-    with pytest.raises(ConfigError, match=r"trained with algo\.dueling=True"):
+    with pytest.raises(ConfigError, match=r"trained with algo\.dueling=true"):
         asyncrl.resume(run, algo={"dueling": False}, stop={"steps": 500})
 
 

@@ -228,7 +228,7 @@ def test_actors_wait_for_a_slow_learner_and_no_queue_grows(train, tmp_path):
 @pytest.mark.parametrize(
     ("algo", "env", "verdict"),
     [
-        (SlowLearner, Counter, "Limited by the learner. Lower algo.epochs"),
+        (SlowLearner, Counter, "Limited by the learner. Raise algo.minibatch_size"),
         (asyncrl.PPO, SlowEnv, "Limited by the env. "),
     ],
 )
