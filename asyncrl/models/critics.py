@@ -51,8 +51,7 @@ def _in_torch(activation: str, x: Tensor, *parameters: Tensor) -> Tensor:
     x = x.expand(len(last_weight), -1, -1)
     for weight, bias in hidden:
         x = getattr(torch.baddbmm(bias, x, weight), f"{activation}_")()
-    # On a CPU, a matrix product with one column takes six times as long as this.
-    return (x * last_weight.mT).sum(-1) + last_bias.squeeze(-1)
+    return torch.baddbmm(last_bias, x, last_weight).squeeze(-1)
 
 
 class _Ensemble(torch.autograd.Function):

@@ -34,6 +34,8 @@ _PARAMETERS_FOR_THREADS = 100_000
 _PARAMETERS_FOR_GPU = 500_000
 _WORK_FOR_THREADS = 100_000_000
 """Parameters times the rows of an optimiser step. Convolutions do far more work than that."""
+_WORK_PER_INTEL_THREAD = 25_000_000
+"""torch's matrix library is at its best on Intel's CPUs, where less work pays for a thread."""
 
 
 @dataclass
@@ -147,7 +149,7 @@ def make_plan(
     groups = config.actors.groups or _choose_groups(config, source, inference)
     config.actors.groups = groups  # Into config.yaml: a resumed run must have the same Loops.
     width = _choose_width(config.actors.loops, groups, source)
-    threads = max(cpus() // count, 1) if _gains_from_threads(config.algo, scene, parameters) else 1
+    threads = _choose_threads(config.algo, scene, parameters, max(cpus() // count, 1))
     plan = Plan(
         algorithm,
         config,
@@ -207,10 +209,17 @@ def _choose_loop(loop: Target | None, source: EnvSource) -> Target:
     raise ConfigError(f"{name} needs a PettingZoo env, but {source.name} has one agent.")
 
 
-def _gains_from_threads(algo: Any, scene: Scene, parameters: int) -> bool:
-    rows = min(algo.batch_size, getattr(algo, "minibatch_size", algo.batch_size))
-    large = scene.sees_images or parameters * rows > _WORK_FOR_THREADS
-    return large and parameters > _PARAMETERS_FOR_THREADS
+def _choose_threads(algo: Any, scene: Scene, parameters: int, most: int) -> int:
+    work = parameters * min(algo.batch_size, getattr(algo, "minibatch_size", algo.batch_size))
+    if parameters <= _PARAMETERS_FOR_THREADS:
+        return 1
+    if scene.sees_images or work > _WORK_FOR_THREADS:
+        return most
+    return min(max(work // _WORK_PER_INTEL_THREAD, 1), most) if on_intel() else 1
+
+
+def on_intel() -> bool:
+    return "GenuineIntel" in Path("/proc/cpuinfo").read_text()
 
 
 def _choose_groups(config: Config, source: EnvSource, inference: str) -> int:

@@ -61,7 +61,7 @@ LAYOUTS = {
     ),
     "sac-cheetah": (
         "algo=sac env=halfcheetah algo.learning_starts=32 eval.every=null",
-        ["learners.threads=2", "inference=server"],
+        ["learners.threads=1", "learners.threads=2", "inference=server"],
     ),
 }
 LAYOUT_SECONDS, LAYOUT_REPEATS = 3, 2
