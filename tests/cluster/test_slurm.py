@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 
+import numpy as np
 import pytest
 
 import asyncrl
@@ -73,7 +74,9 @@ def test_a_preempted_job_on_two_nodes_is_requeued_and_finishes_as_one_run(cluste
     logs = cluster("asyncrl", "logs", "run", "--follow").stdout
     assert f"Going on from step {saved:,}" in logs and "run: finished" in logs
     assert [row["env_steps"] for row in run.metrics] == list(range(1024, 60_000 + 1024, 1024))
-    assert [row["updates"] for row in run.metrics] == list(range(40, 40 * 60, 40))
+    updates = np.diff([0, *(row["updates"] for row in run.metrics)]).tolist()
+    assert 0 < updates.pop(saved // 1024 - 1) <= 40  # A signal cuts the batch in hand short.
+    assert set(updates) == {40}
     assert run.summary["restarts"] == 0 and run.summary["return_mean"] > 150
 
 
