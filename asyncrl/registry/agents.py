@@ -16,7 +16,7 @@ from asyncrl.registry.components import as_listed
 from asyncrl.registry.repo import Repo
 from asyncrl.registry.transfer import Place, open_store, publish, pull
 from asyncrl.registry.workplace import HostedEnv, HostedPolicy, Workplace
-from asyncrl.runs import Run, index
+from asyncrl.runs import Run, index, tracking
 from asyncrl.runs.files import exclusively
 from asyncrl.runs.record import Head
 from asyncrl.runs.secrets import reveal
@@ -64,7 +64,7 @@ class SharedAgent:
         if self._repo and not self.run:
             return self._repo.components[self.name].get("arguments", {})
         run = self.run or self._pull(self._choose(None))
-        if external.is_external(run):
+        if tracking.is_external(run):
             return run.config["component"].get("arguments", {})
         return {key: x for key, x in run.config["algo"].items() if key != "_target_"}
 
@@ -89,7 +89,7 @@ class SharedAgent:
         if self._repo and not self.run:
             place, component = self._from_repo()
             name, kwargs = component.get("env"), component.get("env_kwargs", {})
-        elif external.is_external(run := self.run or self._pull(self._choose(None))):
+        elif tracking.is_external(run := self.run or self._pull(self._choose(None))):
             external.check_run(run, self._trust)
             place = Workplace(run.dir / external.SOURCE, run.config)
             name, kwargs = external.env_of(run.config, run.summary)
@@ -104,7 +104,7 @@ class SharedAgent:
         first = self.run or (None if self._repo else self._pull(self._choose(None)))
         if first:
             key = "algo"
-            if external.is_external(first):
+            if tracking.is_external(first):
                 key, listed = "component.arguments", first.config["component"].get("arguments", {})
                 hyperparameters = as_listed(hyperparameters, listed)
             changes = merge(
@@ -153,7 +153,7 @@ class SharedAgent:
             return Run(folder) if any(folder.iterdir()) else pull(head.id, self._registry, folder)
 
     def _enable(self, run: Run) -> "SharedAgent":
-        if external.is_external(run):
+        if tracking.is_external(run):
             external.check_run(run, self._trust)
             self._policy = external.open_agent(run)
         else:

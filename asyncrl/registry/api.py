@@ -8,7 +8,7 @@ from typing import Any
 from asyncrl.errors import ConfigError
 from asyncrl.registry import external
 from asyncrl.registry.repeat import Repeat
-from asyncrl.runs import Run
+from asyncrl.runs import Run, tracking
 from asyncrl.training.api import Folder, changes_of, start
 from asyncrl.training.evaluation import Evaluation
 from asyncrl.training.overrides import Override
@@ -44,7 +44,7 @@ def score(
     trust: bool,
 ) -> tuple[dict[str, Any], Path]:
     """The result, and the folder of the tracked evaluation."""
-    if external.is_external(run):
+    if tracking.is_external(run):
         if checkpoint != "last":
             raise ConfigError(f"{run.dir} has one saved agent, and no checkpoints to choose from.")
         external.check_run(run, trust)

@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 from asyncrl.errors import ConfigError, suggest
-from asyncrl.registry import external
 from asyncrl.runs import Run, index, jobs, modules, tracking
 from asyncrl.runs.record import Head
 from asyncrl.runs.run import flatten
@@ -105,7 +104,7 @@ def _settings(run: Run) -> dict[str, Any]:
     if used := tracking.describe(run.dir, Head).input("evaluated"):
         if not (trained := index.find(used.id, run.dir)):
             config["evaluated"] = used.id
-        elif external.is_external(Run(trained)):
+        elif tracking.is_external(Run(trained)):
             config = flatten(Run(trained).config) | config
         if used.file:
             config["evaluated_steps"] = run.summary.get("env_steps")

@@ -61,10 +61,6 @@ class _Scoring:
     eval: EvalConfig = field(default_factory=EvalConfig)
 
 
-def is_external(run: Run) -> bool:
-    return tracking.describe(run.dir, Head).kind in ("call", "script")
-
-
 def check_trusted(config: dict[str, Any], trust: bool, copy: Path | None = None) -> None:
     if not trust:
         job = settings.build(_Job, config)

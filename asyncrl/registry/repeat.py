@@ -34,7 +34,7 @@ class Repeat:
             tracking.describe(self.run.dir, Record),
             tracking.as_input(self.run.dir, "rerun"),
         )
-        if external.is_external(self.run):
+        if tracking.is_external(self.run):
             external.check_run(self.run, self.trust)
             config = apply(self.run.config, [Override("run.dir", None), *self.changes])
             new: Run | None = external.start(
@@ -57,7 +57,7 @@ class Repeat:
 
     def _evaluate(self, first: Record, used: Input, link: Input) -> Path:
         trained = Run(self._folder_of(used))
-        if external.is_external(trained):
+        if tracking.is_external(trained):
             external.check_run(trained, self.trust)
             changes = [*from_values(self.run.config), *self.changes]
             return external.evaluate(trained, changes, None, [link])[1]

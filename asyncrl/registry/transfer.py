@@ -9,7 +9,7 @@ from pathlib import Path
 import msgspec
 
 from asyncrl.errors import ConfigError
-from asyncrl.registry import external, limited_yaml, store
+from asyncrl.registry import limited_yaml, store
 from asyncrl.registry.file_store import FileStore
 from asyncrl.runs import Run, artifacts, index, jobs, record, tracking
 from asyncrl.runs.files import FORMAT
@@ -51,8 +51,10 @@ def send(
         raise ConfigError(f"{run} holds no agent. Give the version to the run that it evaluated.")
     if version and root.outcome.status != "finished" and not _has_checkpoint(root):
         raise ConfigError(f"{run} holds no agent, because its status is {root.outcome.status}.")
-    if version and not source and external.is_external(Run(run)):
-        external.check_version(Run(run), version)
+    if version and not source and tracking.is_external(Run(run)):
+        from asyncrl.registry.external import check_version  # Only now, as it imports torch.
+
+        check_version(Run(run), version)
     root.notes = scrub(notes) or root.notes
     root.versions = list(dict.fromkeys([*root.versions, *filter(None, [version])]))
     records, missing = _closure(root, origin)

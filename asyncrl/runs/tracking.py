@@ -95,6 +95,11 @@ def describe(folder: Path, kind: type[H]) -> H:
     return found
 
 
+def is_external(run: Run) -> bool:
+    """Whether it ran a repository's code."""
+    return describe(run.dir, Head).kind in ("call", "script")
+
+
 def heads(folders: Sequence[Path] | None = None) -> list[tuple[Head, Path]]:
     """Of those runs, or of all that this user has. Newest first."""
     found = []

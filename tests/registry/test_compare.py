@@ -1,5 +1,7 @@
 import csv
 import json
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -74,3 +76,9 @@ def test_evaluations_of_other_checkpoints_are_not_taken_for_seeds(train):
     for checkpoint, seed in ((str(first), 0), ("last", 0), ("last", 1)):
         asyncrl.evaluate(run, 1, checkpoint=checkpoint, seed=seed)
     assert [len(group.finished) for group in compare.group(run.evaluations)] == [1, 2]
+
+
+@pytest.mark.parametrize("commands", ["runs", "sharing"])
+def test_looking_at_runs_and_moving_them_need_no_torch(commands):
+    code = f"import asyncrl.cli.{commands}, sys; print('torch' in sys.modules)"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "False\n"
