@@ -1,7 +1,7 @@
 """The policy and the learner, as one Loop sees them."""
 
 import asyncio
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 
@@ -36,7 +36,7 @@ class Agent:
     async def act(self, step: Step) -> Any:
         """The action for `step.obs`, which the env's action space contains."""
         self._batcher.show(self._lane, step)
-        action = await self._batcher.request(self._lane, 0)
+        action = await self._batcher.choose(self._lane, 0)
         self.issued = fingerprint(action)
         return action
 
@@ -69,6 +69,7 @@ class Storing(Agent):
 
     def _note_unobserved(self) -> None:
         """The learner would wait for ever for a Loop that only acts."""
+        self._acted = None  # The new `act` overwrites its row, even if it is then cancelled.
         since, count = self._unobserved
         self._unobserved = self.stored, count + 1 if since == self.stored else 1
         if self._unobserved[1] > MOST_UNOBSERVED:
@@ -82,15 +83,13 @@ class Storing(Agent):
         if self._t == self._rollout - 1 and not self._asked:
             self._asked = self._feed.ask()  # A step ahead, which hides the round trip.
 
-    def _complete_act(self, step: Step) -> None:
+    def _refuse_observe(self) -> NoReturn:
         if self._acted is None:
             raise RuntimeError("agent.observe completes an agent.act, but none is waiting for it.")
-        if step is self._acted:
-            raise ValueError(
-                "agent.observe got the step that agent.act was given. Give it the step that the "
-                "action led to, which self.step returned."
-            )
-        self._acted = None
+        raise ValueError(
+            "agent.observe got the step that agent.act was given. Give it the step that the "
+            "action led to, which self.step returned."
+        )
 
     def _hand_over(self) -> None:
         assert self._ticket is not None
@@ -106,7 +105,7 @@ class TrainingAgent(Storing):
 
     async def act(self, step: Step) -> Any:
         self._batcher.show(self._lane, step)
-        if self._acted:
+        if self._acted is not None:
             self._note_unobserved()
         if self._t == self._rollout:
             # Only now is it known what follows the fragment: the Loop may have changed `obs`.
@@ -115,13 +114,15 @@ class TrainingAgent(Storing):
             self._hand_over()
         if self._ticket is None or self._t == self._rollout - 1:
             await self._hold_ticket()
-        action = await self._batcher.request(self._lane, self._t)
+        action = await self._batcher.choose(self._lane, self._t)
         self.issued = action if type(action) is int else fingerprint(action)
         self._acted = step
         return action
 
     async def observe(self, action: Any, step: Step, extras: dict[str, Any] | None = None) -> None:
-        self._complete_act(step)
+        if self._acted is None or step is self._acted:
+            self._refuse_observe()
+        self._acted = None
         if action is not self.issued and fingerprint(action) != self.issued:
             self._table.replace_action(self._t, self._lane, action)
         self._rewards[self._t] = step.reward

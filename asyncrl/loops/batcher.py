@@ -2,7 +2,8 @@
 
 import asyncio
 import functools
-from collections.abc import Callable
+import types
+from collections.abc import Awaitable, Callable, Generator
 from time import perf_counter
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -90,6 +91,10 @@ class Batcher:
             self._loop.call_soon(self._flush_if_current, requests)
         return action
 
+    def choose(self, lane: int, t: int) -> Awaitable[Any]:
+        """`request`, for a caller that awaits it at once."""
+        return self.request(lane, t)
+
     def request_rows(self, lanes: slice, t: int) -> asyncio.Future[Any]:
         """At once and alone: merged groups would step together, and overlap nothing."""
         actions = self._loop.create_future()
@@ -151,8 +156,9 @@ class Batcher:
         except Exception as error:
             _fail(forward, error)
 
-    def _deliver(self, forward: _Pass, outputs: dict[str, Nest]) -> None:
-        times, lanes, futures, inputs = forward
+    def _take_in(self, forward: _Pass, outputs: dict[str, Nest]) -> Nest:
+        """Record the outputs, and give the env actions."""
+        times, lanes, _, inputs = forward
         actions, state = outputs.pop("env_action"), outputs.get("next_state")
         for _, array in leaves(actions):
             if array.dtype.kind == "f" and np.isnan(array).any():
@@ -162,10 +168,23 @@ class Batcher:
             self._inputs["state"][lanes] = state
         if "episode_step" in inputs:
             self._inputs["episode_step"][lanes] += 1
-        rows = [actions] if isinstance(lanes, slice) else unstack(self._spaces.action, actions)
-        for future, action in zip(futures, rows, strict=True):
+        return actions
+
+    def _deliver(self, forward: _Pass, outputs: dict[str, Nest]) -> None:
+        actions, whole = self._take_in(forward, outputs), isinstance(forward.lanes, slice)
+        rows = [actions] if whole else unstack(self._spaces.action, actions)
+        for future, action in zip(forward.futures, rows, strict=True):
             if not future.cancelled():
                 future.set_result(action)
+
+
+class _Turn:
+    """The lanes that ask in one pass of the event loop, with their times, and then the answer."""
+
+    def __init__(self) -> None:
+        self.times: dict[int, int] = {}
+        self.actions: dict[int, Any] = {}
+        self.error: Exception | None = None
 
 
 class LocalBatcher(Batcher):
@@ -173,7 +192,21 @@ class LocalBatcher(Batcher):
 
     def __init__(self, inference: Inference, *args: Any) -> None:
         super().__init__(*args)
-        self._inference = inference
+        self._inference, self._turn = inference, _Turn()
+
+    @types.coroutine
+    def choose(self, lane: int, t: int) -> Generator[Any, None, Any]:
+        """With no future: `_answer` is ahead of every caller in the event loop's next pass."""
+        if self._per_episode:  # A cancelled `act` must leave these alone, which takes a future.
+            return (yield from self.request(lane, t))
+        turn = self._turn
+        if not turn.times:
+            self._loop.call_soon(self._answer)
+        turn.times[lane] = t
+        yield
+        if turn.error:
+            raise turn.error
+        return turn.actions[lane]
 
     async def wait_for(self, version: int) -> None:
         await self._inference.wait_for(version)
@@ -181,6 +214,17 @@ class LocalBatcher(Batcher):
     def _submit(self, forward: _Pass) -> None:
         began = perf_counter()
         self._deliver(forward, self._inference(forward.inputs))
+        self._stopwatch.seconds["inference"] += perf_counter() - began
+
+    def _answer(self) -> None:
+        turn, self._turn, began = self._turn, _Turn(), perf_counter()
+        lanes, times = (np.fromiter(x, np.intp) for x in (turn.times, turn.times.values()))
+        forward = _Pass(times, lanes, (), take(self._inputs, lanes))
+        try:
+            actions = self._take_in(forward, self._inference(forward.inputs))
+            turn.actions = dict(zip(turn.times, unstack(self._spaces.action, actions), strict=True))
+        except Exception as error:
+            turn.error = error
         self._stopwatch.seconds["inference"] += perf_counter() - began
 
 

@@ -54,7 +54,9 @@ class TrainingVectorAgent(Storing, VectorAgent):
         return self._issue(action)
 
     async def observe(self, action: Any, step: Step, extras: dict[str, Any] | None = None) -> None:
-        self._complete_act(step)
+        if self._acted is None or step is self._acted:
+            self._refuse_observe()
+        self._acted = None
         if self.restarted:
             raise RuntimeError("Call agent.observe before self.restart, which hides episode ends.")
         if not self.has_issued(action):

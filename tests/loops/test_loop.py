@@ -215,6 +215,20 @@ def test_an_act_that_is_cancelled_can_be_asked_again(record):
     assert set(transitions(record(env=Counter, loop=Fickle)[1])) == COUNTER
 
 
+def test_an_act_cannot_be_observed_once_a_later_one_has_begun(train):
+    class Fickle(asyncrl.Loop):
+        async def run_episode(self):
+            step = await self.reset()
+            action = await self.agent.act(step)
+            again = asyncio.ensure_future(self.agent.act(step))
+            await asyncio.sleep(0)
+            again.cancel()
+            await self.agent.observe(action, await self.step(action))
+
+    with pytest.raises(PartFailed, match="none is waiting for it"):
+        train(env=Counter, loop=Fickle)
+
+
 def test_blocking_envs_step_at_the_same_time_in_threads(train):
     barrier = threading.Barrier(4, timeout=20)
 
