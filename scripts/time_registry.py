@@ -16,6 +16,7 @@ import httpx
 import msgspec
 
 import asyncrl
+from asyncrl import cpu
 from asyncrl.registry.database import Database
 from asyncrl.runs import index, record, tracking
 
@@ -76,9 +77,7 @@ if __name__ == "__main__":
         os.chdir(folder)
         os.environ["ASYNCRL_HOME"] = folder
         rows = "".join(f"| {name} | {1000 * x:,.0f} |\n" for name, x in measure().items())
-    table = (
-        f"| with {RUNS:,} runs, on {len(os.sched_getaffinity(0))} cores | ms |\n|---|---:|\n{rows}"
-    )
+    table = f"| with {RUNS:,} runs, on {cpu.cores()} cores | ms |\n|---|---:|\n{rows}"
     print(table)
     marked = f"<!-- registry -->\n{table}\n<!-- end -->"
     PAGE.write_text(re.sub("(?s)<!-- registry -->.*?<!-- end -->", marked, PAGE.read_text()))

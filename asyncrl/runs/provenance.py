@@ -10,6 +10,7 @@ import sys
 from collections.abc import Iterable
 from pathlib import Path
 
+from asyncrl import cpu
 from asyncrl.runs.record import Code, Start
 from asyncrl.runs.secrets import scrub
 
@@ -54,14 +55,13 @@ def packages(path: Iterable[str]) -> dict[str, str]:
 
 
 def _hardware() -> dict[str, str]:
-    cpu = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
     memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
     # From the driver, because asking torch would start CUDA in this process.
     cards = sorted(Path("/proc/driver/nvidia/gpus").glob("*/information"))
     gpus = [name for card in cards for name in re.findall(r"Model:\s*(.*)", card.read_text())]
     return {
-        "cpu": cpu[1] if cpu else platform.machine(),
-        "cores": str(len(os.sched_getaffinity(0))),
+        "cpu": cpu.model(),
+        "cores": str(cpu.cores()),
         "memory": f"{memory / 1e9:.0f} GB",
         "gpus": ", ".join(gpus) or "none",
         "system": f"{platform.system()} {platform.release()}",

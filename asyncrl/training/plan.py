@@ -1,8 +1,6 @@
 """A checked config, with every `auto` decided. Whatever can be refused is refused here."""
 
-import contextlib
 import math
-import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -11,6 +9,7 @@ from typing import Any
 import torch
 from gymnasium.spaces import Discrete
 
+from asyncrl import cpu
 from asyncrl.envs.source import EnvSource
 from asyncrl.errors import ConfigError
 from asyncrl.launch.part import failed
@@ -149,7 +148,7 @@ def make_plan(
     groups = config.actors.groups or _choose_groups(config, source, inference)
     config.actors.groups = groups  # Into config.yaml: a resumed run must have the same Loops.
     width = _choose_width(config.actors.loops, groups, source)
-    threads = _choose_threads(config.algo, scene, parameters, max(cpus() // count, 1))
+    threads = _choose_threads(config.algo, scene, parameters, max(cpu.cores() // count, 1))
     plan = Plan(
         algorithm,
         config,
@@ -215,11 +214,7 @@ def _choose_threads(algo: Any, scene: Scene, parameters: int, most: int) -> int:
         return 1
     if scene.sees_images or work > _WORK_FOR_THREADS:
         return most
-    return min(max(work // _WORK_PER_INTEL_THREAD, 1), most) if on_intel() else 1
-
-
-def on_intel() -> bool:
-    return "GenuineIntel" in Path("/proc/cpuinfo").read_text()
+    return min(max(work // _WORK_PER_INTEL_THREAD, 1), most) if cpu.is_intel() else 1
 
 
 def _choose_groups(config: Config, source: EnvSource, inference: str) -> int:
@@ -248,15 +243,6 @@ def build_quietly(model: ModelSpec) -> Model:
     """A model that leaves the caller's random numbers as they were."""
     with torch.random.fork_rng(devices=[]):
         return model.build()
-
-
-def cpus() -> int:
-    """Those that this process may use, which in a container can be far fewer than it sees."""
-    count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    with contextlib.suppress(OSError, ValueError):
-        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
-        return min(count or 1, math.ceil(int(quota) / int(period)))
-    return count or 1
 
 
 def _choose_device(wanted: str, parameters: int, learners: int) -> str:

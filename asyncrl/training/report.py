@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from asyncrl.training.plan import Plan, cpus
+from asyncrl import cpu
+from asyncrl.training.plan import Plan
 
 _LABELS = {
     "actors": {
@@ -62,8 +63,8 @@ def diagnose(time: dict[str, dict[str, float]], plan: Plan) -> tuple[str, str]:
         if plan.off_policy and config.algo.max_lag is None:
             return "the hand-overs between rounds", "Raise algo.train_every."
         return "the lag bound: each side waits for the other", "Raise algo.max_lag."
-    more = f"Raise actors.processes (now {config.actors.processes}, on {cpus()} CPUs)."
-    if config.actors.processes >= cpus():
+    more = f"Raise actors.processes (now {config.actors.processes}, on {cpu.cores()} CPUs)."
+    if config.actors.processes >= cpu.cores():
         more = "Every CPU has an actor, so raising actors.processes needs more CPUs."
     batch = "Raise actors.loops, so that each forward pass serves more."
     local = plan.inference == "local"

@@ -1,7 +1,6 @@
 """The speed of `ppo-pong` if every core did nothing but its three parts, each in plain form."""
 
 import json
-import os
 import sys
 import time
 from collections.abc import Callable
@@ -11,6 +10,8 @@ import envpool
 import numpy as np
 import torch
 from torch import nn
+
+from asyncrl import cpu
 
 
 def seconds(call: Callable[[], Any], repeats: int) -> float:
@@ -37,7 +38,7 @@ def steps_per_second(envs: int, minibatch: int, epochs: int) -> float:
 
     step = seconds(lambda: pool.step(np.random.randint(6, size=envs)), 40) / envs
     infer = seconds(torch.no_grad()(lambda: cnn(frames[:envs])), 40) / envs
-    return len(os.sched_getaffinity(0)) / (step + infer + epochs * seconds(train, 4) / minibatch)
+    return cpu.cores() / (step + infer + epochs * seconds(train, 4) / minibatch)
 
 
 if __name__ == "__main__":

@@ -5,17 +5,13 @@ python scripts/bench/run.py [WORKLOAD ...]
 
 import argparse
 import json
-import os
-import platform
-import re
 import signal
 import subprocess
 import sys
 import time
-from pathlib import Path
 from typing import Any
 
-from shell import HERE, ROOT, Failed
+from shell import HERE, ROOT, Failed, machine
 from standings import Standings
 from workloads import BY_NAME_ONLY, WORKLOADS, Side
 
@@ -60,11 +56,6 @@ def attempt(run: Side, seed: int, timeout: float) -> dict[str, Any]:
 def has_cuda() -> bool:
     check = "import sys, torch; sys.exit(not torch.cuda.is_available())"
     return subprocess.run([sys.executable, "-c", check]).returncode == 0
-
-
-def machine() -> str:
-    model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
-    return f"{model[1] if model else platform.machine()}, {len(os.sched_getaffinity(0))} cores"
 
 
 def main() -> int:

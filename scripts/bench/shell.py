@@ -11,6 +11,8 @@ from typing import Any, NamedTuple
 
 import psutil
 
+from asyncrl import cpu
+
 HERE = Path(__file__).parent
 ROOT = HERE.parents[1]
 # Loopback is the only network, and processes and shared memory end with the command.
@@ -85,3 +87,7 @@ def _megabytes(process: psutil.Process) -> float:
     except OSError:
         return 0.0
     return sum(map(int, re.findall(r"Pss_(?:Anon|Shmem):\s*(\d+)", text))) / 1000
+
+
+def machine() -> str:
+    return f"{cpu.model()}, {cpu.cores()} cores"

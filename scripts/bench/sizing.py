@@ -7,8 +7,6 @@ import argparse
 import asyncio
 import contextlib
 import json
-import os
-import platform
 import re
 import statistics
 import sys
@@ -25,6 +23,7 @@ import psutil
 import torch
 from gymnasium.spaces import Box, Discrete
 from gymnasium.vector import AutoresetMode, VectorEnv
+from shell import machine
 
 import asyncrl
 from asyncrl.data import Batch, leaves, length
@@ -64,7 +63,7 @@ LAYOUTS = {
         ["learners.threads=1", "learners.threads=2", "inference=server"],
     ),
 }
-LAYOUT_SECONDS, LAYOUT_REPEATS = 3, 2
+LAYOUT_SECONDS, LAYOUT_REPEATS = 3, 3
 
 Costs = dict[str, Any]
 """CPU seconds. Those of a message are a pair: when it comes alone, and when it is queued."""
@@ -344,9 +343,7 @@ def table(rows: list[list[str]], words: int = 1) -> str:
 def write(name: str, text: str, measured: bool = True) -> None:
     """Between `<!-- NAME -->` and `<!-- end -->`."""
     if measured:
-        model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
-        cpu = model[1] if model else platform.machine()
-        text += f"\n\nMeasured on: {cpu}, {len(os.sched_getaffinity(0))} cores."
+        text += f"\n\nMeasured on: {machine()}."
     print(text, end="\n\n", flush=True)
     marked = f"<!-- {name} -->\n\n{text}\n\n<!-- end -->"
     PAGE.write_text(re.sub(f"(?s)<!-- {name} -->.*?<!-- end -->", marked, PAGE.read_text()))

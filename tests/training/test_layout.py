@@ -58,8 +58,8 @@ def test_a_quick_envpool_has_one_thread_unless_told_otherwise(line, threads):
     ],
 )
 def test_only_large_updates_get_threads(monkeypatch, line, intel, threads):
-    monkeypatch.setattr(planning, "cpus", lambda: 8)
-    monkeypatch.setattr(planning, "on_intel", lambda: intel)
+    monkeypatch.setattr(planning.cpu, "cores", lambda: 8)
+    monkeypatch.setattr(planning.cpu, "is_intel", lambda: intel)
     assert make_plan(compose(f"{line} device=cpu")).threads == threads
 
 
