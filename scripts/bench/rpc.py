@@ -17,7 +17,8 @@ import asyncrl
 
 SIZES = {"small": 16, "450 KB": 450_000}
 IN_FLIGHT = 16
-SECONDS = 1.0
+ROUNDS, SECONDS = 30, 0.1
+"""Short turns, because a shared machine changes its speed from one second to the next."""
 
 
 class Echo(asyncrl.Remote):
@@ -87,7 +88,8 @@ async def calls_per_second(call: Callable[[], Awaitable[Any]], callers: int) -> 
 
     await call()
     began = time.perf_counter()
-    return sum(await asyncio.gather(*(caller() for _ in range(callers)))) / SECONDS
+    counts = await asyncio.gather(*(caller() for _ in range(callers)))
+    return sum(counts) / (time.perf_counter() - began)
 
 
 async def measure(echo: Any, connect: Any, address: str) -> dict[str, Any]:
@@ -97,7 +99,7 @@ async def measure(echo: Any, connect: Any, address: str) -> dict[str, Any]:
         payload = np.zeros(size, np.uint8)
         sides = {"asyncrl": lambda x=payload: echo.echo(x), "bare": lambda x=payload: bare(x)}
         rates: dict[tuple[str, int], list[float]] = {}
-        for _ in range(3):
+        for _ in range(ROUNDS):
             for side, call in sides.items():
                 for callers in (1, IN_FLIGHT):
                     rate = await calls_per_second(call, callers)

@@ -79,11 +79,12 @@ PPO = f"{shape(CARTPOLE)} env.id=CartPole-v1"
 
 
 def ppo_cartpole() -> Workload:
-    job = replace(CARTPOLE, seconds=4)
+    job, halved = replace(CARTPOLE, seconds=4), f"{PPO} actors.processes=2 actors.loops=32"
     return Workload(
         {
-            "asyncrl": ours(PPO, CARTPOLE),
-            "asyncrl, overridden Loop": ours(f"{PPO} loop=bench_loops.ShapedLoop", CARTPOLE),
+            "asyncrl, 2 actors": ours(halved, CARTPOLE),
+            "asyncrl, 2 actors, own Loop": ours(f"{halved} loop=bench_loops.ShapedLoop", CARTPOLE),
+            "asyncrl, 1 actor": ours(PPO, CARTPOLE),
             **peer(SB3, job),
             **peer("Sample Factory", job),
             **peer("Sample Factory", job, workers=1),
@@ -213,8 +214,9 @@ def scaling() -> Workload:
     def side(env: str, processes: int, loops: int) -> Side:
         # Fragments begin together, so the first from every env come as one burst.
         warm_up = max(processes * loops * CARTPOLE.rollout, CARTPOLE.batch)
-        job = Job(10**9, seconds=2 if env == "CartPole" else 4, warm_up=warm_up)
-        return ours(f"{SCALING_ENVS[env]} actors.processes={processes} actors.loops={loops}", job)
+        job = Job(10**9, seconds=4 if env == "CartPole" else 8, warm_up=warm_up)
+        layout = f"actors.processes={processes} actors.loops={loops}"
+        return ours(f"{SCALING_ENVS[env]} {layout} run.log_seconds=0", job)
 
     return Workload({str(layout): side(*layout) for layout in LAYOUTS})
 
@@ -274,17 +276,17 @@ def single(*command: str, isolated: bool = False) -> Workload:
 
 
 WORKLOADS = {
-    "sac-cheetah": sac_cheetah(),
-    "replay": single("replay.py"),
     "ppo-cartpole": ppo_cartpole(),
     "ppo-envpool": ppo_envpool(),
     "ppo-pong": ppo_pong(),
     "ppo-slow": ppo_slow(),
+    "sac-cheetah": sac_cheetah(),
+    "replay": single("replay.py"),
     "rpc": single("rpc.py"),
     "ppo-solve": ppo_solve(),
     "lag": lag(),
     "scaling": scaling(),
-    "scores": scores(TASKS["scores"], 120),
+    "scores": scores(TASKS["scores"], 300),
     "gpu-pong": gpu_pong(),
     "scores-long": scores(TASKS["scores-long"], 24 * 3600),
     "rpc-moolib": single("rpc.py", "moolib", isolated=True),  # It listens on every interface.
