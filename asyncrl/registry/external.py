@@ -1,7 +1,6 @@
 """Tracked runs of a repository's code: a method call or a script, and the evaluation of either."""
 
 import contextlib
-import glob
 import os
 import shutil
 import statistics
@@ -18,6 +17,7 @@ from asyncrl.errors import ConfigError
 from asyncrl.loops.evaluator import EvalConfig
 from asyncrl.loops.video import Video, check_can_write
 from asyncrl.registry import components
+from asyncrl.registry.outputs import FILES, has_agent
 from asyncrl.registry.workplace import HostedEnv, HostedPolicy, Workplace
 from asyncrl.runs import Run, provenance, record, tracking
 from asyncrl.runs.record import Code, Head, Input, Record
@@ -27,7 +27,6 @@ from asyncrl.training.overrides import Override, apply
 from asyncrl.training.trust import refusal
 
 SOURCE = "source.tar.gz"
-FILES = "files"
 
 
 @dataclass
@@ -85,15 +84,6 @@ def env_of(config: dict[str, Any], summary: dict[str, Any]) -> tuple[str | None,
     return name, known.get("env_kwargs", {})
 
 
-def check_version(run: Run, version: str) -> None:
-    """A version is for ever, so it must be one that can be enabled."""
-    component = run.config["component"]
-    if version in [f"{run.config['name']}:{x}" for x in component.get("versions", ())]:
-        raise ConfigError(f"{version} is already a version in its repository. Choose another.")
-    if not _has_agent(run.dir / FILES, component):
-        raise ConfigError(f"{run.dir} left no {component['file']}, so it holds no agent.")
-
-
 def start(config: dict[str, Any], archive: Path, quiet: bool, inputs: Sequence[Input] = ()) -> Run:
     """The caller has checked for trust."""
     job = settings.build(_Job, reveal(config := hide(settings.plain(config))))
@@ -119,7 +109,7 @@ def start(config: dict[str, Any], archive: Path, quiet: bool, inputs: Sequence[I
             if existed:
                 folder.mkdir()
         raise
-    if not _has_agent(folder / FILES, job.component):
+    if not has_agent(folder / FILES, job.component):
         print(f"warning: {job.name} left no {component.file}, its `file:`.", file=sys.stderr)
     return Run(folder)
 
@@ -197,11 +187,6 @@ def _work(job: _Job, folder: Path, quiet: bool) -> dict[str, Any]:
             (folder / FILES / path).parent.mkdir(parents=True, exist_ok=True)
             shutil.move(place.folder / path, folder / FILES / path)
         place.close()
-
-
-def _has_agent(files: Path, component: dict[str, Any]) -> bool:
-    """A library may add an ending to the name, such as .zip."""
-    return "file" not in component or any(files.glob(f"{glob.escape(component['file'])}*"))
 
 
 def _note_packages(folder: Path, place: Workplace) -> None:

@@ -11,6 +11,7 @@ import msgspec
 from asyncrl.errors import ConfigError
 from asyncrl.registry import limited_yaml, store
 from asyncrl.registry.file_store import FileStore
+from asyncrl.registry.outputs import check_version
 from asyncrl.runs import Run, artifacts, index, jobs, record, tracking
 from asyncrl.runs.files import FORMAT
 from asyncrl.runs.record import Artifact, Record
@@ -52,8 +53,6 @@ def send(
     if version and root.outcome.status != "finished" and not _has_checkpoint(root):
         raise ConfigError(f"{run} holds no agent, because its status is {root.outcome.status}.")
     if version and not source and tracking.is_external(Run(run)):
-        from asyncrl.registry.external import check_version  # Only now, as it imports torch.
-
         check_version(Run(run), version)
     root.notes = scrub(notes) or root.notes
     root.versions = list(dict.fromkeys([*root.versions, *filter(None, [version])]))

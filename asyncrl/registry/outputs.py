@@ -1,0 +1,24 @@
+"""The files that a repository's code left in its run's folder."""
+
+import glob
+from pathlib import Path
+from typing import Any
+
+from asyncrl.errors import ConfigError
+from asyncrl.runs import Run
+
+FILES = "files"
+
+
+def has_agent(files: Path, component: dict[str, Any]) -> bool:
+    """A library may add an ending to the name, such as .zip."""
+    return "file" not in component or any(files.glob(f"{glob.escape(component['file'])}*"))
+
+
+def check_version(run: Run, version: str) -> None:
+    """A version is for ever, so it must be one that can be enabled."""
+    component = run.config["component"]
+    if version in [f"{run.config['name']}:{x}" for x in component.get("versions", ())]:
+        raise ConfigError(f"{version} is already a version in its repository. Choose another.")
+    if not has_agent(run.dir / FILES, component):
+        raise ConfigError(f"{run.dir} left no {component['file']}, so it holds no agent.")
