@@ -7,7 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor, from_numpy, nn
 
+from asyncrl import cpu
 from asyncrl.models.dense import activate, activation_backward, again_in_torch, suits_numpy
+
+_ON_INTEL = cpu.is_intel()
 
 
 class Critics(nn.Module):
@@ -51,6 +54,8 @@ def _in_torch(activation: str, x: Tensor, *parameters: Tensor) -> Tensor:
     x = x.expand(len(last_weight), -1, -1)
     for weight, bias in hidden:
         x = getattr(torch.baddbmm(bias, x, weight), f"{activation}_")()
+    if x.is_cpu and not _ON_INTEL:  # On AMD's, a product with one column takes six times as long.
+        return (x * last_weight.mT).sum(-1) + last_bias.squeeze(-1)
     return torch.baddbmm(last_bias, x, last_weight).squeeze(-1)
 
 

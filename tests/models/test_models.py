@@ -122,9 +122,11 @@ def test_dense_layers_that_take_their_rows_in_blocks_agree_with_torch(rows):
 @pytest.mark.parametrize(("activation", "hidden"), [("tanh", [5, 4]), ("relu", [5]), ("relu", [])])
 @pytest.mark.parametrize("members", [None, slice(1), torch.tensor([2, 0])])
 @pytest.mark.parametrize("use", ["all", "least", "frozen", "twice"])
+@pytest.mark.parametrize("intel", [False, True])
 def test_critics_in_numpy_have_the_values_and_derivatives_of_torch(
-    activation, hidden, members, use
+    monkeypatch, activation, hidden, members, use, intel
 ):
+    monkeypatch.setattr("asyncrl.models.critics._ON_INTEL", intel)
     torch.manual_seed(0)
     critics = Critics(3, 5, hidden, activation)
     features, action = (torch.randn(9, width, requires_grad=True) for width in (3, 2))
