@@ -33,6 +33,8 @@ class Order(NamedTuple):
 
 class Backend:
     atari = False
+    prefers_numpy = False
+    """Whether its envs are known to check numpy's integers sooner than Python's."""
     """Whether the envs are Atari games, which come with the standard preprocessing."""
     limits_steps = False
     """Whether the envs apply `env.max_steps` themselves."""
@@ -87,6 +89,7 @@ class Gymnasium(Backend):
         home = self._spec.entry_point if isinstance(self._spec.entry_point, str) else ""
         ram = (self._spec.kwargs | config.kwargs).get("obs_type") == "ram"
         self.atari = home.startswith("ale_py") and not ram
+        self.prefers_numpy = home.startswith("gymnasium.envs.classic_control")
         if self.atari:
             require("cv2", self.name)
         if home.startswith("gymnasium.envs.mujoco"):

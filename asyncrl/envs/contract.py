@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Mapping
-from math import isfinite
+from math import hypot, isfinite
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,7 @@ from asyncrl.spaces import unstack
 
 Reader = Callable[[Any], Any]
 
-# Up to this size, summing Python floats finds a NaN sooner than numpy does.
+# Up to this size, a norm of Python floats finds a NaN sooner than numpy does.
 _SHORT = 64
 
 
@@ -111,7 +111,7 @@ def _array_reader(space: Any, field: str, leading: tuple[int, ...]) -> Reader:
 
     def read_short(value: Any) -> Any:
         usual = type(value) is np.ndarray and value.dtype is dtype and value.shape == shape
-        return value.copy() if usual and isfinite(sum(value.tolist())) else read(value)
+        return value.copy() if usual and isfinite(hypot(*value.tolist())) else read(value)
 
     return read_short if floats and len(shape) == 1 and shape[0] <= _SHORT else read
 

@@ -1,8 +1,9 @@
 """The part that collects experience."""
 
 import asyncio
+from collections.abc import Awaitable
 from dataclasses import dataclass
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 
@@ -82,7 +83,6 @@ class Actor(Remote):
         await self._ready.wait()
         return {loop.index: loop.state_dict() for loop in self._crew.loops}
 
-    async def _play(self, number: int) -> NoReturn:
+    def _play(self, number: int) -> Awaitable[None]:
         agent = self._crew.loops[number].agent
-        while True:
-            await self._crew.play(number, lambda: agent.stored, "agent.observe")
+        return self._crew.play(number, lambda: agent.stored, "agent.observe", for_ever=True)

@@ -36,7 +36,7 @@ class Agent:
     async def act(self, step: Step) -> Any:
         """The action for `step.obs`, which the env's action space contains."""
         self._batcher.show(self._lane, step)
-        action = await self._batcher.choose(self._lane, 0)
+        action = await self._batcher.request(self._lane, 0)
         self.issued = fingerprint(action)
         return action
 
@@ -114,7 +114,13 @@ class TrainingAgent(Storing):
             self._hand_over()
         if self._ticket is None or self._t == self._rollout - 1:
             await self._hold_ticket()
-        action = await self._batcher.choose(self._lane, self._t)
+        if turn := self._batcher.join(self._lane, self._t):
+            await turn
+            if turn.error:
+                raise turn.error
+            action = turn.actions[self._lane]
+        else:
+            action = await self._batcher.request(self._lane, self._t)
         self.issued = action if type(action) is int else fingerprint(action)
         self._acted = step
         return action

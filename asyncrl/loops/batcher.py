@@ -2,8 +2,7 @@
 
 import asyncio
 import functools
-import types
-from collections.abc import Awaitable, Callable, Generator
+from collections.abc import Callable
 from time import perf_counter
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -28,6 +27,17 @@ class _Pass(NamedTuple):
     lanes: Any
     futures: tuple[asyncio.Future[Any], ...]
     inputs: dict[str, Nest]
+
+
+class Turn:
+    """The lanes that ask in one pass of the event loop. Await it, and then take your action."""
+
+    __await__: Any = (None,).__iter__  # What `asyncio.sleep(0)` does, with no frame.
+
+    def __init__(self) -> None:
+        self.times: dict[int, int] = {}
+        self.actions: dict[int, Any] = {}
+        self.error: Exception | None = None
 
 
 class Batcher:
@@ -91,9 +101,9 @@ class Batcher:
             self._loop.call_soon(self._flush_if_current, requests)
         return action
 
-    def choose(self, lane: int, t: int) -> Awaitable[Any]:
-        """`request`, for a caller that awaits it at once."""
-        return self.request(lane, t)
+    def join(self, lane: int, t: int) -> Turn | None:
+        """A cheaper `request`, where that is possible."""
+        return None
 
     def request_rows(self, lanes: slice, t: int) -> asyncio.Future[Any]:
         """At once and alone: merged groups would step together, and overlap nothing."""
@@ -178,35 +188,21 @@ class Batcher:
                 future.set_result(action)
 
 
-class _Turn:
-    """The lanes that ask in one pass of the event loop, with their times, and then the answer."""
-
-    def __init__(self) -> None:
-        self.times: dict[int, int] = {}
-        self.actions: dict[int, Any] = {}
-        self.error: Exception | None = None
-
-
 class LocalBatcher(Batcher):
     """Runs the model in this process."""
 
     def __init__(self, inference: Inference, *args: Any) -> None:
         super().__init__(*args)
-        self._inference, self._turn = inference, _Turn()
+        self._inference, self._turn = inference, Turn()
 
-    @types.coroutine
-    def choose(self, lane: int, t: int) -> Generator[Any, None, Any]:
-        """With no future: `_answer` is ahead of every caller in the event loop's next pass."""
+    def join(self, lane: int, t: int) -> Turn | None:
         if self._per_episode:  # A cancelled `act` must leave these alone, which takes a future.
-            return (yield from self.request(lane, t))
+            return None
         turn = self._turn
         if not turn.times:
-            self._loop.call_soon(self._answer)
+            self._loop.call_soon(self._answer)  # It is then ahead of every Loop that joins.
         turn.times[lane] = t
-        yield
-        if turn.error:
-            raise turn.error
-        return turn.actions[lane]
+        return turn
 
     async def wait_for(self, version: int) -> None:
         await self._inference.wait_for(version)
@@ -217,7 +213,7 @@ class LocalBatcher(Batcher):
         self._stopwatch.seconds["inference"] += perf_counter() - began
 
     def _answer(self) -> None:
-        turn, self._turn, began = self._turn, _Turn(), perf_counter()
+        turn, self._turn, began = self._turn, Turn(), perf_counter()
         lanes, times = (np.fromiter(x, np.intp) for x in (turn.times, turn.times.values()))
         forward = _Pass(times, lanes, (), take(self._inputs, lanes))
         try:

@@ -144,19 +144,25 @@ class Crew:
             for stepper in self.steppers:
                 stack.push_async_callback(stepper.close)
 
-    async def play(self, number: int, progress: Callable[[], int], lacking: str) -> None:
+    async def play(
+        self, number: int, progress: Callable[[], int], lacking: str, for_ever: bool = False
+    ) -> None:
         """Run a Loop's episodes until `progress` changes. `lacking` is what it would then lack."""
-        loop, before = self.loops[number], progress()
-        for _ in range(_MOST_IDLE_EPISODES):
+        loop, before, idle = self.loops[number], progress(), 0
+        while idle < _MOST_IDLE_EPISODES:
             try:
                 await loop.run_episode()
             except (Exception, SystemExit) as error:
                 await self._recover(number, error)
             self.steppers[number].end_episode()
             loop.agent.start_episode()
-            if progress() != before:
+            if progress() == before:
+                idle += 1
+                await asyncio.sleep(0)
+            elif for_ever:
+                before, idle = progress(), 0
+            else:
                 return
-            await asyncio.sleep(0)
         raise RuntimeError(
             f"{type(loop).__name__}.run_episode returned {_MOST_IDLE_EPISODES} times in a row "
             f"without a call to {lacking}."

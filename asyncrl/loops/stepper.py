@@ -8,6 +8,7 @@ from time import perf_counter
 from typing import Any
 
 import numpy as np
+from gymnasium.spaces import Discrete
 
 from asyncrl.data import Step, map_nest
 from asyncrl.envs import contract
@@ -25,6 +26,9 @@ class Stepper(Caller):
         self._check_spaces()
         self._read_obs = contract.reader(self._spaces.observation, "obs")
         self._adjusts = order.render or self._clip or self._life_terminal or self._scale != 1
+        space: Any = self._spaces.action
+        plain = self._source.backend.prefers_numpy and not self._scorekeeper
+        self._choices = list(np.arange(space.n)) if plain and isinstance(space, Discrete) else []
         self._return, self._length, self._lives = 0.0, 0, 0
         self._playing = False
         self._next_life: Step | None = None
@@ -41,6 +45,8 @@ class Stepper(Caller):
             raise RuntimeError("No episode is in play. Call `await self.reset()` before a step.")
         if type(action) is not int or action != self._agent.issued:
             action = self._vet(action)
+        elif self._choices:
+            action = self._choices[action]
         self._steps += 1
         if self._thread:
             result = await self._call(self.env.step, action)

@@ -39,35 +39,38 @@ class Shortcut:
         self._random = np.random.default_rng(int(torch.randint(2**62, ())))
         (head,), (to_env,) = model.policy_head.heads, model.to_env.maps
         layers = [*model.encoder.layers, head.layer]
-        self._layers = [(_view(layer.weight).T, _view(layer.bias)) for layer in layers]
+        self._layers = [(_view(layer.weight), _view(layer.bias)[:, None]) for layer in layers]
         self._tanh = model.config.activation == "tanh"
         self._space = model.action_space
         self._normalize = model.config.normalize_obs
         if self._normalize:
             (standardised,) = model.preprocess.parts
-            self._mean, self._scale = _view(standardised.mean), _view(standardised.scale)
+            self._mean, self._scale = (
+                _view(x)[:, None] for x in (standardised.mean, standardised.scale)
+            )
         if isinstance(self._space, Box):
             self._log_std = _view(head.log_std)
             self._bounds = {name: _view(x) for name, x in to_env.named_buffers()}
 
     def __call__(self, obs: np.ndarray) -> dict[str, np.ndarray]:
+        # A column for each env, which is the layout in which numpy is quickest.
         if self._normalize:
-            x = (obs - self._mean).astype(np.float32, copy=False)
+            x = np.subtract(obs.T, self._mean, order="C").astype(np.float32, copy=False)
             x *= self._scale
             np.minimum(np.maximum(x, -CLIP, out=x), CLIP, out=x)
         else:
-            x = obs.astype(np.float32)
+            x = obs.T.astype(np.float32, order="C")
         for i, (weight, bias) in enumerate(self._layers):
             if i:
                 np.tanh(x, out=x) if self._tanh else np.maximum(x, 0, out=x)
-            x = x @ weight
+            x = weight @ x
             x += bias
-        return self._normal(x) if isinstance(self._space, Box) else self._categorical(x)
+        return self._normal(x.T.copy()) if isinstance(self._space, Box) else self._categorical(x)
 
     def _categorical(self, logits: np.ndarray) -> dict[str, np.ndarray]:
         noisy = logits if self._deterministic else logits + self._random.gumbel(size=logits.shape)
-        action = noisy.argmax(1)
-        log_prob = logits[np.arange(len(action)), action] - np.logaddexp.reduce(logits, 1)
+        action = noisy.argmax(0)
+        log_prob = logits[action, np.arange(len(action))] - np.logaddexp.reduce(logits)
         return {"action": action, "log_prob": log_prob, "env_action": action + self._space.start}
 
     def _normal(self, mean: np.ndarray) -> dict[str, np.ndarray]:

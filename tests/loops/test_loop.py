@@ -229,6 +229,17 @@ def test_an_act_cannot_be_observed_once_a_later_one_has_begun(train):
         train(env=Counter, loop=Fickle)
 
 
+def test_a_classic_env_takes_the_action_that_is_stored_and_the_loop_sees_an_int(record):
+    class Looking(Hooked):
+        async def observe(self, before, action, step):
+            assert type(action) is int
+            await self.agent.observe(action, step)
+
+    for batch in record(env="CartPole-v1", loop=Looking)[1]:
+        pushed_right = batch.next_obs[..., 1] > batch.obs[..., 1]
+        assert (pushed_right == batch.action).all()
+
+
 def test_blocking_envs_step_at_the_same_time_in_threads(train):
     barrier = threading.Barrier(4, timeout=20)
 
