@@ -13,10 +13,6 @@ import torch
 from torch import Tensor, from_numpy
 from torch.nn.functional import linear
 
-_BLOCK, _SMALL_PRODUCT = 128, 1_000_000
-"""With AVX-512, OpenBLAS does up to a million multiplications without repacking the matrices,
-which is a third quicker. So narrow layers take their rows in blocks."""
-
 
 class Tower(NamedTuple):
     hidden: Sequence[Any]
@@ -30,7 +26,7 @@ def dense(x: Tensor, activation: str, *towers: Tower) -> list[Tensor]:
     sizes = [(len(hidden), len(heads)) for hidden, heads in towers]
     usual = all(p is not None for p in parameters) and all(depth for depth, _ in sizes)
     quick = usual and suits_numpy(x)
-    return list((_Dense.apply if quick else _in_torch)(activation, sizes, x, *parameters))
+    return list((_apply_dense if quick else _in_torch)(activation, sizes, x, *parameters))
 
 
 def suits_numpy(x: Tensor) -> bool:
@@ -57,8 +53,11 @@ def activate(activation: str, y: np.ndarray, bias: np.ndarray) -> np.ndarray:
 
 def activation_backward(activation: str, g: np.ndarray, y: np.ndarray) -> np.ndarray:
     """From the gradient of an activation's output `y` to that of its input."""
-    pair = from_numpy(g), from_numpy(y)
-    return (_TANH_BACKWARD(*pair) if activation == "tanh" else _RELU_BACKWARD(*pair, 0)).numpy()
+    if activation != "tanh":
+        return _RELU_BACKWARD(from_numpy(g), from_numpy(y), 0).numpy()
+    lost = np.square(y)
+    lost *= g
+    return np.subtract(g, lost, lost)
 
 
 def again_in_torch(outputs: Any, gradients: Any, inputs: Any) -> list[Tensor | None]:
@@ -95,7 +94,7 @@ class _Dense(torch.autograd.Function):
         for hidden, heads in _regroup(sizes, arrays):
             signals = [x]
             for weight, bias in hidden:
-                signals.append(y := activate(activation, _times(signals[-1], weight.T), bias))
+                signals.append(y := activate(activation, signals[-1] @ weight.T, bias))
             ctx.towers.append((hidden, heads, signals))
             features.append(from_numpy(y))
             outputs += [features[-1], *[from_numpy(y @ w.T + bias) for w, bias in heads]]
@@ -127,36 +126,18 @@ def _back(activation: str, tower: Any, given: Any, wants_x: bool) -> tuple[Any, 
         head = next(given)
         of_heads += [None, None] if head is None else [head.T @ signals[-1], ones @ head]
         g = g if head is None else _plus(g, np.dot(head, weight))
-    of_hidden: list[Any] = [None] * (2 * len(hidden))
+    of_hidden = [None] * (2 * len(hidden))
     for i in reversed(range(len(hidden) if g is not None else 0)):
         g = activation_backward(activation, g, signals[i + 1])
-        of_hidden[2 * i : 2 * i + 2] = _over_rows(g, signals[i]), ones @ g
-        g = _times(g, hidden[i][0]) if i or wants_x else None
+        of_hidden[2 * i : 2 * i + 2] = g.T @ signals[i], ones @ g
+        g = g @ hidden[i][0] if i or wants_x else None
     return g, of_hidden + of_heads
-
-
-def _in_blocks(rows: int, per_row: int) -> bool:
-    return rows > _BLOCK and not rows % _BLOCK and _BLOCK * per_row <= _SMALL_PRODUCT
-
-
-def _times(x: np.ndarray, matrix: np.ndarray) -> np.ndarray:
-    if not _in_blocks(len(x), matrix.size):
-        return x @ matrix
-    return (x.reshape(-1, _BLOCK, len(matrix)) @ np.ascontiguousarray(matrix)).reshape(len(x), -1)
-
-
-def _over_rows(g: np.ndarray, x: np.ndarray) -> np.ndarray:
-    """`g.T @ x`."""
-    size = g.shape[1] * x.shape[1]
-    if len(x) * size <= _SMALL_PRODUCT or not _in_blocks(len(x), size):
-        return g.T @ x
-    g, x = (each.reshape(-1, _BLOCK, each.shape[1]) for each in (g, x))
-    return np.add.reduce(g.transpose(0, 2, 1) @ x)
 
 
 def _plus(first: Any, second: Any) -> Any:
     return second if first is None else first if second is None else first + second
 
 
-_TANH_BACKWARD = torch.ops.aten.tanh_backward.default
+# Past the Python wrapper, which serves only the transforms that `suits_numpy` rules out.
+_apply_dense = super(torch.autograd.Function, _Dense).apply
 _RELU_BACKWARD = torch.ops.aten.threshold_backward.default

@@ -103,22 +103,6 @@ def test_dense_layers_in_numpy_have_the_values_and_derivatives_of_torch(activati
     torch.testing.assert_close(derivatives(threads=1), derivatives(threads=2))
 
 
-@pytest.mark.parametrize("rows", [128, 256, 300, 512])
-def test_dense_layers_that_take_their_rows_in_blocks_agree_with_torch(rows):
-    torch.manual_seed(0)
-    sizes = [(3, 64), (64, 80), (80, 200), (200, 1)]
-    layers = torch.nn.ModuleList(torch.nn.Linear(*x) for x in sizes)
-    x = torch.randn(3, rows).T.requires_grad_()
-
-    def derivatives(threads):
-        with keeping_globals():
-            torch.set_num_threads(threads)
-            _, y = dense(x, "tanh", Tower(layers[:3], layers[3:]))
-        return y, torch.autograd.grad(y.sin().mean(), [x, *layers.parameters()])
-
-    torch.testing.assert_close(derivatives(threads=1), derivatives(threads=2))
-
-
 @pytest.mark.parametrize(("activation", "hidden"), [("tanh", [5, 4]), ("relu", [5]), ("relu", [])])
 @pytest.mark.parametrize("members", [None, slice(1), torch.tensor([2, 0])])
 @pytest.mark.parametrize("use", ["all", "least", "frozen", "twice"])
