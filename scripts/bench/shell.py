@@ -20,6 +20,7 @@ ISOLATED = [
     *("unshare", "--map-root-user", "--net", "--pid", "--kill-child", "--mount-proc", "sh", "-c"),
     'ip link set lo up && mount -t tmpfs tmpfs /dev/shm && "$0" "$@"',
 ]
+_GROWTH = 1.01
 _BYTECODE = {"PYTHONDONTWRITEBYTECODE": ""}  # Or start-up would include compiling.
 
 
@@ -52,12 +53,16 @@ def run(
         except OSError as error:
             raise Failed(f"{Path(command[0]).name}: {error.strerror}") from None
     family: set[psutil.Process] = set()
+    sampled_at = 0.0
     try:
         while process.poll() is None and time.time() - began < timeout:
             with contextlib.suppress(subprocess.TimeoutExpired, psutil.Error):
                 parent = psutil.Process(process.pid)
                 family |= {parent, *parent.children(recursive=True)}
-                megabytes = max(megabytes, sum(map(_megabytes, family)))
+                # The exact figure walks every page, on a core that the side may need.
+                if (rough := _megabytes(family, "status", "Rss")) > _GROWTH * sampled_at:
+                    exact = _megabytes(family, "smaps_rollup", "Pss_")
+                    megabytes, sampled_at = max(megabytes, exact), rough
                 process.wait(1)
         status = process.poll()
     finally:
@@ -80,13 +85,13 @@ def reason(output: str, status: int) -> str:
     return re.sub(r"\S*[/\\]\S*|\S*\w\.\w+\.\w+:\d+\S*|host=\S+", "...", last)[:160]
 
 
-def _megabytes(process: psutil.Process) -> float:
-    """Pages that processes share count once, and those of libraries do not count."""
-    try:
-        text = Path(f"/proc/{process.pid}/smaps_rollup").read_text()
-    except OSError:
-        return 0.0
-    return sum(map(int, re.findall(r"Pss_(?:Anon|Shmem):\s*(\d+)", text))) / 1000
+def _megabytes(family: set[psutil.Process], file: str, measure: str) -> float:
+    """Without the pages of libraries. In Pss, those that processes share count once."""
+    text = ""
+    for process in family:
+        with contextlib.suppress(OSError):
+            text += Path(f"/proc/{process.pid}/{file}").read_text()
+    return sum(map(int, re.findall(rf"{measure}(?:Anon|Shmem):\s*(\d+)", text))) / 1000
 
 
 def machine() -> str:
