@@ -89,7 +89,8 @@ class Gymnasium(Backend):
         home = self._spec.entry_point if isinstance(self._spec.entry_point, str) else ""
         ram = (self._spec.kwargs | config.kwargs).get("obs_type") == "ram"
         self.atari = home.startswith("ale_py") and not ram
-        self.prefers_numpy = home.startswith("gymnasium.envs.classic_control")
+        wrapped = config.wrappers or self._spec.additional_wrappers
+        self.prefers_numpy = home.startswith("gymnasium.envs.classic_control") and not wrapped
         if self.atari:
             require("cv2", self.name)
         if home.startswith("gymnasium.envs.mujoco"):

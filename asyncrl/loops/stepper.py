@@ -27,8 +27,8 @@ class Stepper(Caller):
         self._read_obs = contract.reader(self._spaces.observation, "obs")
         self._adjusts = order.render or self._clip or self._life_terminal or self._scale != 1
         space: Any = self._spaces.action
-        plain = self._source.backend.prefers_numpy and not self._scorekeeper
-        self._choices = list(np.arange(space.n)) if plain and isinstance(space, Discrete) else []
+        as_numpy = self._source.backend.prefers_numpy and isinstance(space, Discrete)
+        self._choices = list(np.arange(space.n)) if as_numpy else []
         self._return, self._length, self._lives = 0.0, 0, 0
         self._playing = False
         self._next_life: Step | None = None
