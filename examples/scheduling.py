@@ -315,10 +315,12 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description="Compare trained schedulers with the rules.")
     parser.add_argument("runs", nargs="+", help="run folders")
     parser.add_argument("--validation", action="store_true", help="use the streams for tuning")
+    parser.add_argument("--quick", action="store_true", help="use only the first 5 streams")
     parser.add_argument("--plot", metavar="FILE", help="also draw the result; needs matplotlib")
     args = parser.parse_args()
     torch.set_num_threads(1)
-    results = compare(args.runs, VALIDATION if args.validation else TEST)
+    numbers = VALIDATION if args.validation else TEST
+    results = compare(args.runs, numbers[:5] if args.quick else numbers)
     report(*results)
     if args.plot:
         plot(*results, args.plot)

@@ -51,7 +51,7 @@ def run_python(script, *words):
     asyncrl.train = lambda *args, **keys: train(*args, **keys | limits("train", str(args)))
     asyncrl.resume = lambda *args, **keys: resume(*args, **keys | limits("resume", ""))
     asyncrl.evaluate = lambda run, episodes=0, **keys: evaluate(run, FEW_EPISODES, **keys)
-    sys.argv = [script, *words]
+    sys.argv = [script, *words, *["--quick"] * (script == "scheduling.py")]
     sys.path.insert(0, str(Path(script).resolve().parent))
     runpy.run_path(script, run_name="__main__")
 
