@@ -1,9 +1,11 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/pip install --quiet --constraint constraints.txt
+# Where Python may not write bytecode, each of the tests' processes would compile the package.
+PYTEST := $(BIN)/python -m compileall -q asyncrl && $(BIN)/pytest --numprocesses 2 --dist worksteal
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 
-.PHONY: install demo test test-cluster test-moolib test-long lint docs bench osmesa slurm chromium
+.PHONY: install demo test test-slow test-cluster test-moolib test-long lint docs bench osmesa slurm chromium
 
 install: .venv/.tools
 
@@ -23,8 +25,11 @@ demo: .venv/.core
 	$(BIN)/asyncrl train algo=ppo env=cartpole run.dir=$$run && \
 	$(BIN)/asyncrl eval $$run --episodes 20
 
-test: install osmesa chromium .venv/sources/stable_baselines3-2.9.0.tar.gz
-	$(BIN)/pytest --numprocesses 2
+test: install osmesa chromium
+	$(PYTEST)
+
+test-slow: install osmesa chromium .venv/sources/stable_baselines3-2.9.0.tar.gz
+	$(PYTEST) -m slow
 
 # The tests make a git repository of it.
 .venv/sources/stable_baselines3-2.9.0.tar.gz: | .venv/.tools

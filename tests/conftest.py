@@ -1,3 +1,4 @@
+import gc
 import itertools
 import os
 import socket
@@ -28,6 +29,10 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("seeded")
 
 torch.set_num_threads(1)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Or every full collection would walk all that the tests have imported.
 
 
 @pytest.fixture(autouse=True, scope="session")

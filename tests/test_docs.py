@@ -86,6 +86,7 @@ RUNNABLE = [
 
 
 @pytest.mark.parametrize("page", RUNNABLE, ids=name_of)
+@pytest.mark.slow
 def test_the_snippets_of_a_page_run(shell, stand_ins, page):
     follow(page, shell, stand_ins)
 

@@ -24,6 +24,7 @@ def example(shell, tmp_path):
     return run
 
 
+@pytest.mark.slow
 def test_the_novelty_remote_counts_the_steps_of_every_actor(example, shell):
     run = example("novelty.py", "stop.steps=20_000", "actors.processes=2")
     saved = checkpoints.read(checkpoints.Checkpoints(run.dir).find())
@@ -33,6 +34,7 @@ def test_the_novelty_remote_counts_the_steps_of_every_actor(example, shell):
     assert "Mean return" in shell("asyncrl", "eval", run.dir, "--episodes", "2").stdout
 
 
+@pytest.mark.slow
 def test_the_auxiliary_head_learns_beside_the_policy(example):
     run = example("auxiliary_loss.py", "stop.steps=30_000", "algo.spin_coef=0.2")
     assert run.metrics[-1]["learner/spin_loss"] < run.metrics[0]["learner/spin_loss"] / 3

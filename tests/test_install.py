@@ -51,6 +51,7 @@ def assert_trained(output):
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.slow
 def test_an_installed_copy_trains_from_the_shell_and_from_an_unguarded_script(
     shell, tmp_path, source
 ):
@@ -84,6 +85,7 @@ def test_an_installed_copy_trains_from_the_shell_and_from_an_unguarded_script(
     assert_trained(shell(home / "bin/python", "script.py").stdout)
 
 
+@pytest.mark.slow
 def test_a_notebook_trains_with_its_own_env_and_loop(tmp_path, monkeypatch):
     monkeypatch.setenv("JUPYTER_PATH", str(Path(sys.prefix) / "share/jupyter"))
     notebook = nbformat.v4.new_notebook(

@@ -10,6 +10,7 @@ pytestmark = pytest.mark.parametrize("name", ["ppo", "impala", "appo"])
 
 @pytest.mark.parametrize("normalize", [True, False])
 @pytest.mark.parametrize(("ending", "value"), [("truncated", 10), ("terminated", 2.5)])
+@pytest.mark.slow
 def test_a_time_limit_is_not_an_ending(train, name, normalize, ending, value):
     algo = {"gamma": 0.9, "lr": 0.01, "lr_schedule": "linear", "normalize_reward": normalize}
     run = train(
@@ -35,6 +36,7 @@ def test_the_policy_learns_to_follow_the_observation(train, name, continuous, lr
 
 
 @pytest.mark.parametrize("mode", MODES)
+@pytest.mark.slow
 def test_the_resets_of_a_vector_env_do_not_reach_the_value(train, name, mode):
     algo = {"gamma": 0.5, "lr": 0.01, "lr_schedule": "linear", "rollout": 20, "batch_size": 80}
     run = train(
@@ -46,6 +48,7 @@ def test_the_resets_of_a_vector_env_do_not_reach_the_value(train, name, mode):
 @pytest.mark.parametrize("multi", [False, True])
 @pytest.mark.parametrize("where", ["obs", "info"])
 @pytest.mark.parametrize("mode", [None, *MODES])
+@pytest.mark.slow
 def test_masks_hold_when_acting_and_when_learning(train, name, where, multi, mode):
     kwargs = {"where": where, "multi": multi}
     env = vector(Masked, mode, **kwargs) if mode else {"factory": Masked, "kwargs": kwargs}
@@ -62,6 +65,7 @@ def test_masks_hold_when_acting_and_when_learning(train, name, where, multi, mod
     ("recurrent", "inference", "mode"),
     [(True, "local", None), (True, "server", "NextStep"), (False, "local", None)],
 )
+@pytest.mark.slow
 def test_only_a_recurrent_policy_recalls_a_cue(train, name, recurrent, inference, mode):
     run = train(
         name,

@@ -36,6 +36,7 @@ def without_entropy(name):
     ("ending", "n_step", "normalize", "value"),
     [("truncated", 1, False, 10), ("truncated", 3, True, 10), ("terminated", 1, False, 1 / 0.28)],
 )
+@pytest.mark.slow
 def test_a_time_limit_is_not_an_ending(replay_train, name, ending, n_step, normalize, value):
     algo = {"gamma": 0.9, "lr": 0.02, "lr_schedule": "linear", "tau": 0.3, "target_every": 1}
     algo |= {"n_step": n_step, "normalize_reward": normalize, "loss": "l2", "batch_size": 256}

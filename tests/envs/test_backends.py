@@ -67,6 +67,7 @@ def test_gymnasiums_own_vectorised_cartpole_gives_whole_episodes(record):
 
 
 @pytest.mark.parametrize("backend", ["envpool", "gymnasium"])
+@pytest.mark.slow
 def test_atari_has_the_standard_preprocessing_and_true_scores(record, backend):
     run, batches = record(
         env={"id": "SpaceInvaders-v5", "backend": backend},
@@ -89,11 +90,13 @@ def test_atari_has_the_standard_preprocessing_and_true_scores(record, backend):
     "preset",
     ["pong", "breakout", "halfcheetah", "hopper", "walker2d", "cheetah_run", "humanoid_walk"],
 )
+@pytest.mark.slow
 def test_every_preset_trains_in_real_processes(train, preset):
     run = train(env=preset, launcher="local", eval={"every": None}, stop={"steps": 64})
     assert run.summary["updates"] >= 2
 
 
+@pytest.mark.slow
 def test_dm_control_ends_by_truncation_and_can_be_seen_in_pixels(record):
     env = {"id": "cartpole-balance", "backend": "dm_control", "kwargs": {"time_limit": 0.16}}
     run, batches = record(

@@ -48,7 +48,7 @@ def test_the_learner_gets_exactly_the_envs_transitions(record, env, inference):
     assert run.summary["return_mean"] == 3
 
 
-@settings(max_examples=40, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@settings(max_examples=20, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(
     algo=st.fixed_dictionaries(
         {

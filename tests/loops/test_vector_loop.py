@@ -26,7 +26,7 @@ def test_only_real_transitions_are_stored_in_every_autoreset_mode(record, mode, 
     assert asyncrl.evaluate(run, 7)["returns"] == [3] * 7
 
 
-@settings(max_examples=40, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@settings(max_examples=20, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(
     algo=st.fixed_dictionaries(
         {

@@ -36,6 +36,7 @@ def test_periodic_evaluations_film_their_first_episode(train):
         ({"id": "cheetah-run", "backend": "dm_control", "max_steps": 20}, "new/a.mp4"),
     ],
 )
+@pytest.mark.slow
 def test_eval_writes_a_video_that_moves(train, shell, tmp_path, env, name):
     shell(
         "asyncrl", "eval", train(env=env, stop={"steps": 1}).dir, "--episodes=2", f"--video={name}"

@@ -40,6 +40,7 @@ def screenshot(page, name, **options):
 
 
 @pytest.mark.timeout(900)
+@pytest.mark.slow
 def test_two_libraries_are_published_reproduced_and_shown(shell, registry, page, tmp_path):
     with tarfile.open(next(SOURCES.glob("stable_baselines3-*.tar.gz"))) as tar:
         tar.extractall(tmp_path, filter="data")
@@ -92,6 +93,7 @@ def test_names_and_notes_stay_text(registry, page):
 
 
 @pytest.mark.timeout(600)
+@pytest.mark.slow
 def test_mlflow_shows_local_runs_and_takes_a_mirrored_one(
     shell, train, page, tmp_path, monkeypatch
 ):

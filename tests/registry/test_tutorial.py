@@ -2,6 +2,8 @@ import re
 import socket
 from pathlib import Path
 
+import pytest
+
 DOCS = Path(__file__).parents[2] / "docs"
 
 
@@ -10,6 +12,7 @@ def script(page):
     return commands.replace("stop.steps=30_000", "stop.steps=2000")
 
 
+@pytest.mark.slow
 def test_the_publishing_tutorial_can_be_followed(shell, tmp_path):
     page = "tutorials/publishing.md"
     code, name = re.search(r"(?s)```python\n(# (\S+)\n.*?)```", (DOCS / page).read_text()).groups()
@@ -21,6 +24,7 @@ def test_the_publishing_tutorial_can_be_followed(shell, tmp_path):
     assert output.count("Mean return") == 2 and "Published training" in output
 
 
+@pytest.mark.slow
 def test_the_commands_of_the_tracking_page_work(shell, tmp_path):
     shell("bash", "-ec", script("tracking.md"))
     assert len((tmp_path / "sweep.csv").read_text().splitlines()) == 3

@@ -36,6 +36,7 @@ MIXED = spaces.Dict(image=IMAGE, cell=spaces.Discrete(4, start=2), x=spaces.Box(
         (lambda: Masked("obs", multi=True), False, ["obs"]),
     ],
 )
+@pytest.mark.slow
 def test_an_exported_policy_acts_alike_without_asyncrl(
     train, shell, tmp_path, make, recurrent, inputs
 ):

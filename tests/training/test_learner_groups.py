@@ -26,6 +26,7 @@ def with_agreement(name):
 
 
 @pytest.mark.parametrize("name", ["ppo", "impala", "appo", "dqn", "ddpg", "td3", "sac", "redq"])
+@pytest.mark.slow
 def test_every_algorithms_ranks_stay_equal_and_one_learner_can_resume(
     train, replay_train, tmp_path, name
 ):

@@ -219,6 +219,7 @@ def test_bad_settings_are_refused_before_anything_starts(
 
 
 @pytest.mark.parametrize("name", ["ddpg", "redq"])
+@pytest.mark.slow
 def test_humanoid_trains_from_pixels_and_is_filmed(replay_train, name):
     run = replay_train(
         name,

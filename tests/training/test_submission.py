@@ -22,6 +22,7 @@ from tests.probes import Counter
         ("sweep", ["--array=0-9%4"]),
     ],
 )
+@pytest.mark.slow
 def test_a_dry_run_prints_the_batch_script_and_makes_nothing(shell, tmp_path, script, lines):
     shell.env["HOME"] = str(tmp_path)
     words = "slurm.dry_run=true", "slurm.setup=['module load cuda']", "+slurm.options.comment='a b'"
