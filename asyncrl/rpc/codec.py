@@ -57,10 +57,9 @@ def _pack(value: Any, buffers: list[Buffer]) -> Any:
 def _pack_array(code: int, array: np.ndarray, buffers: list[Buffer]) -> Any:
     if array.dtype.kind in "OV":
         raise TypeError(f"An array of dtype {array.dtype} cannot be sent over RPC. Use numbers.")
-    content: bytes | int = array.tobytes()
-    if array.nbytes > _INLINE_BYTES:
-        buffers.append(content)
-        content = len(buffers) - 1
+    if large := array.nbytes > _INLINE_BYTES:
+        buffers.append(np.array(array, order="C").reshape(-1).view(np.uint8).data)
+    content = len(buffers) - 1 if large else array.tobytes()
     return _Ext(code, _encode((array.dtype.str, array.shape, content)))
 
 

@@ -5,19 +5,24 @@ import contextlib
 import functools
 import socket
 import uuid
+from collections import deque
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from asyncrl.extras import require
+from asyncrl.rpc.codec import Buffer
 from asyncrl.rpc.directory import Directory
 from asyncrl.rpc.transport import Connection, Listener, Message, Send
 
 _LOOK_SECONDS = 0.1
+_HOLD_SECONDS = 0.1
+"""The longest that a request's answer waits for a reply to carry, well within any time-out."""
+_LARGE = 16_384
 
 
 class Moolib:
-    """Each message is one moolib call, in either direction, with nothing in its answer.
+    """Each message is one moolib call, except that a prompt reply goes as a request's answer.
 
     moolib runs calls on many threads in any order, so each carries its number in its stream. A
     listener counts as lost when its entry in the directory changes, or a call to it times out.
@@ -62,22 +67,26 @@ class Moolib:
         peer.set_name(uuid.uuid4().hex)
         peer.set_transports(["tcp/ip"])
         peer.set_timeout(self._timeout or 86_400)
-        peer.define("deliver", functools.partial(self._from_any_thread, self._deliver))
+        peer.define_deferred("deliver", functools.partial(self._from_any_thread, self._deliver))
         return peer
 
     def _from_any_thread(self, function: Callable[..., None], *args: Any) -> None:
         with contextlib.suppress(RuntimeError):  # The event loop has closed.
             self._loop.call_soon_threadsafe(function, *args)
 
-    def _deliver(self, sender: str, listener: str, link: str, number: int, frames: Message) -> None:
+    def _deliver(self, answer: Any, sender: str, listener: str, link: str, *numbered: Any) -> None:
         """`listener` is empty in a reply."""
         key = listener + link
         if key not in self._streams and listener in self._listeners:
             stream = self._streams[key] = _Stream(self, self._server[0], sender, "", link)
             on_request = self._listeners[listener].on_request
             stream.on_message = lambda message: on_request(message, stream.send)
+        if listener and key in self._streams:
+            self._streams[key].hold(answer)
+        else:
+            answer(None)
         if key in self._streams:
-            self._streams[key].receive(number, frames)
+            self._streams[key].receive(*numbered)
 
 
 class _Stream:
@@ -89,26 +98,60 @@ class _Stream:
         self.open = True
         self._own, self._route = own, (peer, "deliver")
         self._labels = own.get_name(), listener, link
-        self._answered = functools.partial(self._check_answer, transport)
+        self._loop = transport._loop
+        self._answered = functools.partial(transport._from_any_thread, self._on_answer)
+        self._held: deque[Any] = deque()
+        self._timer: asyncio.TimerHandle | None = None
         self._sent = self._received = 0
         self._early: dict[int, Message] = {}
 
     def send(self, message: Message) -> None:
-        if self.open:
-            arguments = *self._labels, self._sent, list(map(bytes, message))
-            self._own.async_callback(*self._route, self._answered, *arguments)
-            self._sent += 1
+        if not self.open:
+            return
+        frames = list(map(_pack, message))
+        if self._held:
+            self._held.popleft()((self._sent, frames))
+        else:
+            self._own.async_callback(
+                *self._route, self._answered, *self._labels, self._sent, frames
+            )
+        self._sent += 1
+
+    def hold(self, answer: Any) -> None:
+        self._held.append(answer)
+        self._timer = self._timer or self._loop.call_later(_HOLD_SECONDS, self._release)
 
     def receive(self, number: int, message: Message) -> None:
         if number >= self._received:
-            self._early[number] = message
+            self._early[number] = list(map(_unpack, message))
         while self.open and self._received in self._early:
             self._received += 1
             self.on_message(self._early.pop(self._received - 1))
 
-    def _check_answer(self, transport: Moolib, _: None, error: str | None) -> None:
+    def _release(self) -> None:
+        self._timer = None
+        while self._held:
+            self._held.popleft()(None)
+
+    def _on_answer(self, numbered: tuple[int, Message] | None, error: str | None) -> None:
         if error:
-            transport._from_any_thread(self.on_lost)
+            self.on_lost()
+        elif numbered:
+            self.receive(*numbered)
+
+
+def _pack(frame: Buffer) -> Any:
+    """moolib would pickle bytes. It has its own way for text, and does not even copy a tensor."""
+    if len(frame) <= _LARGE:
+        return str(frame, "latin-1")
+    import torch
+
+    writable = bytearray(frame) if memoryview(frame).readonly else frame
+    return torch.frombuffer(writable, dtype=torch.uint8)
+
+
+def _unpack(frame: Any) -> Buffer:
+    return frame.encode("latin-1") if isinstance(frame, str) else frame.numpy().data
 
 
 class _Listener:

@@ -10,6 +10,7 @@ from collections.abc import Awaitable, Callable
 from typing import Any
 
 import numpy as np
+import torch
 import zmq
 import zmq.asyncio
 
@@ -60,8 +61,12 @@ def bare_moolib(address: str) -> Callable[[np.ndarray], Awaitable[Any]]:
 
     def call(payload: np.ndarray) -> Awaitable[Any]:
         reply = loop.create_future()
-        done = lambda result, _: loop.call_soon_threadsafe(reply.set_result, result)  # noqa: E731
-        peer.async_callback("bare", "echo", done, payload)
+
+        def done(result: Any, error: str | None) -> None:
+            settle = reply.set_exception if error else reply.set_result
+            loop.call_soon_threadsafe(settle, RuntimeError(error) if error else result)
+
+        peer.async_callback("bare", "echo", done, torch.from_numpy(payload))  # It takes no arrays.
         return reply
 
     return call
