@@ -137,7 +137,9 @@ class Learner:
         """Report a metric. It is averaged over its elements and over the update."""
         prefix = f"{self.module_id}/" if self.module_id and len(self.modules) > 1 else ""
         mean: Any
-        if isinstance(value, Tensor) and not value.is_cpu:
+        if type(value) is float:
+            mean = value
+        elif isinstance(value, Tensor) and not value.is_cpu:
             mean = value.detach().float().mean()  # Left there: reading it would wait for the GPU.
         elif isinstance(value, Tensor) and not value.ndim:
             mean = value.item()
@@ -315,12 +317,7 @@ class Learner:
 
     def _step(self, minibatches: dict[str, Batch], fed: list[str]) -> None:
         """`fed` are the modules that any rank has a minibatch for. This one may have none."""
-        loss = self.joint_loss(minibatches) if minibatches else None
-        for optimizer in self.optimizers.values():
-            optimizer.zero_grad()
-        if loss is not None:
-            self.log("loss", loss)
-            loss.backward()
+        self._differentiate(minibatches)
         parameters = {
             key: [p for group in optimizer.param_groups for p in group["params"]]
             for key, optimizer in self.optimizers.items()
@@ -332,6 +329,14 @@ class Learner:
                 self.process_gradients(model, gradients)
                 self.optimizers[key].step()
         self.updates += 1
+
+    def _differentiate(self, minibatches: dict[str, Batch]) -> None:
+        loss = self.joint_loss(minibatches) if minibatches else None
+        for optimizer in self.optimizers.values():
+            optimizer.zero_grad()
+        if loss is not None:
+            self.log("loss", loss)
+            loss.backward()
 
     def _check_finite(self, metrics: dict[str, float]) -> None:
         weights = [p.data for model in self.modules.values() for p in model.parameters()]

@@ -15,7 +15,7 @@ from asyncrl.models.encoders import linear
 from asyncrl.spaces import choices, map_space
 
 # Finite, so that a row with no legal action is uniform and not NaN.
-_ILLEGAL = -1e9
+ILLEGAL = -1e9
 # A wider Box is as good as unbounded, and scaling to it would only make huge actions.
 _WIDEST_SCALED = 1e6
 
@@ -64,11 +64,11 @@ class _Head(nn.Module):
     def distribution(self, out: Tensor, mask: Tensor | None) -> Distribution:
         space = self._space
         if mask is not None:
-            out = torch.where(mask, out, _ILLEGAL)
+            out = torch.where(mask, out, ILLEGAL)
         if isinstance(space, Discrete):
             return Categorical(out)
         if isinstance(space, MultiDiscrete):
-            padded = nn.functional.pad(out, (0, 1), value=2 * _ILLEGAL)
+            padded = nn.functional.pad(out, (0, 1), value=2 * ILLEGAL)
             return Categorical(padded[..., self.padding], len(space.shape))
         out = out.reshape((*out.shape[:-1], *space.shape))
         if isinstance(space, MultiBinary):

@@ -40,7 +40,7 @@ class ActorsConfig:
 @dataclass
 class LearnersConfig:
     count: int = setting(1, "Processes that share each update.", ge=1, le=1024)
-    threads: int | None = setting(None, "Torch threads; null chooses by model and CPUs.", ge=1)
+    threads: int | None = setting(None, "Threads of an update; null chooses by model.", ge=1)
 
 
 @dataclass

@@ -1,5 +1,6 @@
 """A checked config, with every `auto` decided. Whatever can be refused is refused here."""
 
+import functools
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -9,7 +10,7 @@ from typing import Any
 import torch
 from gymnasium.spaces import Discrete
 
-from asyncrl import cpu
+from asyncrl import cpu, shortcuts
 from asyncrl.envs.source import EnvSource
 from asyncrl.errors import ConfigError
 from asyncrl.launch.part import failed
@@ -33,8 +34,8 @@ _PARAMETERS_FOR_THREADS = 100_000
 _PARAMETERS_FOR_GPU = 500_000
 _WORK_FOR_THREADS = 100_000_000
 """Parameters times the rows of an optimiser step. Convolutions do far more work than that."""
-_WORK_PER_INTEL_THREAD = 25_000_000
-"""torch's matrix library is at its best on Intel's CPUs, where less work pays for a thread."""
+_WORK_PER_CHEAP_THREAD = 25_000_000
+"""Less work pays for a shortcut's helper, and for torch's threads on Intel's CPUs."""
 
 
 @dataclass
@@ -50,6 +51,9 @@ class Plan:
     inference: str
     device: str
     threads: int
+    """Of torch."""
+    shortcut: Any
+    """If set, it makes the learner in place of `algorithm`."""
     values: dict[str, Any]
     """The content of config.yaml. Only the process that was given the classes can name them."""
     notes: list[str] = field(default_factory=list)
@@ -148,7 +152,13 @@ def make_plan(
     groups = config.actors.groups or _choose_groups(config, source, inference)
     config.actors.groups = groups  # Into config.yaml: a resumed run must have the same Loops.
     width = _choose_width(config.actors.loops, groups, source)
-    threads = _choose_threads(config.algo, scene, parameters, max(cpu.cores() // count, 1))
+    alone = len(models) == config.learners.count == 1 and device == "cpu"
+    quick = shortcuts.find(algorithm, model, config.algo) if alone else None
+    most = max(cpu.cores() // count, 1)
+    threads = config.learners.threads or _choose_threads(
+        config.algo, scene, parameters, most, quick
+    )
+    shortcut = functools.partial(quick, helper=threads == 2) if quick and threads <= 2 else None
     plan = Plan(
         algorithm,
         config,
@@ -159,7 +169,8 @@ def make_plan(
         max(config.actors.loops // width, 1) * width,
         inference,
         device,
-        config.learners.threads or threads,
+        1 if shortcut else threads,
+        shortcut,
         unparse(algorithm, config),
         list(source.notes),
     )
@@ -208,13 +219,14 @@ def _choose_loop(loop: Target | None, source: EnvSource) -> Target:
     raise ConfigError(f"{name} needs a PettingZoo env, but {source.name} has one agent.")
 
 
-def _choose_threads(algo: Any, scene: Scene, parameters: int, most: int) -> int:
+def _choose_threads(algo: Any, scene: Scene, parameters: int, most: int, quick: Any) -> int:
     work = parameters * min(algo.batch_size, getattr(algo, "minibatch_size", algo.batch_size))
     if parameters <= _PARAMETERS_FOR_THREADS:
         return 1
     if scene.sees_images or work > _WORK_FOR_THREADS:
         return most
-    return min(max(work // _WORK_PER_INTEL_THREAD, 1), most) if cpu.is_intel() else 1
+    useful = 2 if quick else most if cpu.is_intel() else 1
+    return max(min(work // _WORK_PER_CHEAP_THREAD, useful, most), 1)
 
 
 def _choose_groups(config: Config, source: EnvSource, inference: str) -> int:

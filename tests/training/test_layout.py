@@ -49,9 +49,9 @@ def test_a_quick_envpool_has_one_thread_unless_told_otherwise(line, threads):
     ("line", "intel", "threads"),
     [
         ("env=cartpole", True, 1),
-        ("algo=sac env.id=Pendulum-v1", False, 1),
-        ("algo=sac env.id=Pendulum-v1", True, 2),
-        ("algo=sac env.id=Pendulum-v1 algo.batch_size=32", True, 1),
+        ("algo=td3 env.id=Pendulum-v1", False, 1),
+        ("algo=td3 env.id=Pendulum-v1", True, 2),
+        ("algo=td3 env.id=Pendulum-v1 algo.batch_size=32", True, 1),
         ("algo=sac env.id=Pendulum-v1 algo.batch_size=2048", False, 8),
         ("algo=sac env.id=Pendulum-v1 learners.threads=3", False, 3),
         ("algo=dqn env=pong replay.capacity=10_000", False, 8),
