@@ -130,7 +130,9 @@ class _Image(nn.Module):
     def _channels_last(self, x: Tensor) -> Tensor:
         """In memory too, where convolutions are faster. They are moved while they are bytes."""
         x = x.reshape(-1, *self._shape).permute(self._order)
-        return x.reshape(x.shape[0], *self._size, -1).contiguous()
+        x = x.reshape(x.shape[0], *self._size, -1)
+        planes = x.stride(-1) > 1 and x.is_cpu  # Stacking is then the quicker copy.
+        return torch.stack(x.unbind(-1), -1) if planes else x.contiguous()
 
 
 class _Floats(nn.Module):

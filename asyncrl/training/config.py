@@ -32,7 +32,7 @@ class ActorsConfig:
     groups: int | None = setting(
         None,
         "Groups of them that take turns: vector envs, or calls to a model server. "
-        "null is 2, or 1 where nothing could overlap.",
+        "null is 2, or 1 where a second would not pay.",
         ge=1,
     )
 

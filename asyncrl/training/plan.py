@@ -149,7 +149,8 @@ def make_plan(
     inference = config.inference
     if inference == "auto":
         inference = "server" if device == "cuda" or config.model_servers > 1 else "local"
-    groups = config.actors.groups or _choose_groups(config, source, inference)
+    on_cpu = here and device == "cpu"
+    groups = config.actors.groups or _choose_groups(config, source, inference, on_cpu)
     config.actors.groups = groups  # Into config.yaml: a resumed run must have the same Loops.
     width = _choose_width(config.actors.loops, groups, source)
     alone = len(models) == config.learners.count == 1 and device == "cpu"
@@ -229,10 +230,11 @@ def _choose_threads(algo: Any, scene: Scene, parameters: int, most: int, quick: 
     return max(min(work // _WORK_PER_CHEAP_THREAD, useful, most), 1)
 
 
-def _choose_groups(config: Config, source: EnvSource, inference: str) -> int:
+def _choose_groups(config: Config, source: EnvSource, inference: str, on_cpu: bool) -> int:
     """A second group doubles the calls, and pays only if it runs while the first one waits."""
     waits = inference == "server" or config.services or config.env.threads
-    if waits or not source.backend.steps_at_once:
+    # On a CPU, a CNN loses more by half-size passes than Atari's threads gain by the overlap.
+    if waits or not (source.backend.steps_at_once or (source.backend.atari and on_cpu)):
         return 2
     # A batch is whole fragments, so wider ones must not change its size.
     steps = getattr(config.algo, "train_every", config.algo.batch_size)

@@ -31,10 +31,12 @@ VECTOR = "env.id=CartPole-v1 env.backend=vector"
         (f"{POOL} inference=server", 2),
         (f"{POOL} algo.batch_size=1536", 2),  # One group would round it up to 2048.
         (f"{VECTOR} env.kwargs.vectorization_mode=async", 2),
-        ("env=pong", 2),
+        ("env=pong device=cpu", 1),
+        ("env=pong inference=server", 2),
+        ("env.id=HalfCheetah-v4 env.backend=envpool", 2),
     ],
 )
-def test_envs_are_one_group_only_where_a_second_would_overlap_nothing(line, groups):
+def test_envs_are_one_group_only_where_a_second_would_not_pay(line, groups):
     plan = make_plan(compose(line))
     assert plan.envs_per_actor // plan.width == plan.values["actors"]["groups"] == groups
 
