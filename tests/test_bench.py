@@ -44,7 +44,7 @@ def test_a_seed_that_never_solves_counts_as_the_slowest(bench):
 
 def test_the_page_shows_the_ratio_to_the_fastest_peer_the_misses_and_the_failures(bench, tmp_path):
     sides = {
-        "asyncrl, 2 actors": runs("steps_per_second", 240, 250, 900),
+        "asyncrl": runs("steps_per_second", 240, 250, 900),
         PEER: runs("steps_per_second", 50, 50, 500),
         OTHER: runs("steps_per_second", 100, 100, 100),
         "TorchRL, 1 thread": [{"failed": "timed out after 90 s"}],

@@ -21,9 +21,10 @@ _QUICK: dict[type, type[QuickLearner]] = {PPO: QuickPPO, SAC: QuickSAC}
 
 def find(algorithm: type, model: Any, config: Any) -> type[QuickLearner] | None:
     quick = _QUICK.get(algorithm)
-    if not quick or type(model) is not quick.mirrors[1] or type(model.encoder) is not Encoder:
+    if not quick or type(model) not in quick.mirrors:
         return None
-    suits = not model.encoder.cnns and quick.suits(model, config)
+    is_mlp = type(model.encoder) is Encoder and not model.encoder.cnns
+    suits = is_mlp and quick.suits(model, config)
     return quick if suits and digest_of(quick) == quick.digest else None
 
 

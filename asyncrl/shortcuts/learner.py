@@ -20,8 +20,8 @@ class QuickLearner(Learner):
     Each term writes the gradients of its own parameters, so with `helper` they run side by side.
     """
 
-    mirrors: ClassVar[tuple[type, ...]]
-    """The classes whose code this one repeats: the algorithm, its model, and then others."""
+    mirrors: ClassVar[tuple[Any, ...]]
+    """The classes whose code this one repeats, among them the model's."""
     digest: ClassVar[str]
     """Of that code, when the tests last found the two equal."""
 

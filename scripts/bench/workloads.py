@@ -59,10 +59,12 @@ def shape(job: Job) -> str:
 def sac_cheetah() -> Workload:
     job = Job(1120, seconds=8, warm_up=160, algorithm="sac", env="HalfCheetah-v5", envs=1)
     job = replace(job, rollout=1, minibatch=256, lr=3e-4, learning_starts=100)
-    overrides = "algo=sac env=halfcheetah algo.learning_starts=100 eval.every=null"
+    shared = "env=halfcheetah actors.loops=1 algo.learning_starts=100 eval.every=null"
+    whole = replace(job, seconds=None)
     return Workload(
         {
-            "asyncrl": ours(overrides, replace(job, seconds=None)),
+            "asyncrl": ours(f"algo=sac {shared}", whole),
+            "asyncrl, own subclass": ours(f"algo=bench_algorithms.OwnSAC {shared}", whole),
             **peer(SB3, job),
             **peer(SB3, job, threads=2),
             **peer("Tianshou", job, threads=2),
@@ -76,15 +78,17 @@ def sac_cheetah() -> Workload:
 
 CARTPOLE = Job(200_000)
 PPO = f"{shape(CARTPOLE)} env.id=CartPole-v1"
+OWN_PPO = PPO.replace("algo=ppo", "algo=bench_algorithms.OwnPPO")
 
 
 def ppo_cartpole() -> Workload:
     job, halved = replace(CARTPOLE, seconds=4), f"{PPO} actors.processes=2 actors.loops=32"
     return Workload(
         {
+            "asyncrl": ours(PPO, CARTPOLE),
             "asyncrl, 2 actors": ours(halved, CARTPOLE),
-            "asyncrl, 2 actors, own Loop": ours(f"{halved} loop=bench_loops.ShapedLoop", CARTPOLE),
-            "asyncrl, 1 actor": ours(PPO, CARTPOLE),
+            "asyncrl, own Loop": ours(f"{PPO} loop=bench_loops.ShapedLoop", CARTPOLE),
+            "asyncrl, own subclass": ours(OWN_PPO, CARTPOLE),
             **peer(SB3, job),
             **peer("Sample Factory", job),
             **peer("Sample Factory", job, workers=1),
@@ -103,6 +107,7 @@ def ppo_envpool() -> Workload:
     return Workload(
         {
             "asyncrl": ours(f"{PPO} {one_pool}", CARTPOLE),
+            "asyncrl, own subclass": ours(f"{OWN_PPO} {one_pool}", CARTPOLE),
             **peer(SB3, CARTPOLE, "envpool", envpool=True, seconds=4),
         },
         must=Target(3),
