@@ -33,9 +33,9 @@ class Order(NamedTuple):
 
 class Backend:
     atari = False
+    """Whether the envs are Atari games, which come with the standard preprocessing."""
     prefers_numpy = False
     """Whether its envs are known to check numpy's integers sooner than Python's."""
-    """Whether the envs are Atari games, which come with the standard preprocessing."""
     limits_steps = False
     """Whether the envs apply `env.max_steps` themselves."""
     takes_width = True

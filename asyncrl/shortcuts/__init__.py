@@ -6,17 +6,22 @@ shortcut, and neither does a copy of asyncrl in which the code that it repeats h
 
 import hashlib
 import inspect
+from pathlib import Path
 from typing import Any
 
 from asyncrl.algorithms.ppo import PPO
 from asyncrl.algorithms.sac import SAC
+from asyncrl.data import Batch
 from asyncrl.learners import Learner
+from asyncrl.models import dense
 from asyncrl.models.encoders import Encoder
 from asyncrl.shortcuts.learner import QuickLearner
 from asyncrl.shortcuts.ppo import QuickPPO
 from asyncrl.shortcuts.sac import QuickSAC
 
 _QUICK: dict[type, type[QuickLearner]] = {PPO: QuickPPO, SAC: QuickSAC}
+_WIDEST = 1024
+"""Beyond it the products are all that counts, and torch can give them more threads."""
 
 
 def find(algorithm: type, model: Any, config: Any) -> type[QuickLearner] | None:
@@ -24,15 +29,18 @@ def find(algorithm: type, model: Any, config: Any) -> type[QuickLearner] | None:
     if not quick or type(model) not in quick.mirrors:
         return None
     is_mlp = type(model.encoder) is Encoder and not model.encoder.cnns
-    suits = is_mlp and quick.suits(model, config)
+    is_small = all(size <= _WIDEST for x in model.parameters() for size in x.shape)
+    suits = is_mlp and is_small and quick.suits(model, config)
     return quick if suits and digest_of(quick) == quick.digest else None
 
 
 def digest_of(quick: type[QuickLearner]) -> str:
-    methods: list[Any] = [Learner.joint_loss, Learner.process_gradients, Encoder.forward]
-    methods += [x for cls in quick.mirrors for x in vars(cls).values() if inspect.isfunction(x)]
-    try:
-        source = "".join(map(inspect.getsource, methods))
-    except OSError:  # One was replaced at a prompt.
-        return ""
+    """Of the files whose code it repeats, or "" if a method in them has been replaced."""
+    classes = *quick.mirrors, Learner, Encoder, Batch
+    for method in (x for cls in classes for x in vars(cls).values() if inspect.isfunction(x)):
+        # A wrapper can take a method's name and source, but not its globals.
+        if method.__globals__.get("__name__", "").partition(".")[0] not in ("asyncrl", "torch"):
+            return ""
+    files = dict.fromkeys(map(inspect.getfile, (*classes, dense)))
+    source = "".join(Path(file).read_text(encoding="utf-8") for file in files)
     return hashlib.sha256(source.encode()).hexdigest()[:16]

@@ -37,7 +37,10 @@ class QuickLearner(Learner):
 
     def process_gradients(self, model: Any, gradients: list[Tensor]) -> None:
         flat, limit = self._gradients.flat, self.config.max_grad_norm
-        self.log("grad_norm", norm := math.sqrt(np.vdot(flat, flat)))
+        norm = math.sqrt(np.vdot(flat, flat))
+        if norm == math.inf:  # Finite gradients can have squares that are too large for float32.
+            norm = float(np.linalg.norm(flat.astype(np.float64)))
+        self.log("grad_norm", norm)
         if limit and limit < norm < math.inf:
             flat *= limit / norm
 

@@ -234,7 +234,8 @@ def _choose_groups(config: Config, source: EnvSource, inference: str, on_cpu: bo
     """A second group doubles the calls, and pays only if it runs while the first one waits."""
     waits = inference == "server" or config.services or config.env.threads
     # On a CPU, a CNN loses more by half-size passes than Atari's threads gain by the overlap.
-    if waits or not (source.backend.steps_at_once or (source.backend.atari and on_cpu)):
+    pooled_atari = source.vector and source.backend.atari
+    if waits or not (source.backend.steps_at_once or (pooled_atari and on_cpu)):
         return 2
     # A batch is whole fragments, so wider ones must not change its size.
     steps = getattr(config.algo, "train_every", config.algo.batch_size)

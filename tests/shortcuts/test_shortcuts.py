@@ -1,4 +1,5 @@
 import copy
+import functools
 
 import numpy as np
 import pytest
@@ -151,6 +152,7 @@ def test_stock_algorithms_take_a_shortcut_with_a_helper_if_large(monkeypatch, li
         f"env.id=CartPole-v1 algo={__name__}.Own",
         "env=cartpole model.recurrent=true",
         "env=cartpole model.shared=true",
+        "env=cartpole model.hidden=[1025]",
         "env=cartpole learners.count=2",
         "env=cartpole learners.threads=3",
         "env=pong model.shared=false",
@@ -167,6 +169,7 @@ def test_what_a_shortcut_does_not_cover_goes_through_autograd(line):
 
 
 def test_a_changed_objective_is_the_one_that_trains(monkeypatch, train):
+    @functools.wraps(PPO.objective)
     def objective(self, outputs, batch):
         return 7 + 0 * outputs.value.sum()
 
@@ -175,11 +178,22 @@ def test_a_changed_objective_is_the_one_that_trains(monkeypatch, train):
     assert run.metrics[-1]["learner/loss"] == 7
 
 
-@pytest.mark.filterwarnings("error")
-def test_a_shortcut_that_diverges_says_so():
+def update_on_unlikely_actions(log_prob):
     model = PPO.Model(VECTOR, Discrete(2))
     batch = steps(model, np.random.default_rng(0))
     batch.terminated = batch.truncated = np.zeros(SHAPE, bool)
-    batch.log_prob = np.full(SHAPE, -1000, np.float32)
+    batch.log_prob = np.full(SHAPE, log_prob, np.float32)
+    shortcuts.QuickPPO(model, PPO.Config(epochs=1)).update(batch)
+    return model
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_huge_gradient_is_still_clipped():
+    gradients = [x.grad.flatten() for x in update_on_unlikely_actions(-55).parameters()]
+    assert torch.cat(gradients).norm() == pytest.approx(0.5, rel=1e-3)
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_shortcut_that_diverges_says_so():
     with pytest.raises(FloatingPointError, match="Training diverged"):
-        shortcuts.QuickPPO(model).update(batch)
+        update_on_unlikely_actions(-1000)
