@@ -6,6 +6,8 @@ from typing import TypeVar
 import torch
 from torch import Tensor, nn
 
+from asyncrl.models.wide import WideLinear
+
 Layer = TypeVar("Layer", nn.Linear, nn.Conv2d)
 
 
@@ -21,7 +23,7 @@ class _CNN(nn.Module):
         super().__init__()
         self.convolutions = nn.Sequential(*layers).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
         size = self.convolutions(torch.zeros(1, *shape)).numel()
-        self.linear = initialised(nn.Linear(size, features))
+        self.linear = initialised(WideLinear(size, features))
 
     def forward(self, images: Tensor) -> Tensor:
         # Flattened in the order that it has in memory, which needs no copy.

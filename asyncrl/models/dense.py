@@ -30,6 +30,10 @@ def dense(x: Tensor, activation: str, *towers: Tower) -> list[Tensor]:
 
 
 def suits_numpy(x: Tensor) -> bool:
+    return is_plain(x) and torch.get_num_threads() == 1
+
+
+def is_plain(x: Tensor) -> bool:
     """Whether tensors hold plain values, and nothing else is recording or changing operations."""
     return (
         x.is_cpu
@@ -40,7 +44,6 @@ def suits_numpy(x: Tensor) -> bool:
             or torch._C._are_functorch_transforms_active()
             or torch.autograd.forward_ad._current_level >= 0
             or torch.is_autocast_enabled("cpu")
-            or torch.get_num_threads() > 1
         )
     )
 

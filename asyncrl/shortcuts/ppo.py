@@ -19,7 +19,7 @@ _NEEDED = "action", "action_mask", "log_prob", "advantage", "returns", "reward",
 
 class QuickPPO(PPO, QuickLearner):
     mirrors = PPO, ActorCritic, PolicyHead, Categorical, Normal
-    digest = "99ec7e8208806139"
+    digest = "2a98ac682939a743"
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)

@@ -20,7 +20,7 @@ _LEAST_LOG_STD, _MOST_LOG_STD = -20, 2
 
 class QuickSAC(SAC, QuickLearner):
     mirrors = SAC, SquashedGaussian, QActorCritic, Actor, Critics, OffPolicyLearner
-    digest = "930f65c049c0a878"
+    digest = "0c70c595709abcf9"
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
