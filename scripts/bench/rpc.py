@@ -28,10 +28,17 @@ class Echo(asyncrl.Remote):
         return value
 
 
-class BareEcho(asyncrl.Remote):
+class Bare(asyncrl.Remote):
     def __init__(self, address: str) -> None:
         self.address = address
 
+    @asyncrl.remote
+    async def where(self) -> str:
+        """Ask before connecting: moolib retries a refused connection after 10 s, if at all."""
+        return self.address
+
+
+class BareEcho(Bare):
     async def main(self) -> None:
         socket = zmq.asyncio.Context().socket(zmq.ROUTER)
         socket.bind(self.address)
@@ -39,8 +46,9 @@ class BareEcho(asyncrl.Remote):
             await socket.send_multipart(await socket.recv_multipart())
 
 
-class BareMoolibEcho(asyncrl.Remote):
+class BareMoolibEcho(Bare):
     def __init__(self, address: str) -> None:
+        super().__init__(address)
         self.peer = moolib_peer("bare")
         self.peer.define("echo", lambda payload: payload)
         self.peer.listen(address)
@@ -97,8 +105,8 @@ async def calls_per_second(call: Callable[[], Awaitable[Any]], callers: int) -> 
     return sum(counts) / (time.perf_counter() - began)
 
 
-async def measure(echo: Any, connect: Any, address: str) -> dict[str, Any]:
-    bare = connect(address)
+async def measure(echo: Any, connect: Any, server: Any) -> dict[str, Any]:
+    bare = connect(await server.where())
     results: dict[str, Any] = {}
     for name, size in SIZES.items():
         payload = np.zeros(size, np.uint8)
@@ -126,8 +134,8 @@ def run(transport: str = "zeromq") -> dict[str, Any]:
             "moolib": (BareMoolibEcho, bare_moolib, "127.0.0.1:4000"),
         }[transport]
         program = asyncrl.Program()
-        program.serve("bare", server, address)
-        program.spawn("caller", measure, program.serve("echo", Echo), connect, address)
+        bare = program.serve("bare", server, address)
+        program.spawn("caller", measure, program.serve("echo", Echo), connect, bare)
         return program.run("local", transport)["caller"][0]
 
 
