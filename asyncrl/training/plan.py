@@ -58,6 +58,9 @@ class Plan:
     """The content of config.yaml. Only the process that was given the classes can name them."""
     notes: list[str] = field(default_factory=list)
 
+    def build_learner(self, *arguments: Any) -> Any:
+        return (self.shortcut or self.algorithm)(*arguments)
+
     @property
     def off_policy(self) -> bool:
         return issubclass(self.algorithm, OffPolicyLearner)

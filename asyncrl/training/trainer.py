@@ -40,7 +40,7 @@ def _make_learner(stage: Stage, saved: checkpoints.Checkpoint) -> Any:
         load_weights(models[policy], checkpoints.read(origin.path), origin, whole=False)
     arguments = as_given(models), config.algo, plan.device
     if (count := config.learners.count) == 1:
-        learner = (plan.shortcut or plan.algorithm)(*arguments)
+        learner = plan.build_learner(*arguments)
     else:
         placing: Any = {"timeout": scene.timeout or _A_YEAR, "folder": stage.folder / "ranks"}
         if plan.nodes > 1:

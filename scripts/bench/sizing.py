@@ -161,7 +161,7 @@ async def measure_costs(plan: Plan, server: Any, desk: Any) -> Costs:
     steps = table.remove(list(range(ENVS)))
     batch = Batch(unpack(steps, [(0, [])])[0].steps)
     batch = batch if plan.sees_images else batch.map(lambda x: np.concatenate([x] * 8, 1))
-    learner = (plan.shortcut or plan.algorithm)(spec.build(), plan.config.algo)
+    learner = plan.build_learner(spec.build(), plan.config.algo)
 
     async def fragment() -> None:
         ticket, _ = await desk.intake("admit", 1, *who)
