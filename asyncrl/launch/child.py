@@ -6,6 +6,7 @@ Orders arrive as a `Brief`, then "cancel", then "exit". Reports go back as ("don
 
 import asyncio
 import contextlib
+import ctypes
 import enum
 import faulthandler
 import functools
@@ -27,6 +28,8 @@ from asyncrl.launch import pulse
 from asyncrl.launch.network import Network
 from asyncrl.launch.part import Host, failed
 from asyncrl.rpc.client import Client
+
+_M_ARENA_MAX = -8  # From glibc's malloc.h.
 
 
 class Failure(enum.IntEnum):
@@ -103,6 +106,10 @@ def _take_surroundings(brief: Brief) -> None:
     sys.path[:] = brief.path
     os.environ.clear()
     os.environ.update(brief.environ)
+    if brief.network.transport == "moolib" and "MALLOC_ARENA_MAX" not in brief.environ:
+        # One heap for all threads: a message is then sent from memory that one arrived in, which
+        # is still in the cache.
+        ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)
     # Siblings would otherwise share the generator states of their forkserver.
     np.random.seed()
     if "torch" in sys.modules:

@@ -7,7 +7,6 @@ from pathlib import Path
 from asyncrl.errors import ConfigError, suggest
 from asyncrl.rpc.curve import CurveZeroMQ
 from asyncrl.rpc.directory import own_address
-from asyncrl.rpc.moolib import Moolib
 from asyncrl.rpc.transport import Transport
 from asyncrl.rpc.zeromq import ZeroMQ
 
@@ -35,6 +34,8 @@ class Network:
 
     def open(self) -> Transport:
         if self.transport == "moolib":
+            from asyncrl.rpc.moolib import Moolib  # It imports torch.
+
             host = own_address(self.interface) if self.tcp else "127.0.0.1"
             return Moolib(self.folder, host, self.timeout)
         if self.tcp:

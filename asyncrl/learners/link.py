@@ -50,9 +50,9 @@ class Link:
         return tensor
 
     def send(self, rank: int, value: Any) -> None:
-        buffers: list[bytes] = []
-        message = bytearray()
-        msgspec.msgpack.Encoder().encode_into([codec.encode(value, buffers), buffers], message)
+        buffers: list[codec.Buffer] = []
+        header, message = codec.encode(value, buffers), bytearray()
+        msgspec.msgpack.Encoder().encode_into([header, [x.data for x in buffers]], message)
         for part in torch.tensor([len(message)]), torch.frombuffer(message, dtype=torch.uint8):
             _finish(functools.partial(self._transfer, "send", part, rank))
 

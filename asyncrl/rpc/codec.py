@@ -1,5 +1,6 @@
 """Values as a msgpack header plus raw array buffers. Nothing is pickled."""
 
+import functools
 import sys
 from collections.abc import Sequence
 from typing import Any
@@ -11,22 +12,25 @@ Buffer = Any
 """Anything with the buffer protocol."""
 
 _TUPLE, _SET, _ARRAY, _SCALAR, _TENSOR, _BIG_INT, _PAIRS = range(7)
+_CONTAINERS: dict[int, Any] = {_TUPLE: tuple, _SET: set, _PAIRS: dict}
+_BYTE = np.dtype(np.uint8)
 _PLAIN = frozenset({type(None), bool, float, str, bytes})
 # A frame of its own costs more than copying an array of up to this many bytes into the header.
 _INLINE_BYTES = 16_384
 
-_encode = msgspec.msgpack.encode
+_encode, _decode = msgspec.msgpack.encode, msgspec.msgpack.decode
+_dtype_named = functools.lru_cache(np.dtype)
 _Ext = msgspec.msgpack.Ext
 
 
 def encode(value: Any, buffers: list[Buffer]) -> bytes:
-    """The header for `value`. Its large arrays are copied to the end of `buffers`."""
+    """The header for `value`. Its large arrays are copied, as uint8, to the end of `buffers`."""
     return _encode(_pack(value, buffers))
 
 
 def decode(header: Buffer, buffers: Sequence[Buffer]) -> Any:
     """The value that `encode` was given. Its arrays are writable."""
-    return _Reader(buffers).read(header)
+    return _decode(header, ext_hook=functools.partial(_unpack, buffers))
 
 
 def _pack(value: Any, buffers: list[Buffer]) -> Any:
@@ -34,14 +38,16 @@ def _pack(value: Any, buffers: list[Buffer]) -> Any:
         return value
     if type(value) is int:
         return value if -(2**63) <= value < 2**64 else _Ext(_BIG_INT, hex(value).encode())
+    if isinstance(value, list):
+        return [_pack(x, buffers) for x in value]
     if isinstance(value, np.ndarray):
         return _pack_array(_ARRAY, value, buffers)
     if isinstance(value, dict):
+        if not value:  # As most calls' keywords are.
+            return {}
         if all(type(key) is str for key in value):
             return {key: _pack(x, buffers) for key, x in value.items()}
         return _Ext(_PAIRS, encode([list(pair) for pair in value.items()], buffers))
-    if isinstance(value, list):
-        return [_pack(x, buffers) for x in value]
     if isinstance(value, tuple | set | frozenset):
         return _Ext(_TUPLE if isinstance(value, tuple) else _SET, encode(list(value), buffers))
     if isinstance(value, np.generic):
@@ -55,39 +61,32 @@ def _pack(value: Any, buffers: list[Buffer]) -> Any:
 
 
 def _pack_array(code: int, array: np.ndarray, buffers: list[Buffer]) -> Any:
-    if array.dtype.kind in "OV":
-        raise TypeError(f"An array of dtype {array.dtype} cannot be sent over RPC. Use numbers.")
+    dtype = _name_of(array.dtype)
     if large := array.nbytes > _INLINE_BYTES:
-        buffers.append(np.array(array, order="C").reshape(-1).view(np.uint8).data)
+        buffers.append(np.asarray(array).flatten().view(_BYTE))
     content = len(buffers) - 1 if large else array.tobytes()
-    return _Ext(code, _encode((array.dtype.str, array.shape, content)))
+    return _Ext(code, _encode((dtype, array.shape, content)))
 
 
-class _Reader:
-    """A class, because a recursive closure is a cycle that holds the buffers until a collection."""
+@functools.lru_cache
+def _name_of(dtype: np.dtype[Any]) -> str:
+    if dtype.kind in "OVT":
+        raise TypeError(f"An array of dtype {dtype} cannot be sent over RPC. Use numbers.")
+    return dtype.str
 
-    def __init__(self, buffers: Sequence[Buffer]) -> None:
-        self._buffers = buffers
 
-    def read(self, header: Buffer) -> Any:
-        return msgspec.msgpack.decode(header, ext_hook=self._unpack)
+def _unpack(buffers: Sequence[Buffer], code: int, data: memoryview) -> Any:
+    if code in _CONTAINERS:
+        return _CONTAINERS[code](decode(data, buffers))
+    if code == _BIG_INT:
+        return int(bytes(data), 16)
+    dtype, shape, content = _decode(data)
+    memory = buffers[content] if isinstance(content, int) else content
+    array: np.ndarray = np.ndarray(shape, _dtype_named(dtype), memory)
+    if not array.flags.behaved:  # Writable and aligned.
+        array = array.copy()
+    if code == _TENSOR:
+        import torch
 
-    def _unpack(self, code: int, data: memoryview) -> Any:
-        if code == _TUPLE:
-            return tuple(self.read(data))
-        if code == _PAIRS:
-            return dict(self.read(data))
-        if code == _SET:
-            return set(self.read(data))
-        if code == _BIG_INT:
-            return int(bytes(data), 16)
-        dtype, shape, content = msgspec.msgpack.decode(data)
-        memory = self._buffers[content] if isinstance(content, int) else content
-        array: np.ndarray = np.ndarray(shape, dtype, memory)
-        if not (array.flags.writeable and array.flags.aligned):
-            array = array.copy()
-        if code == _TENSOR:
-            import torch
-
-            return torch.from_numpy(array)
-        return array[()] if code == _SCALAR else array
+        return torch.from_numpy(array)
+    return array[()] if code == _SCALAR else array

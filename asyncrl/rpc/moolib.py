@@ -6,9 +6,12 @@ import functools
 import socket
 import uuid
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
+
+import numpy as np
+import torch
 
 from asyncrl.extras import require
 from asyncrl.rpc.codec import Buffer
@@ -67,39 +70,48 @@ class Moolib:
         peer.set_name(uuid.uuid4().hex)
         peer.set_transports(["tcp/ip"])
         peer.set_timeout(self._timeout or 86_400)
-        peer.define_deferred("deliver", functools.partial(self._from_any_thread, self._deliver))
+        for kind, deliver in ("request", self._on_request), ("reply", self._on_reply):
+            peer.define_deferred(kind, functools.partial(self._from_any_thread, deliver))
         return peer
 
     def _from_any_thread(self, function: Callable[..., None], *args: Any) -> None:
-        with contextlib.suppress(RuntimeError):  # The event loop has closed.
+        try:  # noqa: SIM105 (`suppress` would be three more calls for each message)
             self._loop.call_soon_threadsafe(function, *args)
+        except RuntimeError:  # The event loop has closed.
+            pass
 
-    def _deliver(self, answer: Any, sender: str, listener: str, link: str, *numbered: Any) -> None:
-        """`listener` is empty in a reply."""
-        key = listener + link
-        if key not in self._streams and listener in self._listeners:
-            stream = self._streams[key] = _Stream(self, self._server[0], sender, "", link)
-            on_request = self._listeners[listener].on_request
-            stream.on_message = lambda message: on_request(message, stream.send)
-        if listener and key in self._streams:
-            self._streams[key].hold(answer)
+    def _on_request(self, answer: Any, label: str, number: int, *frames: Any) -> None:
+        if stream := self._streams.get(label) or self._accept(label):
+            stream.hold(answer)
+            stream.receive(number, frames)
         else:
             answer(None)
-        if key in self._streams:
-            self._streams[key].receive(*numbered)
+
+    def _on_reply(self, answer: Any, link: str, number: int, *frames: Any) -> None:
+        answer(None)
+        if stream := self._streams.get(link):
+            stream.receive(number, frames)
+
+    def _accept(self, label: str) -> "_Stream | None":
+        listener, link, sender = label.split()
+        if listener not in self._listeners:
+            return None
+        stream = self._streams[label] = _Stream(self, self._server[0], sender, "reply", link)
+        on_request = self._listeners[listener].on_request
+        stream.on_message = lambda message: on_request(message, stream.send)
+        return stream
 
 
 class _Stream:
-    """One end of a connection."""
+    """One end of a connection. `label` names the other end among the streams of `peer`."""
 
-    def __init__(self, transport: Moolib, own: Any, peer: str, listener: str, link: str) -> None:
+    def __init__(self, transport: Moolib, own: Any, peer: str, kind: str, label: str) -> None:
         self.on_message: Send = lambda message: None
         self.on_lost: Callable[[], None] = lambda: None
         self.open = True
-        self._own, self._route = own, (peer, "deliver")
-        self._labels = own.get_name(), listener, link
+        answered = functools.partial(transport._from_any_thread, self._on_answer)
+        self._call = functools.partial(own.async_callback, peer, kind, answered, label)
         self._loop = transport._loop
-        self._answered = functools.partial(transport._from_any_thread, self._on_answer)
         self._held: deque[Any] = deque()
         self._timer: asyncio.TimerHandle | None = None
         self._sent = self._received = 0
@@ -108,22 +120,20 @@ class _Stream:
     def send(self, message: Message) -> None:
         if not self.open:
             return
-        frames = list(map(_pack, message))
-        if self._held:
-            self._held.popleft()((self._sent, frames))
-        else:
-            self._own.async_callback(
-                *self._route, self._answered, *self._labels, self._sent, frames
-            )
+        numbered = [self._sent, *map(_pack, message)]
         self._sent += 1
+        if self._held:
+            self._held.popleft()(numbered)
+        else:
+            self._call(*numbered)
 
     def hold(self, answer: Any) -> None:
         self._held.append(answer)
         self._timer = self._timer or self._loop.call_later(_HOLD_SECONDS, self._release)
 
-    def receive(self, number: int, message: Message) -> None:
+    def receive(self, number: int, frames: Sequence[Any]) -> None:
         if number >= self._received:
-            self._early[number] = list(map(_unpack, message))
+            self._early[number] = list(map(_unpack, frames))
         while self.open and self._received in self._early:
             self._received += 1
             self.on_message(self._early.pop(self._received - 1))
@@ -133,25 +143,24 @@ class _Stream:
         while self._held:
             self._held.popleft()(None)
 
-    def _on_answer(self, numbered: tuple[int, Message] | None, error: str | None) -> None:
+    def _on_answer(self, numbered: list[Any] | None, error: str | None) -> None:
         if error:
             self.on_lost()
         elif numbered:
-            self.receive(*numbered)
+            self.receive(numbered[0], numbered[1:])
 
 
 def _pack(frame: Buffer) -> Any:
     """moolib would pickle bytes. It has its own way for text, and does not even copy a tensor."""
+    if isinstance(frame, np.ndarray):
+        return torch.from_numpy(frame)
     if len(frame) <= _LARGE:
         return str(frame, "latin-1")
-    import torch
-
-    writable = bytearray(frame) if memoryview(frame).readonly else frame
-    return torch.frombuffer(writable, dtype=torch.uint8)
+    return torch.from_numpy(np.frombuffer(bytearray(frame), np.uint8))
 
 
 def _unpack(frame: Any) -> Buffer:
-    return frame.encode("latin-1") if isinstance(frame, str) else frame.numpy().data
+    return frame.encode("latin-1") if isinstance(frame, str) else frame.numpy()
 
 
 class _Listener:
@@ -200,7 +209,8 @@ class _Caller:
             if address not in transport._connected:
                 transport._connected.add(address)
                 transport._client.connect(address)
-            stream = _Stream(transport, transport._client, peer, listener, self._link)
+            label = f"{listener} {self._link} {transport._client.get_name()}"
+            stream = _Stream(transport, transport._client, peer, "request", label)
             stream.on_message, stream.on_lost = self._on_reply, self._lose
             self._stream = transport._streams[self._link] = stream
             while self._held:

@@ -37,6 +37,7 @@ class Server:
         self._loop = asyncio.get_running_loop()
         self._context = contextvars.copy_context()
         self._failure = failure
+        self._is_async = functools.lru_cache(inspect.iscoroutinefunction)
         self._listener = transport.listen(name, self._on_request)
 
     async def close(self) -> None:
@@ -112,6 +113,6 @@ class Server:
 
     async def _invoke(self, method: str, args: Any, kwargs: Any) -> Any:
         function = getattr(self._target, method)
-        if inspect.iscoroutinefunction(function):
+        if self._is_async(function):
             return await function(*args, **kwargs)
         return await offload(functools.partial(function, *args, **kwargs))

@@ -48,13 +48,19 @@ def test_a_large_array_is_a_snapshot_in_a_buffer_of_its_own():
     assert codec.decode(header, buffers)["x"].sum() == 100_000
 
 
+@pytest.mark.parametrize("dtype", ["?", ">i4", "c8", "U3", "M8[s]"])
+def test_a_large_array_of_any_layout_comes_back_equal(dtype):
+    array = np.arange(80_000).reshape(200, 400).astype(dtype)[::-1, ::2].T
+    np.testing.assert_array_equal(round_trip(array), array, strict=True)
+
+
 def test_tensors_and_numpy_scalars_keep_their_type():
     tensor, scalar = round_trip([torch.arange(3.0, requires_grad=True), np.float32(2)])
     assert torch.equal(tensor, torch.arange(3.0))
     assert type(scalar) is np.float32
 
 
-@pytest.mark.parametrize("value", [object(), np.array([{}]), {"f": len}])
+@pytest.mark.parametrize("value", [object(), np.array([{}]), np.array(["a"], "T"), {"f": len}])
 def test_what_would_need_pickle_is_refused(value):
     with pytest.raises(TypeError, match="cannot be sent over RPC"):
         codec.encode(value, [])
