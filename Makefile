@@ -5,7 +5,7 @@ PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 PYTEST := $(BIN)/python -m compileall -q asyncrl && $(BIN)/pytest --numprocesses 2 --dist worksteal
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 
-.PHONY: install demo test test-slow test-cluster test-moolib test-long lint docs bench osmesa slurm chromium
+.PHONY: install demo test test-slow test-cluster test-moolib test-long lint docs bench osmesa slurm moolib chromium
 
 install: .venv/.tools
 
@@ -39,9 +39,13 @@ test-slow: install osmesa chromium .venv/sources/stable_baselines3-2.9.0.tar.gz
 test-cluster: install slurm
 	$(SUDO) scripts/local_slurm $(BIN)/pytest -m cluster -p no:cacheprovider
 
-test-moolib: install slurm
-	scripts/install_moolib $(BIN)/python
+test-moolib: install slurm moolib
 	$(SUDO) scripts/local_slurm $(BIN)/pytest -m moolib -p no:cacheprovider
+
+moolib: install
+	command -v cmake >/dev/null && command -v g++ >/dev/null || \
+	($(SUDO) apt-get update -qq && $(SUDO) apt-get install -y -qq --no-install-recommends cmake g++)
+	scripts/install_moolib $(BIN)/python
 
 slurm:
 	test -x /usr/sbin/slurmctld -a -x /usr/sbin/munged -a -x /sbin/ip || ($(SUDO) apt-get update -qq && \
@@ -69,5 +73,5 @@ lint: install
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: install
+bench: install moolib
 	$(BIN)/python scripts/bench/run.py

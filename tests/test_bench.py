@@ -58,6 +58,18 @@ def test_the_page_shows_the_ratio_to_the_fastest_peer_the_misses_and_the_failure
     assert "TorchRL, 1 thread, in 1 of 1 runs: `timed out after 90 s`" in text
 
 
+def test_a_round_trip_is_judged_by_the_median_of_each_runs_ratio(bench):
+    def run(**sides):
+        figures = {side: {"round_trip_us": x, "calls_per_second": 10} for side, x in sides.items()}
+        return {"small": figures}
+
+    three = [run(asyncrl=100, bare=100), run(asyncrl=160, bare=100), run(asyncrl=90, bare=50)]
+    standings = bench("standings").Standings("rpc", {"runs": {"asyncrl": three}})
+    section = bench("sections").rpc(standings)
+    assert "| small | 100 | 100 | 1.60 | 1.00 to 1.80 | 10 | 10 | 1.00 |" in section.blocks[0]
+    assert len(section.losses) == 1
+
+
 def test_a_side_that_hangs_fails_and_leaves_no_process(bench, tmp_path):
     shell, psutil = bench("shell"), bench("psutil")
     with pytest.raises(shell.Failed, match="timed out"):

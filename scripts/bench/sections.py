@@ -123,15 +123,19 @@ def scores(standings: Standings) -> Section:
 
 def rpc(standings: Standings) -> Section:
     section, rows, verdicts = Section(), [], []
-    for payload, sides in standings.runs["asyncrl"][0].items():
-        rows.append([payload])
-        for figure in ("round_trip_us", "calls_per_second"):
-            ours, bare = sides["asyncrl"][figure], sides["bare"][figure]
-            rows[-1] += [number(ours), number(bare), number(ours / bare, 2)]
-        ratio = sides["asyncrl"]["round_trip_us"] / sides["bare"]["round_trip_us"]
+    runs = standings.runs["asyncrl"]
+    for payload in runs[0]:
+        trips, rates = (
+            [(run[payload]["asyncrl"][figure], run[payload]["bare"][figure]) for run in runs]
+            for figure in ("round_trip_us", "calls_per_second")
+        )
+        ratios = [ours / bare for ours, bare in trips]
+        ratio, spread = statistics.median(ratios), f"{min(ratios):.2f} to {max(ratios):.2f}"
+        rows.append([payload, *_medians(trips), spread, *_medians(rates)])
         wanted = f"a round trip ({payload}) within {RPC_RATIO} times the bare one"
         verdicts.append(("must", wanted, number(ratio, 2), ratio <= RPC_RATIO))
-    section.table(["payload", "round trip, µs", "bare", "ratio", "calls/s", "bare", "ratio"], rows)
+    heads = ["payload", "round trip, µs", "bare", "ratio", "range", "calls/s", "bare", "ratio"]
+    section.table(heads, rows)
     section.targets(verdicts)
     return section
 
@@ -149,6 +153,12 @@ def replay(standings: Standings) -> Section:
         ]
     )
     return section
+
+
+def _medians(pairs: list[tuple[float, float]]) -> list[str]:
+    """Of each side, and of the ratios within a run."""
+    sides = [number(statistics.median(side)) for side in zip(*pairs, strict=True)]
+    return [*sides, number(statistics.median(ours / bare for ours, bare in pairs), 2)]
 
 
 def _judge(standings: Standings, section: Section) -> None:

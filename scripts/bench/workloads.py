@@ -271,11 +271,11 @@ def scores(tasks: list[Task], timeout: float) -> Workload:
     return Workload({str(task): side(task) for task in tasks}, seeds=5, timeout=timeout)
 
 
-def single(*command: str, isolated: bool = False) -> Workload:
+def alone(*command: str, runs: int, isolated: bool = False) -> Workload:
     """A script that repeats its own measurements."""
     return Workload(
         {"asyncrl": lambda _, timeout: sides.script(list(command), timeout, isolated)},
-        seeds=1,
+        seeds=runs,
         timeout=240,
     )
 
@@ -286,14 +286,14 @@ WORKLOADS = {
     "ppo-pong": ppo_pong(),
     "ppo-slow": ppo_slow(),
     "sac-cheetah": sac_cheetah(),
-    "replay": single("replay.py"),
-    "rpc": single("rpc.py"),
+    "replay": alone("replay.py", runs=1),
+    "rpc": alone("rpc.py", runs=5),
+    "rpc-moolib": alone("rpc.py", "moolib", runs=5, isolated=True),  # It listens everywhere.
     "ppo-solve": ppo_solve(),
     "lag": lag(),
     "scaling": scaling(),
     "scores": scores(TASKS["scores"], 300),
     "gpu-pong": gpu_pong(),
     "scores-long": scores(TASKS["scores-long"], 24 * 3600),
-    "rpc-moolib": single("rpc.py", "moolib", isolated=True),  # It listens on every interface.
 }
-BY_NAME_ONLY = "scores-long", "rpc-moolib"
+BY_NAME_ONLY = ("scores-long",)
