@@ -131,8 +131,12 @@ class _Image(nn.Module):
         """In memory too, where convolutions are faster. They are moved while they are bytes."""
         x = x.reshape(-1, *self._shape).permute(self._order)
         x = x.reshape(x.shape[0], *self._size, -1)
-        planes = x.stride(-1) > 1 and x.is_cpu  # Stacking is then the quicker copy.
-        return torch.stack(x.unbind(-1), -1) if planes else x.contiguous()
+        if x.stride(-1) == 1 or not x.is_cpu:
+            return x.contiguous()
+        x = x if x.dtype is torch.uint8 else x.float()  # The shuffle has no wider unsigned types.
+        # Taken as the channels of one pixel, planes are interleaved by a vectorised transpose.
+        pixel = x.movedim(-1, 1).reshape(x.shape[0], 1, 1, -1).movedim(-1, 1)
+        return torch.channel_shuffle(pixel, x.shape[-1]).reshape(x.shape)
 
 
 class _Floats(nn.Module):

@@ -28,6 +28,25 @@ def test_images_of_any_layout_reach_one_shared_cnn_channels_first(shape, to_chan
     assert model(Batch(obs=obs)).value.shape == (5,)
 
 
+@pytest.mark.parametrize("dtype", [np.uint8, np.int16, np.uint16, np.float16, np.float32, float])
+@pytest.mark.parametrize("planes", [1, 3, 4, 17])
+@pytest.mark.parametrize("rows", [slice(1), slice(None), slice(1, None, 2)])
+def test_planes_keep_their_values_and_are_interleaved_in_memory(dtype, planes, rows):
+    space, config = Box(0, 255, (planes, 37, 41), dtype), ModelConfig(normalize_obs=False)
+    values = np.random.default_rng(0).integers(256, size=(5, *space.shape))
+    obs = torch.from_numpy(values.astype(dtype))[rows]
+    images = ActorCritic(space, Discrete(2), config).preprocess(obs)
+    np.testing.assert_allclose(images, values[rows] / 255, rtol=1e-6)
+    assert images.is_contiguous(memory_format=torch.channels_last)
+
+
+def test_a_gradient_reaches_each_pixel_of_an_image():
+    space, config = Box(0, 1, (4, 37, 41)), ModelConfig(normalize_obs=False)
+    obs, weights = torch.rand(2, *space.shape, requires_grad=True), torch.rand(2, *space.shape)
+    ActorCritic(space, Discrete(2), config).preprocess(obs).backward(weights)
+    torch.testing.assert_close(obs.grad, weights)
+
+
 @pytest.mark.parametrize(("normalize", "background", "dot"), [(True, 0, 5), (False, 0.4, 0.9)])
 def test_normalising_takes_a_still_background_away(normalize, background, dot):
     config = ModelConfig(normalize_obs=normalize)

@@ -24,6 +24,7 @@ for inputs in steps:
 torch.save(actions, "actions.pt")
 """
 IMAGE = spaces.Box(0, 255, (36, 36, 3), np.uint8)
+FRAMES = spaces.Box(0, 255, (4, 36, 40), np.uint8)
 MIXED = spaces.Dict(image=IMAGE, cell=spaces.Discrete(4, start=2), x=spaces.Box(0, 9, (2,), float))
 
 
@@ -32,6 +33,7 @@ MIXED = spaces.Dict(image=IMAGE, cell=spaces.Discrete(4, start=2), x=spaces.Box(
     [
         (lambda: Sampled(spaces.Box(5, 9, (3,)), spaces.Box(0, 10, (2,))), False, ["obs"]),
         (lambda: Sampled(MIXED, spaces.MultiDiscrete([3, 4])), True, ["obs", "state"]),
+        (lambda: Sampled(FRAMES, spaces.Box(0, 10, (2,))), False, ["obs"]),
         (lambda: Masked("info"), True, ["obs", "action_mask", "state"]),
         (lambda: Masked("obs", multi=True), False, ["obs"]),
     ],
