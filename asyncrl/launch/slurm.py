@@ -1,5 +1,6 @@
 """Jobs on SLURM: submitting them through submitit, and asking after them."""
 
+import importlib
 import os
 import re
 import shutil
@@ -58,11 +59,21 @@ class SlurmConfig:
         return {key: value for key, value in parameters.items() if value is not None}
 
 
+def _submitit() -> Any:
+    """A plain import would configure logging, which closes every handler of the user's."""
+    unset = "SUBMITIT_LOG_LEVEL" not in os.environ
+    os.environ.setdefault("SUBMITIT_LOG_LEVEL", "NOCONFIG")
+    try:
+        return importlib.import_module("submitit")
+    finally:
+        if unset:  # A job would inherit it, and not log that it was requeued.
+            del os.environ["SUBMITIT_LOG_LEVEL"]
+
+
 def batch_script(folder: Path, parameters: dict[str, Any], count: int) -> str:
     """What `submit` would give sbatch. It needs no cluster."""
-    from submitit.slurm import slurm
 
-    class Dry(slurm.SlurmExecutor):
+    class Dry(_submitit().SlurmExecutor):  # type: ignore[misc]
         @classmethod
         def affinity(cls) -> int:
             return 1
@@ -77,8 +88,7 @@ def submit(
     folder: Path, parameters: dict[str, Any], work: Sequence[Callable[[], Any]]
 ) -> list[str]:
     """The job id of each piece of work. Several make an array."""
-    import submitit
-
+    submitit = _submitit()
     executor = submitit.SlurmExecutor(folder)
     executor.update_parameters(**parameters)
     try:

@@ -1,5 +1,7 @@
 """What `launcher=slurm` does before it needs a cluster."""
 
+import sys
+
 import pytest
 
 import asyncrl
@@ -79,3 +81,18 @@ def test_a_job_asks_for_a_cpu_for_each_model_server(capsys):
     sizes = {"actors": {"processes": 4}, "model_servers": 2, "slurm": {"dry_run": True}}
     asyncrl.train("ppo", env=Counter, launcher="slurm", **sizes)
     assert "--cpus-per-task=7\n" in capsys.readouterr().out
+
+
+LOGGING = """
+import logging, os, asyncrl
+logging.basicConfig(filename="own.log", filemode="w", format="%(message)s")
+logging.warning("before")
+asyncrl.train("ppo", env="cartpole", launcher="slurm", slurm={"dry_run": True})
+logging.warning("after")
+assert "SUBMITIT_LOG_LEVEL" not in os.environ
+"""
+
+
+def test_a_script_keeps_its_own_log_after_it_has_made_a_job(shell, tmp_path):
+    shell(sys.executable, "-c", LOGGING)
+    assert (tmp_path / "own.log").read_text() == "before\nafter\n"
