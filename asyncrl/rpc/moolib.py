@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.utils.dlpack import to_dlpack
 
 from asyncrl.extras import require
 from asyncrl.rpc.codec import Buffer
@@ -37,6 +38,7 @@ class Moolib:
         self._streams: dict[str, _Stream] = {}
         self._listeners: dict[str, _Listener] = {}
         self._connected: set[str] = set()
+        self._packer = _Packer()
 
     def listen(self, name: str, on_request: Callable[[Message, Send], None]) -> Listener:
         listener = _Listener(self, name, on_request)
@@ -111,7 +113,7 @@ class _Stream:
         self.open = True
         answered = functools.partial(transport._from_any_thread, self._on_answer)
         self._call = functools.partial(own.async_callback, peer, kind, answered, label)
-        self._loop = transport._loop
+        self._loop, self._pack = transport._loop, transport._packer.pack
         self._held: deque[Any] = deque()
         self._timer: asyncio.TimerHandle | None = None
         self._sent = self._received = 0
@@ -120,7 +122,7 @@ class _Stream:
     def send(self, message: Message) -> None:
         if not self.open:
             return
-        numbered = [self._sent, *map(_pack, message)]
+        numbered = [self._sent, *self._pack(message)]
         self._sent += 1
         if self._held:
             self._held.popleft()(numbered)
@@ -150,13 +152,31 @@ class _Stream:
             self.receive(numbered[0], numbered[1:])
 
 
-def _pack(frame: Buffer) -> Any:
-    """moolib would pickle bytes. It has its own way for text, and does not even copy a tensor."""
-    if isinstance(frame, np.ndarray):
-        return torch.from_numpy(frame)
-    if len(frame) <= _LARGE:
-        return str(frame, "latin-1")
-    return torch.from_numpy(np.frombuffer(bytearray(frame), np.uint8))
+class _Packer:
+    """moolib would pickle bytes. It has its own way for text, and does not even copy a tensor.
+
+    Its one socket thread must never need the GIL: `connect` and `listen` hold the GIL while they
+    wait for that thread. torch takes the GIL when the last C++ reference to a Python tensor goes,
+    so each tensor has one more, in a DLPack capsule, until a later message finds moolib done.
+    """
+
+    def __init__(self) -> None:
+        self._lent: list[tuple[Any, int, object]] = []
+
+    def pack(self, message: Message) -> list[Any]:
+        if self._lent:
+            self._lent = [loan for loan in self._lent if loan[0]._use_count() > loan[1]]
+        return list(map(self._pack_frame, message))
+
+    def _pack_frame(self, frame: Buffer) -> Any:
+        if not isinstance(frame, np.ndarray):
+            if len(frame) <= _LARGE:
+                return str(frame, "latin-1")
+            frame = np.frombuffer(bytearray(frame), np.uint8)
+        tensor: Any = torch.from_numpy(frame)  # Its type stubs lack `_use_count`.
+        capsule = to_dlpack(tensor)
+        self._lent.append((tensor, tensor._use_count(), capsule))
+        return tensor
 
 
 def _unpack(frame: Any) -> Buffer:
