@@ -39,7 +39,7 @@ def open_peer(name):
 async def main():
     transport, replies, sent = open_peer("echo"), asyncio.Queue(), []
     busy = transport.connect("echo", replies.put_nowait, print)
-    for peer in range(30):
+    for peer in range(80):
         for _ in range(8):
             frame = np.full(450_000, peer, np.uint8)
             sent.append(weakref.ref(frame))
