@@ -133,10 +133,7 @@ class _Image(nn.Module):
         x = x.reshape(x.shape[0], *self._size, -1)
         if x.stride(-1) == 1 or not x.is_cpu:
             return x.contiguous()
-        x = x if x.dtype is torch.uint8 else x.float()  # The shuffle has no wider unsigned types.
-        # Taken as the channels of one pixel, planes are interleaved by a vectorised transpose.
-        pixel = x.movedim(-1, 1).reshape(x.shape[0], 1, 1, -1).movedim(-1, 1)
-        return torch.channel_shuffle(pixel, x.shape[-1]).reshape(x.shape)
+        return torch.stack(x.unbind(-1), -1)  # Quicker than one copy, which goes pixel by pixel.
 
 
 class _Floats(nn.Module):
