@@ -6,6 +6,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor, nn
 
+from asyncrl.models.patchwise import PatchwiseConv
 from asyncrl.models.wide import WideLinear
 
 Layer = TypeVar("Layer", nn.Linear, nn.Conv2d)
@@ -32,9 +33,9 @@ class _CNN(nn.Module):
 
 def nature(*shape: int) -> nn.Module:
     """Mnih et al. 2015."""
-    layers: list[nn.Module] = []
-    for sizes in [(shape[0], 32, 8, 4), (32, 64, 4, 2), (64, 64, 3, 1)]:
-        layers += [initialised(nn.Conv2d(*sizes)), nn.ReLU(inplace=True)]
+    layers: list[nn.Module] = [initialised(nn.Conv2d(shape[0], 32, 8, 4)), nn.ReLU(inplace=True)]
+    for sizes in [(32, 64, 4, 2), (64, 64, 3, 1)]:
+        layers += [initialised(PatchwiseConv(*sizes)), nn.ReLU(inplace=True)]
     return _CNN(layers, shape, 512)
 
 
