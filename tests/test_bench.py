@@ -29,6 +29,11 @@ def test_speed_leaves_out_start_up_and_the_warm_up(bench):
     assert (figures["start_up"], figures["solved"], figures["return_mean"]) == (9.0, 10.5, 400)
 
 
+def test_the_judged_side_runs_next_to_the_peers(bench):
+    sides = ["asyncrl", "asyncrl, own Loop", PEER, OTHER]
+    assert bench("run").in_turn(sides) == ["asyncrl, own Loop", "asyncrl", PEER, OTHER]
+
+
 def test_an_interval_of_five_seeds_is_students(bench):
     mean, half = bench("figures").interval([1, 2, 3, 4, 5])
     assert (mean, half) == pytest.approx((3, 2.776 * math.sqrt(2.5 / 5)), rel=1e-3)
