@@ -6,6 +6,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor, nn
 
+from asyncrl.models.background import Convolutions
 from asyncrl.models.patchwise import PatchwiseConv
 from asyncrl.models.wide import WideLinear
 
@@ -22,7 +23,7 @@ def initialised(layer: Layer, gain: float = math.sqrt(2)) -> Layer:
 class _CNN(nn.Module):
     def __init__(self, layers: list[nn.Module], shape: tuple[int, ...], features: int) -> None:
         super().__init__()
-        self.convolutions = nn.Sequential(*layers).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.convolutions = Convolutions(*layers).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
         size = self.convolutions(torch.zeros(1, *shape)).numel()
         self.linear = initialised(WideLinear(size, features))
 
