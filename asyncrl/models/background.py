@@ -18,8 +18,10 @@ from torch.nn.functional import linear
 from asyncrl.models.dense import is_plain
 from asyncrl.models.patchwise import PatchwiseConv
 
-_LEAST_IMAGES = 16
-_MOST_DIFFERENT = 0.45
+_LEAST_IMAGES = 32
+_MOST_THREADS = 4
+"""Finding the patches takes one thread about a seventh of the work that it saves them all."""
+_MOST_DIFFERENT_AT_FIRST, _MOST_DIFFERENT = 0.25, 0.65
 """Of a layer's patches. With more, copying them out costs what skipping the rest saves."""
 _HOOKS = "_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks"
 
@@ -29,7 +31,8 @@ class Convolutions(nn.Sequential):
 
     def forward(self, input: Tensor) -> Tensor:
         many = is_plain(input) and input.ndim == 4 and len(input) >= _LEAST_IMAGES
-        stock = list(_stock_convolutions(list(self))) if many and not input.requires_grad else []
+        suits = many and not input.requires_grad and torch.get_num_threads() <= _MOST_THREADS
+        stock = list(_stock_convolutions(list(self))) if suits else []
         x, done = _by_tables(stock, input) if stock else (input, 0)
         for layer in list(self)[2 * done :]:
             x = layer(x)
@@ -59,7 +62,7 @@ def _by_tables(layers: list[nn.Conv2d], images: Tensor) -> tuple[Tensor, int]:
     first, pixels = layers[0], images.permute(0, 2, 3, 1).numpy()
     sample = pixels[np.linspace(0, len(pixels) - 1, 9, dtype=int)]
     background = _vote(*_vote(*sample.reshape(3, 3, 1, *sample.shape[1:])))
-    if _touched(sample != background, first).mean() > _MOST_DIFFERENT:
+    if _touched(sample != background, first).mean() > _MOST_DIFFERENT_AT_FIRST:
         return images, 0
 
     differs = _touched(pixels != background, first)

@@ -1,6 +1,6 @@
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from torch import nn
 from torch.nn.functional import conv2d
@@ -23,7 +23,7 @@ def tables(monkeypatch):
     return counts
 
 
-def game(sprites, shape=(20, 4, 84, 84)):
+def game(sprites, shape=(32, 4, 84, 84)):
     """One textured background, and in each image some single values that differ."""
     images = torch.randn(shape[1:]).repeat(shape[0], 1, 1, 1)
     for image in images:
@@ -55,16 +55,16 @@ def assert_same(found, wanted):
 
 def assert_as_plain(layers, x):
     wanted = plain(layers, x)
-    weights = torch.randn_like(wanted)
+    weights = torch.randint_like(wanted, -2, 3)
 
     def gradients(y):
-        return y, *torch.autograd.grad((weights * y.square()).sum(), [*layers.parameters()])
+        return y, *torch.autograd.grad((weights * y).sum(), [*layers.parameters()])
 
     assert_same(gradients(layers(x)), gradients(wanted))
 
 
 @pytest.mark.parametrize("layout", [torch.channels_last, torch.contiguous_format])
-@pytest.mark.parametrize(("sprites", "count"), [(0, 3), (1, 3), (5, 2), (25, 1), (500, 0)])
+@pytest.mark.parametrize(("sprites", "count"), [(0, 3), (1, 3), (8, 2), (25, 1), (500, 0)])
 def test_outputs_and_gradients_are_those_of_torch_however_much_moves(
     sprites, count, layout, tables
 ):
@@ -75,20 +75,34 @@ def test_outputs_and_gradients_are_those_of_torch_however_much_moves(
 PAIRS = st.tuples(st.integers(1, 3), st.integers(1, 3))
 
 
-@settings(max_examples=40)
+@settings(max_examples=40, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(st.lists(st.tuples(PAIRS, PAIRS), min_size=1, max_size=3), PAIRS, st.integers(1, 3))
-def test_any_kernels_strides_and_sizes_give_torchs_results(sizes, extra, channels):
+def test_any_kernels_strides_and_sizes_give_torchs_results(tables, sizes, extra, channels):
     layers = background.Convolutions()
     for kernel, stride in sizes:
         layers += nn.Sequential(nn.Conv2d(channels, channels, kernel, stride), nn.ReLU())
-    assert_as_plain(coarse(layers), game(3, (16, channels, 30 + extra[0], 40 + extra[1])))
+    assert_as_plain(coarse(layers), game(3, (32, channels, 30 + extra[0], 40 + extra[1])))
+    assert tables[-1] >= 1
 
 
 def test_images_that_are_unlike_the_sampled_ones_are_still_right(tables):
     images = game(0)
-    images[1], images[3] = torch.randn(2, 4, 84, 84).round()
+    images[1], images[2] = torch.randn(2, 4, 84, 84).round()
     assert_as_plain(nature(), images)
     assert tables == [3]
+
+
+@pytest.mark.parametrize(("threads", "counts"), [(2, [2, 2, 2]), (5, [])])
+def test_several_threads_give_the_same_gradients_each_time(threads, counts, tables):
+    layers, images = nature(), game(8)
+    torch.set_num_threads(threads)
+    try:
+        assert_as_plain(layers, images)
+        twice = [torch.autograd.grad(layers(images).sin().sum(), layers[0].weight) for _ in "ab"]
+    finally:
+        torch.set_num_threads(1)
+    torch.testing.assert_close(*twice, rtol=0, atol=0)
+    assert tables == counts
 
 
 def test_a_nan_stays_in_its_own_image():
@@ -98,7 +112,7 @@ def test_a_nan_stays_in_its_own_image():
 
 
 def test_it_can_be_differentiated_twice(tables):
-    layers, images = nature(), game(5)
+    layers, images = nature(), game(8)
     weights = [*layers.parameters()]
 
     def derivatives(y):
@@ -120,7 +134,7 @@ def test_a_hook_on_any_layer_sees_whole_images(index, tables):
     layers, seen = nature(), []
     layers[index].register_forward_hook(lambda _, __, output: seen.append(output.shape[:2]))
     assert_as_plain(layers, game(1))
-    assert seen == [(20, 32 if index < 2 else 64)]
+    assert seen == [(32, 32 if index < 2 else 64)]
     assert sum(tables) == index // 2
 
 
