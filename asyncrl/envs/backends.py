@@ -36,6 +36,8 @@ class Backend:
     """Whether the envs are Atari games, which come with the standard preprocessing."""
     prefers_numpy = False
     """Whether its envs are known to check numpy's integers sooner than Python's."""
+    suits_a_row = False
+    """Whether its envs are known to step in microseconds, and to share no state."""
     limits_steps = False
     """Whether the envs apply `env.max_steps` themselves."""
     takes_width = True
@@ -78,6 +80,9 @@ class Factory(Backend):
         return {key: x for key, x in offered.items() if key in asked} | self.config.kwargs
 
 
+_QUICK_FAMILIES = "gymnasium.envs.classic_control", "gymnasium.envs.toy_text"
+
+
 class Gymnasium(Backend):
     def __init__(self, config: EnvConfig) -> None:
         super().__init__(config)
@@ -91,6 +96,7 @@ class Gymnasium(Backend):
         self.atari = home.startswith("ale_py") and not ram
         wrapped = config.wrappers or self._spec.additional_wrappers
         self.prefers_numpy = home.startswith("gymnasium.envs.classic_control") and not wrapped
+        self.suits_a_row = home.startswith(_QUICK_FAMILIES) and not (wrapped or config.pixels)
         if self.atari:
             require("cv2", self.name)
         if home.startswith("gymnasium.envs.mujoco"):

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from gymnasium import Space
 from gymnasium.spaces import Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
+from numpy import ndarray  # Read at every step, and numpy's attributes are slow to look up.
 
 from asyncrl.spaces import unstack
 
@@ -110,7 +111,7 @@ def _array_reader(space: Any, field: str, leading: tuple[int, ...]) -> Reader:
         return int(array) if as_int else array
 
     def read_short(value: Any) -> Any:
-        usual = type(value) is np.ndarray and value.dtype is dtype and value.shape == shape
+        usual = type(value) is ndarray and value.dtype is dtype and value.shape == shape
         return value.copy() if usual and isfinite(hypot(*value.tolist())) else read(value)
 
     return read_short if floats and len(shape) == 1 and shape[0] <= _SHORT else read

@@ -64,6 +64,7 @@ class EnvSource:
                 self._learn_game(spaces)
             else:
                 spaces.check(self.name)
+            self._check_row(env)
             self._note_surprises(env)
             if render:
                 self._check_draws(env)
@@ -104,6 +105,14 @@ class EnvSource:
             )
         if callable(getattr(getattr(env, "unwrapped", env), "action_masks", None)):
             self.notes.append("action_masks() is not called. Put the mask in info['action_mask'].")
+
+    def _check_row(self, env: Any) -> None:
+        waits = inspect.iscoroutinefunction(env.step)
+        if self.config.in_a_row and (self.vector or self.agents or waits):
+            raise ConfigError(
+                f"env.in_a_row is not for vector, async or multi-agent envs, such as {self.name}. "
+                "Remove it."
+            )
 
     def _check_draws(self, env: Any) -> None:
         pool = split(env)[0] if self.vector else None

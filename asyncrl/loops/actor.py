@@ -17,6 +17,8 @@ from asyncrl.rpc import Remote, remote
 from asyncrl.rpc.tasks import together
 from asyncrl.runs.faults import Faults
 
+_SHORTEST_ROW = 8
+
 
 @dataclass
 class Actor(Remote):
@@ -64,6 +66,8 @@ class Actor(Remote):
         feed = Feed(self.name, self.intake, tables, batchers, crew)
         try:
             await crew.open(batchers, self.seed, feed)
+            if self._steps_in_a_row():
+                crew.line_up()
             for loop in crew.loops:
                 if loop.index in self.states:
                     loop.load_state_dict(self.states[loop.index])
@@ -82,6 +86,14 @@ class Actor(Remote):
     async def loop_states(self) -> dict[int, Any]:
         await self._ready.wait()
         return {loop.index: loop.state_dict() for loop in self._crew.loops}
+
+    def _steps_in_a_row(self) -> bool:
+        source = self.scene.source
+        if source.config.in_a_row is not None:
+            return source.config.in_a_row
+        # A row would merge the groups that take turns at a server.
+        waits = self.servers or self.scene.services or source.config.threads or source.vector
+        return source.backend.suits_a_row and not waits and len(self.envs) >= _SHORTEST_ROW
 
     def _play(self, number: int) -> Awaitable[None]:
         agent = self._crew.loops[number].agent

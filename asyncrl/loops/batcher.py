@@ -7,11 +7,13 @@ from time import perf_counter
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
+from numpy import ndarray  # Read at every step, and numpy's attributes are slow to look up.
 
 from asyncrl.data import Nest, Step, assign, leaves, length, take
 from asyncrl.envs import masks
 from asyncrl.envs.contract import Breach
 from asyncrl.errors import EnvError, Unavailable
+from asyncrl.loops.lineup import NextPass
 from asyncrl.models.inference import Inference
 from asyncrl.rpc.tasks import persistently
 from asyncrl.spaces import blank, unstack
@@ -29,10 +31,8 @@ class _Pass(NamedTuple):
     inputs: dict[str, Nest]
 
 
-class Turn:
+class Turn(NextPass):
     """The lanes that ask in one pass of the event loop. Await it, and then take your action."""
-
-    __await__: Any = (None,).__iter__  # What `asyncio.sleep(0)` does, with no frame.
 
     def __init__(self) -> None:
         self.times: dict[int, int] = {}
@@ -73,7 +73,7 @@ class Batcher:
         obs, _, terminated, truncated, info = step
         if terminated or truncated:
             raise ValueError("agent.act got a step that is done. Call self.reset() first.")
-        if type(obs) is np.ndarray and obs.shape == self._shape:
+        if type(obs) is ndarray and obs.shape == self._shape:
             self._obs[lane] = obs
         else:
             self._show_checked(lane, obs)

@@ -13,6 +13,7 @@ from asyncrl.errors import PartFailed, Unavailable, suggest
 from asyncrl.launch.child import report_failure
 from asyncrl.launch.pulse import excused
 from asyncrl.loops.agent import Agent, TrainingAgent
+from asyncrl.loops.lineup import Lineup
 from asyncrl.loops.loop import Loop
 from asyncrl.loops.multi_agent import MultiAgent, TrainingMultiAgent
 from asyncrl.loops.multi_agent_loop import MultiAgentLoop
@@ -135,6 +136,12 @@ class Crew:
             self.loops.append(loop)
         if scene.timeout:
             self._watchdog = Watchdog(self.steppers, scene.timeout)
+
+    def line_up(self) -> None:
+        """From now on, the steps that Loops ask for in one pass are taken in a row."""
+        lineup = Lineup(self.stopwatch)
+        for stepper in self.steppers:
+            stepper.lineup = lineup
 
     async def close(self) -> None:
         """Close every env, even if some raise."""

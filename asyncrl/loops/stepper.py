@@ -16,11 +16,15 @@ from asyncrl.envs.backends import Order
 from asyncrl.errors import EnvError
 from asyncrl.loops.agent import fingerprint
 from asyncrl.loops.caller import Caller
+from asyncrl.loops.lineup import Lineup
 
 _BOOLS = {True: True, False: False}
+_new_tuple = tuple.__new__  # Twice as quick as calling Step.
 
 
 class Stepper(Caller):
+    lineup: Lineup | None = None
+
     async def open(self, order: Order) -> None:
         await self._make(order)
         self._check_spaces()
@@ -48,8 +52,13 @@ class Stepper(Caller):
         elif self._choices:
             action = self._choices[action]
         self._steps += 1
-        if self._thread:
-            result = await self._call(self.env.step, action)
+        if self.lineup:
+            await self.lineup.join(order := [self, action])
+            step: Any = order[1]
+            if type(step) is not Step:
+                raise step
+        elif self._thread:
+            step = self._count(await self._call(self.env.step, action))
         else:  # What `_call` does, without its cost for the usual env.
             self.calls += 1
             began = perf_counter()
@@ -63,6 +72,35 @@ class Stepper(Caller):
                 raise
             finally:
                 self.calls += 1
+            step = self._count(result)
+        return await self._adjust(step) if self._adjusts else step
+
+    def step_now(self, action: Any) -> Step:
+        """For the lineup, which keeps the time."""
+        self.calls += 1
+        try:
+            result = self.env.step(action)
+        except (Exception, SystemExit) as error:
+            self._blame(error)
+            raise
+        finally:
+            self.calls += 1
+        return self._count(result)
+
+    def end_episode(self) -> None:
+        """Count the episode in play, if it has had a step and its game is not going on."""
+        self._playing = False
+        if self._length and not self._next_life:
+            self._agent.episodes.append((self._return, self._length))
+            self._return, self._length = 0.0, 0
+
+    def drop_episode(self) -> None:
+        self._return, self._length, self._playing, self._next_life = 0.0, 0, False, None
+        if self._scorekeeper:
+            self._scorekeeper.take()
+
+    def _count(self, result: Any) -> Step:
+        """A checked copy of the env's answer, which goes into the score."""
         try:
             try:
                 obs, reward, terminated, truncated, info = result
@@ -80,20 +118,7 @@ class Stepper(Caller):
             truncated = True
         if terminated or truncated:
             self.end_episode()
-        step = tuple.__new__(Step, (obs, reward, terminated, truncated, info))  # Twice as quick.
-        return await self._adjust(step) if self._adjusts else step
-
-    def end_episode(self) -> None:
-        """Count the episode in play, if it has had a step and its game is not going on."""
-        self._playing = False
-        if self._length and not self._next_life:
-            self._agent.episodes.append((self._return, self._length))
-            self._return, self._length = 0.0, 0
-
-    def drop_episode(self) -> None:
-        self._return, self._length, self._playing, self._next_life = 0.0, 0, False, None
-        if self._scorekeeper:
-            self._scorekeeper.take()
+        return _new_tuple(Step, (obs, reward, terminated, truncated, info))
 
     async def _reset_env(self, options: dict[str, Any] | None) -> Step:
         arguments = {"seed": self.seed, "options": options}

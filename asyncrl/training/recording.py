@@ -50,8 +50,9 @@ def record_with(evaluation: Evaluation, name: str) -> dict[str, Any]:
             f"Minari cannot store the spaces of {scene.source.name}: {error}"
         ) from None
     scene.loop = scene.loop._replace(cls=_recording(scene.loop.cls, episodes))
-    bare = EnvConfig(id=plan.config.env.id, clip_reward=False)
-    plain = plan.config.env == bare and not scene.source.backend.atari  # Its id would remake it.
+    env = plan.config.env
+    bare = EnvConfig(id=env.id, clip_reward=False, in_a_row=env.in_a_row)
+    plain = env == bare and not scene.source.backend.atari  # Its id would remake it.
     with (
         evaluation.tracked("recording") as result,
         warnings.catch_warnings(action="ignore"),  # It asks for an author and a link.
