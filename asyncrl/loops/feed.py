@@ -41,23 +41,31 @@ class Feed:
         self._loop = asyncio.get_running_loop()
         self._waiting: deque[asyncio.Future[int]] = deque()
         self._asked = asyncio.Event()
+        self._stopped = False
         self._lanes: list[Any] = []
         self._labels: list[tuple[int, list[Episode]]] = []
         self._failure: asyncio.Future[NoReturn] = self._loop.create_future()
 
     async def run(self, lease: float | None) -> None:
         """With a `lease`, in seconds, the learner frees this actor's places if it goes silent."""
-        await self._intake("enter", *self._who)
         try:
+            await self._intake("enter", *self._who)
             await together(self._admit_in_turn(), self._failure, self._stay(lease))
         except asyncio.CancelledError:
             if lease:
                 with contextlib.suppress(Unavailable, TimeoutError):
                     await asyncio.wait_for(self._intake("leave", *self._who), 1)
             raise
+        finally:
+            # A Loop can miss its own cancellation: Python 3.11's `wait_for` swallows some.
+            self._stopped = True
+            for ticket in self._waiting:
+                ticket.cancel()
 
     def ask(self) -> asyncio.Future[int]:
         """The ticket for one more fragment, once that can be trained on in time."""
+        if self._stopped:
+            raise asyncio.CancelledError
         self._waiting.append(self._loop.create_future())
         self._asked.set()
         return self._waiting[-1]

@@ -320,3 +320,19 @@ def test_an_env_gets_its_spaces_dtype_whatever_the_loop_made_of_the_action(train
             return await super().step(change(action))
 
     assert train(env=Strict, loop=Converting).summary["env_steps"] == 128
+
+
+@pytest.mark.parametrize("inference", ["local", "server"])
+def test_a_run_ends_though_its_loops_swallow_their_cancellation(train, inference):
+    class Deaf(Loop):
+        missed = False
+
+        async def run_episode(self):
+            try:
+                await super().run_episode()
+            except asyncio.CancelledError:
+                if self.missed:
+                    raise
+                self.missed = True
+
+    assert train(env=Counter, loop=Deaf, inference=inference).summary["status"] == "finished"
