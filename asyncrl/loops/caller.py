@@ -29,7 +29,7 @@ class Caller:
         """For the next reset only."""
         self.calls = 0
         """Odd while the env is being called."""
-        self.raised: BaseException | None = None
+        self._raised: BaseException | None = None
         """The env's own latest exception, which a new env might not raise."""
         self.max_steps: int | None = None
         self.on_frame: Any = None
@@ -51,7 +51,7 @@ class Caller:
         """Close an env that has raised, if it can be closed."""
         with contextlib.suppress(Exception):
             await self._call(self.env.close)
-        self.env = self.raised = None
+        self.env = self._raised = None
 
     def place(self, row: int = 0) -> str:
         return f"{self._source.name} (env {self._index + row}) at step {self._steps}"
@@ -92,10 +92,15 @@ class Caller:
         finally:
             self.calls += 1
 
+    def owns(self, error: BaseException) -> bool:
+        """Whether the env raised it. A coroutine turns a StopIteration into a RuntimeError."""
+        stopped = isinstance(error.__cause__, StopIteration)
+        return error is self._raised or (stopped and error.__cause__ is self._raised)
+
     def _blame(self, error: BaseException) -> None:
         error.add_note(f"Raised by {self.place()}.")
         if not isinstance(error, Breach):
-            self.raised = error
+            self._raised = error
 
     async def _wait(self, result: Any) -> Any:
         while inspect.isawaitable(result):

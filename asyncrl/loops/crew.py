@@ -178,7 +178,7 @@ class Crew:
     async def _recover(self, number: int, error: BaseException) -> None:
         """Drop a broken episode. Its steps are kept as truncated, and its score is not counted."""
         stepper, faults = self.steppers[number], self._faults
-        own = error is stepper.raised
+        own = stepper.owns(error)
         if not (faults and faults.budget and (own or isinstance(error, Unavailable))):
             raise error
         stepper.drop_episode()  # A service that died is its supervisor's fault to count.
@@ -203,7 +203,7 @@ class Crew:
             await self.loops[number].run()
         except Exception as error:
             # Its envs keep in step, so the whole process is replaced.
-            broken = error is self.steppers[number].raised or isinstance(error, Unavailable)
+            broken = self.steppers[number].owns(error) or isinstance(error, Unavailable)
             if self._faults and self._faults.budget and broken and report_failure(error):
                 await asyncio.Event().wait()
             raise

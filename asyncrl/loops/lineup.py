@@ -33,6 +33,11 @@ class Lineup:
         self._row.append(order)
         return _NEXT_PASS
 
+    def put_off_cancel(self) -> None:
+        """To the task's next wait: its env has stepped, and the Loop must not lose the answer."""
+        # Not at once, because an `asyncio.timeout` that ends before that wait takes it back.
+        self._loop.call_soon(_cancel_again, asyncio.current_task())
+
     def _step_all(self) -> None:
         row, self._row, began = self._row, [], perf_counter()
         for order in row:
@@ -41,3 +46,9 @@ class Lineup:
             except BaseException as error:
                 order[1] = error
         self._stopwatch.seconds["env"] += perf_counter() - began
+
+
+def _cancel_again(task: Any) -> None:
+    if task.cancelling():
+        task.uncancel()
+        task.cancel()

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+from asyncio import CancelledError
 from collections.abc import Mapping
 from math import isfinite
 from time import perf_counter
@@ -53,7 +54,10 @@ class Stepper(Caller):
             action = self._choices[action]
         self._steps += 1
         if self.lineup:
-            await self.lineup.join(order := [self, action])
+            try:
+                await self.lineup.join(order := [self, action])
+            except CancelledError:
+                self.lineup.put_off_cancel()
             step: Any = order[1]
             if type(step) is not Step:
                 raise step

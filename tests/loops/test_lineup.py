@@ -94,25 +94,31 @@ def test_a_fault_names_the_env_of_the_row_that_had_it(train, fault, message):
     assert "(env 2) at step 5" in str(raised.value)
 
 
-def test_an_env_that_raises_is_rebuilt_and_the_rest_of_its_row_play_on(record, tmp_path):
-    env = in_a_row(Mishap, folder=tmp_path, fault="raise")
+@pytest.mark.parametrize("fault", ["raise", "run out"])
+def test_an_env_that_raises_is_rebuilt_and_the_rest_of_its_row_play_on(record, tmp_path, fault):
+    env = in_a_row(Mishap, folder=tmp_path, fault=fault)
     run, batches = record(env=env, faults={"restarts": 1})
     assert (run.summary["return_mean"], run.summary["restarts"]) == (7, 1)
     assert sum(batch.truncated.sum() for batch in batches) == 1
 
 
-def test_a_step_that_is_cancelled_in_the_row_still_counts_in_the_score(train):
+@pytest.mark.parametrize("row", [False, True])
+def test_a_timeout_never_interrupts_a_step_but_ends_the_next_wait(train, row):
     class Impatient(Loop):
         async def run_episode(self):
             await self.reset()
+            async with asyncio.timeout(0):
+                first = await self.step(0)
             with pytest.raises(TimeoutError):
                 async with asyncio.timeout(0):
-                    await self.step(0)
-            step = await self.step(0)
-            action = await self.agent.act(step)
+                    second = await self.step(0)
+                    await asyncio.sleep(60)
+            assert (first.obs, second.obs) == (1, 2)
+            action = await self.agent.act(second)
             await self.agent.observe(action, await self.step(action))
 
-    assert train(env=in_a_row(Counter), loop=Impatient).summary["return_mean"] == 3
+    run = train(env={"factory": Counter, "in_a_row": row}, loop=Impatient)
+    assert run.summary["return_mean"] == 3
 
 
 @pytest.mark.parametrize(

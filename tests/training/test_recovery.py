@@ -29,6 +29,8 @@ def once(flag):
 def strike(fault):
     if fault == "raise":
         raise ZeroDivisionError("the simulator broke")
+    if fault == "run out":
+        raise StopIteration
     if fault == "hang in C":
         ctypes.PyDLL(None).sleep(3600)  # With the GIL held.
     os.kill(os.getpid(), {"kill": signal.SIGKILL, "stop": signal.SIGSTOP}[fault])
@@ -80,6 +82,7 @@ def survive(train, replay_train, tmp_path):
     ("fault", "part", "message"),
     [
         ("raise", "env", "the simulator broke"),
+        ("run out", "env", "StopIteration"),
         ("kill", "actor", "killed by signal 9"),
         ("stop", "actor", "is stopped"),
         ("hang in C", "actor", "is stuck"),
