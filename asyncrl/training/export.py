@@ -36,6 +36,8 @@ class _Acting(nn.Module):
 def export_policy(policy: Policy, path: Path) -> dict[str, Any]:
     """Write the file, and give the description that is also inside it."""
     model: Any = policy.model.requires_grad_(False)
+    for weight in model.parameters():
+        weight.data = weight.contiguous()  # Saving warns of any other layout.
     # Two rows, because export takes a size of one to be fixed.
     examples = {"obs": map_nest(torch.from_numpy, blank(model.observation_space, 2))}
     if policy.masked and not masks.in_observation(model.observation_space):

@@ -88,7 +88,7 @@ def _as_value_error() -> Iterator[None]:
     try:
         yield
     except contract.Breach as breach:
-        raise ValueError(f"A policy takes one observation of its env, but {breach}.") from None
+        raise ValueError(f"A policy takes one observation of its env: {breach}.") from None
 
 
 def make_env(run: str | os.PathLike[str], render: bool = False, *, trust: bool = False) -> Any:

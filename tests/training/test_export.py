@@ -43,7 +43,7 @@ def test_an_exported_policy_acts_alike_without_asyncrl(
     train, shell, tmp_path, make, recurrent, inputs
 ):
     run = train(env=make, model={"recurrent": recurrent}, algo={"lr": 0.01})
-    shell("asyncrl", "export", run.dir, "policy.pt2")
+    assert "Warning" not in shell("asyncrl", "export", run.dir, "policy.pt2").stderr
     policy, env, steps, expected = asyncrl.load(run), make(), [], []
     for seed in range(20):
         obs, info = env.reset(seed=seed)
