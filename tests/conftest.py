@@ -1,6 +1,7 @@
 import gc
 import itertools
 import os
+import signal
 import socket
 import subprocess
 import sys
@@ -29,6 +30,8 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("seeded")
 
 torch.set_num_threads(1)
+# A background job ignores Ctrl-C, and the commands that the tests interrupt would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_collection_finish():
