@@ -39,25 +39,25 @@ def make_envs(job: Job) -> VecEnv:
     return make_vec_env(SlowCartPole if job.env == "slow" else job.env, job.envs, **options)
 
 
-def build(job: Job) -> Any:
+def settings(job: Job) -> dict[str, Any]:
+    """The arguments of an algorithm, which SBX and sb3-contrib take too."""
     shared = {"batch_size": job.minibatch, "seed": job.seed, "device": job.device}
     if job.algorithm == "sac":  # Its defaults are 256x256 networks and one update for each step.
-        return SAC("MlpPolicy", make_envs(job), learning_starts=job.learning_starts, **shared)
-    return PPO(
-        "CnnPolicy" if job.atari else "MlpPolicy",
-        make_envs(job),
-        n_steps=job.rollout,
-        n_epochs=job.epochs,
-        learning_rate=(lambda left: job.lr * max(left, 0)) if job.anneal_lr else job.lr,
-        clip_range=(lambda left: job.clip * max(left, 0)) if job.anneal_clip else job.clip,
-        gamma=job.gamma,
-        gae_lambda=job.gae_lambda,
-        ent_coef=job.entropy,
-        **shared,
-    )
+        return shared | {"learning_starts": job.learning_starts}
+    return shared | {
+        "n_steps": job.rollout,
+        "n_epochs": job.epochs,
+        "learning_rate": (lambda left: job.lr * max(left, 0)) if job.anneal_lr else job.lr,
+        "clip_range": (lambda left: job.clip * max(left, 0)) if job.anneal_clip else job.clip,
+        "gamma": job.gamma,
+        "gae_lambda": job.gae_lambda,
+        "ent_coef": job.entropy,
+    }
 
 
 if __name__ == "__main__":
     job = Job.given()
     torch.set_num_threads(job.threads)
-    build(job).learn(job.steps, Record(job))
+    algorithm = SAC if job.algorithm == "sac" else PPO
+    model = algorithm("CnnPolicy" if job.atari else "MlpPolicy", make_envs(job), **settings(job))
+    model.learn(job.steps, Record(job))
