@@ -1,3 +1,4 @@
+import json
 import math
 import sys
 from pathlib import Path
@@ -6,6 +7,7 @@ import pytest
 
 ROOT = Path(__file__).parent.parent
 PEER, OTHER = "Stable-Baselines3, 1 thread", "RLlib, 1 thread"
+SUBCLASS, STOCK = "asyncrl, subclass", "asyncrl, stock"
 
 
 @pytest.fixture
@@ -18,20 +20,140 @@ def bench(monkeypatch):
         sys.modules.pop(file.stem, None)
 
 
-def runs(figure, *values):
-    return [{figure: value, "start_up": 1.0, "megabytes": 100} for value in values]
+def runs(figure, *values, **others):
+    return [{"warm_up": 1.0, "megabytes": 100, figure: value} | others for value in values]
+
+
+def speeds(*values, **others):
+    return runs("steps_per_second", *values, **others)
+
+
+def filled(bench, points, warm_up=100, seconds=30):
+    """Each point is steps, the clock, and the seconds of compiling so far."""
+    window = bench("window").Window(warm_up, seconds)
+    for steps, clock, compile_seconds in points:
+        window.add(steps, clock, None, compile_seconds)
+    return window
+
+
+def page_of(bench, folder, **workloads):
+    page = folder / "benchmarks.md"
+    page.write_text((ROOT / "docs/benchmarks.md").read_text())
+    results = {k.replace("_", "-"): {"machine": "a test", "runs": x} for k, x in workloads.items()}
+    bench("report").write(results, folder)
+    return page.read_text()
+
+
+def counts_of_runs(bench, monkeypatch, name, figures, results=None):
+    """How often each side runs, if it always gives its figure, or else 1."""
+    rounds, workload = bench("rounds"), bench("workloads").WORKLOADS[name]
+    sides = workload.sides | (workload.rivals.candidates if workload.rivals else {})
+    outcomes = {run: figures.get(side, figures.get("others", 1)) for side, run in sides.items()}
+
+    def attempt(run, *_):
+        return {"failed": "?"} if outcomes[run] == "fails" else {workload.figure: outcomes[run]}
+
+    monkeypatch.setattr(rounds, "attempt", attempt)
+    return {side: len(x) for side, x in rounds.measure(name, results or {})["runs"].items()}
 
 
 def test_speed_leaves_out_start_up_and_the_warm_up(bench):
-    curve = [[100, 9.0, None], [200, 10.0, 20], [300, 10.5, 480], [400, 11.0, 400]]
-    figures = bench("figures").of_curve(curve, warm_up=150)
-    assert figures["steps_per_second"] == 200
-    assert (figures["start_up"], figures["solved"], figures["return_mean"]) == (9.0, 10.5, 400)
+    window = bench("window").Window(warm_up=150, seconds=None)
+    for point in [100, 59.0, None], [200, 60.0, 20], [300, 60.5, 480], [400, 61.0, 400]:
+        window.add(*point)
+    figures = bench("figures").of_window(window, began=50.0)
+    assert (figures["steps_per_second"], figures["timed"]) == (200, 1)
+    assert (figures["warm_up"], figures["solved"], figures["return_mean"]) == (10.0, 10.5, 400)
+    assert not window.over
 
 
-def test_the_judged_side_runs_next_to_the_peers(bench):
-    sides = ["asyncrl", "asyncrl, own Loop", PEER, OTHER]
-    assert bench("run").in_turn(sides) == ["asyncrl, own Loop", "asyncrl", PEER, OTHER]
+def test_a_window_lasts_its_seconds_after_the_warm_up_and_ignores_later_rows(bench):
+    points = [(50, 5, 0), (100, 40, 0), (200, 69, 0), (300, 71, 0), (301, 99, 0)]
+    assert not filled(bench, points[:3]).over
+    window = filled(bench, points)
+    assert (window.over, window.elapsed, window.curve[-1][0]) == (True, 31, 300)
+
+
+def test_compiling_restarts_the_window_even_in_the_row_that_would_end_it(bench):
+    points = [(100, 1, 0), (200, 29, 0), (300, 90, 60), (400, 91, 60), (500, 120, 60)]
+    assert not filled(bench, points[:3]).over
+    assert not filled(bench, points).over
+    window = filled(bench, [*points, (700, 121, 60)])
+    assert window.over
+    figures = bench("figures").of_window(window, began=0)
+    assert (figures["steps_per_second"], figures["warm_up"]) == (10, 91)
+
+
+def test_steps_that_piled_up_during_compiling_are_not_timed(bench):
+    backlog = [(100, 50, 45), (200, 50.1, 45), (300, 50.2, 45)]
+    window = filled(bench, [*backlog, (400, 51, 45), (3400, 81, 45)], warm_up=300)
+    assert bench("figures").of_window(window, began=0)["steps_per_second"] == 100
+
+
+def test_a_run_that_ends_before_its_window_does_has_failed(bench):
+    window, job = filled(bench, [(100, 1, 0), (200, 9, 0)]), bench("job").Job(seconds=30)
+    with pytest.raises(bench("shell").Failed, match="timed in full"):
+        bench("sides")._figures(window, job, bench("shell").Finished(0, 0))
+
+
+def test_a_side_is_interrupted_once_its_condition_holds(bench, tmp_path):
+    code = (
+        "import pathlib, signal, sys, time; "
+        "signal.signal(signal.SIGINT, lambda *_: sys.exit(130)); "
+        "pathlib.Path(sys.argv[1]).touch(); time.sleep(600)"
+    )
+    ready, shell = tmp_path / "ready", bench("shell")
+    shell.run([sys.executable, "-c", code, ready], tmp_path, 60, until=ready.exists)
+    with pytest.raises(shell.Failed, match="status 130"):
+        shell.run(["sh", "-c", "exit 130"], tmp_path, 60, until=lambda: False)
+
+
+def test_only_our_two_sides_and_the_fastest_peers_get_every_seed(bench, monkeypatch):
+    figures = {PEER: 100, "SBX": 91, OTHER: 89, "TorchRL, 1 thread": "fails"}
+    counts = counts_of_runs(bench, monkeypatch, "ppo-cartpole", figures)
+    repeated = {side: count for side, count in counts.items() if count != 1}
+    assert repeated == {SUBCLASS: 3, STOCK: 3, PEER: 3, "SBX": 3, "TorchRL, 1 thread": 2}
+
+
+def test_a_peer_that_solves_within_twice_the_best_time_gets_every_seed(bench, monkeypatch):
+    figures = {PEER: 10, "SBX": 19, OTHER: 21, "others": None}
+    counts = counts_of_runs(bench, monkeypatch, "ppo-solve", figures)
+    assert {side for side, count in counts.items() if count == 5} == {SUBCLASS, STOCK, PEER, "SBX"}
+
+
+def test_breakout_runs_the_peers_that_were_fastest_on_pong(bench, monkeypatch):
+    fast, slow = "TorchRL, 2 threads", "Tianshou, 2 threads"
+    results = {"ppo-pong": {"runs": {fast: speeds(300), slow: speeds(100)}}}
+    counts = counts_of_runs(bench, monkeypatch, "ppo-breakout", {}, results)
+    assert set(counts) == {SUBCLASS, STOCK, "the ceiling", fast}
+
+
+def test_memory_runs_only_the_settings_that_no_speed_run_had(bench, tmp_path):
+    cartpole = {SUBCLASS: speeds(9, 9, 9, compiled=True, megabytes=200), PEER: speeds(1)}
+    wanted = bench("rounds").unmeasured_memory({"ppo-cartpole": {"runs": cartpole}})
+    assert [x for x in wanted if "cartpole" in x] == ["ppo-cartpole, compile=false"]
+    extra = {"ppo-cartpole, compile=false": runs("megabytes", 120, compiled=False)}
+    text = page_of(bench, tmp_path, ppo_cartpole=cartpole, memory=extra)
+    assert "on `ppo-cartpole` with `compile=false` | 1.20 | met |" in text
+    assert "on `ppo-cartpole` with `compile=true` | 2.00 | **not met** |" in text
+
+
+def test_a_gpu_workload_without_a_gpu_fails_and_keeps_the_results(bench, monkeypatch, tmp_path):
+    run, stored = bench("run"), tmp_path / "benchmarks.json"
+    stored.write_text("{}")
+    monkeypatch.setattr(run, "RESULTS", stored)
+    monkeypatch.setattr(run, "has_cuda", lambda: False)
+    with pytest.raises(SystemExit, match="gpu-sac cannot run: torch finds no CUDA device"):
+        run.main(["replay", "gpu-sac"])
+    assert stored.read_text() == "{}"
+
+
+def test_the_page_is_what_the_stored_results_give(bench, tmp_path):
+    text = (ROOT / "docs/benchmarks.md").read_text()
+    (tmp_path / "benchmarks.md").write_text(text)
+    bench("report").write(json.loads((ROOT / "docs/benchmarks.json").read_text()), tmp_path)
+    assert (tmp_path / "benchmarks.md").read_text() == text
+    assert all(f"<!-- {name} -->" in text for name in bench("workloads").WORKLOADS)
 
 
 def test_an_interval_of_five_seeds_is_students(bench):
@@ -40,26 +162,30 @@ def test_an_interval_of_five_seeds_is_students(bench):
 
 
 def test_a_seed_that_never_solves_counts_as_the_slowest(bench):
-    sides = {"asyncrl": runs("solved", 5, 5, 5), PEER: runs("solved", 1, 10, None)}
+    sides = {SUBCLASS: runs("solved", 5, 5, 5), PEER: runs("solved", 1, 10, None)}
     sides[OTHER] = runs("solved", 1, None, None)
-    standings = bench("standings").Standings("ppo-solve", {"runs": sides})
-    assert standings.meets(standings.workload.must) == (0.5, True)
-    assert standings.meets(standings.workload.aim) == (0.5, False)
+    standings = bench("standings").Standings("ppo-solve", {"ppo-solve": {"runs": sides}})
+    assert standings.meets(standings.workload.must, SUBCLASS) == (0.5, True)
+    assert standings.meets(standings.workload.aim, SUBCLASS) == (0.5, False)
 
 
 def test_the_page_shows_the_ratio_to_the_fastest_peer_the_misses_and_the_failures(bench, tmp_path):
     sides = {
-        "asyncrl": runs("steps_per_second", 240, 250, 900),
-        PEER: runs("steps_per_second", 50, 50, 500),
-        OTHER: runs("steps_per_second", 100, 100, 100),
+        SUBCLASS: speeds(240, 250, compiled=True) + speeds(900, compiled=True, warm_up=60),
+        STOCK: speeds(220, 220, 220, compiled=True),
+        PEER: speeds(50),
+        OTHER: speeds(100, 100, 100),
         "TorchRL, 1 thread": [{"failed": "timed out after 90 s"}],
     }
-    page = tmp_path / "benchmarks.md"
-    page.write_text((ROOT / "docs/benchmarks.md").read_text())
-    bench("report").write({"ppo-cartpole": {"machine": "a test", "runs": sides}}, tmp_path)
-    text = page.read_text()
-    assert "| must: at least 2 times the fastest peer | 2.50 | met |" in text
-    assert "(#ppo-cartpole): the aim is at least 3 times the fastest peer, and" in text
+    recurrent = {SUBCLASS: speeds(100, compiled=True)}
+    text = page_of(bench, tmp_path, ppo_cartpole=sides, ppo_recurrent=recurrent)
+    assert f"| {SUBCLASS} | 3 | 250 | 240 to 900 | 2.50 | 1.0 | 1.0 to 60.0 | yes |" in text
+    assert f"| {PEER} | 1 | 50 | - | 0.50 |" in text
+    assert "| must for the subclass: at least 2.3 times the fastest peer | 2.50 | met |" in text
+    assert "| must for stock: at least 2.3 times the fastest peer | 2.20 | **not met** |" in text
+    assert "from stock: under 5% either way | +13.6% | **not met** |" in text
+    assert "(#ppo-cartpole): the aim for the subclass is at least 3 times the fastest" in text
+    assert "times its rate on `ppo-cartpole` | 0.400 | met |" in text
     assert "TorchRL, 1 thread, in 1 of 1 runs: `timed out after 90 s`" in text
 
 
@@ -69,9 +195,9 @@ def test_a_round_trip_is_judged_by_the_median_of_each_runs_ratio(bench):
         return {"small": figures}
 
     three = [run(asyncrl=100, bare=100), run(asyncrl=160, bare=100), run(asyncrl=90, bare=50)]
-    standings = bench("standings").Standings("rpc", {"runs": {"asyncrl": three}})
+    standings = bench("standings").Standings("rpc", {"rpc": {"runs": {"asyncrl": three}}})
     section = bench("sections").rpc(standings)
-    assert "| small | 100 | 100 | 1.60 | 1.00 to 1.80 | 10 | 10 | 1.00 |" in section.blocks[0]
+    assert "| small | 3 | 100 | 100 | 1.60 | 1.00 to 1.80 | 10 | 10 | 1.00 |" in section.blocks[0]
     assert len(section.losses) == 1
 
 

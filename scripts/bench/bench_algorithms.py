@@ -1,11 +1,27 @@
-"""A user's algorithms, which train through autograd where the stock ones take a shortcut."""
+"""Algorithms as a user would extend them: each adds a term to the loss, and logs it."""
+
+from typing import Any
+
+from torch import Tensor
 
 import asyncrl
 
-
-class OwnPPO(asyncrl.PPO):
-    pass
+WEIGHT = 1e-3
 
 
-class OwnSAC(asyncrl.SAC):
-    pass
+class PenalisedPPO(asyncrl.PPO):
+    """Keeps the policy's features small."""
+
+    def objective(self, outputs: asyncrl.Batch, batch: asyncrl.Batch) -> Tensor:
+        penalty = batch.mean(outputs.features.square().mean(-1))
+        self.log("feature_penalty", penalty)
+        return super().objective(outputs, batch) + WEIGHT * penalty
+
+
+class PenalisedSAC(asyncrl.SAC):
+    """Keeps the actor's last layer small, so that tanh does not saturate."""
+
+    def loss(self, model: Any, batch: asyncrl.Batch) -> Tensor:
+        penalty = model.actor.head.weight.square().sum()
+        self.log("head_penalty", penalty)
+        return super().loss(model, batch) + WEIGHT * penalty

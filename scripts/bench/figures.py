@@ -7,23 +7,23 @@ from typing import Any
 import numpy as np
 from job import SOLVED
 from scipy import stats
+from window import Curve, Window
 
 POINTS = 40
 
-Curve = list[list[Any]]
-"""`[steps trained on, seconds from the shell, mean return or None]` after each update."""
 
-
-def of_curve(curve: Curve, warm_up: int) -> dict[str, Any]:
-    first, last = next(point for point in curve if point[0] >= warm_up), curve[-1]
-    scored = [point for point in curve if point[2] is not None]
+def of_window(window: Window, began: float) -> dict[str, Any]:
+    """Times are from `began`, when the shell started the run."""
+    start, (steps, _, last_score) = window.start, window.curve[-1]
+    scored = [[x[0], x[1] - began, x[2]] for x in window.curve if x[2] is not None]
     kept = np.unique(np.linspace(0, len(scored) - 1, min(POINTS, len(scored))).round())
     return {
-        "steps_per_second": (last[0] - first[0]) / (last[1] - first[1]),
-        "steps": last[0],
-        "return_mean": last[2],
+        "steps_per_second": (steps - start[0]) / window.elapsed if window.elapsed else None,
+        "warm_up": start[1] - began if start else None,
+        "timed": window.elapsed,
+        "steps": steps,
+        "return_mean": last_score,
         "return_over_run": statistics.fmean(x[2] for x in scored) if scored else None,
-        "start_up": curve[0][1],
         "solved": next((seconds for _, seconds, score in scored if score >= SOLVED), None),
         "curve": [scored[int(index)] for index in kept],
     }

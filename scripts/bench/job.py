@@ -9,8 +9,10 @@ from collections import deque
 from dataclasses import dataclass
 from pathlib import Path
 
-WINDOW = 20
-"""Episodes in a mean return."""
+from window import Window
+
+EPISODES = 20
+"""How many a mean return is of."""
 SOLVED = 475
 
 
@@ -18,12 +20,12 @@ SOLVED = 475
 class Job:
     """The defaults are those of `ppo-cartpole`."""
 
-    steps: int
+    steps: int = 10**9
     seconds: float | None = None
-    """A cap on the time after the warm-up."""
+    """How long it is timed for after its warm-up. With none, it runs for all of its steps."""
     until_solved: bool = False
     warm_up: int = 1
-    """Speed is measured from the end of the update that reaches this many steps."""
+    """Steps to train on before the timing starts."""
     algorithm: str = "ppo"
     env: str = "CartPole-v1"
     envpool: bool = False
@@ -41,6 +43,7 @@ class Job:
     learning_starts: int = 0
     device: str = "cpu"
     threads: int = 1
+    """Of torch. 0 is for a peer that does not compute with torch."""
     workers: int = 0
     """Processes that step envs. With none, the learner's process does."""
     seed: int = 0
@@ -52,7 +55,7 @@ class Job:
 
     @property
     def atari(self) -> bool:
-        return "Pong" in self.env
+        return "Pong" in self.env or "Breakout" in self.env
 
     @classmethod
     def given(cls) -> "Job":
@@ -63,19 +66,16 @@ class Recorder:
     """A peer's learning curve, as `[steps trained on, Unix time, mean return]` for each update."""
 
     def __init__(self, job: Job) -> None:
-        self.returns: deque[float] = deque(maxlen=WINDOW)
-        self._job, self._curve, self._warm = job, [], None
+        self.returns: deque[float] = deque(maxlen=EPISODES)
+        self._job, self._window = job, Window(job.warm_up, job.seconds)
 
     def trained(self, steps: int) -> None:
         """Ends the process once the job is done, because not every peer stops when asked to."""
         if not steps:
             return
-        job, now = self._job, time.time()
+        job, window = self._job, self._window
         score = statistics.fmean(self.returns) if self.returns else None
-        self._curve.append([steps, now, score])
-        capped = job.seconds and self._warm and now - self._warm >= job.seconds
-        if steps >= job.warm_up and not self._warm:
-            self._warm = now
-        elif steps >= job.steps or capped or (job.until_solved and (score or 0) >= SOLVED):
-            Path(job.folder, "curve.json").write_text(json.dumps(self._curve))
+        window.add(steps, time.time(), score)
+        if window.over or steps >= job.steps or (job.until_solved and (score or 0) >= SOLVED):
+            Path(job.folder, "curve.json").write_text(json.dumps(window.curve))
             os._exit(0)

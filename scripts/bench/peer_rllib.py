@@ -5,7 +5,7 @@ from typing import Any
 import gymnasium
 import ray
 import torch
-from job import WINDOW, Job, Recorder
+from job import EPISODES, Job, Recorder
 from ray.rllib.algorithms.ppo import PPOConfig
 from ray.rllib.algorithms.sac import SACConfig
 from ray.rllib.core.rl_module.default_model_config import DefaultModelConfig
@@ -69,7 +69,7 @@ def main(job: Job) -> None:
             rollout_fragment_length=job.rollout,
         )
         .reporting(
-            metrics_num_episodes_for_smoothing=WINDOW,
+            metrics_num_episodes_for_smoothing=EPISODES,
             min_time_s_per_iteration=0,
             min_sample_timesteps_per_iteration=0 if job.algorithm == "ppo" else 10,
         )

@@ -7,17 +7,17 @@ import json
 import re
 import sys
 from pathlib import Path
-from typing import Any
 
 import matplotlib
 import plots
 import sections
 from sections import Section
-from standings import Standings
+from standings import Results, Standings
 from workloads import TASKS, WORKLOADS
 
 SECTIONS = {
     "ppo-solve": sections.solve,
+    "memory": sections.memory,
     "lag": sections.lag,
     "scaling": sections.scaling,
     "replay": sections.replay,
@@ -29,8 +29,8 @@ PLOTS = {"ppo-solve": plots.curves, "lag": plots.curves, "scaling": plots.scalin
 STYLE = {"axes.spines.top": False, "axes.spines.right": False, "savefig.dpi": 100}
 
 
-def write(results: dict[str, Any], docs: Path) -> None:
-    everything = [Standings(name, results.get(name, {"runs": {}})) for name in WORKLOADS]
+def write(results: Results, docs: Path) -> None:
+    everything = [Standings(name, results) for name in WORKLOADS]
     texts, losses = {}, []
     for standings in everything:
         name, section = standings.name, describe(standings)
@@ -52,15 +52,16 @@ def write(results: dict[str, Any], docs: Path) -> None:
 
 def describe(standings: Standings) -> Section:
     name, result = standings.name, standings.result
-    has_table = standings.runs or name in TASKS
+    stored = name in standings.results
+    has_table = standings.runs or name in TASKS or (name == "memory" and stored)
     section = SECTIONS.get(name, sections.speed)(standings) if has_table else Section()
     for side, reasons in standings.failures.items():
         share = f"{len(reasons)} of {len(result['runs'][side])} runs"
         section.blocks.append(f"**Failed:** {side}, in {share}: `{reasons[-1].replace('`', '')}`")
-    if result["runs"]:
+    if stored:
         section.blocks.append(f"Measured on: {result['machine']}.")
     else:
-        section.blocks.append(f"Not run: {result.get('skipped', 'no result is stored')}.")
+        section.blocks.append("Not run: no result is stored.")
     return section
 
 

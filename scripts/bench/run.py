@@ -9,55 +9,20 @@ import signal
 import subprocess
 import sys
 import time
-from typing import Any
 
-from shell import HERE, ROOT, Failed, machine
-from standings import Standings
-from workloads import BY_NAME_ONLY, WORKLOADS, Side
+import rounds
+from shell import HERE, ROOT, machine
+from standings import Results
+from workloads import BY_NAME_ONLY, ON_A_GPU, WORKLOADS
 
 RESULTS = ROOT / "docs" / "benchmarks.json"
-FAILURES = 2
-"""After this many, a side's other seeds are left out."""
 
 
-def measure(name: str, results: dict[str, Any]) -> dict[str, Any]:
-    if name == "gpu-pong" and not has_cuda():
-        return {"runs": {}, "skipped": "torch finds no CUDA device"}
-    workload, rival = WORKLOADS[name], rival_of(name, results)
-    sides = workload.sides | rival
-    runs: dict[str, list[Any]] = {side: [] for side in sides}
-    for seed in range(workload.seeds):  # The sides alternate, so that drift hits them alike.
-        for side in in_turn(list(sides)):
-            if sum("failed" in x for x in runs[side]) < FAILURES:
-                runs[side].append(attempt(sides[side], seed, workload.timeout))
-                shown = {key: x for key, x in runs[side][-1].items() if key != "curve"}
-                print(f"{name}, {side}, seed {seed}: {shown}", flush=True)
-    return {"runs": runs} | ({"rivals": list(rival)} if workload.rival_from else {})
-
-
-def in_turn(sides: list[str]) -> list[str]:
-    """The side that is held to the targets runs just before the peers, with least time to drift."""
-    judged, *others = sides
-    variants = [side for side in others if side.startswith("asyncrl")]
-    return [*variants, judged, *(side for side in others if side not in variants)]
-
-
-def rival_of(name: str, results: dict[str, Any]) -> dict[str, Side]:
-    if not (source := WORKLOADS[name].rival_from):
-        return {}
-    sides = WORKLOADS[source].sides
-    best = source in results and Standings(source, results[source]).fastest()
-    if best not in sides:
-        print(f"Run {source} first, for a peer to compare with.")
-        return {}
-    return {best: sides[best]}
-
-
-def attempt(run: Side, seed: int, timeout: float) -> dict[str, Any]:
-    try:
-        return json.loads(json.dumps(run(seed, timeout)), parse_float=lambda x: round(float(x), 2))
-    except Failed as error:
-        return {"failed": str(error)}
+def publish(results: Results) -> int:
+    lines = (f" {json.dumps(key)}: {json.dumps(x)}" for key, x in results.items())
+    RESULTS.write_text("{\n" + ",\n".join(lines) + "\n}\n")
+    # Apart, so that a fault in the report does not cost the workloads that are left.
+    return subprocess.run([sys.executable, HERE / "report.py", RESULTS.parent]).returncode
 
 
 def has_cuda() -> bool:
@@ -65,24 +30,35 @@ def has_cuda() -> bool:
     return subprocess.run([sys.executable, "-c", check]).returncode == 0
 
 
-def main() -> int:
+def main(argv: list[str]) -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", metavar="WORKLOAD", help=" ".join(WORKLOADS))
-    chosen = parser.parse_args().workloads or [x for x in WORKLOADS if x not in BY_NAME_ONLY]
+    parser.add_argument("--seeds", type=int, metavar="N", help="run no side more than N times")
+    arguments = parser.parse_args(argv)
+    chosen = arguments.workloads or [x for x in WORKLOADS if x not in BY_NAME_ONLY]
     if unknown := set(chosen) - set(WORKLOADS):
         parser.error(f"unknown workload {min(unknown)}; choose from {', '.join(WORKLOADS)}")
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that the side in hand is ended.
+    if arguments.seeds is not None and arguments.seeds < 1:
+        parser.error(f"--seeds is {arguments.seeds}, but must be at least 1")
+    if (on_a_gpu := [x for x in chosen if x in ON_A_GPU]) and not has_cuda():
+        sys.exit(
+            f"{' and '.join(on_a_gpu)} cannot run: torch finds no CUDA device. Use a machine with "
+            "an NVIDIA GPU and a CUDA build of torch. The stored results are unchanged."
+        )
     results, status = json.loads(RESULTS.read_text()) if RESULTS.exists() else {}, 0
-    for name in chosen:
-        began = time.monotonic()
-        results[name] = {"machine": machine(), **measure(name, results)}
-        lines = (f" {json.dumps(key)}: {json.dumps(x)}" for key, x in results.items())
-        RESULTS.write_text("{\n" + ",\n".join(lines) + "\n}\n")
-        # Apart, so that a fault in the report does not cost the workloads that are left.
-        status = subprocess.run([sys.executable, HERE / "report.py", RESULTS.parent]).returncode
-        print(f"{name} took {(time.monotonic() - began) / 60:.1f} minutes.", flush=True)
+    try:
+        for name in chosen:
+            began = time.monotonic()
+            results[name] = {"machine": machine(), **rounds.measure(name, results, arguments.seeds)}
+            status = publish(results)
+            print(f"{name} took {(time.monotonic() - began) / 60:.1f} minutes.", flush=True)
+    except KeyboardInterrupt:
+        publish(results)  # It may have come while the page was being written.
+        print("Interrupted. The workloads that had finished are saved.")
+        return 130
     return status
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that the side in hand is ended.
+    sys.exit(main(sys.argv[1:]))

@@ -7,9 +7,10 @@ from typing import Any
 
 import figures
 from standings import Standings
-from workloads import LAYOUTS, TASKS
+from workloads import LAYOUTS, MEMORY, SB3, STOCK, SUBCLASS, TASKS, WORKLOADS, memory_side
 
 RPC_RATIO, REPLAY_RATIO, ATARI_BYTES = 1.5, 2.0, 7500
+SUBCLASS_GAP = 0.05
 
 
 @dataclass
@@ -22,7 +23,7 @@ class Section:
         self.blocks.append("\n".join(f"| {' | '.join(row)} |" for row in [header, rule, *rows]))
 
     def targets(self, verdicts: list[tuple[str, str, str, bool]]) -> None:
-        """Each is `must` or `aim`, what it asks, what was measured, and whether that meets it."""
+        """Each is its kind, what it asks, what was measured, and whether that meets it."""
         rows = []
         for kind, wanted, measured, met in verdicts:
             rows.append([f"{kind}: {wanted}", measured, "met" if met else "**not met**"])
@@ -37,7 +38,7 @@ def number(value: float | None, digits: int = 0) -> str:
 
 def spread(runs: list[Any], figure: str, digits: int = 0) -> list[str]:
     median, low, high = (number(x, digits) for x in figures.spread(runs, figure))
-    return [median, "-" if low == "never" else f"{low} to {high}"]
+    return [median, "-" if low == "never" or len(runs) == 1 else f"{low} to {high}"]
 
 
 def typical(runs: list[Any], figure: str, digits: int = 0) -> str:
@@ -50,17 +51,48 @@ def interval(runs: list[Any], figure: str) -> str:
     return f"{mean:,.0f}" + f" ± {half:,.0f}" * (len(runs) > 1)
 
 
+def compiled(runs: list[Any]) -> str:
+    if "compiled" not in runs[0]:
+        return "-"
+    count = sum(run["compiled"] for run in runs)
+    return {0: "no", len(runs): "yes"}.get(count, f"{count} of {len(runs)}")
+
+
 def speed(standings: Standings) -> Section:
     section, rows = Section(), []
     for side, runs in standings.runs.items():
-        rows.append([side, *spread(runs, "steps_per_second"), number(standings.ratio(side), 2)])
-        rows[-1] += [typical(runs, "start_up", 1), typical(runs, "megabytes")]
-        rows[-1] += [typical(runs, "steps"), typical(runs, "return_mean")]
-    header = ["side", "steps/s", "range", "ratio", "start-up, s", "memory, MB", "steps", "return"]
-    section.table(header, rows)
+        row = [side, str(len(runs)), *spread(runs, "steps_per_second")]
+        row += [number(standings.ratio(side), 2)]
+        row += spread(runs, "warm_up", 1) if "warm_up" in runs[0] else ["-", "-"]
+        row += [compiled(runs), *(typical(runs, x) for x in ("megabytes", "steps", "return_mean"))]
+        rows.append(row)
+    header = ["side", "runs", "steps/s", "range", "ratio", "warm-up, s", "range", "compiled"]
+    section.table([*header, "memory, MB", "steps", "return"], rows)
     _judge(standings, section)
-    _compare(standings, section, "start_up", "its first update comes after {:,.1f} s")
+    _compare(standings, section, "warm_up", "its warm-up takes {:,.1f} s")
     _compare(standings, section, "megabytes", "it holds {:,.0f} MB")
+    return section
+
+
+def memory(standings: Standings) -> Section:
+    section, rows, verdicts, aim = Section(), [], [], standings.workload.aim
+    for name in MEMORY:
+        source = Standings(name, standings.results)
+        theirs = source.runs.get(source.fastest(SB3), [])
+        base = figures.spread(theirs, "megabytes")[0] if theirs else None
+        for setting in (False, True):
+            extra = standings.runs.get(memory_side(name, setting), [])
+            runs = source.own_runs(setting) or [x for x in extra if x["compiled"] == setting]
+            ratio = figures.spread(runs, "megabytes")[0] / base if runs and base else None
+            side = f"`compile={str(setting).lower()}`"
+            own = spread(runs, "megabytes") if runs else ["-", "-"]
+            rows.append([f"`{name}`", f"asyncrl, {side}", str(len(runs)), *own, number(ratio, 2)])
+            wanted = f"at most {aim.ratio:g} times {aim.of} on `{name}` with {side}"
+            verdicts.append(("aim", wanted, _measured(ratio), bool(ratio and ratio <= aim.ratio)))
+        if theirs:
+            rows.append([f"`{name}`", SB3, str(len(theirs)), *spread(theirs, "megabytes"), "1.00"])
+    section.table(["workload", "side", "runs", "memory, MB", "range", "ratio"], rows)
+    section.targets(verdicts)
     return section
 
 
@@ -68,16 +100,20 @@ def solve(standings: Standings) -> Section:
     section, times, scores = Section(), [], []
     for side, runs in standings.runs.items():
         solved = f"{sum(run['solved'] is not None for run in runs)} of {len(runs)}"
-        times.append([side, *spread(runs, "solved", 1), number(standings.ratio(side), 2), solved])
+        times.append([side, str(len(runs)), *spread(runs, "solved", 1)])
+        times[-1] += [number(standings.ratio(side), 2), solved, compiled(runs)]
     for side, runs in standings.scored.items():
-        scores.append([side, interval(runs, "return_mean"), interval(runs, "return_over_run")])
-    section.table(["side", "seconds to solve", "range", "ratio", "seeds solved"], times)
+        scores.append([side, str(len(runs))])
+        scores[-1] += [interval(runs, "return_mean"), interval(runs, "return_over_run")]
+    header = ["side", "runs", "seconds to solve", "range", "ratio", "seeds solved", "compiled"]
+    section.table(header, times)
     _judge(standings, section)
-    section.table(["side", "return at the end", "mean return over the run"], scores)
+    section.table(["side", "runs", "return at the end", "mean return over the run"], scores)
     for figure, what in (("return_mean", "at the end"), ("return_over_run", "over the run")):
         means = {s: statistics.fmean(x[figure] for x in xs) for s, xs in standings.scored.items()}
         own = means.get(standings.ours, math.inf)
-        if ahead := [f"{_name(s)} {x:,.0f}" for s, x in means.items() if round(x) > own + 0.5]:
+        peers = {side: mean for side, mean in means.items() if side in standings.peers}
+        if ahead := [f"{_name(s)} {x:,.0f}" for s, x in peers.items() if round(x) > own + 0.5]:
             section.losses.append(f"the return {what} is {own:,.0f}, against {', '.join(ahead)}.")
     section.blocks.append("![Returns against steps and wall time](benchmarks-ppo-solve.png)")
     return section
@@ -86,12 +122,11 @@ def solve(standings: Standings) -> Section:
 def lag(standings: Standings) -> Section:
     section, rows = Section(), []
     for side, runs in standings.runs.items():
-        rows.append(
-            [f"`{side}`", typical(runs, "policy_lag", 1), typical(runs, "steps_per_second")]
-        )
+        rows.append([f"`{side}`", str(len(runs)), typical(runs, "policy_lag", 1)])
+        rows[-1] += [typical(runs, "steps_per_second")]
         rows[-1] += [interval(runs, "return_mean"), interval(runs, "return_over_run")]
-    header = ["setting", "mean lag", "steps/s", "return at the end", "mean return over the run"]
-    section.table(header, rows)
+    header = ["setting", "runs", "mean lag", "steps/s", "return at the end"]
+    section.table([*header, "mean return over the run"], rows)
     section.blocks.append("![Returns for each bound on the lag](benchmarks-lag.png)")
     return section
 
@@ -100,9 +135,10 @@ def scaling(standings: Standings) -> Section:
     section, rows = Section(), []
     for layout in LAYOUTS:
         if runs := standings.runs.get(str(layout)):
-            rows.append([*map(str, layout), *spread(runs, "steps_per_second")])
+            rows.append([*map(str, layout), str(len(runs)), *spread(runs, "steps_per_second")])
             rows[-1].append(typical(runs, "megabytes"))
-    section.table(["env", "processes", "Loops in each", "steps/s", "range", "memory, MB"], rows)
+    header = ["env", "processes", "Loops in each", "runs", "steps/s", "range", "memory, MB"]
+    section.table(header, rows)
     section.blocks.append("![Speed against Loops and processes](benchmarks-scaling.png)")
     return section
 
@@ -112,12 +148,13 @@ def scores(standings: Standings) -> Section:
     for task in TASKS[standings.name]:
         runs = standings.runs.get(str(task))
         own = interval(runs, "evaluation") if runs else "not run"
-        rows.append([str(task), f"{task.steps:,}", own, f"{task.zoo:,}", task.others])
+        rows.append([str(task), f"{task.steps:,}", str(len(runs or [])), own])
+        rows[-1] += [f"{task.zoo:,}", task.others]
         if runs and round(statistics.fmean(run["evaluation"] for run in runs)) < task.zoo:
             section.losses.append(
                 f"{task} scores {own} after {task.steps:,} steps, against the Zoo's {task.zoo:,}."
             )
-    section.table(["task", "steps", "asyncrl", "RL Baselines3 Zoo", "others"], rows)
+    section.table(["task", "steps", "runs", "asyncrl", "RL Baselines3 Zoo", "others"], rows)
     return section
 
 
@@ -131,11 +168,11 @@ def rpc(standings: Standings) -> Section:
         )
         ratios = [ours / bare for ours, bare in trips]
         ratio, spread = statistics.median(ratios), f"{min(ratios):.2f} to {max(ratios):.2f}"
-        rows.append([payload, *_medians(trips), spread, *_medians(rates)])
+        rows.append([payload, str(len(runs)), *_medians(trips), spread, *_medians(rates)])
         wanted = f"a round trip ({payload}) within {RPC_RATIO} times the bare one"
         verdicts.append(("must", wanted, number(ratio, 2), ratio <= RPC_RATIO))
-    heads = ["payload", "round trip, µs", "bare", "ratio", "range", "calls/s", "bare", "ratio"]
-    section.table(heads, rows)
+    header = ["payload", "runs", "round trip, µs", "bare", "ratio", "range"]
+    section.table([*header, "calls/s", "bare", "ratio"], rows)
     section.targets(verdicts)
     return section
 
@@ -163,11 +200,24 @@ def _medians(pairs: list[tuple[float, float]]) -> list[str]:
 
 def _judge(standings: Standings, section: Section) -> None:
     bound, verdicts = "at most" if standings.less_is_better else "at least", []
-    for kind, target in (("must", standings.workload.must), ("aim", standings.workload.aim)):
-        ratio, met = standings.meets(target)
-        measured = "unknown" if ratio is None else number(ratio, 2)
-        verdicts.append((kind, f"{bound} {target.ratio:g} times {target.of}", measured, met))
-    section.targets(verdicts)
+    must, aim = standings.workload.must, standings.workload.aim
+    for kind, target, side in (
+        ("must for the subclass", must, SUBCLASS),
+        ("must for stock", must, STOCK),
+        ("aim for the subclass", aim, SUBCLASS),
+    ):
+        ratio, met = standings.meets(target, side)
+        of = f"its rate on `{target.of}`" if target.of in WORKLOADS else target.of
+        verdicts.append((kind, f"{bound} {target.ratio:.3g} times {of}", _measured(ratio), met))
+    ratio, wanted = standings.ratio(SUBCLASS, STOCK), f"under {SUBCLASS_GAP:.0%} either way"
+    gap = "unknown" if ratio is None else f"{ratio - 1:+.1%}"
+    close = ratio is not None and abs(ratio - 1) < SUBCLASS_GAP
+    section.targets([*verdicts, ("subclass's difference from stock", wanted, gap, close)])
+
+
+def _measured(ratio: float | None) -> str:
+    """With three digits, so that 0.986 is not shown as an aim of 0.99 that is not met."""
+    return "unknown" if ratio is None else f"{ratio:#.3g}"
 
 
 def _compare(standings: Standings, section: Section, cost: str, sentence: str) -> None:

@@ -6,6 +6,7 @@ import re
 import signal
 import subprocess
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -21,6 +22,8 @@ ISOLATED = [
     'ip link set lo up && mount -t tmpfs tmpfs /dev/shm && "$0" "$@"',
 ]
 _GROWTH = 1.01
+_POLL_SECONDS = 0.02
+_INTERRUPTED = 130, -signal.SIGINT
 _BYTECODE = {"PYTHONDONTWRITEBYTECODE": ""}  # Or start-up would include compiling.
 
 
@@ -35,10 +38,18 @@ class Finished(NamedTuple):
 
 
 def run(
-    command: list[Any], folder: Path, timeout: float, makes: str = "", **variables: str
+    command: list[Any],
+    folder: Path,
+    timeout: float,
+    makes: str = "",
+    until: Callable[[], bool] | None = None,
+    **variables: str,
 ) -> Finished:
-    """It has also failed if the file that it `makes` is not in the folder."""
-    log, began, megabytes = folder / "output.log", time.time(), 0.0
+    """It has also failed if the file that it `makes` is not in the folder.
+
+    `until` is asked many times a second. Once it holds, the command gets one SIGINT.
+    """
+    log, began = folder / "output.log", time.time()
     with log.open("w") as output:
         try:
             process = subprocess.Popen(
@@ -52,28 +63,25 @@ def run(
             )
         except OSError as error:
             raise Failed(f"{Path(command[0]).name}: {error.strerror}") from None
-    family: set[psutil.Process] = set()
-    sampled_at = 0.0
+    family, sample_at, interrupted = _Family(process.pid), began, False
     try:
-        while process.poll() is None and time.time() - began < timeout:
-            with contextlib.suppress(subprocess.TimeoutExpired, psutil.Error):
-                parent = psutil.Process(process.pid)
-                family |= {parent, *parent.children(recursive=True)}
-                # The exact figure walks every page, on a core that the side may need.
-                if (rough := _megabytes(family, "status", "Rss")) > _GROWTH * sampled_at:
-                    exact = _megabytes(family, "smaps_rollup", "Pss_")
-                    megabytes, sampled_at = max(megabytes, exact), rough
-                process.wait(1)
+        while process.poll() is None and (now := time.time()) - began < timeout:
+            if until and not interrupted and (interrupted := until()):
+                process.send_signal(signal.SIGINT)
+            if now >= sample_at and not interrupted:
+                family.sample()
+                sample_at = now + 1
+            time.sleep(_POLL_SECONDS if until else 0.2)
         status = process.poll()
     finally:
         with contextlib.suppress(ProcessLookupError):
             os.killpg(process.pid, signal.SIGKILL)
-        for member in family:  # Some may have left the group.
+        for member in family.members:  # Some may have left the group.
             with contextlib.suppress(psutil.Error):
                 member.kill()
         process.wait()
-    if status == 0 and (folder / makes).exists():
-        return Finished(began, megabytes)
+    if (status == 0 or (interrupted and status in _INTERRUPTED)) and (folder / makes).exists():
+        return Finished(began, family.peak)
     text = log.read_text(errors="replace")
     print(text[-3000:], flush=True)
     raise Failed(f"timed out after {timeout:.0f} s" if status is None else reason(text, status))
@@ -85,13 +93,29 @@ def reason(output: str, status: int) -> str:
     return re.sub(r"\S*[/\\]\S*|\S*\w\.\w+\.\w+:\d+\S*|host=\S+", "...", last)[:160]
 
 
-def _megabytes(family: set[psutil.Process], file: str, measure: str) -> float:
-    """Without the pages of libraries. In Pss, those that processes share count once."""
-    text = ""
-    for process in family:
-        with contextlib.suppress(OSError):
-            text += Path(f"/proc/{process.pid}/{file}").read_text()
-    return sum(map(int, re.findall(rf"{measure}(?:Anon|Shmem):\s*(\d+)", text))) / 1000
+class _Family:
+    """A process and its descendants, and the most megabytes that they have held."""
+
+    def __init__(self, pid: int) -> None:
+        self.members: set[psutil.Process] = set()
+        self.peak = 0.0
+        self._pid, self._rough = pid, 0.0
+
+    def sample(self) -> None:
+        with contextlib.suppress(psutil.Error):
+            parent = psutil.Process(self._pid)
+            self.members |= {parent, *parent.children(recursive=True)}
+        # The exact figure walks every page, on a core that the side may need.
+        if (rough := self._megabytes("status", "Rss")) > _GROWTH * self._rough:
+            self.peak, self._rough = max(self.peak, self._megabytes("smaps_rollup", "Pss_")), rough
+
+    def _megabytes(self, file: str, measure: str) -> float:
+        """Without the pages of libraries. In Pss, those that processes share count once."""
+        text = ""
+        for process in self.members:
+            with contextlib.suppress(OSError):
+                text += Path(f"/proc/{process.pid}/{file}").read_text()
+        return sum(map(int, re.findall(rf"{measure}(?:Anon|Shmem):\s*(\d+)", text))) / 1000
 
 
 def machine() -> str:

@@ -1,29 +1,35 @@
 """Runs one side of a workload once, from the shell, and gives its figures."""
 
 import dataclasses
+import functools
 import json
 import statistics
 import sys
 import tempfile
-import threading
 import time
 import venv
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import figures
 import shell
-from job import WINDOW, Job
+from job import EPISODES, Job
 from shell import HERE, ROOT
+from window import Window
+
+from asyncrl.runs.metrics import MetricsFile
 
 PEERS = {
     "Stable-Baselines3": "sb3",
+    "SBX": "sbx",
+    "sb3-contrib": "sb3_contrib",
     "RLlib": "rllib",
     "Tianshou": "tianshou",
     "Sample Factory": "sample_factory",
     "TorchRL": "torchrl",
 }
+_COMPILING = 300
+"""Seconds that asyncrl gets beyond a workload's time-out."""
 _LISTENERS = "RLlib", "Sample Factory"
 _NO_REPORTING = {"RAY_USAGE_STATS_ENABLED": "0", "WANDB_MODE": "disabled", "HF_HUB_OFFLINE": "1"}
 
@@ -31,25 +37,28 @@ Figures = dict[str, Any]
 
 
 def asyncrl(overrides: str, job: Job, seed: int, timeout: float) -> Figures:
-    """Of the job, only its length applies. The rest is in the overrides."""
+    """Of the job, only its length and warm-up apply. The rest is in the overrides."""
     with tempfile.TemporaryDirectory() as folder:
-        run = Path(folder, "run")
+        run, window, lags = Path(folder, "run"), Window(job.warm_up, job.seconds), []
         command = [sys.executable, "-m", "asyncrl", "train", *overrides.split(), f"seed={seed}"]
-        command += [f"stop.steps={job.steps}", f"stop.window={WINDOW}", f"run.dir={run}"]
-        command += [f"stop.seconds={job.seconds}"] if job.seconds else []
-        metrics, over = run / "metrics.jsonl", threading.Event()
-        with ThreadPoolExecutor() as threads:
-            first_row = threads.submit(_time_of_first_write, metrics, over)
-            try:
-                finished = shell.run(command, Path(folder), timeout)
-            finally:
-                over.set()
-        rows = [json.loads(line) for line in metrics.read_text().splitlines()]
+        command += [f"stop.steps={job.steps}", f"stop.window={EPISODES}", f"run.dir={run}"]
+        metrics, cache = MetricsFile(run), _compile_cache().name
+
+        def follow() -> bool:
+            # A row's own `seconds` leaves out start-up and compiling, so the clock is ours.
+            for row in metrics.read_new():
+                compiling = row.get("compile_seconds") or 0.0
+                window.add(row["env_steps"], time.time(), row["return_mean"], compiling)
+                lags.extend([row["policy_lag"]] if "policy_lag" in row else [])
+            return window.over
+
+        # torch keeps its precompiled headers under TMPDIR, wherever the rest of its cache is.
+        caches = {"TORCHINDUCTOR_CACHE_DIR": cache, "TMPDIR": cache}
+        finished = shell.run(command, Path(folder), timeout + _COMPILING, until=follow, **caches)
+        follow()
         summary = json.loads((run / "summary.json").read_text())
-    start = first_row.result() - rows[0]["seconds"]  # Its own clock starts with training.
-    curve = [[row["env_steps"], start + row["seconds"], row["return_mean"]] for row in rows]
-    lags = [row["policy_lag"] for row in rows if "policy_lag" in row]
-    return _figures(curve, job, finished) | {
+    return _figures(window, job, finished) | {
+        "compiled": summary.get("compiled", False),
         "policy_lag": statistics.fmean(lags) if lags else None,
         "evaluation": summary["best_eval_return"],
     }
@@ -62,7 +71,10 @@ def peer(name: str, job: Job, seed: int, timeout: float) -> Figures:
         command.append(json.dumps(dataclasses.asdict(job)))
         private = {"HOME": folder, "TMPDIR": folder, **_NO_REPORTING}
         finished = shell.run(command, Path(folder), timeout, "curve.json", **private)
-        return _figures(json.loads(Path(folder, "curve.json").read_text()), job, finished)
+        window = Window(job.warm_up, job.seconds)
+        for point in json.loads(Path(folder, "curve.json").read_text()):
+            window.add(*point)
+    return _figures(window, job, finished)
 
 
 def script(command: list[str], timeout: float, isolated: bool = False) -> Figures:
@@ -87,14 +99,13 @@ def install(name: str) -> Path:
     return home / "bin/python"
 
 
-def _figures(curve: figures.Curve, job: Job, finished: shell.Finished) -> Figures:
-    curve = [[steps, clock - finished.began, score] for steps, clock, score in curve]
-    if sum(steps >= job.warm_up for steps, _, _ in curve) < 2:
-        raise shell.Failed("made no update after its warm-up")
-    return figures.of_curve(curve, job.warm_up) | {"megabytes": finished.megabytes}
+@functools.cache
+def _compile_cache() -> tempfile.TemporaryDirectory:
+    """Empty when this process starts, so that its first run of each model compiles cold."""
+    return tempfile.TemporaryDirectory()
 
 
-def _time_of_first_write(file: Path, over: threading.Event) -> float:
-    while not (file.exists() and file.stat().st_size) and not over.wait(0.01):
-        pass
-    return time.time()
+def _figures(window: Window, job: Job, finished: shell.Finished) -> Figures:
+    if not window.curve or (job.seconds and not window.over):
+        raise shell.Failed("stopped before it had been timed in full")
+    return figures.of_window(window, finished.began) | {"megabytes": finished.megabytes}

@@ -1,4 +1,4 @@
-"""What each side of each workload runs, and the targets. The first side is held to them."""
+"""What each side of each workload runs, and the targets. The first side is the one that counts."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -13,14 +13,23 @@ Side = Callable[[int, float], sides.Figures]
 """Takes a seed and a time-out."""
 FASTEST = "the fastest peer"
 SB3, CEILING = "Stable-Baselines3", "the ceiling"
+SUBCLASS, STOCK = "asyncrl, subclass", "asyncrl, stock"
 ZOO = "Zoo's settings"
+SECONDS = 30
 
 
 class Target(NamedTuple):
     ratio: float
     of: str = FASTEST
-    """Or the start of some sides' names, or a description of `value`."""
+    """Or the start of some sides' names, another workload, or a description of `value`."""
     value: float | None = None
+
+
+class Rivals(NamedTuple):
+    """Of the candidates, those that were fastest in `source` run. Ratios are only to them."""
+
+    source: str
+    candidates: dict[str, Side]
 
 
 class Workload(NamedTuple):
@@ -29,19 +38,38 @@ class Workload(NamedTuple):
     aim: Target | None = None
     figure: str = "steps_per_second"
     seeds: int = 3
-    timeout: float = 90
-    rival_from: str | None = None
-    """A workload whose fastest peer also runs here, as the only one that ratios are to."""
+    timeout: float = 120
+    margin: float = 0.1
+    """A peer gets more than one seed if its first is within this share of the fastest peer's."""
+    once: tuple[str, ...] = ()
+    """Sides that get one seed, however fast they are."""
+    rivals: Rivals | None = None
 
 
 def ours(overrides: str, job: Job) -> Side:
     return partial(sides.asyncrl, overrides, job)
 
 
+def subclassed(algorithm: str) -> str:
+    return f"algo=bench_algorithms.Penalised{algorithm.upper()}"
+
+
+def subclass_and_stock(overrides: str, job: Job) -> dict[str, Side]:
+    return {
+        SUBCLASS: ours(f"{subclassed(job.algorithm)} {overrides}", job),
+        STOCK: ours(f"algo={job.algorithm} {overrides}", job),
+    }
+
+
 def peer(name: str, job: Job, note: str = "", **changes: object) -> dict[str, Side]:
     job = replace(job, **changes)
-    layout = [count(job.threads, "thread"), job.workers and count(job.workers, "worker"), note]
-    return {", ".join([name, *filter(None, layout)]): partial(sides.peer, name, job)}
+    layout = [count(n, noun) for n, noun in ((job.threads, "thread"), (job.workers, "worker")) if n]
+    return {", ".join(filter(None, [name, *layout, note])): partial(sides.peer, name, job)}
+
+
+def ceiling(*arguments: object) -> dict[str, Side]:
+    command = ["ceiling.py", *map(str, arguments)]
+    return {CEILING: lambda _, timeout: sides.script(command, timeout)}
 
 
 def count(number: int, noun: str) -> str:
@@ -51,115 +79,52 @@ def count(number: int, noun: str) -> str:
 def shape(job: Job) -> str:
     """The job's work for each step, as overrides of asyncrl's PPO."""
     return (
-        f"algo=ppo actors.loops={job.envs} algo.rollout={job.rollout} algo.batch_size={job.batch} "
+        f"actors.loops={job.envs} algo.rollout={job.rollout} algo.batch_size={job.batch} "
         f"algo.minibatch_size={job.minibatch} algo.epochs={job.epochs}"
     )
 
 
-def sac_cheetah() -> Workload:
-    job = Job(1120, seconds=8, warm_up=160, algorithm="sac", env="HalfCheetah-v5", envs=1)
-    job = replace(job, rollout=1, minibatch=256, lr=3e-4, learning_starts=100)
-    shared = "env=halfcheetah actors.loops=1 algo.learning_starts=100 eval.every=null"
-    whole = replace(job, seconds=None)
-    return Workload(
-        {
-            "asyncrl": ours(f"algo=sac {shared}", whole),
-            "asyncrl, own subclass": ours(f"algo=bench_algorithms.OwnSAC {shared}", whole),
-            **peer(SB3, job),
-            **peer(SB3, job, threads=2),
-            **peer("Tianshou", job, threads=2),
-            **peer("TorchRL", job, threads=2),
-            **peer("RLlib", job, threads=2, warm_up=110),
-        },
-        must=Target(1.3),
-        aim=Target(2),
-    )
-
-
-CARTPOLE = Job(200_000)
-PPO = f"{shape(CARTPOLE)} env.id=CartPole-v1"
-OWN_PPO = PPO.replace("algo=ppo", "algo=bench_algorithms.OwnPPO")
+CARTPOLE = Job(seconds=SECONDS, warm_up=3 * 2048)
+ON_CARTPOLE = f"{shape(CARTPOLE)} env.id=CartPole-v1"
+CARTPOLE_PEERS = {
+    **peer(SB3, CARTPOLE),
+    **peer("SBX", CARTPOLE, threads=0),
+    **peer("Sample Factory", CARTPOLE),
+    **peer("Sample Factory", CARTPOLE, workers=1),
+    **peer("Tianshou", CARTPOLE),
+    **peer("TorchRL", CARTPOLE),
+    **peer("RLlib", CARTPOLE),
+}
 
 
 def ppo_cartpole() -> Workload:
-    job, halved = replace(CARTPOLE, seconds=4), f"{PPO} actors.processes=2 actors.loops=32"
+    shaped = f"{subclassed('ppo')} {ON_CARTPOLE} loop=bench_loops.ShapedLoop"
+    own_loop = {"asyncrl, own Loop": ours(shaped, CARTPOLE)}
     return Workload(
-        {
-            "asyncrl": ours(PPO, CARTPOLE),
-            "asyncrl, 2 actors": ours(halved, CARTPOLE),
-            "asyncrl, own Loop": ours(f"{PPO} loop=bench_loops.ShapedLoop", CARTPOLE),
-            "asyncrl, own subclass": ours(OWN_PPO, CARTPOLE),
-            **peer(SB3, job),
-            **peer("Sample Factory", job),
-            **peer("Sample Factory", job, workers=1),
-            **peer("Tianshou", job),
-            **peer("TorchRL", job),
-            **peer("RLlib", job),
-            **peer("RLlib", job, workers=2),
-        },
-        must=Target(2),
+        subclass_and_stock(ON_CARTPOLE, CARTPOLE) | own_loop | CARTPOLE_PEERS,
+        must=Target(2.3),
         aim=Target(3),
+        once=(*own_loop,),
     )
 
 
 def ppo_envpool() -> Workload:
     one_pool = "env.backend=envpool actors.groups=1 env.kwargs.num_threads=1"
     return Workload(
-        {
-            "asyncrl": ours(f"{PPO} {one_pool}", CARTPOLE),
-            "asyncrl, own subclass": ours(f"{OWN_PPO} {one_pool}", CARTPOLE),
-            **peer(SB3, CARTPOLE, "envpool", envpool=True, seconds=4),
-        },
-        must=Target(3),
-        aim=Target(5),
-        rival_from="ppo-cartpole",
+        subclass_and_stock(f"{ON_CARTPOLE} {one_pool}", CARTPOLE)
+        | peer(SB3, CARTPOLE, "envpool", envpool=True),
+        must=Target(3.5),
+        aim=Target(6),
+        rivals=Rivals("ppo-cartpole", CARTPOLE_PEERS),
     )
 
 
-PRESET = "algo=ppo env=cartpole run.log_seconds=0"
-
-
-def ppo_solve() -> Workload:
-    job = Job(100_000, envs=16, minibatch=256, lr=2e-3, anneal_lr=True)
-    zoo = Job(100_000, envs=8, minibatch=256, epochs=20, gamma=0.98, gae_lambda=0.8)
-    zoo = replace(zoo, anneal_lr=True, anneal_clip=True)
+def ppo_recurrent() -> Workload:
     return Workload(
-        {
-            "asyncrl": ours(PRESET, job),
-            **peer(SB3, job),
-            **peer(SB3, zoo, ZOO, until_solved=True),
-            **peer("Sample Factory", job),
-            **peer("Tianshou", job),
-            **peer("TorchRL", job),
-            **peer("RLlib", job),
-        },
-        must=Target(0.7),
-        aim=Target(0.4),
-        figure="solved",
-        seeds=5,
-        timeout=120,
-    )
-
-
-PONG = Job(3072, env="Pong-v5", envpool=True, envs=16, rollout=64, minibatch=256, lr=5e-4)
-PONG = replace(PONG, entropy=0.01, threads=2)
-
-
-def ppo_pong() -> Workload:
-    ale = replace(PONG, steps=2048, env="ale_py:PongNoFrameskip-v4", envpool=False)
-    parts = ["ceiling.py", *map(str, (PONG.envs, PONG.minibatch, PONG.epochs))]
-    return Workload(
-        {
-            "asyncrl": ours(f"{shape(PONG)} env=pong eval.every=null", replace(PONG, steps=5120)),
-            **peer(SB3, PONG),
-            **peer("Sample Factory", PONG, seconds=4),
-            **peer("Tianshou", PONG, seconds=4),
-            **peer("TorchRL", PONG, seconds=4),
-            **peer("RLlib", ale, "ale-py"),
-            CEILING: lambda _, timeout: sides.script(parts, timeout),
-        },
-        must=Target(1.5),
-        aim=Target(0.95, CEILING),
+        subclass_and_stock(f"{ON_CARTPOLE} model.recurrent=true", CARTPOLE)
+        | peer("sb3-contrib", CARTPOLE),
+        must=Target(3, "sb3-contrib"),
+        aim=Target(1 / 3, "ppo-cartpole"),
     )
 
 
@@ -168,33 +133,134 @@ ASYNC_SLOW = f"{SLOW} env=bench_envs.AsyncSlowCartPole"
 
 
 def ppo_slow() -> Workload:
-    job, ideal = Job(30_720, warm_up=4096), CARTPOLE.envs / MEAN_WAIT
-    blocking = f"{SLOW} env=bench_envs.SlowCartPole env.threads=true"
+    # The lag bound lets four batches pile up while the learner starts or compiles.
+    job, ideal = replace(CARTPOLE, warm_up=5 * CARTPOLE.batch), CARTPOLE.envs / MEAN_WAIT
+    blocking = f"{subclassed('ppo')} {SLOW} env=bench_envs.SlowCartPole env.threads=true"
+    others = {
+        "asyncrl, blocking env in threads": ours(blocking, job),
+        **peer(SB3, job, env="slow", workers=job.envs, warm_up=1),
+    }
+    return Workload(
+        subclass_and_stock(ASYNC_SLOW, job) | others,
+        must=Target(0.95, f"the ideal {ideal:,.0f} steps/s", ideal),
+        aim=Target(0.99, f"the ideal {ideal:,.0f} steps/s", ideal),
+        once=(*others,),
+    )
+
+
+PRESET = "env=cartpole run.log_seconds=0"
+
+
+def ppo_solve() -> Workload:
+    job = Job(100_000, envs=16, minibatch=256, lr=2e-3, anneal_lr=True)
+    zoo = Job(100_000, envs=8, minibatch=256, epochs=20, gamma=0.98, gae_lambda=0.8)
+    zoo = replace(zoo, anneal_lr=True, anneal_clip=True)
     return Workload(
         {
-            "asyncrl, async env": ours(ASYNC_SLOW, job),
-            "asyncrl, blocking env in threads": ours(blocking, job),
-            **peer(SB3, Job(4096, env="slow", workers=CARTPOLE.envs)),
+            **subclass_and_stock(PRESET, job),
+            **peer(SB3, job),
+            **peer(SB3, zoo, ZOO, until_solved=True),
+            **peer("SBX", job, threads=0),
+            **peer("Sample Factory", job),
+            **peer("Tianshou", job),
+            **peer("TorchRL", job),
+            **peer("RLlib", job),
         },
-        must=Target(0.8, f"the ideal {ideal:,.0f} steps/s", ideal),
-        aim=Target(0.95, f"the ideal {ideal:,.0f} steps/s", ideal),
+        must=Target(0.5),
+        aim=Target(0.3),
+        figure="solved",
+        seeds=5,
+        margin=1.0,  # One side's time to solve can double from seed to seed.
+    )
+
+
+PONG = Job(seconds=SECONDS, env="Pong-v5", envpool=True, envs=16, rollout=64, minibatch=256)
+PONG = replace(PONG, lr=5e-4, entropy=0.01, threads=2)
+
+
+def on_atari(game: str, job: Job = PONG) -> str:
+    return f"{shape(job)} env={game.lower()} eval.every=null"
+
+
+def ppo_atari(game: str, peers_from: str | None = None) -> Workload:
+    job = replace(PONG, env=f"{game}-v5")
+    peers = {
+        **peer(SB3, job),
+        **peer("Sample Factory", job),
+        **peer("Tianshou", job),
+        **peer("TorchRL", job),
+        **peer("RLlib", job, "ale-py", env=f"ale_py:{game}NoFrameskip-v4", envpool=False),
+    }
+    return Workload(
+        subclass_and_stock(on_atari(game), job)
+        | ceiling("convolutions", job.envs, job.minibatch, job.epochs)
+        | ({} if peers_from else peers),
+        must=Target(1.2),
+        aim=Target(0.95, CEILING),
+        rivals=Rivals(peers_from, peers) if peers_from else None,
+    )
+
+
+CHEETAH = Job(seconds=SECONDS, warm_up=200, algorithm="sac", env="HalfCheetah-v5", envs=1)
+CHEETAH = replace(CHEETAH, rollout=1, minibatch=256, lr=3e-4, learning_starts=100, threads=2)
+ON_CHEETAH = "env=halfcheetah actors.loops=1 algo.learning_starts=100 eval.every=null"
+
+
+def sac_cheetah() -> Workload:
+    return Workload(
+        {
+            **subclass_and_stock(ON_CHEETAH, CHEETAH),
+            **ceiling("products", CHEETAH.minibatch),
+            **peer("SBX", CHEETAH, threads=0),
+            **peer(SB3, CHEETAH),
+            **peer("Tianshou", CHEETAH),
+            **peer("TorchRL", CHEETAH),
+            **peer("RLlib", CHEETAH, warm_up=120),
+        },
+        must=Target(1, "SBX"),
+        aim=Target(0.8, CEILING),
+    )
+
+
+MEMORY = {
+    "ppo-cartpole": (ON_CARTPOLE, CARTPOLE),
+    "ppo-pong": (on_atari("Pong"), PONG),
+    "sac-cheetah": (ON_CHEETAH, CHEETAH),
+}
+
+
+def memory_side(source: str, compiled: bool) -> str:
+    return f"{source}, compile={str(compiled).lower()}"
+
+
+def memory() -> Workload:
+    def side(overrides: str, job: Job, compiled: bool) -> Side:
+        setting = f"compile={str(compiled).lower()}"
+        return ours(f"{subclassed(job.algorithm)} {overrides} {setting}", replace(job, seconds=10))
+
+    both = [(source, compiled) for source in MEMORY for compiled in (False, True)]
+    return Workload(
+        {memory_side(source, x): side(*MEMORY[source], x) for source, x in both},
+        aim=Target(1.3, SB3),
+        figure="megabytes",
+        seeds=1,
+    )
+
+
+def on_a_gpu(overrides: str, job: Job, leanrl: int) -> Workload:
+    job, published = replace(job, device="cuda"), f"LeanRL's {leanrl:,} steps/s on an H100"
+    return Workload(
+        subclass_and_stock(f"{overrides} device=cuda", job) | (beside := peer(SB3, job)),
+        must=Target(1, published, leanrl),
+        aim=Target(2, published, leanrl),
+        timeout=300,
+        once=(*beside,),
     )
 
 
 def gpu_pong() -> Workload:
-    job = replace(PONG, steps=500_000, seconds=30, envs=128, device="cuda")
-    gpu = "env=pong device=cuda inference=server eval.every=null"
-    return Workload(
-        {
-            "asyncrl, PPO": ours(f"{shape(job)} {gpu}", job),
-            "asyncrl, IMPALA": ours(f"algo=impala actors.loops={job.envs} {gpu}", job),
-            **peer(SB3, job),
-            **peer("Sample Factory", job, workers=2),
-        },
-        must=Target(2, SB3),
-        aim=Target(1, "Sample Factory"),
-        timeout=300,
-    )
+    job = replace(PONG, envs=128)
+    return on_a_gpu(f"{on_atari('Pong', job)} inference=server", job, leanrl=6809)
 
 
 class Layout(NamedTuple):
@@ -206,7 +272,7 @@ class Layout(NamedTuple):
         return f"{self.env}, {self.processes} x {self.loops}"
 
 
-SCALING_ENVS = {"CartPole": PPO, "slow CartPole": f"{ASYNC_SLOW} algo.max_lag=15"}
+SCALING_ENVS = {"CartPole": ON_CARTPOLE, "slow CartPole": f"{ASYNC_SLOW} algo.max_lag=15"}
 LAYOUTS = [
     *(Layout("CartPole", 1, loops) for loops in (1, 4, 16, 64, 256)),
     *(Layout("CartPole", processes, 4) for processes in (2, 4)),
@@ -219,16 +285,16 @@ def scaling() -> Workload:
     def side(env: str, processes: int, loops: int) -> Side:
         # Fragments begin together, so the first from every env come as one burst.
         warm_up = max(processes * loops * CARTPOLE.rollout, CARTPOLE.batch)
-        job = Job(10**9, seconds=4 if env == "CartPole" else 8, warm_up=warm_up)
+        length = f"stop.seconds={4 if env == 'CartPole' else 8} run.log_seconds=0"
         layout = f"actors.processes={processes} actors.loops={loops}"
-        return ours(f"{SCALING_ENVS[env]} {layout} run.log_seconds=0", job)
+        return ours(f"algo=ppo {SCALING_ENVS[env]} {layout} {length}", Job(warm_up=warm_up))
 
     return Workload({str(layout): side(*layout) for layout in LAYOUTS})
 
 
 def lag() -> Workload:
     settings = [f"algo.max_lag={lag}" for lag in (0, 1, 4, 16)]
-    return Workload({x: ours(f"{PRESET} {x}", Job(60_000)) for x in settings}, seeds=5)
+    return Workload({x: ours(f"algo=ppo {PRESET} {x}", Job(60_000)) for x in settings}, seeds=5)
 
 
 class Task(NamedTuple):
@@ -283,9 +349,12 @@ def alone(*command: str, runs: int, isolated: bool = False) -> Workload:
 WORKLOADS = {
     "ppo-cartpole": ppo_cartpole(),
     "ppo-envpool": ppo_envpool(),
-    "ppo-pong": ppo_pong(),
+    "ppo-recurrent": ppo_recurrent(),
     "ppo-slow": ppo_slow(),
+    "ppo-pong": ppo_atari("Pong"),
+    "ppo-breakout": ppo_atari("Breakout", peers_from="ppo-pong"),
     "sac-cheetah": sac_cheetah(),
+    "memory": memory(),
     "replay": alone("replay.py", runs=1),
     "rpc": alone("rpc.py", runs=5),
     "rpc-moolib": alone("rpc.py", "moolib", runs=5, isolated=True),  # It listens everywhere.
@@ -293,7 +362,9 @@ WORKLOADS = {
     "lag": lag(),
     "scaling": scaling(),
     "scores": scores(TASKS["scores"], 300),
+    "gpu-sac": on_a_gpu(ON_CHEETAH, CHEETAH, leanrl=725),
     "gpu-pong": gpu_pong(),
     "scores-long": scores(TASKS["scores-long"], 24 * 3600),
 }
-BY_NAME_ONLY = ("scores-long",)
+ON_A_GPU = "gpu-sac", "gpu-pong"
+BY_NAME_ONLY = *ON_A_GPU, "scores-long"
