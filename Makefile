@@ -5,7 +5,7 @@ PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 PYTEST := $(BIN)/python -m compileall -q asyncrl && $(BIN)/pytest --numprocesses 2 --dist worksteal
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 
-.PHONY: install demo test test-slow test-cluster test-moolib test-long lint docs bench osmesa slurm moolib chromium
+.PHONY: install demo test test-slow test-cluster test-moolib test-long test-gpu lint docs bench bench-gpu osmesa slurm moolib chromium
 
 install: .venv/.tools
 
@@ -54,6 +54,9 @@ slurm:
 test-long: install osmesa
 	$(BIN)/pytest -m long
 
+test-gpu: install
+	$(BIN)/pytest -m gpu
+
 # With no screen, MuJoCo draws through this library. The tests of pixels and videos need it.
 osmesa:
 	/sbin/ldconfig -p | grep -q libOSMesa || \
@@ -75,3 +78,6 @@ lint: install
 
 bench: install moolib
 	$(BIN)/python scripts/bench/run.py
+
+bench-gpu: install
+	$(BIN)/python scripts/bench/run.py gpu-sac gpu-pong

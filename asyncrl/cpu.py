@@ -9,11 +9,8 @@ from pathlib import Path
 
 
 def model() -> str:
-    return _field("model name") or platform.machine()
-
-
-def is_intel() -> bool:
-    return _field("vendor_id") == "GenuineIntel"
+    found = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    return found[1] if found else platform.machine()
 
 
 def cores() -> int:
@@ -23,8 +20,3 @@ def cores() -> int:
         quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
         return min(count, math.ceil(int(quota) / int(period)))
     return count
-
-
-def _field(name: str) -> str | None:
-    found = re.search(rf"{name}\s*: (.*)", Path("/proc/cpuinfo").read_text())
-    return found[1] if found else None

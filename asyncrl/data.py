@@ -1,7 +1,7 @@
 """Steps, batches, and nests: arrays held in dicts and tuples of any depth."""
 
+import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,8 +11,8 @@ Nest = Any
 
 _BRANCHES = (dict, tuple)
 
-OVER_RANKS: ContextVar[Callable[[Any], Any]] = ContextVar("over_ranks", default=lambda mean: mean)
-"""From the mean of one rank's shard to that of the whole batch."""
+OVER_RANKS = threading.local()
+"""In a group, its `pool` turns the mean of one rank's shard into that of the whole batch."""
 
 
 class Step(NamedTuple):
@@ -75,7 +75,7 @@ class Batch(dict[str, Nest]):
 
     def standardize(self, values: Any) -> Any:
         """Such a tensor with mean 0 and deviation 1 over the valid steps, unless all are equal."""
-        pool = OVER_RANKS.get()
+        pool = getattr(OVER_RANKS, "pool", None) or (lambda mean: mean)
         centred = values - (mean := pool(self.mean(values)))
         deviation = pool(self.mean(centred.square())).sqrt()
         # Equal values can differ from their mean by its rounding.

@@ -155,6 +155,8 @@ def _convert(key: str, value: Any, hint: Any, limits: Mapping[str, float]) -> An
         raise ConfigError(f"{key}={value} is not a valid choice. {suggest(value, choices)}")
     if str in (hint, *_alternatives(hint)) and isinstance(value, int | float):
         value = str(value)  # run.name=7
+    if bool in _alternatives(hint) and Literal["auto"] in _alternatives(hint):
+        return _convert_switch(key, value)
     try:
         value = msgspec.convert(value, hint, strict=False)
     except msgspec.ValidationError:
@@ -168,6 +170,13 @@ def _convert(key: str, value: Any, hint: Any, limits: Mapping[str, float]) -> An
             bounds = " and ".join(f"{_LIMITS[name]} {limit}" for name, limit in limits.items())
             raise ConfigError(f"{key}={value} is out of range: it must be {bounds or 'finite'}.")
     return value
+
+
+def _convert_switch(key: str, value: Any) -> Any:
+    try:
+        return value if value == "auto" else msgspec.convert(value, bool, strict=False)
+    except msgspec.ValidationError:
+        raise ConfigError(f"{key}={value!r} is not auto, true or false.") from None
 
 
 def _alternatives(hint: Any) -> tuple[Any, ...]:

@@ -45,6 +45,13 @@ class Constant(Counter):
         return np.ones(1, np.float32)
 
 
+class Pixels(Counter):
+    observation_space = Box(0, 255, (2, 36, 36), np.uint8)
+
+    def obs(self):
+        return self.np_random.integers(256, size=(2, 36, 36), dtype=np.uint8)
+
+
 class AsyncCounter(Counter):
     async def reset(self, **kwargs):
         await asyncio.sleep(0)

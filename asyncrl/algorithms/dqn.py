@@ -32,7 +32,7 @@ class QNetwork(OffPolicyModel):
         return None if isinstance(action_space, Discrete) else "a Discrete action space"
 
     def forward(self, obs: Any) -> Tensor:
-        outputs = self.head(self.encoder(self.preprocess(obs)))
+        outputs = self.head(self.encoder(self.preprocess(obs))).float()
         if not self.algo.dueling:
             return outputs
         advantage, value = outputs.split([self.choices, 1], 1)
@@ -47,7 +47,7 @@ class QNetwork(OffPolicyModel):
     def act(self, inputs: Batch, deterministic: bool) -> dict[str, Tensor]:
         scores = self(inputs.obs)
         if not deterministic:
-            chance = 1.0 if self.warming_up else self.epsilon(inputs.env)
+            chance = torch.where(self.warming_up, 1.0, self.epsilon(inputs.env))
             explores = torch.rand_like(scores[:, 0]) < chance
             scores = torch.where(explores[:, None], torch.rand_like(scores), scores)
         return {"action": best(scores, inputs.get("action_mask"))}

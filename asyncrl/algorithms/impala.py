@@ -31,6 +31,11 @@ class IMPALA(OnPolicyLearner):
     Model = ActorCritic
     sequences = True
 
+    def prepare(self, model: Any, batch: Batch) -> Batch:
+        # Here, because their number varies, and a compiled step needs fixed shapes.
+        batch.final_value = self.final_values(model, batch)
+        return batch
+
     def loss(self, model: Any, batch: Batch) -> Tensor:
         outputs = model(batch)
         batch.next_value = self.next_values(model, batch, outputs.value)

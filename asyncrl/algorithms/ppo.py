@@ -54,7 +54,9 @@ class PPO(OnPolicyLearner):
 
     def objective(self, outputs: Batch, batch: Batch) -> Tensor:
         """The loss, given the model's outputs for a minibatch."""
-        clip = self.config.clip * self.schedule(self.config.clip_schedule)
+        # A tensor, because a bound that is a changing float would need a new graph each time.
+        clip = torch.ones((), device=self.device) * self.config.clip
+        clip = clip * self.schedule(self.config.clip_schedule)
         # `batch.log_prob` is the actor's, from the weights that chose the action.
         log_ratio = outputs.policy.log_prob(batch.action) - batch.log_prob
         ratio = log_ratio.exp()
@@ -62,17 +64,14 @@ class PPO(OnPolicyLearner):
         # min(gain, cap) in the paper. Where the cap is the lesser, it has no gradient.
         cap = ratio.detach().clamp(1 - clip, 1 + clip) * batch.advantage
         clipped = gain > cap
-        surrogate = torch.where(clipped, cap, gain)
-        value_error = mse_loss(outputs.value, batch.returns, reduction="none")
-        loss = batch.mean(self.config.value_coef * value_error - surrogate)
-        if self.config.entropy_coef:
-            loss = loss - self.config.entropy_coef * batch.mean(outputs.policy.entropy())
+        policy_loss = -batch.mean(torch.where(clipped, cap, gain))
+        value_loss = batch.mean(mse_loss(outputs.value, batch.returns, reduction="none"))
+        entropy = batch.mean(outputs.policy.entropy())
 
-        if self.last_epoch:
-            with torch.no_grad():
-                self.log("policy_loss", -batch.mean(surrogate))
-                self.log("value_loss", batch.mean(value_error))
-                self.log("entropy", batch.mean(outputs.policy.entropy()))
-                self.log("approx_kl", batch.mean(log_ratio.expm1() - log_ratio))
-                self.log("clip_fraction", batch.mean(clipped.float()))
-        return loss
+        self.log("policy_loss", policy_loss)
+        self.log("value_loss", value_loss)
+        self.log("entropy", entropy)
+        self.log("approx_kl", batch.mean(log_ratio.detach().expm1() - log_ratio.detach()))
+        self.log("clip_fraction", batch.mean(clipped.float()))
+        loss = policy_loss + self.config.value_coef * value_loss
+        return loss - self.config.entropy_coef * entropy if self.config.entropy_coef else loss

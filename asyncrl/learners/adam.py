@@ -1,11 +1,14 @@
-"""Fused Adam without `torch.optim.Optimizer`, whose constructor spends seconds importing dynamo."""
+"""Adam without `torch.optim.Optimizer`, whose constructor spends seconds importing dynamo, and
+whose step cannot be part of a larger graph.
+"""
 
-import itertools
 from collections.abc import Iterable
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor
+
+_BETAS = 0.9, 0.999
 
 
 class Optimizer(Protocol):
@@ -52,45 +55,20 @@ class Several:
 class Adam:
     def __init__(self, parameters: Iterable[Tensor], lr: float, eps: float = 1e-5) -> None:
         self._parameters = list(parameters)
-        self.param_groups: list[dict[str, Any]] = [{"params": self._parameters, "lr": lr}]
+        device = self._parameters[0].device
+        # A rate that is a tensor can change without a new graph.
+        rate = torch.full((), lr, device=device)
+        self.param_groups: list[dict[str, Any]] = [{"params": self._parameters, "lr": rate}]
         self._eps = eps
         self._means = [torch.zeros_like(p) for p in self._parameters]
         self._squares = [torch.zeros_like(p) for p in self._parameters]
-        self._steps = torch.zeros(len(self._parameters), device=self._parameters[0].device)
+        self._steps = torch.zeros(len(self._parameters), device=device)
         self._each_step = list(self._steps)
 
     @torch.no_grad()
     def step(self) -> None:
-        gradients: list[Any] = [parameter.grad for parameter in self._parameters]
-        lists: list[Any] = [
-            self._parameters,
-            gradients,
-            self._means,
-            self._squares,
-            self._each_step,
-        ]
-        if all(used := [gradient is not None for gradient in gradients]):
-            self._steps.add_(1)
-        else:
-            self._steps.add_(torch.tensor(used, device=self._steps.device))
-            lists = [list(itertools.compress(each, used)) for each in lists]
-        parameters, gradients, means, squares, steps = lists
-        # What torch.optim.Adam(fused=True) calls, after much sorting that one device does not need.
-        torch._fused_adam_(
-            parameters,
-            gradients,
-            means,
-            squares,
-            [],
-            steps,
-            lr=self.param_groups[0]["lr"],
-            beta1=0.9,
-            beta2=0.999,
-            weight_decay=0.0,
-            eps=self._eps,
-            amsgrad=False,
-            maximize=False,
-        )
+        used = [i for i, parameter in enumerate(self._parameters) if parameter.grad is not None]
+        (self._step_in_graph if torch.compiler.is_compiling() else self._step_fused)(used)
 
     def zero_grad(self) -> None:
         for parameter in self._parameters:
@@ -103,3 +81,42 @@ class Adam:
         for name, tensors in self.state_dict().items():
             for tensor, saved in zip(tensors, state[name], strict=True):
                 tensor.copy_(saved)
+
+    def _step_fused(self, used: list[int]) -> None:
+        """What torch.optim.Adam(fused=True) calls, after sorting that one device does not need."""
+        parameters, means, squares, steps = (
+            [each[i] for i in used]
+            for each in (self._parameters, self._means, self._squares, self._each_step)
+        )
+        gradients: list[Any] = [parameter.grad for parameter in parameters]
+        if len(used) == len(self._parameters):
+            self._steps.add_(1)
+        else:
+            torch._foreach_add_(steps, 1)
+        torch._fused_adam_(
+            parameters,
+            gradients,
+            means,
+            squares,
+            [],
+            steps,
+            lr=self.param_groups[0]["lr"],
+            beta1=_BETAS[0],
+            beta2=_BETAS[1],
+            weight_decay=0.0,
+            eps=self._eps,
+            amsgrad=False,
+            maximize=False,
+        )
+
+    def _step_in_graph(self, used: list[int]) -> None:
+        """The same as arithmetic, which the compiler fuses with what comes before and after."""
+        flags = [float(i in used) for i in range(len(self._parameters))]
+        self._steps.add_(1 if all(flags) else self._steps.new_tensor(flags))
+        first, second = (1 - beta ** self._steps.double() for beta in _BETAS)
+        rates, scales = (self.param_groups[0]["lr"] / first).float(), second.rsqrt().float()
+        for i in used:
+            parameter: Any = self._parameters[i]
+            mean = self._means[i].lerp_(parameter.grad, 1 - _BETAS[0])
+            square = self._squares[i].lerp_(parameter.grad.square(), 1 - _BETAS[1])
+            parameter.sub_(rates[i] * mean / (square.sqrt() * scales[i] + self._eps))

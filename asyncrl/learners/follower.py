@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import cloudpickle
 import torch
 
+from asyncrl.compute import devices
 from asyncrl.data import Batch
 from asyncrl.errors import Unavailable
 from asyncrl.learners.learner import as_given
@@ -36,13 +37,12 @@ class Charter(NamedTuple):
     seed: int
 
     def build(self, rank: int) -> Any:
-        device = self.device
-        if device == "cuda":
-            torch.cuda.set_device(device := f"cuda:{rank % torch.cuda.device_count()}")
+        devices.select(torch.device(device := devices.deal(self.device, rank)))
         return self.algorithm(self.modules, self.config, device)
 
     def connect(self, folder: Path, rank: int) -> Link:
-        return Link(folder, rank, self.ranks, self.timeout, self.loopback, self.device == "cuda")
+        cuda = devices.kind_of(self.device) == "cuda"
+        return Link(folder, rank, self.ranks, self.timeout, self.loopback, cuda)
 
 
 def post(path: Path, value: Any) -> None:

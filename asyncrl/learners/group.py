@@ -18,6 +18,7 @@ from typing import Any
 
 import torch
 
+from asyncrl.compute import devices
 from asyncrl.data import Batch, concatenate, leaves, take
 from asyncrl.errors import ConfigError, PartFailed, Unavailable
 from asyncrl.learners import follower
@@ -62,9 +63,9 @@ class LearnerGroup:
     ) -> None:
         if count < 1:
             raise ConfigError(f"count={count} must be at least 1.")
-        if (device := str(device)).startswith("cuda:") and count > 1:
+        if ":" in (device := str(device)) and count > 1:
             raise ConfigError(f"device={device} is one GPU, and each rank needs its own. Use cuda.")
-        if device == "cuda" and loopback and count > torch.cuda.device_count():
+        if device != "cpu" and loopback and count > devices.count_of(devices.kind_of(device)):
             raise ConfigError(f"{count} ranks need a GPU each, but torch finds fewer.")
         if folder and (Path(folder) / "charter").exists():
             raise ConfigError(f"Another group has used {folder}. Choose a new folder.")
@@ -129,6 +130,15 @@ class LearnerGroup:
                 self._links[0].send(rank, (method, bool(args)))
             return [own, *map(self._links[0].receive, range(1, self.count))]
 
+    def accelerate(self, compile: bool = True, precision: str = "auto") -> None:
+        self.call("accelerate", compile, precision)
+
+    def compile_status(self) -> tuple[bool, float]:
+        return self.learner.compile_status()
+
+    def abandon_compiling(self) -> bool:
+        return self.learner.abandon_compiling()
+
     def add_module(self, module_id: str, model: Any) -> None:
         self.call("add_module", module_id, model)
 
@@ -182,7 +192,7 @@ class LearnerGroup:
 
     def _plan_update(self, batches: Batches, abort: Any) -> Callable[[], dict[str, float]]:
         """A batch that is refused is refused here, and the group goes on."""
-        whole = self.learner._by_id(batches)
+        whole = {key: Batch(x) for key, x in self.learner._by_id(batches).items()}
         return functools.partial(self._update, whole, *self._shard(whole), self.progress, abort)
 
     def _update(

@@ -1,8 +1,9 @@
 """The update that every algorithm shares. An algorithm fills in the steps."""
 
+import contextlib
 import dataclasses
+import itertools
 import math
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
@@ -11,18 +12,37 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from asyncrl.compute import devices
+from asyncrl.compute.compiled import Compiled
+from asyncrl.compute.transfers import download_shared, true_rows, upload_batch
 from asyncrl.data import Batch, leaves
 from asyncrl.errors import suggest
+from asyncrl.lazy import Deferred, LazyBatch, as_stored
 from asyncrl.learners.adam import Adam, Optimizer, Several
+from asyncrl.learners.metrics import Metrics, Row
 from asyncrl.learners.ranks import Solo, size_of
 from asyncrl.models import ActorCritic
 from asyncrl.models.model import DEFAULT_MODULE
 from asyncrl.settings import build, setting
 
+_WEIGHTS, _ZERO = "norms of the weights", torch.zeros(())
+"""They come back with the metrics, so that looking for a NaN costs no wait of its own."""
+
 
 def as_given(batches: dict[str, Any]) -> Any:
     """A subclass's `update` gets a plain Batch when there is one policy."""
     return batches[DEFAULT_MODULE] if list(batches) == [DEFAULT_MODULE] else batches
+
+
+def _norms(tensors: list[Tensor]) -> Tensor:
+    if torch.compiler.is_compiling():  # It fuses these, and would call back for the foreach.
+        return torch.stack([torch.linalg.vector_norm(x) for x in tensors])
+    return torch.stack(torch._foreach_norm(tensors))
+
+
+def _has_rows(batch: Batch | None) -> bool:
+    made = (x for _, x in leaves(as_stored(batch or Batch())) if not isinstance(x, Deferred))
+    return 0 not in np.shape(next(made, ()))[:2]
 
 
 class Learner:
@@ -85,12 +105,29 @@ class Learner:
         self.module_id: str | None = None
         """The id of the module that is being worked on."""
         self._base_rates: dict[str, list[float]] = {}
-        self._logged: defaultdict[str, list[Any]] = defaultdict(list)
+        self._metrics = Metrics(self.device)
+        self._precision = devices.resolve_precision("auto", self.device.type)
+        self._compiled: Compiled | None = None
+        self._read: set[str] = set()
+        """The fields of minibatches that a step has read."""
         self._ranks = Solo()
         self._shares: dict[Any, float] = {}
         """This rank's part of each module's batch."""
         for key, model in named.items():
             self._attach(key, model)
+
+    def accelerate(self, compile: bool = True, precision: devices.Precision = "auto") -> None:
+        """Have torch compile the train step, and choose the precision of forward passes."""
+        self._precision = devices.resolve_precision(precision, self.device.type)
+        self._compiled = Compiled(self._train_step, "The train step") if compile else None
+
+    def compile_status(self) -> tuple[bool, float]:
+        """Whether most train steps have run compiled, and the seconds spent on compiling."""
+        return (self._compiled.in_use, self._compiled.seconds) if self._compiled else (False, 0.0)
+
+    def abandon_compiling(self) -> bool:
+        """From another thread. If true, the update in hand will fail, and changes nothing more."""
+        return bool(self._compiled and self._compiled.abandon())
 
     def make_optimizer(self, model: Any) -> Optimizer | Sequence[Optimizer]:
         """Any `torch.optim` optimiser, or a list of them. The schedule scales their rates."""
@@ -120,10 +157,9 @@ class Learner:
 
     def process_gradients(self, model: Any, gradients: list[Tensor]) -> None:
         """Change them in place before each step. In a group they are already the average."""
-        norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(gradients)))
+        norm = torch.linalg.vector_norm(_norms(gradients))
         self.log("grad_norm", norm)
-        limit = self.config.max_grad_norm
-        if limit and not (norm.is_cpu and norm.item() <= limit):
+        if limit := self.config.max_grad_norm:
             torch._foreach_mul_(gradients, limit / norm.clamp_min(limit))
 
     def shard_axis(self, batch: Batch) -> int:
@@ -136,17 +172,7 @@ class Learner:
     def log(self, name: str, value: Tensor | float) -> None:
         """Report a metric. It is averaged over its elements and over the update."""
         prefix = f"{self.module_id}/" if self.module_id and len(self.modules) > 1 else ""
-        mean: Any
-        if type(value) is float:
-            mean = value
-        elif isinstance(value, Tensor) and not value.is_cpu:
-            mean = value.detach().float().mean()  # Left there: reading it would wait for the GPU.
-        elif isinstance(value, Tensor) and not value.ndim:
-            mean = value.item()
-        else:
-            array = np.asarray(value.detach().float() if isinstance(value, Tensor) else value)
-            mean = array.sum() / array.size if array.size else math.nan
-        self._logged[prefix + name].append(mean)
+        self._metrics.log(prefix + name, value)
 
     def schedule(self, kind: str) -> float:
         """The factor on a setting now: 1 if `kind` is `constant`, and falling to 0 if `linear`."""
@@ -159,29 +185,18 @@ class Learner:
 
         Arrays may be numpy's. `abort` is asked after each optimiser step.
         """
-        self._logged.clear()
-        given, ranks = self._tensors(batches), self._ranks
-        whole = {k: x for k, x in ranks.whole(given).items() if k not in self.frozen}
-        with ranks.pooling(self):
-            with torch.no_grad():
-                for _, model, batch in self._each(whole):
-                    self._measure_rewards(model, batch)
-                ranks.copy_buffers(self.modules)
-                ranks.agree(given, self.modules, abort=False)
-                prepared = {
-                    key: self.prepare(model, self._scale_rewards(model, batch))
-                    for key, model, batch in self._each(given)
-                }
-            self._optimise(prepared, abort)
-        with torch.no_grad():
-            for _, model, batch in self._each(prepared):
-                self.finish(model, batch)
-            # Only now, so that a batch is read with the same statistics in all of its epochs.
-            for _, model, batch in self._each(whole):
-                self._measure_observations(model, batch)
-            ranks.copy_buffers(self.modules)
-        metrics = {name: float(sum(x) / len(x)) for name, x in self._logged.items()}
-        self._check_finite(metrics)
+        self._metrics.clear()
+        with devices.using(self.device, self._precision):
+            self._update(self._tensors(batches), abort)
+            weights = [p.data for model in self.modules.values() for p in model.parameters()]
+            self._metrics.log(_WEIGHTS, _norms(weights or [_ZERO]))
+            metrics = self._metrics.means()
+        if not math.isfinite(metrics.pop(_WEIGHTS) + metrics.get("loss", 0)):
+            odd = [f"{name}={x}" for name, x in metrics.items() if not math.isfinite(x)]
+            raise FloatingPointError(
+                f"Training diverged by update {self.updates}: {', '.join(odd) or 'NaN weights'}. "
+                "Check the loss for a division by 0 or a log of 0, or lower algo.lr."
+            )
         return metrics
 
     def add_module(self, module_id: str, model: Any) -> None:
@@ -206,7 +221,7 @@ class Learner:
     def get_weights(self) -> dict[str, dict[str, Tensor]]:
         """Copies on the CPU, by module id."""
         return {
-            key: {name: x.to("cpu", copy=True) for name, x in model.state_dict().items()}
+            key: download_shared(model.state_dict(keep_vars=True))
             for key, model in self.modules.items()
         }
 
@@ -242,7 +257,7 @@ class Learner:
         made = self.make_optimizer(model.to(self.device))
         self.module_id, self.modules[key] = earlier, model
         self.optimizers[key] = Several(made) if isinstance(made, Sequence) else made
-        self._base_rates[key] = [group["lr"] for group in self.optimizers[key].param_groups]
+        self._base_rates[key] = [float(group["lr"]) for group in self.optimizers[key].param_groups]
 
     def _detach(self, key: str) -> None:
         del self.modules[key], self.optimizers[key], self._base_rates[key]
@@ -269,7 +284,7 @@ class Learner:
 
     def _measure_observations(self, model: Any, batch: Batch) -> None:
         if hasattr(model, "preprocess") and "obs" in batch and size_of(batch):
-            model.preprocess.update(batch.where_valid(batch.obs))
+            model.preprocess.update(batch.obs, true_rows(batch.valid) if "valid" in batch else None)
 
     def _each(self, by_id: dict[str, Any]) -> Iterator[tuple[str, Any, Any]]:
         for self.module_id, value in by_id.items():
@@ -285,20 +300,42 @@ class Learner:
                     f"There is no module {key!r} to train. Pass a dict of Batches by module id. "
                     f"{suggest(key, self.modules)}"
                 )
-        given = {key: Batch(by_id[key]) for key in self.modules if key in by_id}
-        return {k: x for k, x in given.items() if x and 0 not in np.shape(next(leaves(x))[1])[:2]}
+        return {key: by_id[key] for key in self.modules if _has_rows(by_id.get(key))}
 
     def _tensors(self, batches: Batch | Mapping[str, Batch]) -> dict[str, Batch]:
-        return {
-            key: batch.map(lambda array: torch.as_tensor(array, device=self.device))
-            for key, batch in self._by_id(batches).items()
-        }
+        by_id = self._by_id(batches)
+        return {key: upload_batch(batch, self.device) for key, batch in by_id.items()}
+
+    def _update(self, given: dict[str, Batch], abort: Callable[[], bool]) -> None:
+        ranks = self._ranks
+        whole = {k: x for k, x in ranks.whole(given).items() if k not in self.frozen}
+        with ranks.pooling(self):
+            with torch.no_grad(), devices.autocast(self.device, self._precision):
+                for _, model, batch in self._each(whole):
+                    self._measure_rewards(model, batch)
+                ranks.copy_buffers(self.modules)
+                ranks.agree(given, self.modules, abort=False)
+                prepared = {
+                    key: self.prepare(model, self._scale_rewards(model, batch))
+                    for key, model, batch in self._each(given)
+                }
+            self._optimise(prepared, abort)
+        with torch.no_grad():
+            for _, model, batch in self._each(prepared):
+                self.finish(model, batch)
+            # Only now, so that a batch is read with the same statistics in all of its epochs.
+            for _, model, batch in self._each(whole):
+                self._measure_observations(model, batch)
+            ranks.copy_buffers(self.modules)
 
     def _optimise(self, prepared: dict[str, Batch], abort: Callable[[], bool]) -> None:
         factor = self.schedule(self.config.lr_schedule)
         for key, rates in self._base_rates.items():
             for group, rate in zip(self.optimizers[key].param_groups, rates, strict=True):
-                group["lr"] = rate * factor
+                if isinstance(group["lr"], Tensor):
+                    group["lr"].fill_(rate * factor)
+                else:
+                    group["lr"] = rate * factor
         self.log("lr", self.config.lr * factor)
         self._shares = {key: self._ranks.share(key) for key in prepared}
         sources = {key: iter(self.minibatches(x, batch)) for key, x, batch in self._each(prepared)}
@@ -317,7 +354,39 @@ class Learner:
 
     def _step(self, minibatches: dict[str, Batch], fed: list[str]) -> None:
         """`fed` are the modules that any rank has a minibatch for. This one may have none."""
-        self._differentiate(minibatches)
+        self._metrics.flush()
+        for optimizer in self.optimizers.values():
+            optimizer.zero_grad()
+        # A graph can hold neither a group's messages nor the step of a `torch.optim` optimiser.
+        whole = type(self._ranks) is Solo and all(type(x) is Adam for x in self.optimizers.values())
+        with self._gathered(minibatches):
+            self._metrics.add((self._compiled or self._train_step)(minibatches, fed, whole))
+        if not whole:
+            self._apply_gradients(fed)
+        self.updates += 1
+
+    @contextlib.contextmanager
+    def _gathered(self, minibatches: dict[str, Batch]) -> Iterator[None]:
+        """Make what earlier steps have read. A CUDA graph would copy in the whole of its source."""
+        lazy = [x for x in minibatches.values() if self._compiled and isinstance(x, LazyBatch)]
+        for batch, key in itertools.product(lazy, self._read):
+            batch.get(key)
+        yield
+        for batch in lazy:
+            self._read.update(k for k, x in as_stored(batch).items() if type(x) is not Deferred)
+
+    def _train_step(self, minibatches: dict[str, Batch], fed: list[str], whole: bool) -> Row:
+        """This is what is compiled, with every method that it calls."""
+        if minibatches:
+            with devices.autocast(self.device, self._precision):
+                loss = self.joint_loss(minibatches)
+            self.log("loss", loss)
+            loss.backward()
+        if whole:
+            self._apply_gradients(fed)
+        return self._metrics.take_row()
+
+    def _apply_gradients(self, fed: list[str]) -> None:
         parameters = {
             key: [p for group in optimizer.param_groups for p in group["params"]]
             for key, optimizer in self.optimizers.items()
@@ -328,22 +397,3 @@ class Learner:
             if gradients := [p.grad for p in each if p.grad is not None]:
                 self.process_gradients(model, gradients)
                 self.optimizers[key].step()
-        self.updates += 1
-
-    def _differentiate(self, minibatches: dict[str, Batch]) -> None:
-        loss = self.joint_loss(minibatches) if minibatches else None
-        for optimizer in self.optimizers.values():
-            optimizer.zero_grad()
-        if loss is not None:
-            self.log("loss", loss)
-            loss.backward()
-
-    def _check_finite(self, metrics: dict[str, float]) -> None:
-        weights = [p.data for model in self.modules.values() for p in model.parameters()]
-        norms = torch._foreach_norm(weights or [torch.zeros(())])
-        if not (math.isfinite(metrics.get("loss", 0)) and torch.stack(norms).isfinite().all()):
-            odd = [f"{name}={x}" for name, x in metrics.items() if not math.isfinite(x)]
-            raise FloatingPointError(
-                f"Training diverged by update {self.updates}: {', '.join(odd) or 'NaN weights'}. "
-                "Check the loss for a division by 0 or a log of 0, or lower algo.lr."
-            )

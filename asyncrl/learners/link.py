@@ -1,6 +1,7 @@
 """One rank's connection to the others, over torch.distributed."""
 
 import functools
+import os
 from collections.abc import Callable
 from datetime import timedelta
 from pathlib import Path
@@ -33,7 +34,12 @@ class Link:
         options = gloo._Options()
         options._timeout, options._devices = limit, [gloo.create_device("127.0.0.1")] * loopback
         self._groups = {"cpu": gloo(store, rank, count, options if loopback else limit)}
+        self._limit = limit
         if cuda:
+            # Or NCCL's watchdog would end the process before a failed call could raise.
+            os.environ.setdefault("TORCH_NCCL_BLOCKING_WAIT", "1")
+            if loopback:
+                os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
             options = distributed.ProcessGroupNCCL.Options()
             options._timeout = limit
             store = distributed.PrefixStore("nccl", store)
@@ -41,13 +47,11 @@ class Link:
 
     def sum(self, tensor: Tensor) -> Tensor:
         """In place."""
-        _finish(lambda: self._groups[tensor.device.type].allreduce([tensor]).wait())
-        return tensor
+        return self._collective("allreduce", tensor)
 
     def broadcast(self, tensor: Tensor) -> Tensor:
         """In place, from rank 0."""
-        _finish(lambda: self._groups[tensor.device.type].broadcast([tensor]).wait())
-        return tensor
+        return self._collective("broadcast", tensor)
 
     def send(self, rank: int, value: Any) -> None:
         buffers: list[codec.Buffer] = []
@@ -66,6 +70,14 @@ class Link:
     def close(self) -> None:
         """The others' calls then fail at once."""
         self._groups.clear()
+
+    def _collective(self, name: str, tensor: Tensor) -> Tensor:
+        """Without a time-out, NCCL's `wait` returns at once and never raises."""
+        carried = tensor if tensor.is_cuda else tensor.cpu()
+        _finish(
+            lambda: getattr(self._groups[carried.device.type], name)([carried]).wait(self._limit)
+        )
+        return tensor if carried is tensor else tensor.copy_(carried)
 
     def _transfer(self, way: str, tensor: Tensor, rank: int, *timeout: timedelta) -> None:
         getattr(self._groups["cpu"], way)([tensor], rank, 0).wait(*timeout)

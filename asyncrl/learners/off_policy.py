@@ -11,7 +11,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from asyncrl.data import Batch, take
+from asyncrl.compute.transfers import download
+from asyncrl.data import Batch, map_nest, take
 from asyncrl.learners.adam import Adam, Optimizer
 from asyncrl.learners.learner import Learner
 from asyncrl.learners.ranks import size_of
@@ -72,6 +73,8 @@ class OffPolicyLearner(ScalingLearner):
         self.targets: dict[str, Any] = {}
         self._pairs: dict[str, Any] = {}
         self._errors: defaultdict[Any, list[tuple[Tensor, Tensor]]] = defaultdict(list)
+        self._step_errors: list[tuple[Any, Tensor, Tensor]] = []
+        """Emptied after each step, because a list that grows would need a new graph each time."""
         super().__init__(*args, **kwargs)
 
     @property
@@ -96,22 +99,21 @@ class OffPolicyLearner(ScalingLearner):
                 f"regress needs a value and a target for each of {len(batch.reward)} rows, but "
                 f"their shapes are {list(value.shape)} and {list(target.shape)}."
             )
-        target = target.detach().expand_as(value)
+        value, target = value.float(), target.detach().float().expand_as(value)
         losses = _LOSSES[self.config.loss](value, target, reduction="none")
         error = (value.detach() - target).abs_().reshape(-1, len(batch.reward)).mean(0)
         if "id" in batch:
-            self._errors[self.module_id].append((batch.id, error))
+            self._step_errors.append((self.module_id, batch.id, error))
         self.log("q", value)
         self.log("td_error", error)
         return (losses * batch.weight if "weight" in batch else losses).mean()
 
     def take_priorities(self) -> dict[str, tuple[np.ndarray, ...]]:
         """By module id, the ids and errors that `regress` saw in the last update."""
+        self._keep_errors()
         errors, self._errors = self._errors, defaultdict(list)
-        return {
-            key: tuple(torch.cat(column).numpy(force=True) for column in zip(*pairs, strict=True))
-            for key, pairs in errors.items()
-        }
+        joined = {key: tuple(map(torch.cat, zip(*x, strict=True))) for key, x in errors.items()}
+        return map_nest(Tensor.numpy, download(joined))
 
     @torch.no_grad()
     def observe(self, steps: Batch | Mapping[str, Batch]) -> None:
@@ -160,13 +162,23 @@ class OffPolicyLearner(ScalingLearner):
 
     def _optimise(self, *args: Any) -> None:
         self._errors.clear()
+        self._step_errors = []
         super()._optimise(*args)
 
     def _step(self, minibatches: dict[str, Batch], fed: list[str]) -> None:
         super()._step(minibatches, fed)
-        if self.updates % self.config.target_every == 0:
+        self._keep_errors()
+
+    def _keep_errors(self) -> None:
+        for key, ids, error in self._step_errors:
+            self._errors[key].append((ids, error))
+        self._step_errors = []
+
+    def _apply_gradients(self, fed: list[str]) -> None:
+        super()._apply_gradients(fed)
+        if (self.updates + 1) % self.config.target_every == 0:
             with torch.no_grad():
-                for key in set(fed) - self.frozen:
+                for key in (key for key in fed if key not in self.frozen):
                     (ours, theirs), buffers = self._pairs[key]
                     torch._foreach_lerp_(ours, theirs, self.config.tau)
                     if buffers[0]:

@@ -1,9 +1,7 @@
 """What on-policy algorithms share: fragments, epochs of minibatches, and normalisation."""
 
 import contextlib
-import functools
 import math
-import operator
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -11,7 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from asyncrl.data import Batch, length, take
+from asyncrl.compute.transfers import on_host, true_rows, upload
+from asyncrl.data import Batch, Nest, length, map_nest, take
+from asyncrl.lazy import Deferred, LazyBatch
 from asyncrl.learners.learner import Learner
 from asyncrl.learners.running_return import ScalingLearner
 from asyncrl.settings import setting
@@ -33,17 +33,6 @@ class OnPolicyLearner(ScalingLearner):
         normalize_reward: bool = setting(True, "Scale rewards so that returns are about 1.")
 
     sequences = False
-    _in_earlier_epochs: frozenset[str | None] = frozenset()
-
-    @property
-    def last_epoch(self) -> bool:
-        """Of the current module. For diagnostics, which cost a small model as much as its loss."""
-        return self.module_id not in self._in_earlier_epochs
-
-    @last_epoch.setter
-    def last_epoch(self, last: bool) -> None:
-        others = self._in_earlier_epochs - {self.module_id}
-        self._in_earlier_epochs = others if last else others | {self.module_id}
 
     def values(self, model: Any, batch: Batch) -> tuple[Tensor, Tensor]:
         """The model's value of each `obs` and of each `next_obs`, as `[time, batch]`."""
@@ -53,13 +42,21 @@ class OnPolicyLearner(ScalingLearner):
 
     @torch.no_grad()
     def next_values(self, model: Any, batch: Batch, value: Tensor) -> Tensor:
-        """The value of each `next_obs`. Most are the following step's `value`."""
-        next_value = value.roll(-1, 0)
-        ends = batch.terminated | batch.truncated
-        ends[-1] = True
-        rows = {key: batch[f"next_{key}"] for key in ("obs", "state") if key in batch}
-        next_value[ends] = self._value(model, Batch(take(rows, ends)))
-        return next_value
+        """The value of each `next_obs`. Most are the following step's `value`.
+
+        To compile a loss that calls this, set `batch.final_value` in `prepare`.
+        """
+        final = batch.final_value if "final_value" in batch else self.final_values(model, batch)
+        return torch.where(_ends(batch.terminated, batch.truncated), final, value.roll(-1, 0))
+
+    @torch.no_grad()
+    def final_values(self, model: Any, batch: Batch) -> Tensor:
+        """The value of `next_obs` where an episode or a fragment ends, and elsewhere 0."""
+        ends = _ends(on_host(batch.terminated), on_host(batch.truncated))
+        index = upload(ends.flatten().nonzero()[:, 0], self.device)
+        rows = Batch({key: batch[f"next_{key}"] for key in ("obs", "state") if key in batch})
+        value = self._value(model, rows.map(lambda x: x.flatten(0, 1).index_select(0, index)))
+        return value.new_zeros(ends.numel()).index_copy_(0, index, value).view(ends.shape)
 
     def minibatches(self, model: Any, batch: Batch) -> Iterator[Batch]:
         size = math.ceil(self.config.minibatch_size * self._shares.get(self.module_id, 1)) or 1
@@ -67,17 +64,17 @@ class OnPolicyLearner(ScalingLearner):
             axis, size = 1, max(size // len(batch.reward), 1)
             choices = torch.arange(batch.reward.shape[1], device=self.device)
         else:
-            axis, batch = 0, batch.map(lambda x: x.flatten(0, 1))
+            axis, valid, batch = 0, batch.get("valid"), batch.map(lambda x: x.flatten(0, 1))
             choices = torch.arange(len(batch.reward), device=self.device)
-            choices = choices[batch.pop("valid", slice(None))]
+            if valid is not None:
+                del batch["valid"]
+                choices = true_rows(valid)
         # Even sizes: a last minibatch of a few rows would be a step of pure noise.
         count = -(-len(choices) // size)
-        for epoch in range(self.config.epochs if count else 0):
-            self.last_epoch = epoch == self.config.epochs - 1
+        for _ in range(self.config.epochs if count else 0):
             order = choices[torch.randperm(len(choices), device=self.device)]
-            shuffled = batch.map(functools.partial(_shuffled, axis, order, count))
-            for i in range(count):
-                yield shuffled.map(operator.itemgetter(i))
+            for index in order.tensor_split(count):
+                yield LazyBatch({k: Deferred(_select, x, axis, index) for k, x in batch.items()})
 
     def _value(self, model: Any, rows: Batch) -> Tensor:
         """In pieces, which with no gradients need about the memory of a minibatch."""
@@ -100,5 +97,10 @@ def _evaluating(model: Any) -> Iterator[None]:
             vars(module)["training"] = True
 
 
-def _shuffled(axis: int, order: Tensor, count: int, x: Tensor) -> list[Tensor]:
-    return list(x.index_select(axis, order).tensor_split(count, axis))
+def _ends(terminated: Tensor, truncated: Tensor) -> Tensor:
+    ends = terminated | truncated
+    return torch.cat([ends[:-1], torch.ones_like(ends[:1])])
+
+
+def _select(nest: Nest, axis: int, index: Tensor) -> Nest:
+    return map_nest(lambda x: x.index_select(axis, index), nest)

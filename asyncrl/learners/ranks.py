@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from asyncrl.compute.transfers import on_host
 from asyncrl.data import OVER_RANKS, Batch, length
 from asyncrl.learners.link import Link
 
@@ -14,7 +15,7 @@ from asyncrl.learners.link import Link
 def size_of(batch: Batch) -> int:
     """The steps that a mean over the batch is of."""
     if "valid" in batch:
-        return int(batch.valid.sum())
+        return int(on_host(torch.as_tensor(batch.valid)).sum())
     return batch.reward.numel() if "reward" in batch else length(batch)
 
 
@@ -81,11 +82,11 @@ class Ranks(Solo):
                 return mean  # A rank that has no batch would never join in.
             return self._link.sum(mean.detach() * self._shares[learner.module_id])
 
-        token = OVER_RANKS.set(pool)
+        OVER_RANKS.pool = pool
         try:
             yield
         finally:
-            OVER_RANKS.reset(token)
+            OVER_RANKS.pool = None
 
     def average_gradients(self, parameters: dict[str, list[Tensor]]) -> None:
         """In one message, with a flag for each gradient: one that no rank has stays None."""

@@ -3,11 +3,12 @@
 from typing import Any
 
 import numpy as np
-import torch
-from torch import Tensor
 
+from asyncrl.compute.transfers import on_host, upload
 from asyncrl.data import Batch
 from asyncrl.learners.learner import Learner
+
+_FIELDS = "reward", "terminated", "truncated", "valid", "env"
 
 
 class RunningReturn:
@@ -17,12 +18,13 @@ class RunningReturn:
         self._gamma = gamma
         self._carried: dict[int, float] = {}
 
-    def __call__(self, batch: Batch) -> Tensor:
-        """For a `[time, batch]`. Each column goes on from the last one of its `env`, if given."""
-        own = batch.reward.numpy(force=True).astype(np.float64)
-        carry = self._gamma * ~(batch.terminated | batch.truncated).numpy(force=True)
+    def __call__(self, batch: Batch) -> np.ndarray:
+        """At each valid step of a `[time, batch]`. A column goes on from its `env`'s last one."""
+        batch = Batch({key: on_host(batch[key]).numpy() for key in _FIELDS if key in batch})
+        own = batch.reward.astype(np.float64)
+        carry = self._gamma * ~(batch.terminated | batch.truncated)
         if "valid" in batch:
-            carry[~batch.valid.numpy(force=True)] = 1
+            carry[~batch.valid] = 1
         weight = np.ones(own.shape)
         weight[1:] = carry[:-1].cumprod(0)
         for t in range(1, len(own)):
@@ -31,7 +33,7 @@ class RunningReturn:
         for i, env in enumerate(batch.env[0].tolist() if "env" in batch else []):
             before[i] = self._carried.get(env, 0.0)
             self._carried[env] = carry[-1, i] * (own[-1, i] + weight[-1, i] * before[i])
-        return torch.from_numpy(own + weight * before).to(batch.reward.device)
+        return batch.where_valid(own + weight * before).ravel()
 
 
 class ScalingLearner(Learner):
@@ -48,8 +50,8 @@ class ScalingLearner(Learner):
     def _measure_rewards(self, model: Any, batch: Batch) -> None:
         if not self.config.normalize_reward:
             model.returns.count.zero_()  # The weights may come from a run that did normalise.
-        elif len(returns := batch.where_valid(self._running_returns[self.module_id](batch))):
-            model.returns.update(returns.flatten())
+        elif len(returns := self._running_returns[self.module_id](batch)):
+            model.returns.update(upload(returns, self.device))
 
     def _scale_rewards(self, model: Any, batch: Batch) -> Batch:
         return Batch(batch, reward=batch.reward * model.reward_scale)

@@ -40,6 +40,7 @@ class Actor(Remote):
     faults: Faults
     afar: bool
     """Whether it is on another machine than the learner."""
+    compile: bool
 
     def __post_init__(self) -> None:
         self._crew = Crew(self.scene, self.envs, training=True, faults=self.faults)
@@ -56,7 +57,7 @@ class Actor(Remote):
                 group = -(-len(self.envs) // self.groups) * scene.seats(policy)
                 batchers[policy] = ServerBatcher(self.servers[policy], group, scene, crew, policy)
             else:
-                followers[policy] = Inference(spec.build())
+                followers[policy] = Inference(spec.build(), compile=self.compile)
                 batchers[policy] = LocalBatcher(followers[policy], scene, crew, policy)
         table = RaggedTable if scene.source.agents else Table
         tables = {

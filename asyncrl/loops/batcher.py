@@ -43,6 +43,9 @@ class Turn(NextPass):
 class Batcher:
     """A batch goes at the end of the event loop's pass. A subclass says where."""
 
+    compile_seconds = 0.0
+    """That its model has spent on compiling."""
+
     def __init__(self, scene: "Scene", crew: "Crew", policy: str) -> None:
         self.record: Callable[..., None] = lambda times, lanes, inputs, outputs: None
         """Told of each forward pass."""
@@ -209,15 +212,20 @@ class LocalBatcher(Batcher):
 
     def _submit(self, forward: _Pass) -> None:
         began = perf_counter()
-        self._deliver(forward, self._inference(forward.inputs))
+        self._deliver(forward, self._infer(forward))
         self._stopwatch.seconds["inference"] += perf_counter() - began
+
+    def _infer(self, forward: _Pass) -> dict[str, Nest]:
+        outputs = self._inference(forward.inputs)
+        self.compile_seconds = self._inference.compile_seconds
+        return outputs
 
     def _answer(self) -> None:
         turn, self._turn, began = self._turn, Turn(), perf_counter()
         lanes, times = (np.fromiter(x, np.intp) for x in (turn.times, turn.times.values()))
         forward = _Pass(times, lanes, (), take(self._inputs, lanes))
         try:
-            actions = self._take_in(forward, self._inference(forward.inputs))
+            actions = self._take_in(forward, self._infer(forward))
             turn.actions = dict(zip(turn.times, unstack(self._spaces.action, actions), strict=True))
         except Exception as error:
             turn.error = error
@@ -256,7 +264,7 @@ class ServerBatcher(Batcher):
         try:
             if isinstance(reply.exception(), Unavailable):
                 return self._submit(forward)  # To the server that replaces it.
-            outputs, served = reply.result()
+            outputs, served, self.compile_seconds = reply.result()
             self._deliver(forward, outputs)
         except Exception as error:
             _fail(forward, error)

@@ -8,9 +8,11 @@ from collections import deque
 from time import perf_counter
 from typing import TYPE_CHECKING, Any, NoReturn
 
+from asyncrl.data import map_nest
 from asyncrl.errors import Unavailable
 from asyncrl.loops.batcher import Batcher
 from asyncrl.replay.fragments import Episode
+from asyncrl.rpc.codec import lend
 from asyncrl.rpc.tasks import together
 
 if TYPE_CHECKING:
@@ -118,10 +120,12 @@ class Feed:
         began = perf_counter()
         lanes, labels, self._lanes, self._labels = self._lanes, self._labels, [], []
         try:
-            steps = self._first.remove(lanes)
+            steps, seconds = self._first.remove(lanes), self._stopwatch.read()
+            seconds["compiling"] = sum(x.compile_seconds for x in self._batchers.values())
+            seconds["inference"] = max(seconds.get("inference", 0) - seconds["compiling"], 0)
             # Admission bounds these calls, so nothing need wait for their answers.
             self._intake.start(
-                "put", steps, labels, self._tally.take(), self._stopwatch.read(), *self._who
+                "put", map_nest(lend, steps), labels, self._tally.take(), seconds, *self._who
             ).add_done_callback(self._on_reply)
         except Exception as error:
             self._fail(error)

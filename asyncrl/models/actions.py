@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from asyncrl.data import Nest, leaves, map_nest
 from asyncrl.models.distributions import Bernoulli, Categorical, Distribution, Joint, Normal
 from asyncrl.models.encoders import linear
+from asyncrl.models.nests import fill, outline
 from asyncrl.spaces import choices, map_space
 
 # Finite, so that a row with no legal action is uniform and not NaN.
@@ -25,19 +26,11 @@ class PolicyHead(nn.Module):
 
     def __init__(self, features: int, space: Space[Any], log_std: float) -> None:
         super().__init__()
-        self._heads = map_space(lambda leaf: _Head(features, leaf, log_std), space)
-        self.heads = nn.ModuleList(head for _, head in leaves(self._heads))
+        heads = map_space(lambda leaf: _Head(features, leaf, log_std), space)
+        self._outline, self.heads = outline(heads), nn.ModuleList(x for _, x in leaves(heads))
 
     def forward(self, features: Tensor, mask: Tensor | None = None) -> Distribution:
-        return self.distribution([layer(features) for layer in self.layers()], mask)
-
-    def layers(self) -> list[nn.Linear]:
-        return [head.layer for _, head in leaves(self._heads)]
-
-    def distribution(self, outputs: list[Tensor], mask: Tensor | None) -> Distribution:
-        """From the output of each of the `layers`."""
-        each = iter(outputs)
-        parts = map_nest(lambda head: head.distribution(next(each), mask), self._heads)
+        parts = fill(self._outline, [head(features, mask) for head in self.heads])
         return Joint(parts) if isinstance(parts, dict | tuple) else parts
 
 
@@ -46,7 +39,9 @@ class _Head(nn.Module):
 
     def __init__(self, features: int, space: Any, log_std: float) -> None:
         super().__init__()
-        self._space = space
+        self._shape = space.shape
+        kinds = Discrete, MultiDiscrete, MultiBinary, Box
+        self._kind = next(kind for kind in kinds if isinstance(space, kind))
         discrete = isinstance(space, Discrete | MultiDiscrete)
         self.layer = linear(
             features, int(choices(space).sum()) if discrete else math.prod(space.shape), gain=0.01
@@ -61,18 +56,18 @@ class _Head(nn.Module):
             index = index.reshape(*space.shape, -1)
             self.register_buffer("padding", torch.from_numpy(index), persistent=False)
 
-    def distribution(self, out: Tensor, mask: Tensor | None) -> Distribution:
-        space = self._space
+    def forward(self, features: Tensor, mask: Tensor | None) -> Distribution:
+        out = self.layer(features).float()  # bf16 is too coarse for log-probabilities.
         if mask is not None:
             out = torch.where(mask, out, ILLEGAL)
-        if isinstance(space, Discrete):
+        if self._kind is Discrete:
             return Categorical(out)
-        if isinstance(space, MultiDiscrete):
+        if self._kind is MultiDiscrete:
             padded = nn.functional.pad(out, (0, 1), value=2 * ILLEGAL)
-            return Categorical(padded[..., self.padding], len(space.shape))
-        out = out.reshape((*out.shape[:-1], *space.shape))
-        if isinstance(space, MultiBinary):
-            return Bernoulli(out, len(space.shape))
+            return Categorical(padded[..., self.padding], len(self._shape))
+        out = out.reshape((*out.shape[:-1], *self._shape))
+        if self._kind is MultiBinary:
+            return Bernoulli(out, len(self._shape))
         return Normal(out, self.log_std)
 
 
@@ -84,15 +79,16 @@ class ToEnv(nn.Module):
 
     def __init__(self, space: Space[Any]) -> None:
         super().__init__()
-        self._maps = map_space(lambda x: _Bounds(x) if isinstance(x, Box) else _Start(x), space)
-        self.maps = nn.ModuleList(each for _, each in leaves(self._maps))
+        maps = map_space(lambda x: _Bounds(x) if isinstance(x, Box) else _Start(x), space)
+        self._outline, self.maps = outline(maps), nn.ModuleList(x for _, x in leaves(maps))
 
     def forward(self, action: Nest) -> Nest:
-        return map_nest(lambda convert, leaf: convert(leaf), self._maps, action)
+        return map_nest(lambda convert, leaf: convert(leaf), fill(self._outline, self.maps), action)
 
     def inverse(self, action: Nest) -> Nest:
         """The raw form of the env's action, in numpy."""
-        return map_nest(lambda convert, leaf: convert.inverse(leaf), self._maps, action)
+        maps = fill(self._outline, self.maps)
+        return map_nest(lambda convert, leaf: convert.inverse(leaf), maps, action)
 
 
 def is_bounded(space: Space[Any]) -> bool:

@@ -6,10 +6,6 @@ from typing import TypeVar
 import torch
 from torch import Tensor, nn
 
-from asyncrl.models.background import Convolutions
-from asyncrl.models.patchwise import PatchwiseConv
-from asyncrl.models.wide import WideLinear
-
 Layer = TypeVar("Layer", nn.Linear, nn.Conv2d)
 
 
@@ -23,9 +19,9 @@ def initialised(layer: Layer, gain: float = math.sqrt(2)) -> Layer:
 class _CNN(nn.Module):
     def __init__(self, layers: list[nn.Module], shape: tuple[int, ...], features: int) -> None:
         super().__init__()
-        self.convolutions = Convolutions(*layers).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.convolutions = nn.Sequential(*layers).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
         size = self.convolutions(torch.zeros(1, *shape)).numel()
-        self.linear = initialised(WideLinear(size, features))
+        self.linear = initialised(nn.Linear(size, features))
 
     def forward(self, images: Tensor) -> Tensor:
         # Flattened in the order that it has in memory, which needs no copy.
@@ -34,9 +30,9 @@ class _CNN(nn.Module):
 
 def nature(*shape: int) -> nn.Module:
     """Mnih et al. 2015."""
-    layers: list[nn.Module] = [initialised(nn.Conv2d(shape[0], 32, 8, 4)), nn.ReLU(inplace=True)]
-    for sizes in [(32, 64, 4, 2), (64, 64, 3, 1)]:
-        layers += [initialised(PatchwiseConv(*sizes)), nn.ReLU(inplace=True)]
+    layers: list[nn.Module] = []
+    for sizes in [(shape[0], 32, 8, 4), (32, 64, 4, 2), (64, 64, 3, 1)]:
+        layers += [initialised(nn.Conv2d(*sizes)), nn.ReLU(inplace=True)]
     return _CNN(layers, shape, 512)
 
 

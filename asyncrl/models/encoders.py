@@ -12,7 +12,7 @@ from asyncrl.data import Nest, leaves, map_nest
 from asyncrl.errors import ConfigError
 from asyncrl.models.cnns import CNNS, initialised
 from asyncrl.models.config import ModelConfig
-from asyncrl.models.dense import Tower, dense
+from asyncrl.models.nests import fill, outline
 from asyncrl.models.observations import image_axes
 from asyncrl.spaces import as_nest
 
@@ -26,23 +26,30 @@ class Encoder(nn.Module):
 
     def __init__(self, space: Space[Any], example: Nest, config: ModelConfig) -> None:
         super().__init__()
-
-        def reader(leaf: Space[Any], x: Tensor) -> Any:
-            return CNNS[config.cnn](*x.shape[1:]) if image_axes(leaf) else _flatten
-
-        self._readers = map_nest(reader, as_nest(space), example)
-        self.cnns = nn.ModuleList(x for _, x in leaves(self._readers) if x is not _flatten)
-        widths = [self.join(example).shape[1], *config.hidden]
+        spaces = as_nest(space)
+        self._outline = outline(spaces)
+        self._is_image = [bool(image_axes(leaf)) for _, leaf in leaves(spaces)]
+        self.cnns = nn.ModuleList(
+            CNNS[config.cnn](*x.shape[1:])
+            for (_, x), is_image in zip(leaves(example), self._is_image, strict=True)
+            if is_image
+        )
+        widths = [self._join(example).shape[1], *config.hidden]
         self.layers = nn.ModuleList(linear(*pair) for pair in itertools.pairwise(widths))
         self.size = widths[-1]
         self._activation = config.activation
 
     def forward(self, obs: Nest) -> Tensor:
-        return dense(self.join(obs), self._activation, Tower(list(self.layers), []))[0]
+        x = self._join(obs)
+        for layer in self.layers:
+            x = getattr(layer(x), self._activation)()
+        return x
 
-    def join(self, obs: Nest) -> Tensor:
+    def _join(self, obs: Nest) -> Tensor:
         """The input of the fully connected layers."""
-        parts = map_nest(lambda read, x: read(x), self._readers, obs)
+        cnns = iter(self.cnns)
+        readers = fill(self._outline, [next(cnns) if x else _flatten for x in self._is_image])
+        parts = map_nest(lambda read, x: read(x), readers, obs)
         return parts if isinstance(parts, Tensor) else torch.cat([x for _, x in leaves(parts)], 1)
 
 

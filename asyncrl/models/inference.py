@@ -6,35 +6,56 @@ from typing import Any, NoReturn
 import numpy as np
 import torch
 
-from asyncrl.data import Batch, Nest, leaves, length, map_nest
+from asyncrl.compute import devices
+from asyncrl.compute.compiled import Compiled
+from asyncrl.compute.transfers import download, upload
+from asyncrl.data import Batch, Nest, leaves, length, map_nest, take
 from asyncrl.models.model import Model
-from asyncrl.models.shortcut import Shortcut, applies_to
 
 Weights = dict[str, torch.Tensor]
 
 
 class Inference:
-    def __init__(self, model: Model, device: str = "cpu", deterministic: bool = False) -> None:
+    def __init__(
+        self,
+        model: Model,
+        device: str = "cpu",
+        deterministic: bool = False,
+        *,
+        compile: bool = False,
+        precision: str = "float32",
+    ) -> None:
         self.model = model.to(device).eval()
         self.version = -1
         self._device, self._deterministic = torch.device(device), deterministic
+        self._precision = precision
+        self._compiled = Compiled(self._act_step, "The act step") if compile else None
         self._arrived = asyncio.Event()
-        self._shortcut = Shortcut(model, deterministic) if applies_to(model) else None
+
+    @property
+    def compile_seconds(self) -> float:
+        return self._compiled.seconds if self._compiled else 0.0
 
     def __call__(self, inputs: dict[str, Nest]) -> dict[str, Nest]:
         """The model's outputs for some rows, with each row's `env_action` and `version`."""
-        if self._shortcut and len(inputs) == 1:
-            outputs = self._shortcut(inputs["obs"])
+        rows = length(inputs["obs"])
+        if self._device.type == "cpu":
+            outputs = self._forward(inputs, rows)
         else:
-            outputs = self._forward(inputs)
-        outputs["version"] = np.full(length(outputs["action"]), self.version)
+            # A CUDA graph is recorded for each size, so there must be few.
+            size = padded_size(rows) if self._compiled and self._compiled.in_use else rows
+            padded = inputs if size == rows else take(inputs, np.arange(size).clip(0, rows - 1))
+            with devices.using(self._device, self._precision):
+                outputs = take(self._forward(padded, size), slice(rows))
+        outputs["version"] = np.full(rows, self.version)
         return outputs
 
     def tensors(self, inputs: dict[str, Nest]) -> Batch:
-        return Batch(map_nest(lambda array: torch.from_numpy(array).to(self._device), inputs))
+        return Batch(map_nest(lambda array: upload(array, self._device), inputs))
 
     def load(self, version: int, weights: Weights) -> None:
-        self.model.load_state_dict(weights)
+        with devices.using(self._device, self._precision):
+            self.model.load_state_dict(map_nest(lambda x: upload(x, self._device), weights))
         self.version = version
 
     async def follow(self, learner: Any, policy: str, run: Any = None) -> NoReturn:
@@ -52,12 +73,20 @@ class Inference:
         while self.version < version:
             await self._arrived.wait()
 
-    def _forward(self, inputs: dict[str, Nest]) -> dict[str, Nest]:
+    def _act_step(self, inputs: Batch) -> dict[str, Nest]:
+        """This is what is compiled."""
+        with devices.autocast(self._device, self._precision):
+            outputs = dict(self.model.act(inputs, self._deterministic))
+        if self._precision == "bf16":  # numpy has none.
+            outputs = map_nest(lambda x: x.float() if x.dtype is torch.bfloat16 else x, outputs)
+        outputs["env_action"] = self.model.to_env(outputs["action"])
+        return outputs
+
+    def _forward(self, inputs: dict[str, Nest], rows: int) -> dict[str, Nest]:
         with torch.inference_mode():
-            outputs = dict(self.model.act(self.tensors(inputs), self._deterministic))
-            outputs["env_action"] = self.model.to_env(outputs["action"])
+            outputs = (self._compiled or self._act_step)(self.tensors(inputs))
+            outputs = outputs if self._device.type == "cpu" else download(outputs)
             outputs = map_nest(lambda tensor: tensor.numpy(force=True), outputs)
-        rows = length(inputs["obs"])
         for path, array in leaves(outputs):
             if array.shape[:1] != (rows,):
                 raise ValueError(
@@ -65,3 +94,8 @@ class Inference:
                     f"for {rows} of them its output {path} has shape {array.shape}."
                 )
         return outputs
+
+
+def padded_size(rows: int) -> int:
+    """The next power of two. One row is two, because torch compiles a size of 1 apart."""
+    return max(1 << (rows - 1).bit_length(), 2)

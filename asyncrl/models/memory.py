@@ -1,33 +1,79 @@
-"""A recurrent layer that forgets at the end of each episode."""
+"""Recurrent layers that forget at the end of each episode."""
+
+from collections import OrderedDict
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+_PARAMETERS = "weight_ih", "weight_hh", "bias_ih", "bias_hh"
 
-class Memory(nn.Module):
-    """A GRU. Its output is added to its input, so what needs no memory is learned as fast."""
 
-    def __init__(self, size: int) -> None:
-        super().__init__()
-        self.cell = nn.GRUCell(size, size)
+class Memories(nn.ModuleList):
+    """`count` GRUs side by side, with the equations and first weights of `nn.GRUCell`.
+
+    A GRU's output is added to its input, so what needs no memory is learned as fast. Only the
+    state's own product has to wait for the step before, and all the GRUs share that loop.
+    """
+
+    def __init__(self, count: int, size: int) -> None:
+        cells = [OrderedDict(nn.GRUCell(size, size).named_parameters()) for _ in range(count)]
+        super().__init__(nn.ModuleDict({"cell": nn.ParameterDict(cell)}) for cell in cells)
 
     def forward(
-        self, x: Tensor, state: Tensor, done: Tensor | None, valid: Tensor | None = None
+        self, x: Tensor, state: Tensor, done: Tensor | None = None, linked: Tensor | None = None
     ) -> tuple[Tensor, Tensor]:
         """The output and the state after each step.
 
-        For one step `x` and `state` are `[rows, size]`. A sequence is `[time, rows, size]`: it
-        starts from `state[0]`, and again from zeros after each step that is `done`. After one
-        that is not `valid`, it goes on from the stored `state`.
+        For one step `x` and `state` are `[count, rows, size]`. Sequences are `[count, time, rows,
+        size]`: they start from the first `state`, and again from zeros after each step that is
+        `done`. After one that is not `linked`, they go on from the stored `state`.
         """
+        cells: list[Any] = [each.cell for each in self]
+        w_x, w_h, b_x, b_h = (torch.stack([cell[key] for cell in cells]) for key in _PARAMETERS)
+        from_x = torch.baddbmm(b_x[:, None], x.flatten(1, -2), w_x.mT).view(*x.shape[:-1], -1)
+        w_h, b_h, size = w_h.mT, b_h[:, None], x.shape[-1]
+        gates_x, new_x = from_x[..., : 2 * size], from_x[..., 2 * size :]
+
+        def step(before: Tensor, gates_x: Tensor, new_x: Tensor) -> Tensor:
+            from_state = torch.baddbmm(b_h, before, w_h).float()
+            gates = (gates_x + from_state[..., : 2 * size]).sigmoid()
+            new = torch.addcmul(new_x, gates[..., :size], from_state[..., 2 * size :]).tanh()
+            return new.lerp(before, gates[..., size:])
+
         if done is None:
-            after = self.cell(x, state)
+            after = step(state, gates_x, new_x)
         else:
-            states, stored, state = [], state, state[0]
-            for t, (step, going) in enumerate(zip(x, ~done.unsqueeze(-1), strict=True)):
-                if t and valid is not None:
-                    state = state.where(valid[t - 1, :, None], stored[t])
-                states.append(self.cell(step, state))
-                state = states[-1] * going
-            after = torch.stack(states)
+            linked = torch.ones_like(done) if linked is None else linked
+            follows = _shifted(linked)[..., None]
+            kept, given = _shifted(linked & ~done)[..., None].float(), state * ~follows
+            by_time = kept, *(each.transpose(0, 1) for each in (given, gates_x, new_x))
+            after = _scan(
+                lambda last, kept, given, *rest: step(torch.addcmul(given, last, kept), *rest),
+                torch.zeros_like(state[:, 0], memory_format=torch.contiguous_format),
+                by_time,
+            ).transpose(0, 1)
         return x + after, after
+
+
+def _shifted(flags: Tensor) -> Tensor:
+    """Each step's is that of the step before, and the first is false."""
+    return torch.cat([torch.zeros_like(flags[:1]), flags[:-1]])
+
+
+def _scan(step: Callable[..., Tensor], state: Tensor, sequences: tuple[Tensor, ...]) -> Tensor:
+    """The state after each `step(state, *items)`."""
+    if torch.compiler.is_compiling():
+        # The compiler would unroll a Python loop, and take minutes over it.
+        from torch._higher_order_ops import scan
+
+        def carry(state: Tensor, items: tuple[Tensor, ...]) -> tuple[Tensor, Tensor]:
+            state = step(state, *items)
+            return state, state.clone()
+
+        return scan(carry, state, sequences)[1]
+    states = [state]
+    for items in zip(*sequences, strict=True):
+        states.append(step(states[-1], *items))
+    return torch.stack(states[1:])

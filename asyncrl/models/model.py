@@ -52,14 +52,14 @@ class Model(nn.Module):
         """If more than 0, `act` gets `inputs.state`, zeros at first, and gives `next_state`."""
 
     @property
-    def reward_scale(self) -> float:
+    def reward_scale(self) -> Tensor:
         """What rewards are multiplied by for training, so the unit of `value`.
 
         It is one over the root mean square of the returns. Their deviation would blow up rewards
         that are large and nearly equal, and clipping those would change the task.
         """
-        square = (self.returns.variance + self.returns.mean.square()).item()
-        return square**-0.5 if self.returns.count > 0 and square > 0 else 1.0
+        square = self.returns.variance + self.returns.mean.square()
+        return torch.where((self.returns.count > 0) & (square > 0), square.rsqrt(), 1.0)
 
     @staticmethod
     def needs(action_space: Space[Any]) -> str | None:

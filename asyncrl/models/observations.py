@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from asyncrl.data import Nest, leaves, map_nest
 from asyncrl.models.moments import RunningMoments
+from asyncrl.models.nests import fill
 from asyncrl.spaces import as_nest, choices
 
 CLIP = 10.0
@@ -34,12 +35,11 @@ class Preprocessor(nn.Module):
     def __init__(self, space: Space[Any], normalize: bool) -> None:
         super().__init__()
         spaces = as_nest(space)
-        self._parts = map_nest(lambda leaf: _part(leaf, normalize), spaces)
-        self.parts = nn.ModuleList(part for _, part in leaves(self._parts))
+        self.parts = nn.ModuleList(_part(leaf, normalize) for _, leaf in leaves(spaces))
         self._ranks = map_nest(lambda leaf: len(leaf.shape), spaces)
 
     def forward(self, obs: Nest) -> Nest:
-        return map_nest(lambda part, leaf: part(leaf), self._parts, obs)
+        return map_nest(lambda part, leaf: part(leaf), fill(self._ranks, self.parts), obs)
 
     def leading(self, obs: Nest) -> tuple[int, ...]:
         """The axes of `obs` that are not those of one observation."""
@@ -48,12 +48,12 @@ class Preprocessor(nn.Module):
         shapes = map_nest(lambda rank, x: list(x.shape[: x.ndim - rank]), self._ranks, obs)
         return tuple(next(leaves(shapes))[1])
 
-    def update(self, obs: Nest) -> None:
-        """Take `obs` into the running statistics."""
-        pairs = map_nest(lambda part, leaf: [part, leaf], self._parts, obs)
+    def update(self, obs: Nest, rows: Tensor | None = None) -> None:
+        """Take `obs` into the running statistics: all of it, or `rows` of its flattened steps."""
+        pairs = map_nest(lambda part, leaf: [part, leaf], fill(self._ranks, self.parts), obs)
         for _, (part, leaf) in leaves(pairs):
             if isinstance(part, _Standardised | _Image):
-                part.update(leaf)
+                part.update(leaf, rows)
 
 
 def _part(space: Any, normalize: bool) -> nn.Module:
@@ -118,11 +118,12 @@ class _Image(nn.Module):
         x = self._channels_last(x).to(torch.float32, copy=True)
         return x.sub_(self.offset).mul_(self.scale).permute(0, 3, 1, 2)
 
-    def update(self, x: Tensor) -> None:
+    def update(self, x: Tensor, rows: Tensor | None) -> None:
         if self.moments is not None:
-            rows = x.reshape(-1, *self._shape)
-            sample = torch.randperm(len(rows), device=x.device)[:_IMAGES_PER_UPDATE]
-            self.moments.update(self._channels_last(rows[sample]))
+            x = x.reshape(-1, *self._shape)
+            rows = torch.arange(len(x), device=x.device) if rows is None else rows
+            sample = rows[torch.randperm(len(rows), device=x.device)[:_IMAGES_PER_UPDATE]]
+            self.moments.update(self._channels_last(x[sample]))
             self.offset.copy_(self.moments.mean)
             deviation = self.moments.variance.mean().sqrt()
             self.scale.copy_(1 / deviation.clamp_min(_LEAST_DEVIATION * self._white))
@@ -163,8 +164,9 @@ class _Standardised(nn.Module):
             x = x.reshape(-1, *self._shape).to(self._dtype)
         return ((x - self.mean).float() * self.scale).clamp(-CLIP, CLIP)
 
-    def update(self, x: Tensor) -> None:
-        self.moments.update(x.reshape(-1, *self._shape))
+    def update(self, x: Tensor, rows: Tensor | None) -> None:
+        x = x.reshape(-1, *self._shape)
+        self.moments.update(x if rows is None else x[rows])
         self.mean.copy_(self.moments.mean)
         self.scale.copy_(self.moments.scale())
 

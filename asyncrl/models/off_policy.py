@@ -34,11 +34,11 @@ class OffPolicyModel(Model):
         self.register_buffer("env_count", torch.tensor(1))
 
     @property
-    def warming_up(self) -> bool:
-        """Whether exploration should still be uniformly random."""
+    def warming_up(self) -> Tensor:
+        """Whether exploration should still be uniformly random. A tensor, so `act` can compile."""
         steps = self.algo.random_steps
-        return bool(self.env_steps < (self.algo.learning_starts if steps is None else steps))
+        return self.env_steps < (self.algo.learning_starts if steps is None else steps)
 
-    def anneal(self, start: Any, end: Any, steps: int) -> Any:
+    def anneal(self, start: Any, end: Any, steps: int) -> Tensor:
         """A value that moves in a line from `start` to `end` over the run's first `steps`."""
-        return start + (end - start) * min(int(self.env_steps) / steps, 1.0)
+        return start + (end - start) * (self.env_steps / steps).clamp_max(1)

@@ -13,7 +13,6 @@ from asyncrl.data import Batch, Nest, map_nest
 from asyncrl.errors import ConfigError
 from asyncrl.models.actions import is_bounded
 from asyncrl.models.critics import Critics
-from asyncrl.models.dense import Tower, dense
 from asyncrl.models.noise import EnvNoise
 from asyncrl.models.observations import has_images, image_axes, shifted
 from asyncrl.models.off_policy import OffPolicyModel
@@ -36,7 +35,9 @@ class Actor(nn.Module):
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """The mean, and the last hidden layer, which is `size` wide."""
-        x, mean = dense(x, self._activation, Tower(list(self.layers), [self.head]))
+        for layer in self.layers:
+            x = getattr(layer(x), self._activation)()
+        mean = self.head(x).float()
         return self._bound * (mean / self._bound).tanh() if self._bound else mean, x
 
 
@@ -106,14 +107,15 @@ class QActorCritic(OffPolicyModel):
             return self._noise.held(inputs, self.algo.sde_steps)
         if self.algo.noise == "ou":
             return self._noise.drifting(inputs, self.algo.ou_theta)
-        return torch.randn(len(inputs.env), self.action_size, device=inputs.env.device)
+        return torch.randn(inputs.env.shape[0], self.action_size, device=inputs.env.device)
 
     def act(self, inputs: Batch, deterministic: bool) -> dict[str, Nest]:
-        if not deterministic and self.warming_up:
-            action = torch.rand(len(inputs.env), self.action_size, device=inputs.env.device) * 2 - 1
+        mean, hidden = self.actor(self.features(inputs.obs))
+        if deterministic:
+            action = mean.tanh()
         else:
-            mean, hidden = self.actor(self.features(inputs.obs))
-            action = mean.tanh() if deterministic else self.explore(inputs, mean, hidden)
+            uniform = torch.rand_like(mean) * 2 - 1
+            action = torch.where(self.warming_up, uniform, self.explore(inputs, mean, hidden))
         return {"action": action.reshape(-1, *self.action_space.shape or ())}
 
     def value(self, inputs: Batch) -> Tensor:

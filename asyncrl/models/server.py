@@ -6,6 +6,7 @@ from typing import Any, NoReturn
 
 import torch
 
+from asyncrl.compute import devices
 from asyncrl.data import Nest, concatenate, length, take
 from asyncrl.models.inference import Inference
 from asyncrl.models.model import ModelSpec
@@ -17,10 +18,14 @@ from asyncrl.rpc.worker import offload
 class ModelServer(Remote):
     """Whatever arrives during one forward pass makes up the next, and weights load in between."""
 
-    def __init__(self, model: ModelSpec, learner: Any, device: str, threads: int, seed: int):
+    def __init__(
+        self, model: ModelSpec, learner: Any, device: str, threads: int, seed: int, **options: Any
+    ) -> None:
+        """`options` are `compile` and `precision`."""
+        devices.select(torch.device(device))
         torch.set_num_threads(threads)
         torch.manual_seed(seed)
-        self._inference = Inference(model.build(), device)
+        self._inference = Inference(model.build(), device, **options)
         self._learner, self._policy = learner, model.policy
         self._requests: asyncio.Queue[tuple[Nest, asyncio.Future[Any]]] = asyncio.Queue()
 
@@ -28,12 +33,12 @@ class ModelServer(Remote):
         await together(self._inference.follow(self._learner, self._policy, offload), self._serve())
 
     @remote
-    async def act(self, inputs: dict[str, Nest]) -> tuple[dict[str, Nest], float]:
-        """The outputs for these rows, and the seconds that they spent in this server."""
+    async def act(self, inputs: dict[str, Nest]) -> tuple[dict[str, Nest], float, float]:
+        """The outputs for these rows, the seconds that they spent here, and all spent compiling."""
         began = time.perf_counter()
         reply = asyncio.get_running_loop().create_future()
         self._requests.put_nowait((inputs, reply))
-        return await reply, time.perf_counter() - began
+        return await reply, time.perf_counter() - began, self._inference.compile_seconds
 
     @remote
     async def wait_for(self, version: int) -> None:

@@ -28,7 +28,10 @@ class Buffer:
         gamma: float = 0.99,
         alpha: float = 0.0,
         seed: int | None = None,
+        mirror: Any = None,
     ) -> None:
+        """With a `mirror`, as `Frames` takes it, sampled observations are on its device."""
+        self._mirror = mirror
         self.capacity, self._n_step, self._gamma, self._alpha = capacity, n_step, gamma, alpha
         self._random = np.random.default_rng(seed)
         self._ids_used = 0
@@ -60,7 +63,7 @@ class Buffer:
             memory.check_fits(
                 self.capacity, memory.step_bytes(step["obs"], others, True), "capacity"
             )
-            self._open(Storage(self.capacity, step, self._ids_used))
+            self._open(Storage(self.capacity, step, self._ids_used, self._mirror))
         assert self._storage is not None
         slots = self._storage.add(dict(steps))
         self._ids_used += len(slots)
@@ -113,7 +116,7 @@ class Buffer:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.clear()
         if state:
-            self._open(Storage.restore(self.capacity, state, self._ids_used))
+            self._open(Storage.restore(self.capacity, state, self._ids_used, self._mirror))
             self._ids_used += len(self)
             if self._tree:
                 priority = state.get("priority", np.ones(len(self)))[-len(self) :]

@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from asyncrl.data import Batch, assign, map_nest, take
+from asyncrl.data import Batch, Nest, assign, concatenate, map_nest, take
+from asyncrl.lazy import Deferred, LazyBatch
 from asyncrl.tally import Tally
 
 Episode = tuple[Any, ...]
@@ -33,6 +34,17 @@ class Fragment(NamedTuple):
     steps: Any
     """These are shared with the fragments that it travelled with."""
     columns: range
+    finals: Nest = None
+    """The `next_obs` at each of the `boundaries` of `steps`, which has none of its own."""
+
+
+class Joined(LazyBatch):
+    """Its `next_obs` is made where it is read, which for a Learner is on its device."""
+
+    def __getitem__(self, key: str) -> Nest:
+        if key == "obs":
+            self.get("next_obs")  # First, because the reader may change `obs` in place.
+        return super().__getitem__(key)
 
 
 def boundaries(steps: dict[str, Any]) -> np.ndarray:
@@ -49,28 +61,42 @@ def count_steps(steps: dict[str, Any]) -> int:
 def unpack(steps: dict[str, Any], labels: list[tuple[int, list[Episode]]]) -> list[Fragment]:
     """The fragments of one shipment, given the ticket and the episodes of each."""
     batch = Batch(steps)
-    for key in steps.keys() & {"obs", "action_mask"}:
-        batch[f"next_{key}"] = map_nest(lambda array: np.roll(array, -1, axis=0), batch[key])
-        assign(batch[f"next_{key}"], boundaries(batch), steps[f"next_{key}"])
-    width = batch.reward.shape[1] // len(labels)
+    finals, width = batch.pop("next_obs"), batch.reward.shape[1] // len(labels)
+    if "action_mask" in batch:
+        ends = np.nonzero(boundaries(batch))
+        batch.next_action_mask = _following(batch.action_mask, ends, batch.next_action_mask)
     return [
-        Fragment(ticket, episodes, batch, range(i * width, (i + 1) * width))
+        Fragment(ticket, episodes, batch, range(i * width, (i + 1) * width), finals)
         for i, (ticket, episodes) in enumerate(labels)
     ]
 
 
 def join(fragments: list[Fragment]) -> Batch:
     """Fragments side by side, with one slice of each shipment that they came in."""
-    shipments: dict[int, tuple[Batch, list[int]]] = {}
+    shipments: dict[int, tuple[Fragment, list[int]]] = {}
     for fragment in fragments:
-        shipments.setdefault(id(fragment.steps), (fragment.steps, []))[1].extend(fragment.columns)
-    parts = [
-        steps if len(columns) == steps.reward.shape[1] else take(steps, np.s_[:, columns])
-        for steps, columns in shipments.values()
-    ]
-    if len(parts) == 1:
-        return Batch(parts[0])
+        shipments.setdefault(id(fragment.steps), (fragment, []))[1].extend(fragment.columns)
+    parts, finals, ends, start = [], [], [], 0
+    for fragment, columns in shipments.values():
+        times, among = np.nonzero(boundaries(fragment.steps))
+        places = np.full(fragment.steps.reward.shape[1], -1)
+        places[columns] = start + np.arange(len(columns))
+        kept, start = np.flatnonzero(places[among] >= 0), start + len(columns)
+        ends.append((times[kept], places[among[kept]]))
+        finals.append(take(fragment.finals, kept))
+        in_a_row = columns == list(range(columns[0], columns[-1] + 1))
+        chosen = slice(columns[0], columns[-1] + 1) if in_a_row else columns
+        parts.append(take(fragment.steps, np.s_[:, chosen]))
     try:
-        return Batch(map_nest(lambda *arrays: np.concatenate(arrays, axis=1), *parts))
+        steps = concatenate(parts, 1) if parts[1:] else map_nest(np.ascontiguousarray, parts[0])
     except ValueError as error:
         raise ValueError(f"Every step must have extras of the same form: {error}") from None
+    next_obs = Deferred(_following, steps["obs"], concatenate(ends), concatenate(finals))
+    return Joined(steps, next_obs=next_obs)
+
+
+def _following(nest: Nest, ends: Any, finals: Nest) -> Nest:
+    """Each step's successor, but `finals` at `ends`. They may be arrays or tensors."""
+    result = map_nest(lambda x: np.roll(x, -1, 0) if type(x) is np.ndarray else x.roll(-1, 0), nest)
+    assign(result, ends, finals)
+    return result

@@ -23,12 +23,14 @@ class Frames:
     whatever an env or a Loop does. The pool grows if less is shared than one might hope.
     """
 
-    def __init__(self, capacity: int, shape: tuple[int, ...], dtype: Any) -> None:
+    def __init__(self, capacity: int, shape: tuple[int, ...], dtype: Any, mirror: Any) -> None:
+        """`mirror`, if any, makes a `Mirror` from the shape of the pool."""
         self._shape, self._dtype, self._depth = shape, np.dtype(dtype), depth(shape, dtype)
         self.places = np.zeros((capacity, 2, self._depth), np.int32)
         """Those of `obs` and of `next_obs`."""
         size = math.prod(shape) * self._dtype.itemsize // self._depth
         self._pool = np.empty((capacity, size), np.uint8)
+        self._mirror = mirror and mirror(self._pool.shape)
         self._users = np.zeros(capacity, np.int32)
         self._free = np.arange(capacity, dtype=np.int32)[::-1].copy()
         self._free_count = capacity
@@ -37,8 +39,12 @@ class Frames:
     def nbytes(self) -> int:
         return sum(x.nbytes for x in (self.places, self._pool, self._users, self._free))
 
-    def read(self, slots: np.ndarray, following: bool) -> np.ndarray:
-        frames = self._pool.take(self.places[slots, int(following)], 0)
+    def read(self, slots: np.ndarray, following: bool, on_host: bool = False) -> Any:
+        """A tensor on the device if there is a mirror, and otherwise an array."""
+        places = self.places[slots, int(following)]
+        if self._mirror and not on_host:
+            return self._mirror.read(places, self._dtype).reshape(-1, *self._shape)
+        frames = self._pool.take(places, 0)
         return frames.reshape(len(slots), -1).view(self._dtype).reshape(-1, *self._shape)
 
     def store(
@@ -77,7 +83,7 @@ class Frames:
         places = np.empty(len(roots), np.int32)
         places[: carried.size] = carried.ravel()
         places[new] = self._allocate(len(new))
-        self._pool[places[new]] = stacks.reshape(len(roots), -1)[new]
+        self._write(places[new], stacks.reshape(len(roots), -1)[new])
         return places[roots[carried.size :]].reshape(time, 2, width, -1).swapaxes(1, 2), continues
 
     def hold(self, slots: np.ndarray, places: np.ndarray, kept: np.ndarray, filled: int) -> None:
@@ -99,9 +105,14 @@ class Frames:
         used, numbers = np.unique(state["places"][rows], return_inverse=True)
         places = self._allocate(len(used))
         for start in range(0, len(used), 1024):
-            self._pool[places[start : start + 1024]] = state["pool"][used[start : start + 1024]]
+            self._write(places[start : start + 1024], state["pool"][used[start : start + 1024]])
         held = places[numbers].reshape(-1, *self.places.shape[1:])
         self.hold(np.arange(len(held)), held, np.ones(len(held), bool), filled=0)
+
+    def _write(self, places: np.ndarray, frames: np.ndarray) -> None:
+        self._pool[places] = frames
+        if self._mirror:
+            self._mirror.write(places, frames)
 
     def _allocate(self, count: int) -> np.ndarray:
         if count > self._free_count:
@@ -110,6 +121,8 @@ class Frames:
             for array in (self._pool, self._users, self._free):
                 # In place: realloc moves a large block's pages, and does not copy them.
                 array.resize((grown, *array.shape[1:]), refcheck=False)
+            if self._mirror and not self._mirror.grow(grown):
+                self._mirror = None
             self._release(np.arange(size, grown)[::-1])
         self._free_count -= count
         return self._free[self._free_count : self._free_count + count][::-1].copy()

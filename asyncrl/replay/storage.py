@@ -15,12 +15,14 @@ _APART = ("obs", "next_obs", "valid")
 class Storage:
     """Ids count up from `first`, and step `i` is in slot `(i - first) % capacity`."""
 
-    def __init__(self, capacity: int, step: Mapping[str, Nest], first: int) -> None:
+    def __init__(
+        self, capacity: int, step: Mapping[str, Nest], first: int, mirror: Any = None
+    ) -> None:
         """`step` is an example, with no leading axes."""
         self.capacity = capacity
         self._first = self._next = first
         self._form = form(step)
-        self._frames = map_nest(lambda x: Frames(capacity, x.shape, x.dtype), step["obs"])
+        self._frames = map_nest(lambda x: Frames(capacity, x.shape, x.dtype, mirror), step["obs"])
         self._fields = map_nest(
             lambda x: np.zeros((capacity, *x.shape), x.dtype),
             {key: x for key, x in step.items() if key not in _APART},
@@ -109,17 +111,17 @@ class Storage:
         slots = self.oldest_first()
         following = self._following[slots]
         return {
-            "obs": self.read(slots[:1], 1, 1.0).obs,
+            "obs": map_nest(lambda x: x.read(slots[:1], False, on_host=True), self._frames),
             "frames": [frames.state_dict(slots) for _, frames in leaves(self._frames)],
             "fields": take(self._fields, slots),
             "ahead": np.where(following >= 0, (following - slots) % self.capacity, 0),
         }
 
     @classmethod
-    def restore(cls, capacity: int, state: dict[str, Any], first: int) -> "Storage":
+    def restore(cls, capacity: int, state: dict[str, Any], first: int, mirror: Any) -> "Storage":
         """With the newest steps that fit. No later step will continue their episodes."""
         example = take({"obs": state["obs"], "next_obs": state["obs"], **state["fields"]}, 0)
-        storage, rows = cls(capacity, example, first), np.s_[-capacity:]
+        storage, rows = cls(capacity, example, first, mirror), np.s_[-capacity:]
         ahead = state["ahead"][rows]
         slots = np.arange(len(ahead))
         for (_, frames), saved in zip(leaves(storage._frames), state["frames"], strict=True):

@@ -23,6 +23,22 @@ _dtype_named = functools.lru_cache(np.dtype)
 _Ext = msgspec.msgpack.Ext
 
 
+class _Lent:
+    def __init__(self, code: int, array: np.ndarray) -> None:
+        self.code, self.array = code, array
+        self.bytes = array.ravel().view(_BYTE)
+
+
+def lend(value: Any) -> Any:
+    """A large array or tensor that nobody will change, to be sent without being copied.
+
+    It arrives as itself. If a message has the result in several places, it is sent once.
+    """
+    code, array = (_TENSOR, value.numpy(force=True)) if _is_tensor(value) else (_ARRAY, value)
+    large = isinstance(array, np.ndarray) and array.nbytes > _INLINE_BYTES
+    return _Lent(code, array) if large else value
+
+
 def encode(value: Any, buffers: list[Buffer]) -> bytes:
     """The header for `value`. Its large arrays are copied, as uint8, to the end of `buffers`."""
     return _encode(_pack(value, buffers))
@@ -52,12 +68,21 @@ def _pack(value: Any, buffers: list[Buffer]) -> Any:
         return _Ext(_TUPLE if isinstance(value, tuple) else _SET, encode(list(value), buffers))
     if isinstance(value, np.generic):
         return _pack_array(_SCALAR, np.asarray(value), buffers)
-    if "torch" in sys.modules and isinstance(value, sys.modules["torch"].Tensor):
+    if type(value) is _Lent:
+        if not any(buffer is value.bytes for buffer in buffers):
+            buffers.append(value.bytes)
+        place = next(i for i, buffer in enumerate(buffers) if buffer is value.bytes)
+        return _Ext(value.code, _encode((_name_of(value.array.dtype), value.array.shape, place)))
+    if _is_tensor(value):
         return _pack_array(_TENSOR, value.numpy(force=True), buffers)
     raise TypeError(
         f"A {type(value).__name__} cannot be sent over RPC. Send arrays, tensors, numbers, text, "
         "bytes and None, alone or in lists, tuples, sets and dicts."
     )
+
+
+def _is_tensor(value: Any) -> bool:
+    return "torch" in sys.modules and isinstance(value, sys.modules["torch"].Tensor)
 
 
 def _pack_array(code: int, array: np.ndarray, buffers: list[Buffer]) -> Any:

@@ -12,10 +12,12 @@ import numpy as np
 import torch
 
 from asyncrl.errors import ConfigError, suggest
-from asyncrl.runs.files import FORMAT, check_format, replacing
+from asyncrl.runs.files import check_format, replacing
+from asyncrl.runs.migrations import migrate
 
 Checkpoint = dict[str, Any]
 
+FORMAT = 2
 _NUMPY = "__numpy__"
 
 
@@ -72,7 +74,7 @@ class Checkpoints:
     def _write(self, checkpoint: Checkpoint, name: str) -> None:
         self._folder.mkdir(exist_ok=True)
         content = io.BytesIO()  # torch would report a full disk as a broken archive.
-        torch.save({"format": FORMAT, **_convert(checkpoint, _storable)}, content)
+        torch.save(_convert(checkpoint, _storing()) | {"format": FORMAT}, content)
         with replacing(self._folder / name) as file:
             file.write(content.getbuffer())
 
@@ -88,13 +90,13 @@ def read(path: Path) -> Checkpoint:
         others = sorted(other.name for other in path.parent.glob("*.pt") if other != path)
         fix = f"Choose another with --checkpoint: {', '.join(others)}." if others else ""
         raise ConfigError(f"{path} is damaged, or is not a checkpoint. {fix}".strip()) from None
-    check_format(checkpoint, path)
-    return _convert(checkpoint, _restored)
+    check_format(checkpoint, path, FORMAT)
+    return migrate(_convert(checkpoint, _restored))
 
 
 def snapshot(state: Any) -> Any:
     """A copy on the CPU, which training does not go on to change."""
-    return _convert(_convert(state, _storable), _restored)
+    return _convert(_convert(state, _storing()), _restored)
 
 
 def _convert(value: Any, leaf: Callable[[Any], Any]) -> Any:
@@ -110,6 +112,21 @@ def _convert(value: Any, leaf: Callable[[Any], Any]) -> Any:
 
 def _key(value: Any) -> Any:
     return value.item() if isinstance(value, np.generic) else _storable(value)
+
+
+def _storing() -> Callable[[Any], Any]:
+    """As `_storable`, but a tensor that has several names is copied, and so saved, once."""
+    copies: dict[Any, Any] = {}
+
+    def store(x: Any) -> Any:
+        if not isinstance(x, torch.Tensor) or x.layout is not torch.strided:
+            return _storable(x)
+        place = x.device, x.data_ptr() or id(x), x.dtype, x.shape, x.stride()
+        if place not in copies:
+            copies[place] = _storable(x)
+        return copies[place]
+
+    return store
 
 
 def _storable(value: Any) -> Any:

@@ -11,7 +11,7 @@ from typing import Any, BinaryIO
 from asyncrl.errors import ConfigError
 
 FORMAT = 1
-"""The version of the run folder, in summary.json, and of each checkpoint."""
+"""The version of the run folder, in summary.json, and of its files other than checkpoints."""
 
 
 @contextlib.contextmanager
@@ -46,11 +46,11 @@ def exclusively(cache: Path) -> Iterator[None]:
         yield
 
 
-def check_format(content: Any, path: Path) -> None:
+def check_format(content: Any, path: Path, newest: int = FORMAT) -> None:
     found = content.get("format") if isinstance(content, dict) else None
     if not isinstance(found, int):
         raise ConfigError(f"{path} was not written by asyncrl: it has no format version.")
-    if found > FORMAT:
+    if found > newest:
         raise ConfigError(
-            f"{path} has format {found}, and this asyncrl reads up to {FORMAT}. Upgrade asyncrl."
+            f"{path} has format {found}, and this asyncrl reads up to {newest}. Upgrade asyncrl."
         )

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from asyncrl import settings
+from asyncrl.compute import devices
 from asyncrl.envs.config import EnvConfig
 from asyncrl.errors import ConfigError
 from asyncrl.launch.program import check_name
@@ -111,8 +112,16 @@ class Config:
     model_servers: int = setting(
         1, "For each policy, with the actors dealt out. More make `auto` use them.", ge=1, le=256
     )
-    device: Literal["auto", "cpu", "cuda"] = setting(
-        "auto", "Of the learner and the model server. `auto` uses a GPU for large models."
+    device: str = setting(
+        "auto",
+        "Of learners and model servers: `cpu`, `cuda` to deal out the GPUs, or one such as "
+        "`cuda:1`. `auto` uses a GPU for large models.",
+    )
+    compile: Literal["auto"] | bool = setting(
+        "auto", "Compile the train and act steps. `auto` does if the run is long enough to gain."
+    )
+    precision: devices.Precision = setting(
+        "auto", "Of learners and model servers. `auto` is `float32` on a CPU and `tf32` on a GPU."
     )
     launcher: Literal["local", "inline", "slurm"] = setting(
         "local", "A process for each part, all of them in this one, or a job on a cluster."
@@ -129,6 +138,15 @@ class Config:
     run: RunConfig = field(default_factory=RunConfig)
     seed: int = setting(0, "Every other seed comes from this one.", ge=0)
     init_from: str | None = setting(None, "A run or checkpoint whose weights to start from.")
+
+    def __post_init__(self) -> None:
+        devices.check_name(self.device)
+        if ":" in self.device and self.learners.count > 1:
+            raise ConfigError(
+                f"device={self.device} is one GPU, and each of learners.count="
+                f"{self.learners.count} needs its own. Use device={devices.kind_of(self.device)}, "
+                "and choose among the GPUs with CUDA_VISIBLE_DEVICES."
+            )
 
 
 def parse(values: Mapping[str, Any]) -> tuple[Any, Config]:

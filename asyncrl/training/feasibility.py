@@ -32,6 +32,8 @@ def check_feasible(plan: "Plan", here: bool) -> None:
         address = own_address(config.network.interface)
         hint = " Other machines cannot reach that: set network.interface." * (address[:4] == "127.")
         plan.notes.append(f"Parts listen on {address}, for holders of this run's key.{hint}")
+    if here and config.precision == "tf32" and plan.device == "cpu":
+        plan.notes.append("precision=tf32 has no effect on a CPU.")
     if config.model.cnn != ModelConfig.cnn and not plan.sees_images:
         plan.notes.append("model.cnn has no effect: no observation is an image of 36x36 or more.")
     changed = [key for key, x in vars(config.replay).items() if x != getattr(ReplayConfig, key)]
@@ -96,7 +98,7 @@ def _check_dataset(plan: "Plan", here: bool) -> None:
     for need in (need for need, lacking in refusals.items() if lacking):
         raise ConfigError(f"{name} needs {need}.")
     dataset = open_dataset(config.algo.dataset, scene.model.spaces, scene.source.name)
-    if here and dataset.total_steps * (each := _step_bytes(plan)) > memory.total():
+    if here and dataset.total_steps * (each := step_bytes(plan)) > memory.total():
         raise ConfigError(
             f"The dataset needs {dataset.total_steps * each / 1e9:,.1f} GB of memory, but there "
             f"are {memory.total() / 1e9:,.1f} GB. Take a part of it with minari.split_dataset."
@@ -121,7 +123,7 @@ def _check_replay(plan: "Plan", here: bool) -> None:
     advice = " If observations are stacks, let env.frame_stack make them."
     advice *= plan.sees_images and not _stacks(plan)
     if here:
-        memory.check_fits(capacity, _step_bytes(plan), "replay.capacity", advice)
+        memory.check_fits(capacity, step_bytes(plan), "replay.capacity", advice)
     if config.stop.steps and config.stop.steps <= algo.learning_starts:
         plan.notes.append(
             "Little or nothing will be learned: stop.steps is within "
@@ -133,7 +135,7 @@ def _stacks(plan: "Plan") -> bool:
     return (plan.config.env.frame_stack or (4 if plan.scene.source.backend.atari else 1)) > 1
 
 
-def _step_bytes(plan: "Plan") -> int:
+def step_bytes(plan: "Plan") -> int:
     """Of one step in the buffer of each policy that is trained."""
     spaces = [plan.scene.models[name].spaces for name in plan.scene.trained]
     return sum(

@@ -1,24 +1,33 @@
 """Where actors hand in fragments: inside the learner's part, or as the part named `replay`."""
 
 import asyncio
+import functools
 from time import perf_counter
 from typing import Any
 
+import torch
+
 from asyncrl import seeds
+from asyncrl.compute import devices
 from asyncrl.data import Batch
 from asyncrl.launch.launcher import silence_limit
 from asyncrl.launch.pulse import excused
 from asyncrl.models.model import DEFAULT_MODULE
 from asyncrl.replay import fragments, ragged
 from asyncrl.replay.buffer import Buffer
+from asyncrl.replay.mirror import Mirror
 from asyncrl.replay.queue import FragmentQueue
 from asyncrl.rpc import Remote, remote
 from asyncrl.runs import replay_file
 from asyncrl.tally import Tally
+from asyncrl.training.feasibility import step_bytes
+from asyncrl.training.plan import Plan
 from asyncrl.training.stage import Stage
 
 _SAVING_SHARE = 0.05
 """Of a run's time, the most that goes to saving replay before the end."""
+_DEVICE_SHARE = 0.4
+"""Of a device's free memory, the most for replay. A pool that grows is there twice for a moment."""
 
 
 class Intake(Remote):
@@ -134,15 +143,23 @@ class ReplayIntake(Intake):
         plan, folder, progress = stage.plan, stage.run, stage.progress
         algo, replay = plan.config.algo, plan.config.replay
         alpha, self._buffers = replay.alpha * replay.prioritized, {}
+        capacity, mirror = plan.capacity, _choose_mirror(plan)
         for policy in plan.scene.trained:
             seed = seeds.derive(plan.config.seed, "replay", policy, progress.env_steps)
-            self._buffers[policy] = Buffer(plan.capacity, algo.n_step, algo.gamma, alpha, seed)
+            self._buffers[policy] = Buffer(capacity, algo.n_step, algo.gamma, alpha, seed, mirror)
         self._folder, self._values, self._next_save = folder, plan.values, 0.0
         if not replay_file.objection(folder, progress.env_steps, plan.values):
             saved = replay_file.read(folder)
             for policy, buffer in self._buffers.items():
                 buffer.load_state_dict(saved.pop(policy, {}))
         self._restored = min(map(len, self._buffers.values()))
+
+    @remote
+    async def take(self) -> dict[str, Any]:
+        taken = await super().take()
+        for batch in taken["batches"].values():
+            del batch["next_obs"]  # The learner reads a round only for its counts and statistics.
+        return taken
 
     @remote
     async def restored(self) -> int:
@@ -172,5 +189,19 @@ class ReplayIntake(Intake):
                 for block in ragged.blocks(part):
                     self._buffers[policy].insert(block)
         else:
-            self._buffers[DEFAULT_MODULE].insert(steps := shipment[0].steps)
-            del steps["next_obs"]  # The learner reads a round only for its counts and statistics.
+            self._buffers[DEFAULT_MODULE].insert(Batch(fragments.join(shipment)))
+
+
+def _choose_mirror(plan: Plan) -> Any:
+    """Replay's observations are also kept on the device, if they fit and only it reads them."""
+    config = plan.config
+    if plan.device == "cpu" or config.replay.server or config.learners.count > 1:
+        return None
+    device = torch.device(devices.deal(plan.device, 0))
+    size, free = plan.capacity * step_bytes(plan), devices.free_bytes(device)
+    fits = size <= _DEVICE_SHARE * free
+    where = (
+        f"are on {device}" if fits else f"stay on the host: {device} has {free / 1e6:,.0f} MB free"
+    )
+    print(f"Replay's {size / 1e6:,.0f} MB {where}.", flush=True)
+    return functools.partial(Mirror, device) if fits else None

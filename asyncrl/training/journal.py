@@ -22,6 +22,7 @@ class Journal:
         self._file = MetricsFile(folder)
         self._written = progress.env_steps, progress.seconds
         self._longest_lag = 0
+        self.compiled, self.compile_seconds = False, 0.0
 
     def add_lags(self, mean: float, longest: int) -> None:
         self.tally.add("policy_lag", mean)
@@ -39,18 +40,20 @@ class Journal:
         if (steps := progress.env_steps - self._written[0]) > 0:
             speed = {"steps_per_second": steps / (progress.seconds - self._written[1])}
             lag = {"policy_lag_max": self._longest_lag}
-            self._file.append(figures | speed | lag | self.tally.take_means())
+            waited = {"compile_seconds": self.compile_seconds} if self.compile_seconds else {}
+            self._file.append(figures | speed | lag | waited | self.tally.take_means())
             self._written, self._longest_lag = (progress.env_steps, progress.seconds), 0
         actors: Counter[str] = Counter()
         for seconds in self.actor_seconds.values():
             actors.update(seconds)
+        del actors["compiling"]
         time = {
             "actors": _shares(actors),
             "learner": _shares(self.learner_seconds),
         }
-        write_summary(
-            self._folder, summarise(self._folder, self._name, status, progress, reason, time)
-        )
+        summary = summarise(self._folder, self._name, status, progress, reason, time)
+        compiling = {"compiled": self.compiled, "compile_seconds": self.compile_seconds}
+        write_summary(self._folder, summary | compiling)
 
 
 def summarise(
@@ -68,6 +71,8 @@ def summarise(
         **progress.figures(),
         "best_eval_return": progress.best_score,
         "restarts": count_faults(folder),
+        "compiled": False,
+        "compile_seconds": 0.0,
         "time": time or {},
     }
 

@@ -1,6 +1,5 @@
 """A checked config, with every `auto` decided. Whatever can be refused is refused here."""
 
-import functools
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -10,7 +9,8 @@ from typing import Any
 import torch
 from gymnasium.spaces import Discrete
 
-from asyncrl import cpu, shortcuts
+from asyncrl import cpu
+from asyncrl.compute import devices
 from asyncrl.envs.source import EnvSource
 from asyncrl.errors import ConfigError
 from asyncrl.launch.part import failed
@@ -28,14 +28,7 @@ from asyncrl.spaces import Spaces
 from asyncrl.training.config import Config, parse, unparse
 from asyncrl.training.feasibility import check_feasible
 from asyncrl.training.policies import choose_players
-
-# Below these sizes a model gains less from more threads, or from a GPU, than their hand-offs cost.
-_PARAMETERS_FOR_THREADS = 100_000
-_PARAMETERS_FOR_GPU = 500_000
-_WORK_FOR_THREADS = 100_000_000
-"""Parameters times the rows of an optimiser step. Convolutions do far more work than that."""
-_WORK_PER_CHEAP_THREAD = 25_000_000
-"""Less work pays for a shortcut's helper, and for torch's threads on Intel's CPUs."""
+from asyncrl.training.resources import Compiling, choose_compiling, choose_device, choose_threads
 
 
 @dataclass
@@ -52,14 +45,18 @@ class Plan:
     device: str
     threads: int
     """Of torch."""
-    shortcut: Any
-    """If set, it makes the learner in place of `algorithm`."""
+    compiling: Compiling
     values: dict[str, Any]
     """The content of config.yaml. Only the process that was given the classes can name them."""
     notes: list[str] = field(default_factory=list)
 
-    def build_learner(self, *arguments: Any) -> Any:
-        return (self.shortcut or self.algorithm)(*arguments)
+    @property
+    def precision(self) -> str:
+        return devices.resolve_precision(self.config.precision, self.device)
+
+    @property
+    def learners_per_node(self) -> int:
+        return -(-self.config.learners.count // self.nodes)
 
     @property
     def off_policy(self) -> bool:
@@ -148,21 +145,19 @@ def make_plan(
         {name for name, policy in named.items() if policy.frozen},
     )
     count = -(-config.learners.count // (config.slurm.nodes if in_job else 1))
-    device = _choose_device(config.device, parameters, count) if here else "cpu"
+    device = choose_device(config.device, parameters, count) if here else "cpu"
     inference = config.inference
     if inference == "auto":
-        inference = "server" if device == "cuda" or config.model_servers > 1 else "local"
+        inference = "server" if device != "cpu" or config.model_servers > 1 else "local"
     on_cpu = here and device == "cpu"
     groups = config.actors.groups or _choose_groups(config, source, inference, on_cpu)
     config.actors.groups = groups  # Into config.yaml: a resumed run must have the same Loops.
     width = _choose_width(config.actors.loops, groups, source)
-    alone = len(models) == config.learners.count == 1 and device == "cpu"
-    quick = shortcuts.find(algorithm, model, config.algo) if alone else None
     most = max(cpu.cores() // count, 1)
-    threads = config.learners.threads or _choose_threads(
-        config.algo, scene, parameters, most, quick
+    threads = config.learners.threads or choose_threads(
+        config.algo, scene.sees_images, parameters, most
     )
-    shortcut = functools.partial(quick, helper=threads == 2) if quick and threads <= 2 else None
+    sharing = config.actors.loops * config.actors.processes
     plan = Plan(
         algorithm,
         config,
@@ -173,8 +168,8 @@ def make_plan(
         max(config.actors.loops // width, 1) * width,
         inference,
         device,
-        1 if shortcut else threads,
-        shortcut,
+        threads,
+        choose_compiling(config, sharing // groups or 1),
         unparse(algorithm, config),
         list(source.notes),
     )
@@ -223,16 +218,6 @@ def _choose_loop(loop: Target | None, source: EnvSource) -> Target:
     raise ConfigError(f"{name} needs a PettingZoo env, but {source.name} has one agent.")
 
 
-def _choose_threads(algo: Any, scene: Scene, parameters: int, most: int, quick: Any) -> int:
-    work = parameters * min(algo.batch_size, getattr(algo, "minibatch_size", algo.batch_size))
-    if parameters <= _PARAMETERS_FOR_THREADS:
-        return 1
-    if scene.sees_images or work > _WORK_FOR_THREADS:
-        return most
-    useful = 2 if quick else most if cpu.is_intel() else 1
-    return max(min(work // _WORK_PER_CHEAP_THREAD, useful, most), 1)
-
-
 def _choose_groups(config: Config, source: EnvSource, inference: str, on_cpu: bool) -> int:
     """A second group doubles the calls, and pays only if it runs while the first one waits."""
     waits = inference == "server" or config.services or config.env.threads
@@ -261,16 +246,3 @@ def build_quietly(model: ModelSpec) -> Model:
     """A model that leaves the caller's random numbers as they were."""
     with torch.random.fork_rng(devices=[]):
         return model.build()
-
-
-def _choose_device(wanted: str, parameters: int, learners: int) -> str:
-    if wanted == "auto":
-        large = parameters > _PARAMETERS_FOR_GPU and torch.cuda.is_available()
-        return "cuda" if large and torch.cuda.device_count() >= learners else "cpu"
-    if wanted == "cuda" and not torch.cuda.is_available():
-        raise ConfigError(
-            f"device=cuda needs a GPU, but torch {torch.__version__} finds none. Use device=cpu."
-        )
-    if wanted == "cuda" and (gpus := torch.cuda.device_count()) < learners:
-        raise ConfigError(f"learners.count={learners} needs a GPU for each, but there are {gpus}.")
-    return wanted

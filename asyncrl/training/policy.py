@@ -70,7 +70,7 @@ class Policy:
         inputs = self._inputs(obs, info, self.masked and isinstance(self.model, OffPolicyModel))
         with torch.inference_mode():
             value = self.model.value(self._inference[True].tensors(inputs))
-        return value.item() / self.model.reward_scale
+        return value.item() / self.model.reward_scale.item()
 
     def _inputs(self, obs: Any, info: Any, masked: bool) -> dict[str, Nest]:
         with _as_value_error():

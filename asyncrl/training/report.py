@@ -31,6 +31,8 @@ def closing_report(summary: dict[str, Any], plan: Plan) -> str:
     ]
     if summary["best_eval_return"] is not None:
         lines[0] += f" Best evaluation {summary['best_eval_return']:,.5g}."
+    if summary["compiled"]:
+        lines.append(f"It ran compiled, after {summary['compile_seconds']:,.0f} s of compiling.")
     time = summary["time"]
     if time["actors"]:
         lines.append("Where the time went:")

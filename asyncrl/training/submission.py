@@ -83,7 +83,7 @@ def _kinds(plan: Plan) -> dict[str, dict[str, Any]]:
     servers = len(config.services) + config.replay.server
     servers += config.model_servers * len(plan.scene.models) if served and actors else 0
     ranks = -(-config.learners.count // own.nodes)
-    if (config.device == "cuda" or own.gpus) and own.gpus < ranks and config.device != "cpu":
+    if (config.device != "auto" or own.gpus) and own.gpus < ranks and config.device != "cpu":
         raise ConfigError(f"{ranks} learners on a node need a GPU each. Set slurm.gpus={ranks}.")
     cpus = own.cpus or beside + servers + ranks * (config.learners.threads or 1)
     kinds = {"run": own.parameters(plan.name, cpus)}

@@ -12,12 +12,13 @@ import numpy as np
 import torch
 
 from asyncrl import seeds
-from asyncrl.data import Batch
+from asyncrl.compute import devices
+from asyncrl.data import Batch, map_nest
 from asyncrl.learners import LearnerGroup
 from asyncrl.learners.learner import as_given
 from asyncrl.models import OffPolicyModel
-from asyncrl.models.inference import Weights
 from asyncrl.rpc import Remote, remote
+from asyncrl.rpc.codec import lend
 from asyncrl.rpc.tasks import until_done
 from asyncrl.rpc.worker import offload
 from asyncrl.runs import checkpoints
@@ -38,15 +39,16 @@ def _make_learner(stage: Stage, saved: checkpoints.Checkpoint) -> Any:
     models = {policy: spec.build() for policy, spec in scene.models.items()}
     for policy, origin in () if isinstance(start, Path) else start.items():
         load_weights(models[policy], checkpoints.read(origin.path), origin, whole=False)
-    arguments = as_given(models), config.algo, plan.device
+    arguments = as_given(models), config.algo
     if (count := config.learners.count) == 1:
-        learner = plan.build_learner(*arguments)
+        learner = plan.algorithm(*arguments, devices.deal(plan.device, 0))
     else:
         placing: Any = {"timeout": scene.timeout or _A_YEAR, "folder": stage.folder / "ranks"}
         if plan.nodes > 1:
             placing["loopback"] = False
             os.environ.update(config.network.environment())
-        learner = LearnerGroup(plan.algorithm, *arguments, count=count, **placing)
+        learner = LearnerGroup(plan.algorithm, *arguments, plan.device, count=count, **placing)
+    learner.accelerate(False, plan.precision)
     if saved:
         learner.load_state_dict(saved["learner"])
     for policy in models if scene.source.agents else ():
@@ -59,10 +61,17 @@ def _make_learner(stage: Stage, saved: checkpoints.Checkpoint) -> Any:
     return learner
 
 
+def _as_batch(steps: dict[str, Any]) -> Batch:
+    """A replay server's come as plain dicts. A copy of any other would make what it defers."""
+    return steps if isinstance(steps, Batch) else Batch(steps)
+
+
 class Trainer(Remote):
     def __init__(self, stage: Stage, peers: Peers) -> None:
         plan, config, folder, progress = stage.plan, stage.plan.config, stage.run, stage.progress
         torch.set_num_threads(plan.threads)
+        self._device = torch.device(devices.deal(plan.device, 0))
+        devices.select(self._device)
         seeds.seed_globals(seeds.derive(config.seed, "learner", progress.env_steps))
         saved = checkpoints.read(stage.start) if isinstance(stage.start, Path) else {}
         self._learner = _make_learner(stage, saved)
@@ -74,8 +83,11 @@ class Trainer(Remote):
         tally, peers = self._journal.tally, peers._replace(intake=self._intake)
         self._supply = supply(plan, self._intake, self._learner, tally, progress.env_steps)
         self._keeper = Keeper(plan, folder, peers, self._learner, progress, tally, saved)
-        self._weights = self._learner.get_weights()
+        self._weights = self._weights_to_send()
         self._published = asyncio.Event()
+        self._compiling, self._precision = plan.compiling, plan.precision
+        self._compile_seconds = {"update": 0.0, "waiting": 0.0}
+        """Of this part and of the actors, by the stage whose time they would pass for."""
         self._aborted = threading.Event()
         self._lap_began = 0.0
 
@@ -97,7 +109,7 @@ class Trainer(Remote):
         return await getattr(self._intake, method)(*args)
 
     @remote
-    async def weights(self, have: int, policy: str) -> tuple[int, Weights]:
+    async def weights(self, have: int, policy: str) -> tuple[int, dict[str, Any]]:
         """The latest version, once it is newer than the one that the caller has."""
         while self._progress.version <= have:
             await self._published.wait()
@@ -106,6 +118,7 @@ class Trainer(Remote):
     async def _train(self) -> str:
         progress = self._progress
         self._keeper.start_what_is_due()
+        await offload(devices.select, self._device)
         await self._intake.wait_for_actors()
         self._lap_began = perf_counter()
         while not (reason := progress.reason_to_stop(self._stop)):
@@ -113,10 +126,10 @@ class Trainer(Remote):
             self._keeper.start_what_is_due()
             self._lap("logging")
             try:
-                async with asyncio.timeout(
-                    self._stop.seconds and self._stop.seconds - progress.seconds
-                ):
+                async with asyncio.timeout(self._seconds_left()):
                     taken = await self._supply.take()
+                actors = taken["actor_seconds"].values()
+                self._discount("waiting", max((x["compiling"] for x in actors), default=0))
             except TimeoutError:
                 continue
             finally:
@@ -127,23 +140,27 @@ class Trainer(Remote):
         return reason
 
     async def _learn(self, taken: dict[str, Any]) -> None:
-        progress, batches = self._progress, {k: Batch(x) for k, x in taken["batches"].items()}
+        progress, batches = self._progress, {k: _as_batch(x) for k, x in taken["batches"].items()}
         self._learner.progress = fraction_done(self._stop, progress.env_steps, progress.seconds)
         if versions := [batch.version[0] for batch in batches.values() if "version" in batch]:
             lags = progress.version - np.concatenate(versions)
             self._journal.add_lags(lags.mean(), int(lags.max()))
         self._journal.tally.merge(taken["metrics"])
         self._journal.actor_seconds = taken["actor_seconds"]
+        if (start := self._compiling.from_update) is not None and progress.updates >= start:
+            self._compiling = self._compiling._replace(from_update=None)
+            self._learner.accelerate(True, self._precision)
         try:
             async with contextlib.aclosing(self._supply.updates(batches)) as updates:
                 async for each in updates:
                     await self._update(as_given(each))
+            weights = await offload(self._weights_to_send)
         except asyncio.CancelledError:
             self._count(taken)
             self._lap("update")
             raise
         self._count(taken)
-        self._weights = self._learner.get_weights()
+        self._weights = weights
         self._published.set()
         self._published.clear()
         self._lap("update")
@@ -156,8 +173,32 @@ class Trainer(Remote):
             # If cancelled, wait for the optimiser step in hand, so that what is saved is whole.
             if not update.done():
                 self._aborted.set()
-            for name, value in (await update).items():
-                self._journal.tally.add(f"learner/{name}", value)
+            while not (update.done() or self._learner.abandon_compiling()):
+                await asyncio.wait([update], timeout=0.1)
+            self._journal.compiled, seconds = self._learner.compile_status()
+            self._discount("update", seconds)
+            if update.done():
+                for name, value in update.result().items():
+                    self._journal.tally.add(f"learner/{name}", value)
+            update.cancel()
+
+    def _weights_to_send(self) -> dict[str, dict[str, Any]]:
+        """Ready to go, so that the event loop copies nothing for any of those who ask."""
+        weights = self._learner.get_weights()
+        lent = {id(x): lend(x) for each in weights.values() for x in each.values()}
+        return map_nest(lambda x: lent[id(x)], weights)
+
+    def _seconds_left(self) -> float | None:
+        if not self._stop.seconds or (self._compiling.acting and not self._journal.actor_seconds):
+            return None  # The first batch waits for the actors' compiler, which does not count.
+        return self._stop.seconds - self._progress.seconds
+
+    def _discount(self, stage: str, compile_seconds: float) -> None:
+        """Take what is new of that total off the lap in hand."""
+        new = max(compile_seconds - self._compile_seconds[stage], 0)
+        self._compile_seconds[stage] = compile_seconds
+        self._lap_began = min(self._lap_began + new, perf_counter())
+        self._journal.compile_seconds += new
 
     def _count(self, taken: dict[str, Any]) -> None:
         progress = self._progress

@@ -30,9 +30,16 @@ class Watcher:
         actors = f"actors={config.actors.processes}x{plan.envs_per_actor} "
         acting = "" if plan.offline else f"{actors}inference={plan.inference}{chosen} "
         learners = f"learners={config.learners.count} " * (config.learners.count > 1)
+        precision = f" precision={plan.precision}" * (plan.precision != "float32")
         self.say(
-            f"{acting}{learners}device={plan.device} launcher={config.launcher} seed={config.seed}"
+            f"{acting}{learners}device={plan.device}{precision} launcher={config.launcher} "
+            f"seed={config.seed}"
         )
+        if (update := plan.compiling.from_update) is not None:
+            steps = "train and act steps" if plan.compiling.acting else "train step"
+            when = f" after {update:,} updates" if update else ""
+            why = ", since the run is long (compile=auto)" * (config.compile == "auto")
+            self.say(f"Compiling the {steps}{when}{why}. That can take a minute the first time.")
         for note in plan.notes:
             self.say(note)
         if earlier:

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from asyncrl import seeds
+from asyncrl.compute import devices
 from asyncrl.launch.launcher import Job
 from asyncrl.launch.part import Part
 from asyncrl.learners import LearnerGroup
@@ -62,9 +63,8 @@ class Wiring:
             makers |= self.actors(self._actors[(node - 1) % plan.nodes :: plan.nodes], bool(node))
         if config.eval.every and not node:
             makers["evaluator"] = lambda *_: _evaluator(plan, self._stage.faults)
-        per_node = -(-config.learners.count // plan.nodes)
         for rank in range(1, config.learners.count):
-            if rank // per_node == node:
+            if rank // plan.learners_per_node == node:
                 makers[f"{LEARNER}-{rank}"] = functools.partial(self._rank, rank)
         return makers if node else makers | {LEARNER: self._trainer}
 
@@ -104,8 +104,10 @@ class Wiring:
     def _model_server(self, number: int, _: Checkpoint, seed: int) -> Part:
         plan, model = self._plan, self._plan.scene.models[self._servers[number]]
         threads = max(plan.threads // plan.config.model_servers, 1)
-        arguments = model, self._learner, plan.device, threads, seed + number
-        return _served(_server_part(number), ModelServer, *arguments)
+        device = devices.deal(plan.device, plan.learners_per_node + number)
+        options = {"compile": plan.compiling.acting, "precision": plan.precision}
+        arguments = model, self._learner, device, threads, seed + number
+        return Part(_server_part(number), ModelServer, arguments, options, served=True)
 
     def _servers_of(self, actor: int) -> dict[str, Handle]:
         """Always the same ones, because they keep the exploration noise of its envs."""
@@ -132,6 +134,7 @@ class Wiring:
             states={i: state for i, state in saved.get("loops", {}).items() if i in envs},
             faults=self._stage.faults,
             afar=afar,
+            compile=plan.compiling.acting,
         )
         return _served(name, actor)
 

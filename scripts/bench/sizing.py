@@ -29,7 +29,7 @@ import asyncrl
 from asyncrl.data import Batch, leaves, length
 from asyncrl.loops.table import Table
 from asyncrl.models.inference import Inference
-from asyncrl.replay.fragments import unpack
+from asyncrl.replay.fragments import join, unpack
 from asyncrl.rpc.tasks import together
 from asyncrl.training import overrides
 from asyncrl.training.compose import Composer
@@ -159,9 +159,9 @@ async def measure_costs(plan: Plan, server: Any, desk: Any) -> Costs:
         table.record(t, slice(None), inputs, dict(outputs))
     table.steps["valid"][:] = True
     steps = table.remove(list(range(ENVS)))
-    batch = Batch(unpack(steps, [(0, [])])[0].steps)
+    batch = Batch(join(unpack(steps, [(0, [])])))
     batch = batch if plan.sees_images else batch.map(lambda x: np.concatenate([x] * 8, 1))
-    learner = plan.build_learner(spec.build(), plan.config.algo)
+    learner = plan.algorithm(spec.build(), plan.config.algo)
 
     async def fragment() -> None:
         ticket, _ = await desk.intake("admit", 1, *who)

@@ -227,7 +227,7 @@ def test_the_warm_up_is_uniform_and_the_mean_can_be_bounded():
     _, model = make(asyncrl.SAC, random_steps=10, mean_bound=1.0)
     model.actor.head.bias.data += 100
     inputs = Batch(obs=torch.zeros(4000, 2), env=torch.arange(4000))
-    action = model.act(inputs, False)["action"]
+    action = model.act(inputs, False)["action"].detach()
     assert [action.mean(), action.var()] == pytest.approx([0, 1 / 3], abs=0.02)
     assert model.act(inputs, True)["action"].max().item() == pytest.approx(np.tanh(1))
 

@@ -87,7 +87,7 @@ def test_equal_advantages_are_not_blown_up_by_rounding():
         assert torch.equal(Batch().standardize(values), values)
 
 
-def test_values_for_targets_have_no_dropout_and_each_module_has_its_own_last_epoch():
+def test_values_for_targets_have_no_dropout_and_each_module_has_its_own_minibatches():
     class Dropping(ActorCritic):
         def value(self, inputs):
             return torch.nn.functional.dropout(torch.ones(len(inputs.obs)), 0.5, self.training)
@@ -98,19 +98,19 @@ def test_values_for_targets_have_no_dropout_and_each_module_has_its_own_last_epo
             return super().prepare(model, batch)
 
         def loss(self, model, batch):
-            lasts[self.module_id].append(self.last_epoch)
+            sizes[self.module_id].append(len(batch.obs))
             return super().loss(model, batch)
 
     def steps(length):
         zeros = np.zeros((length, 1))
         return Batch(counted(length), action=zeros.astype(int), log_prob=zeros.astype("f"))
 
-    lasts = {"short": [], "long": []}
-    models = {key: Dropping(Counter.observation_space, Discrete(2)) for key in lasts}
+    sizes = {"short": [], "long": []}
+    models = {key: Dropping(Counter.observation_space, Discrete(2)) for key in sizes}
     Watched(models, {"epochs": 2, "minibatch_size": 4}).update(
         {"short": steps(4), "long": steps(8)}
     )
-    assert lasts == {"short": [False, True], "long": [False, False, True, True]}
+    assert sizes == {"short": [4] * 2, "long": [4] * 4}
 
 
 def test_a_recurrent_learner_sees_what_the_actor_saw_after_an_act_that_was_not_observed(train):

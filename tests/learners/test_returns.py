@@ -68,4 +68,5 @@ def test_running_returns_carry_across_fragments_and_restart_with_episodes():
     returns = RunningReturn(0.9)
     # Two batches, each with three fragments of the same env side by side.
     halves = [steps.map(lambda x, i=i: x[i : i + 12].reshape(3, 4).T) for i in (0, 12)]
-    assert torch.cat([returns(x).T.flatten() for x in halves]).tolist() == pytest.approx(expected)
+    found = [x for half in halves for x in returns(half).reshape(4, 3).T.flat]
+    assert found == pytest.approx(expected)

@@ -1,3 +1,5 @@
+import itertools
+
 import numpy as np
 import pytest
 import torch
@@ -5,13 +7,12 @@ from gymnasium.spaces import Box, Discrete, MultiBinary, MultiDiscrete
 from torch import distributions as reference
 
 from asyncrl import ActorCritic, Batch
-from asyncrl.models import distributions, shortcut
+from asyncrl.models import distributions
 from asyncrl.models.config import ModelConfig
 from asyncrl.models.critics import Critics
-from asyncrl.models.dense import Tower, dense
 from asyncrl.models.inference import Inference
+from asyncrl.models.memory import Memories
 from asyncrl.models.moments import RunningMoments
-from asyncrl.seeds import keeping_globals
 
 
 def distribution_pairs():
@@ -52,12 +53,11 @@ def test_running_moments_are_those_of_all_rows():
 @pytest.mark.parametrize("action_space", [Discrete(3, start=-1), Box(-2, 5, (2,), np.float64)])
 @pytest.mark.parametrize("config", [ModelConfig(), ModelConfig([], "relu", True, False, -1.0)])
 @pytest.mark.parametrize("deterministic", [True, False])
-def test_acting_in_numpy_matches_the_torch_model_after_weights_change(
+def test_inference_gives_what_the_model_does_after_weights_change(
     action_space, config, deterministic
 ):
     torch.manual_seed(0)
     acting, trained = (ActorCritic(Box(-9, 9, (4,)), action_space, config) for _ in range(2))
-    assert shortcut.applies_to(acting)
     inference = Inference(acting, deterministic=deterministic)
     obs = torch.randn(20_000, 4) * 3 + 1
     trained.preprocess.update(obs[:50] / 5)
@@ -77,53 +77,43 @@ def test_acting_in_numpy_matches_the_torch_model_after_weights_change(
     assert (outputs.version == 5).all()
 
 
-@pytest.mark.parametrize("activation", ["tanh", "relu"])
-@pytest.mark.parametrize("used", [[0], [1], [2], [1, 2], [4], [0, 1, 2, 3, 4]])
-@pytest.mark.parametrize("order", [1, 2])
-def test_dense_layers_in_numpy_have_the_values_and_derivatives_of_torch(activation, used, order):
-    torch.manual_seed(0)
-    layers = torch.nn.ModuleList(
-        torch.nn.Linear(*x) for x in [(3, 5), (5, 4), (4, 2), (4, 1), (3, 2), (2, 1)]
-    )
-    x = torch.randn(9, 3, requires_grad=True)
-    inputs = [x, *layers.parameters()]
-
-    def derivatives(threads):
-        with keeping_globals():
-            torch.set_num_threads(threads)
-            outputs = dense(
-                x, activation, Tower(layers[:2], layers[2:4]), Tower(layers[4:5], layers[5:])
-            )
-        assert ("Dense" in outputs[0].grad_fn.name()) == (threads == 1)
-        loss = sum(outputs[i].sin().sum() for i in used)
-        if order == 2:
-            loss = torch.autograd.grad(loss, x, create_graph=True)[0].square().sum()
-        return outputs, torch.autograd.grad(loss, inputs, materialize_grads=True)
-
-    torch.testing.assert_close(derivatives(threads=1), derivatives(threads=2))
-
-
 @pytest.mark.parametrize(("activation", "hidden"), [("tanh", [5, 4]), ("relu", [5]), ("relu", [])])
 @pytest.mark.parametrize("members", [None, slice(1), torch.tensor([2, 0])])
-@pytest.mark.parametrize("use", ["all", "least", "frozen", "twice"])
-@pytest.mark.parametrize("intel", [False, True])
-def test_critics_in_numpy_have_the_values_and_derivatives_of_torch(
-    monkeypatch, activation, hidden, members, use, intel
-):
-    monkeypatch.setattr("asyncrl.models.critics._ON_INTEL", intel)
+@pytest.mark.parametrize("frozen", [False, True])
+def test_critics_are_separate_networks(activation, hidden, members, frozen):
     torch.manual_seed(0)
     critics = Critics(3, 5, hidden, activation)
     features, action = (torch.randn(9, width, requires_grad=True) for width in (3, 2))
 
-    def derivatives(threads):
-        with keeping_globals():
-            torch.set_num_threads(threads)
-            values = critics(features, action, members, frozen=use == "frozen")
-        assert ("Ensemble" in values.grad_fn.name()) == (threads == 1)
-        loss = (values if use == "all" else values.amin(0)).sin().sum()
-        if use == "twice":
-            loss = torch.autograd.grad(loss, action, create_graph=True)[0].square().sum()
-        inputs = [features, action, *critics.parameters()]
-        return values, torch.autograd.grad(loss, inputs, materialize_grads=True)
+    def one(i):
+        x = torch.cat([features, action], 1)
+        for depth, (weight, bias) in enumerate(zip(critics.weights, critics.biases, strict=True)):
+            x = (getattr(x, activation)() if depth else x) @ weight[i] + bias[i]
+        return x[:, 0]
 
-    torch.testing.assert_close(derivatives(threads=1), derivatives(threads=2))
+    values = critics(features, action, members, frozen)
+    expected = torch.stack([one(i) for i in range(3)])
+    torch.testing.assert_close(values, expected if members is None else expected[members])
+    values.sum().backward()
+    assert action.grad.any() and all((x.grad is None) == frozen for x in critics.parameters())
+
+
+def test_memories_have_the_values_and_gradients_of_torchs_gru_across_breaks():
+    torch.manual_seed(0)
+    memories, cells = Memories(2, 3), [torch.nn.GRUCell(3, 3) for _ in range(2)]
+    for cell, memory in zip(cells, memories, strict=True):
+        cell.load_state_dict(memory.cell.state_dict())
+    x, stored = torch.randn(2, 2, 7, 4, 3)
+    done, linked = torch.rand(7, 4) < 0.3, torch.rand(7, 4) < 0.7
+    expected = torch.zeros(2, 7, 4, 3)
+    for i, row in itertools.product(range(2), range(4)):
+        state = stored[i, 0, row]
+        for t in range(7):
+            expected[i, t, row] = state = cells[i](x[i, t, row], state)
+            state = state * ~done[t, row] if linked[t, row] else stored[i, (t + 1) % 7, row]
+    output, after = memories(x, stored, done, linked)
+    torch.testing.assert_close((output, after), (x + expected, expected))
+    torch.testing.assert_close(memories(x[:, 0], stored[:, 0])[1], expected[:, 0])
+    ours = torch.autograd.grad(after.sin().sum(), list(memories.parameters()))
+    theirs = torch.autograd.grad(expected.sin().sum(), [p for x in cells for p in x.parameters()])
+    torch.testing.assert_close(ours, theirs)

@@ -19,7 +19,7 @@ def test_user_state_comes_back_whole_and_loads_without_running_code(tmp_path):
     }
     store = checkpoints.Checkpoints(tmp_path)
     store.save({"progress": {"env_steps": 5}, "state": state}, keep=1)
-    assert torch.load(store.find(), weights_only=True)["format"] == 1
+    assert torch.load(store.find(), weights_only=True)["format"] == checkpoints.FORMAT
     np.testing.assert_equal(checkpoints.read(store.find())["state"], state)
 
 

@@ -48,20 +48,18 @@ def test_a_quick_envpool_has_one_thread_unless_told_otherwise(line, threads):
 
 
 @pytest.mark.parametrize(
-    ("line", "intel", "threads"),
+    ("line", "threads"),
     [
-        ("env=cartpole", True, 1),
-        ("algo=td3 env.id=Pendulum-v1", False, 1),
-        ("algo=td3 env.id=Pendulum-v1", True, 2),
-        ("algo=td3 env.id=Pendulum-v1 algo.batch_size=32", True, 1),
-        ("algo=sac env.id=Pendulum-v1 algo.batch_size=2048", False, 8),
-        ("algo=sac env.id=Pendulum-v1 learners.threads=3", False, 3),
-        ("algo=dqn env=pong replay.capacity=10_000", False, 8),
+        ("env=cartpole", 1),
+        ("algo=td3 env.id=Pendulum-v1", 2),
+        ("algo=td3 env.id=Pendulum-v1 algo.batch_size=32", 1),
+        ("algo=sac env.id=Pendulum-v1 algo.batch_size=2048", 8),
+        ("algo=sac env.id=Pendulum-v1 learners.threads=3", 3),
+        ("algo=dqn env=pong replay.capacity=10_000", 8),
     ],
 )
-def test_only_large_updates_get_threads(monkeypatch, line, intel, threads):
+def test_only_large_updates_get_threads(monkeypatch, line, threads):
     monkeypatch.setattr(planning.cpu, "cores", lambda: 8)
-    monkeypatch.setattr(planning.cpu, "is_intel", lambda: intel)
     assert make_plan(compose(f"{line} device=cpu")).threads == threads
 
 

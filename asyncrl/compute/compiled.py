@@ -1,0 +1,93 @@
+"""A function that runs compiled where it can, and as plain Python where it cannot."""
+
+import sys
+import threading
+from collections.abc import Callable
+from time import perf_counter
+from typing import Any
+
+from asyncrl.launch.pulse import excused
+
+_MOST_GRAPHS = 8
+_MOST_IN_A_ROW = 4
+"""Graphs that are built one after another, with no call that an earlier one could serve."""
+_MOST_REFUSALS = 3
+"""A branch that cannot be compiled costs one each time that it is taken."""
+
+
+class Compiled:
+    """Each call is one graph, or wholly eager, so Python's side effects happen exactly once.
+
+    The first call is eager: lazy state then exists before it is traced, and a mistake in the
+    user's code has an ordinary traceback. Once it has stopped building graphs, it still uses those
+    that it has.
+    """
+
+    def __init__(self, function: Callable[..., Any], what: str) -> None:
+        """`what` names it in messages."""
+        self.seconds = 0.0
+        """Spent on compiling."""
+        self._function, self._what = function, what
+        self._compiler: Any = None
+        self._may_build = True
+        self._lock = threading.Lock()
+        self._building = self._abandoned = False
+        self._graphs = self._in_a_row = self._refusals = 0
+        self._compiled_calls = self._eager_calls = 0
+        self._said: set[str] = set()
+
+    @property
+    def in_use(self) -> bool:
+        """Whether graphs have served at least half of the calls."""
+        return self._compiled_calls >= max(self._eager_calls, 1)
+
+    def abandon(self) -> bool:
+        """From another thread. If true, the call in hand is compiling, and will raise, not run."""
+        with self._lock:
+            self._abandoned = self._abandoned or self._building
+            return self._abandoned
+
+    def __call__(self, *args: Any) -> Any:
+        if self._graphs and (served := self._compiler.reuse(args)):
+            self._in_a_row = 0
+            self._compiled_calls += 1
+            return served[0]
+        refusal = None
+        if self._may_build and self._eager_calls:
+            served, refusal = self._build(args)
+            if served:
+                self._compiled_calls += 1
+                return served[0]
+        self._eager_calls += 1
+        result = self._function(*args)  # First, in case the cause is an exception of its own.
+        if refusal and refusal not in self._said:
+            self._said.add(refusal)
+            print(f"{self._what} runs eagerly {refusal}", file=sys.stderr, flush=True)
+        return result
+
+    def _build(self, args: tuple[Any, ...]) -> tuple[tuple[Any, ...], str | None]:
+        """The result of a new graph, or the reason that there is none."""
+        began, self._building = perf_counter(), True
+        too_many = self._graphs == _MOST_GRAPHS or self._in_a_row == _MOST_IN_A_ROW
+        with excused():
+            from asyncrl.compute.compiler import Compiler, Refusal  # It takes seconds to import.
+
+            self._compiler = self._compiler or Compiler(self._function, self._end_building)
+            try:
+                served = self._compiler.build(args, too_many)
+            except Refusal as refusal:
+                self._refusals += 1
+                self._may_build = not refusal.final and self._refusals < _MOST_REFUSALS
+                return (), str(refusal)
+            finally:
+                self._end_building()
+                self.seconds += perf_counter() - began
+        self._graphs += 1
+        self._in_a_row += 1
+        return served, None
+
+    def _end_building(self) -> None:
+        with self._lock:
+            if self._abandoned:
+                raise RuntimeError(f"{self._what} was abandoned while it was compiled.")
+            self._building = False

@@ -1,0 +1,124 @@
+"""How `torch.compile` is set up, and what its refusals mean."""
+
+import contextlib
+import logging
+import re
+import sysconfig
+import types
+import warnings
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch._dynamo
+from torch._dynamo import exc
+from torch._inductor.exc import InvalidCxxCompiler
+
+from asyncrl.compute.backend import compile_graph
+
+_DYNAMO = {
+    "trace_autograd_ops": True,  # The backward pass is part of the graph.
+    "skip_nnmodule_hook_guards": False,  # A hook that is added later must fire.
+    "trace_numpy": False,  # It would draw numpy's random numbers from torch's generator.
+    "recompile_limit": 64,  # `Compiled` has a lower one of its own.
+}
+_CHANGING = r".*\.updates$"
+"""Symbols from the start, which saves the graph that would hold only their first values."""
+_NOT_THE_USERS = (
+    Path(torch.__file__).parent,
+    Path(__file__).parents[1],
+    sysconfig.get_path("stdlib"),
+)
+
+
+class Refusal(Exception):
+    """None of the function has run. The message goes on from "... runs eagerly"."""
+
+    def __init__(self, message: str, final: bool) -> None:
+        super().__init__(message)
+        self.final = final
+        """Whether another try would fail too."""
+
+
+def _entry(function: Callable[..., Any], args: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Run as plain Python, this does nothing, which is how a missing graph shows."""
+    return (function(*args),) if torch.compiler.is_compiling() else ()
+
+
+class Compiler:
+    """The graphs of one function. A result comes in a tuple, which is empty if there is none."""
+
+    def __init__(self, function: Callable[..., Any], before_running: Callable[[], None]) -> None:
+        """`before_running` is called when a graph has been compiled, and has not yet run."""
+
+        def backend(graph: torch.fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
+            compiled = compile_graph(graph, inputs)
+            before_running()
+            return compiled
+
+        self._function = function
+        # Graphs belong to a code object, so each function gets a copy.
+        code = _entry.__code__.replace(co_name=f"entry_{id(self)}")
+        entry = types.FunctionType(code, _entry.__globals__)
+        self._build = torch.compile(entry, fullgraph=True, backend=backend)
+        self._reuse = torch._dynamo.run(entry)
+
+    def reuse(self, args: tuple[Any, ...]) -> tuple[Any, ...]:
+        """Run a graph whose guards hold, if there is one."""
+        return self._reuse(self._function, args)
+
+    def build(self, args: tuple[Any, ...], too_many: bool) -> tuple[Any, ...]:
+        """Compile a graph and run it. With `too_many`, only find out why one is needed."""
+        try:
+            with (
+                _quietly(),
+                torch._dynamo.config.patch(_DYNAMO | {"error_on_recompile": too_many}),
+                torch.compiler.config.patch(dynamic_sources=_CHANGING),  # type: ignore[attr-defined]
+            ):
+                return self._build(self._function, args)
+        except exc.RecompileError as error:
+            changed = re.search(r"- \d+/\d+: (.*)", str(error))
+            cause = re.sub(r"\s+", " ", changed[1] if changed else str(error))[:300]
+            raise Refusal(f"because it keeps needing new graphs: {cause}", final=True) from None
+        except exc.BackendCompilerFailed as error:
+            if isinstance(error.inner_exception, InvalidCxxCompiler):
+                cause = "there is no C++ compiler. For speed, install g++."
+            else:
+                cause = f"torch failed to compile it: {_first_line(error.inner_exception)}"
+            raise Refusal(f"because {cause}", final=True) from None
+        except exc.TorchDynamoException as error:
+            message = f"{_place(error)}, which torch cannot compile: {_first_line(error)}"
+            raise Refusal(message, final=False) from None
+
+
+def _place(error: Exception) -> str:
+    """The innermost line of the user's code, or else the innermost of all."""
+    frames = list(getattr(error, "real_stack", None) or ())
+    own = [x for x in frames if _is_the_users(Path(x.filename))]
+    if not (frame := next(reversed(own or frames), None)):
+        return "in a step"
+    return f"when it reaches {frame.filename}:{frame.lineno}, `{frame.line}`"
+
+
+def _is_the_users(file: Path) -> bool:
+    torch_home, own_home, stdlib = _NOT_THE_USERS
+    standard = file.is_relative_to(stdlib) and "site-packages" not in file.parts
+    return not (standard or file.is_relative_to(torch_home) or file.is_relative_to(own_home))
+
+
+def _first_line(error: BaseException) -> str:
+    return str(error).strip().partition("\n")[0][:200]
+
+
+@contextlib.contextmanager
+def _quietly() -> Iterator[None]:
+    """torch would log pages about what the refusal says in a line."""
+    before = logging.root.manager.disable
+    logging.disable(max(before, logging.ERROR))
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", module=r"torch\.")
+            yield
+    finally:
+        logging.disable(before)

@@ -1,0 +1,177 @@
+"""Compiling changes the speed and nothing else."""
+
+import random
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
+from torch import nn
+
+import asyncrl
+from asyncrl.compute import compiler
+from tests.batches import fragments, learner_and_batches, ppo_model
+
+CLOSE = {"atol": 2e-5, "rtol": 1e-4}
+
+
+class Noisy(nn.Linear):
+    def forward(self, x):
+        return super().forward(x + 0.1 * torch.randn_like(x))
+
+
+def hooked():
+    layer = nn.Linear(8, 8)
+    layer.register_forward_hook(lambda module, inputs, output: output.sin())
+    layer.register_forward_pre_hook(lambda module, inputs: 2 * inputs[0])
+    return layer
+
+
+def half_frozen():
+    layer = nn.Linear(8, 8)
+    layer.weight.requires_grad_(False)
+    return layer
+
+
+LAYERS = {
+    "subclassed": lambda: Noisy(8, 8),
+    "hooked": hooked,
+    "weight norm": lambda: nn.utils.parametrizations.weight_norm(nn.Linear(8, 8)),
+    "spectral norm": lambda: nn.utils.parametrizations.spectral_norm(nn.Linear(8, 8)),
+    "dropout": lambda: nn.Dropout(0.3),
+    "batch norm": lambda: nn.BatchNorm1d(8),
+    "half frozen": half_frozen,
+    "spectral norm by a hook": lambda: nn.utils.spectral_norm(nn.Linear(8, 8)),
+}
+
+
+def counter(learner, size):
+    learner.calls += 1
+    return size / learner.calls
+
+
+def decay(learner, size):
+    learner.coef *= 0.9
+    learner.log("coef", learner.coef)
+    return learner.coef * size
+
+
+def average(learner, size):
+    learner.average = 0.5 * learner.average + 0.5 * size.detach()
+    return size / learner.average
+
+
+def printing(learner, size):
+    print("update", learner.updates)
+    return size
+
+
+TERMS = {
+    "counter": counter,
+    "decay": decay,
+    "average": average,
+    "branch": lambda learner, size: size if learner.updates % 2 else -size,
+    "progress": lambda learner, size: size * (1 - learner.progress),
+    "print": printing,
+    "item": lambda learner, size: size if size.item() > 0.3 else 2 * size,
+    "python's random": lambda learner, size: size * random.random(),
+    "numpy's random": lambda learner, size: size * np.random.rand(),
+}
+EAGER = {"spectral norm by a hook", "print", "item", "numpy's random"}
+COMPILED_LAYERS = [x for x in LAYERS if x not in EAGER]
+
+
+class Odd(asyncrl.PPO):
+    calls, coef = 0, 1.0
+
+    def objective(self, outputs, batch):
+        size = outputs.features.square().mean()
+        return super().objective(outputs, batch) + sum(term(self, size) for term in self.terms)
+
+
+def trained(learner, batch_for, compile):
+    learner.accelerate(compile)
+    metrics = []
+    for seed in range(5):
+        learner.progress = seed / 5
+        metrics.append(learner.update(batch_for(seed)))
+    return learner.state_dict(), metrics
+
+
+def check_odd_training(layers, terms):
+    results = []
+    for compile in (False, True):
+        for seed in (torch.manual_seed, random.seed, np.random.seed):
+            seed(0)
+        model = ppo_model()
+        model.encoder.layers.extend(LAYERS[name]() for name in layers)
+        learner = Odd(model, {"minibatch_size": 16, "epochs": 2, "lr_schedule": "linear"})
+        learner.terms, learner.average = [TERMS[name] for name in terms], torch.tensor(1.0)
+        found = trained(learner, fragments, compile)
+        results.append((*found, learner.calls, learner.coef, learner.average))
+    torch.testing.assert_close(*results, **CLOSE)
+    assert learner.compile_status()[0] or EAGER & {*layers, *terms}
+
+
+odd_training = given(
+    layers=st.lists(st.sampled_from(list(LAYERS)), min_size=1, max_size=3),
+    terms=st.lists(st.sampled_from(list(TERMS)), min_size=1, max_size=2, unique=True),
+)
+
+
+@odd_training
+@settings(max_examples=5)
+def test_odd_layers_and_losses_with_python_state_train_the_same_when_traced(layers, terms):
+    """Without generating code, which leaves time for more cases."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(compiler, "compile_graph", torch._dynamo.lookup_backend("aot_eager"))
+        check_odd_training(layers, terms)
+
+
+def test_every_odd_layer_at_once_trains_the_same_when_compiled():
+    check_odd_training(COMPILED_LAYERS, ["average"])
+
+
+@pytest.mark.slow
+@odd_training
+@settings(max_examples=6, phases=["explicit", "generate"])
+@example(layers=["dropout"], terms=["counter", "decay", "branch", "progress", "python's random"])
+def test_odd_layers_and_losses_with_python_state_train_the_same_when_compiled(layers, terms):
+    check_odd_training(layers, terms)
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("SAC", {"width": 256, "rows": 128}),  # Large enough for oneDNN.
+        *(pytest.param(x, {}, marks=pytest.mark.slow) for x in ("IMPALA", "APPO", "BC", "DQN")),
+        *(pytest.param(x, {}, marks=pytest.mark.slow) for x in ("DDPG", "TD3", "REDQ")),
+        pytest.param("PPO", {"recurrent": True}, marks=pytest.mark.slow),
+    ],
+)
+def test_each_algorithm_compiles_whole_and_trains_the_same(name, options, capsys):
+    results = []
+    for compile in (False, True):
+        torch.manual_seed(0)
+        learner, batch_for = learner_and_batches(getattr(asyncrl, name), **options)
+        results.append([*trained(learner, batch_for, compile)])
+        if isinstance(learner, asyncrl.OffPolicyLearner):
+            results[-1].append(learner.take_priorities())
+    assert learner.compile_status()[0] and "eagerly" not in capsys.readouterr().err
+    torch.testing.assert_close(*results, atol=1e-4, rtol=1e-3)
+
+
+@pytest.mark.slow
+def test_a_torch_optimiser_steps_after_a_compiled_loss():
+    class Own(asyncrl.PPO):
+        def make_optimizer(self, model):
+            return torch.optim.SGD(model.parameters(), 0.1, momentum=0.5)
+
+    results = []
+    for compile in (False, True):
+        torch.manual_seed(0)
+        learner, batch_for = learner_and_batches(Own)
+        results.append(trained(learner, batch_for, compile)[0]["modules"])
+    assert learner.compile_status()[0]
+    torch.testing.assert_close(*results, **CLOSE)
