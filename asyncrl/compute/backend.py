@@ -16,6 +16,7 @@ _EVERYWHERE = {
 _ON_A_CPU = {
     "cpp_wrapper": True,
     "compile_threads": 1,
+    "cpp.use_decompose_tanh": True,  # From exp, which takes a third of the time.
     "post_grad_custom_post_pass": LargeProductsToOneDNN(),
 }
 

@@ -2,9 +2,12 @@
 
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from time import perf_counter
+from types import FunctionType
 from typing import Any
+
+from torch import nn
 
 from asyncrl.launch.pulse import excused
 
@@ -23,11 +26,15 @@ class Compiled:
     that it has.
     """
 
-    def __init__(self, function: Callable[..., Any], what: str) -> None:
-        """`what` names it in messages."""
+    def __init__(
+        self, function: Callable[..., Any], what: str, users: Callable[[], Iterable[Any]] = tuple
+    ) -> None:
+        """`what` names it in messages. `users` gives the objects whose methods it calls."""
         self.seconds = 0.0
         """Spent on compiling."""
-        self._function, self._what = function, what
+        self._function, self._what, self._users = function, what, users
+        self._classes: list[type] = []
+        self._methods: list[FunctionType] = []
         self._compiler: Any = None
         self._may_build = True
         self._lock = threading.Lock()
@@ -48,7 +55,9 @@ class Compiled:
             return self._abandoned
 
     def __call__(self, *args: Any) -> Any:
-        if self._graphs and (served := self._compiler.reuse(args)):
+        if self._methods != _methods_of(self._classes):
+            self._compiler = None  # torch's guards miss a method that is replaced on its class.
+        if self._compiler and (served := self._compiler.reuse(args)):
             self._in_a_row = 0
             self._compiled_calls += 1
             return served[0]
@@ -73,6 +82,8 @@ class Compiled:
             from asyncrl.compute.compiler import Compiler, Refusal  # It takes seconds to import.
 
             self._compiler = self._compiler or Compiler(self._function, self._end_building)
+            self._classes = _classes_of(self._users())
+            self._methods = _methods_of(self._classes)
             try:
                 served = self._compiler.build(args, too_many)
             except Refusal as refusal:
@@ -91,3 +102,12 @@ class Compiled:
             if self._abandoned:
                 raise RuntimeError(f"{self._what} was abandoned while it was compiled.")
             self._building = False
+
+
+def _classes_of(objects: Iterable[Any]) -> list[type]:
+    parts = (part for x in objects for part in (x.modules() if isinstance(x, nn.Module) else [x]))
+    return list({cls for part in parts for cls in type(part).__mro__} - {object, nn.Module})
+
+
+def _methods_of(classes: list[type]) -> list[FunctionType]:
+    return [x for cls in classes for x in vars(cls).values() if type(x) is FunctionType]

@@ -119,7 +119,8 @@ class Learner:
     def accelerate(self, compile: bool = True, precision: devices.Precision = "auto") -> None:
         """Have torch compile the train step, and choose the precision of forward passes."""
         self._precision = devices.resolve_precision(precision, self.device.type)
-        self._compiled = Compiled(self._train_step, "The train step") if compile else None
+        step = Compiled(self._train_step, "The train step", lambda: [self, *self.modules.values()])
+        self._compiled = step if compile else None
 
     def compile_status(self) -> tuple[bool, float]:
         """Whether most train steps have run compiled, and the seconds spent on compiling."""

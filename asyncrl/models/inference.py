@@ -29,7 +29,8 @@ class Inference:
         self.version = -1
         self._device, self._deterministic = torch.device(device), deterministic
         self._precision = precision
-        self._compiled = Compiled(self._act_step, "The act step") if compile else None
+        step = Compiled(self._act_step, "The act step", lambda: [model])
+        self._compiled = step if compile else None
         self._arrived = asyncio.Event()
 
     @property

@@ -91,7 +91,7 @@ def test_a_hook_or_a_patch_that_comes_after_compiling_is_used(monkeypatch):
             return 1
 
     layer = Layer()
-    compiled = Compiled(lambda x: layer(x).sum(), "The step")
+    compiled = Compiled(lambda x: layer(x).sum(), "The step", lambda: [layer])
     assert [compiled(X) for _ in range(3)] == [6] * 3 and compiled.in_use
     layer.register_forward_hook(lambda module, inputs, output: -output)
     assert compiled(X) == -6
