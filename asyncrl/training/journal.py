@@ -22,7 +22,9 @@ class Journal:
         self._file = MetricsFile(folder)
         self._written = progress.env_steps, progress.seconds
         self._longest_lag = 0
-        self.compiled, self.compile_seconds = False, 0.0
+        self.compiled = False
+        self.compile_seconds = {"update": 0.0, "waiting": 0.0}
+        """Of the learner and of the actors, by the learner's stage that they would pass for."""
 
     def add_lags(self, mean: float, longest: int) -> None:
         self.tally.add("policy_lag", mean)
@@ -36,24 +38,25 @@ class Journal:
 
     def write(self, status: str, reason: str | None = None) -> None:
         progress = self._progress
-        figures = progress.figures()
+        figures, compiling = progress.figures(), sum(self.compile_seconds.values())
         if (steps := progress.env_steps - self._written[0]) > 0:
             speed = {"steps_per_second": steps / (progress.seconds - self._written[1])}
             lag = {"policy_lag_max": self._longest_lag}
-            waited = {"compile_seconds": self.compile_seconds} if self.compile_seconds else {}
+            waited = {"compile_seconds": compiling} if compiling else {}
             self._file.append(figures | speed | lag | waited | self.tally.take_means())
             self._written, self._longest_lag = (progress.env_steps, progress.seconds), 0
         actors: Counter[str] = Counter()
         for seconds in self.actor_seconds.values():
-            actors.update(seconds)
+            waiting = max(seconds.get("waiting", 0) - self.compile_seconds["update"], 0)
+            actors.update(seconds | {"waiting": waiting})
         del actors["compiling"]
         time = {
             "actors": _shares(actors),
             "learner": _shares(self.learner_seconds),
         }
         summary = summarise(self._folder, self._name, status, progress, reason, time)
-        compiling = {"compiled": self.compiled, "compile_seconds": self.compile_seconds}
-        write_summary(self._folder, summary | compiling)
+        summary |= {"compiled": self.compiled, "compile_seconds": compiling}
+        write_summary(self._folder, summary)
 
 
 def summarise(

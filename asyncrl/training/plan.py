@@ -157,7 +157,8 @@ def make_plan(
     threads = config.learners.threads or choose_threads(
         config.algo, scene.sees_images, parameters, most
     )
-    sharing = config.actors.loops * config.actors.processes
+    turns = groups if inference == "server" or source.vector else 1
+    envs_per_pass = max(config.actors.loops * config.actors.processes // turns, 1)
     plan = Plan(
         algorithm,
         config,
@@ -169,7 +170,7 @@ def make_plan(
         inference,
         device,
         threads,
-        choose_compiling(config, sharing // groups or 1),
+        choose_compiling(config, envs_per_pass),
         unparse(algorithm, config),
         list(source.notes),
     )

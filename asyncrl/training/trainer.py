@@ -86,8 +86,6 @@ class Trainer(Remote):
         self._weights = self._weights_to_send()
         self._published = asyncio.Event()
         self._compiling, self._precision = plan.compiling, plan.precision
-        self._compile_seconds = {"update": 0.0, "waiting": 0.0}
-        """Of this part and of the actors, by the stage whose time they would pass for."""
         self._aborted = threading.Event()
         self._lap_began = 0.0
 
@@ -195,10 +193,9 @@ class Trainer(Remote):
 
     def _discount(self, stage: str, compile_seconds: float) -> None:
         """Take what is new of that total off the lap in hand."""
-        new = max(compile_seconds - self._compile_seconds[stage], 0)
-        self._compile_seconds[stage] = compile_seconds
+        new = max(compile_seconds - self._journal.compile_seconds[stage], 0)
+        self._journal.compile_seconds[stage] += new
         self._lap_began = min(self._lap_began + new, perf_counter())
-        self._journal.compile_seconds += new
 
     def _count(self, taken: dict[str, Any]) -> None:
         progress = self._progress

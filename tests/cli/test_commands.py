@@ -64,7 +64,9 @@ def test_a_sweep_runs_every_trial_even_if_one_fails(shell, tmp_path):
 
 def start_training(shell, *words):
     """A live run that has trained on something, and all of its processes."""
-    process = shell.start(*TRAIN, "stop.steps=1e9", "run.dir=run", "actors.processes=2", *words)
+    process = shell.start(
+        *TRAIN, "stop.steps=1e9", "compile=false", "run.dir=run", "actors.processes=2", *words
+    )
     while not process.stdout.readline().startswith("step"):
         assert process.poll() is None
     return process, process.children(recursive=True)

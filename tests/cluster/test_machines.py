@@ -16,7 +16,9 @@ def test_actors_join_from_another_machine_outlast_a_cut_link_and_leave(shell, tm
         " algo.epochs=1 network.listen=true network.interface=link faults.timeout=3 run.dir=run"
     )
     with two_machines() as (here, there, cut):
-        head = shell.start(*here, "asyncrl", "train", *words.split(), "stop.steps=1e9")
+        head = shell.start(
+            *here, "asyncrl", "train", *words.split(), "stop.steps=1e9", "compile=false"
+        )
         shell.wait_until(lambda: (tmp_path / "run/metrics.jsonl").exists())
         run, guest = asyncrl.Run(tmp_path / "run"), shell.start(*there, "asyncrl", "join", "run")
 

@@ -123,7 +123,7 @@ def test_a_call_that_is_abandoned_while_compiling_has_no_effect(monkeypatch):
 
 def test_cuda_graphs_suit_changing_sizes_and_branches_but_not_a_counter_in_the_graph(graphs):
     state = State()
-    steps = [lambda x: x * (state.updates % 2 == 0 and 2 or 3), lambda x: x * state.updates]
+    steps = [lambda x: x * ((state.updates % 2 == 0 and 2) or 3), lambda x: x * state.updates]
     verdicts = []
     for step in steps:
         compiled = Compiled(step, "The step")

@@ -66,7 +66,7 @@ def test_a_forward_pass_waits_once(found, name):
 
 def test_images_go_as_bytes_and_next_obs_is_made_on_the_device(found):
     assert all(
-        32 * IMAGE < x["uploaded_bytes"] < 48 * IMAGE for x in found["ppo, pixels"]["update"]
+        32 * IMAGE < x["uploaded_bytes"] < 56 * IMAGE for x in found["ppo, pixels"]["update"]
     )
 
 

@@ -64,3 +64,12 @@ def test_tensors_and_numpy_scalars_keep_their_type():
 def test_what_would_need_pickle_is_refused(value):
     with pytest.raises(TypeError, match="cannot be sent over RPC"):
         codec.encode(value, [])
+
+
+def test_a_lent_array_is_not_copied_and_travels_once_however_many_names_it_has():
+    array, buffers = np.arange(10_000.0), []
+    lent = codec.lend(array)
+    header = codec.encode({"a": lent, "b": lent}, buffers)
+    (buffer,) = buffers
+    assert np.shares_memory(buffer, array)
+    assert all((x == array).all() for x in codec.decode(header, [buffer.copy()]).values())

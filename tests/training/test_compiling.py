@@ -8,7 +8,7 @@ from asyncrl.training.plan import make_plan
 from tests.probes import Match
 from tests.training.test_config import compose
 
-SMALL = "env=cartpole stop.steps=4096 eval.every=null run.dir=run".split()
+SMALL = ["env=cartpole", "stop.steps=4096", "eval.every=null", "run.dir=run"]
 
 
 @pytest.mark.parametrize(

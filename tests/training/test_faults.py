@@ -14,7 +14,9 @@ def fails(train, tmp_path):
 
     def run(message, algo="ppo", /, **settings):
         with pytest.raises(PartFailed, match=f"(?s){message}"):
-            train(algo, **{"launcher": "local", "stop": {"steps": 10**9}} | settings)
+            train(
+                algo, **{"launcher": "local", "stop": {"steps": 10**9}, "compile": False} | settings
+            )
         failed = asyncrl.Run(tmp_path / "run-0")
         assert failed.summary["status"] == "failed"
         assert not psutil.Process().children()

@@ -223,7 +223,9 @@ def test_a_wrong_value_or_a_broken_loss_ends_the_run_whatever_the_budget(train, 
 
 
 def test_usr2_then_term_to_every_process_saves_the_run_and_nothing_listens(shell, tmp_path):
-    words = "env=cartpole stop.steps=1e9 learners.count=2 inference=server run.dir=run"
+    words = (
+        "env=cartpole stop.steps=1e9 compile=false learners.count=2 inference=server run.dir=run"
+    )
     process = shell.start("asyncrl", "train", *words.split())
     metrics = tmp_path / "run/metrics.jsonl"
     shell.wait_until(lambda: metrics.exists() and metrics.read_text())

@@ -172,7 +172,7 @@ def test_replay_from_after_the_checkpoint_or_a_damaged_file_is_not_used(replay_t
 
 
 def test_ctrl_c_saves_a_replay_server(shell, tmp_path):
-    words = "algo=dqn env=CartPole-v1 replay.server=true replay.save=true run.dir=run"
+    words = "algo=dqn env=CartPole-v1 replay.server=true replay.save=true compile=false run.dir=run"
     process = shell.start("asyncrl", "train", *words.split())
     metrics = tmp_path / "run/metrics.jsonl"
     shell.wait_until(lambda: metrics.exists() and "learner/loss" in metrics.read_text())

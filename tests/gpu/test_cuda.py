@@ -1,0 +1,80 @@
+"""What only a real GPU can show. `make test-gpu` runs these."""
+
+import pytest
+import torch
+
+import asyncrl
+from tests.batches import learner_and_batches
+from tests.probes import Match
+
+pytestmark = pytest.mark.gpu
+
+ALGORITHMS = "PPO", "IMPALA", "APPO", "BC", "DQN", "DDPG", "TD3", "SAC", "REDQ"
+
+
+@pytest.fixture(autouse=True)
+def gpus():
+    assert torch.cuda.is_available(), "make test-gpu needs an NVIDIA GPU and a CUDA build of torch."
+    return torch.cuda.device_count()
+
+
+def trained(name, device, compile):
+    torch.manual_seed(0)
+    learner, batch_for = learner_and_batches(getattr(asyncrl, name), device)
+    learner.accelerate(compile, "float32")
+    for seed in range(5):
+        learner.update(batch_for(seed))
+    return learner
+
+
+@pytest.mark.parametrize("name", ALGORITHMS)
+def test_cuda_graphs_train_as_eager_does(name):
+    eager, compiled = (trained(name, "cuda", compile) for compile in (False, True))
+    assert compiled.compile_status()[0]
+    torch.testing.assert_close(compiled.get_weights(), eager.get_weights(), atol=1e-4, rtol=1e-3)
+
+
+@pytest.mark.parametrize("name", ["BC", "DQN"])  # These draw no random numbers.
+def test_a_gpu_trains_as_a_cpu_does(name):
+    weights = [trained(name, device, False).get_weights() for device in ("cpu", "cuda")]
+    torch.testing.assert_close(*weights, atol=1e-4, rtol=1e-3)
+
+
+@pytest.mark.parametrize("name", ALGORITHMS)
+def test_an_update_waits_for_the_gpu_at_most_once(name, recwarn):
+    learner, batch_for = learner_and_batches(getattr(asyncrl, name), "cuda")
+    learner.update(batch_for(0))
+    torch.cuda.set_sync_debug_mode("warn")
+    try:
+        learner.update(batch_for(1))
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert sum("called a synchronizing" in str(x.message) for x in recwarn) <= 1
+
+
+@pytest.mark.parametrize("precision", ["float32", "tf32", "bf16"])
+@pytest.mark.parametrize("compile", [False, True])
+def test_a_run_with_a_model_server_learns_on_the_last_gpu(train, gpus, compile, precision):
+    settings = {"device": f"cuda:{gpus - 1}", "compile": compile, "precision": precision}
+    settings |= {"algo": {"lr": 3e-3, "epochs": 4}, "stop": {"steps": 1024}}
+    run = train(env=Match, launcher="local", **settings)
+    assert run.summary["compiled"] == compile
+    assert asyncrl.evaluate(run, 20)["return_mean"] == 1
+
+
+def test_replay_on_the_gpu_learns(replay_train, capsys):
+    run = replay_train("dqn", env=Match, device="cuda", algo={"lr": 0.01}, stop={"steps": 400})
+    assert "are on cuda:0" in capsys.readouterr().out
+    assert asyncrl.evaluate(run, 20)["return_mean"] == 1
+
+
+def test_two_ranks_train_over_nccl_as_one_learner_does(gpus):
+    if gpus < 2:
+        pytest.skip("NCCL needs two GPUs.")
+    learner, batch_for = learner_and_batches(asyncrl.DQN, "cuda")
+    model = learner_and_batches(asyncrl.DQN)[0].modules
+    with asyncrl.LearnerGroup(asyncrl.DQN, model, learner.config, "cuda") as group:
+        group.load_state_dict(learner.state_dict())
+        for each in (learner, group):
+            each.update(batch_for(0))
+        torch.testing.assert_close(group.get_weights(), learner.get_weights(), atol=1e-3, rtol=0)
