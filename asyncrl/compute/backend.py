@@ -7,8 +7,6 @@ import torch
 import torch._inductor
 from torch import Tensor, fx
 
-from asyncrl.compute.products import LargeProductsToOneDNN
-
 _EVERYWHERE = {
     "fallback_random": True,  # The same random numbers as without compiling.
     "size_asserts": False,
@@ -17,7 +15,6 @@ _ON_A_CPU = {
     "cpp_wrapper": True,
     "compile_threads": 1,
     "cpp.use_decompose_tanh": True,  # From exp, which takes a third of the time.
-    "post_grad_custom_post_pass": LargeProductsToOneDNN(),
 }
 
 

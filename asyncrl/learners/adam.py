@@ -115,6 +115,8 @@ class Adam:
         self._steps.add_(1 if all(flags) else self._steps.new_tensor(flags))
         first, second = (1 - beta ** self._steps.double() for beta in _BETAS)
         rates, scales = (self.param_groups[0]["lr"] / first).float(), second.rsqrt().float()
+        # A strided view has the compiler store them, and not work them out for every element.
+        rates, scales = (x.as_strided(x.shape, x.stride()) for x in (rates, scales))
         for i in used:
             parameter: Any = self._parameters[i]
             mean = self._means[i].lerp_(parameter.grad, 1 - _BETAS[0])

@@ -144,9 +144,8 @@ def test_odd_layers_and_losses_with_python_state_train_the_same_when_compiled(la
 @pytest.mark.parametrize(
     ("name", "options"),
     [
-        ("SAC", {"width": 256, "rows": 128}),  # Large enough for oneDNN.
         *(pytest.param(x, {}, marks=pytest.mark.slow) for x in ("IMPALA", "APPO", "BC", "DQN")),
-        *(pytest.param(x, {}, marks=pytest.mark.slow) for x in ("DDPG", "TD3", "REDQ")),
+        *(pytest.param(x, {}, marks=pytest.mark.slow) for x in ("DDPG", "TD3", "SAC", "REDQ")),
         pytest.param("PPO", {"recurrent": True}, marks=pytest.mark.slow),
     ],
 )
