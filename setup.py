@@ -6,7 +6,7 @@ setup(
     packages=[*find_packages(include=["asyncrl", "asyncrl.*"]), "asyncrl.configs"],
     package_dir={"asyncrl.configs": "configs"},
     package_data={
-        "asyncrl": ["py.typed", "registry/templates/*"],
+        "asyncrl": ["py.typed", "*.pyi", "registry/web/templates/*"],
         "asyncrl.configs": ["*.yaml", "**/*.yaml"],
     },
 )

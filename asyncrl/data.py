@@ -2,9 +2,12 @@
 
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 Nest = Any
 """An array or tensor, or a dict or tuple of nests."""
@@ -32,16 +35,6 @@ class Step(NamedTuple):
         return self.terminated | self.truncated
 
 
-def _replace(step: Step, **changes: Any) -> Step:
-    if len(changes) == 1 and "reward" in changes:
-        return tuple.__new__(Step, (step[0], changes["reward"], step[2], step[3], step[4]))
-    return _replace_any(step, **changes)
-
-
-# Loops that shape rewards call this at every step, and the stock one takes four times as long.
-_replace_any, Step._replace = Step._replace, _replace  # type: ignore[method-assign, assignment]
-
-
 class Steps(dict[Any, Step]):
     """A `Step` by agent. `done` says that the whole episode is over."""
 
@@ -66,14 +59,14 @@ class Batch(dict[str, Nest]):
     def __setattr__(self, name: str, value: Nest) -> None:
         self[name] = value
 
-    def mean(self, values: Any) -> Any:
+    def mean(self, values: "Tensor") -> "Tensor":
         """The mean of a tensor whose leading axes are those of the steps, over the valid steps."""
         if "valid" not in self:
             return values.mean()
         values = values.reshape(*self.valid.shape, -1).mean(-1)
         return values.where(self.valid, 0).sum() / self.valid.sum().clamp_min(1)
 
-    def standardize(self, values: Any) -> Any:
+    def standardize(self, values: "Tensor") -> "Tensor":
         """Such a tensor with mean 0 and deviation 1 over the valid steps, unless all are equal."""
         pool = getattr(OVER_RANKS, "pool", None) or (lambda mean: mean)
         centred = values - (mean := pool(self.mean(values)))

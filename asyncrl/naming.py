@@ -10,6 +10,7 @@ import uuid
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
+import asyncrl
 from asyncrl.errors import ConfigError, suggest
 
 # What this process has named or found. It alone can resolve the classes of a script or notebook.
@@ -32,9 +33,11 @@ def locate(path: Any, key: str) -> Any:
 
 def name_of(target: Any) -> str:
     """A name that `locate` resolves: anywhere if `target` is importable, and otherwise here."""
+    name = getattr(target, "__qualname__", f"<{type(target).__name__}>")
+    if name in dir(asyncrl) and getattr(asyncrl, name) is target:
+        return f"asyncrl.{name}"
     if id(target) in _names:
         return _names[id(target)][1]
-    name = getattr(target, "__qualname__", f"<{type(target).__name__}>")
     path = f"{getattr(target, '__module__', '__main__')}.{name}"
     if "<" in path or inspect.ismethod(target):
         path += f"<{uuid.uuid4().hex[:8]}>"

@@ -77,7 +77,7 @@ def build(cls: type[T], values: Any, path: str = "") -> T:
     return cls(**checked)
 
 
-def plain(value: Any, key: str = "") -> Any:
+def plain(value: object, key: str = "") -> Any:
     """Settings as the values of a YAML file: the reverse of `build`."""
     if isinstance(value, Target):
         value = {"_target_": value.cls, **value.kwargs}
@@ -131,7 +131,7 @@ _ELSEWHERE = {
 class UnknownKey(ConfigError):
     """A key that the schema lacks. A caller that knows more of the schema can suggest better."""
 
-    def __init__(self, key: str, value: Any, known: list[str]) -> None:
+    def __init__(self, key: str, value: object, known: list[str]) -> None:
         while isinstance(value, Mapping) and value:
             child, value = next(iter(value.items()))
             key = f"{key}.{child}"
@@ -147,7 +147,7 @@ class UnknownKey(ConfigError):
         super().__init__(message)
 
 
-def _convert(key: str, value: Any, hint: Any, limits: Mapping[str, float]) -> Any:
+def _convert(key: str, value: object, hint: Any, limits: Mapping[str, float]) -> Any:
     if Importable in (hint, *_alternatives(hint)):
         return None if value is None else locate(value, key)
     if typing.get_origin(hint) is Literal and value not in typing.get_args(hint):
@@ -172,7 +172,7 @@ def _convert(key: str, value: Any, hint: Any, limits: Mapping[str, float]) -> An
     return value
 
 
-def _convert_switch(key: str, value: Any) -> Any:
+def _convert_switch(key: str, value: object) -> Any:
     try:
         return value if value == "auto" else msgspec.convert(value, bool, strict=False)
     except msgspec.ValidationError:

@@ -10,6 +10,8 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tu
 from asyncrl.data import Nest, leaves, length, map_nest, take
 from asyncrl.errors import ConfigError
 
+LeafSpace = Box | Discrete | MultiDiscrete | MultiBinary
+
 MOST_CHOICES = 1_000_000
 """A discrete space is one input or output of the network per choice."""
 
@@ -77,7 +79,7 @@ def choices(space: Discrete | MultiDiscrete) -> np.ndarray:
     return np.ravel(space.n if isinstance(space, Discrete) else space.nvec).astype(np.int64)
 
 
-def _problem(space: Any) -> str | None:
+def _problem(space: LeafSpace) -> str | None:
     if isinstance(space, Dict | Tuple):
         return "which is empty. Remove it"
     if not isinstance(space, Box | Discrete | MultiDiscrete | MultiBinary):
@@ -102,7 +104,7 @@ _ARGUMENTS = {
 }
 
 
-def _leaf_to_plain(space: Any) -> list[Any]:
+def _leaf_to_plain(space: LeafSpace) -> list[Any]:
     kind = next(kind for kind in _ARGUMENTS if isinstance(space, kind))
     arguments = {name: getattr(space, name) for name in _ARGUMENTS[kind]}
     return [kind.__name__, str(space.dtype), arguments]

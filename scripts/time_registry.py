@@ -17,7 +17,7 @@ import msgspec
 
 import asyncrl
 from asyncrl import cpu
-from asyncrl.registry.database import Database
+from asyncrl.registry.web.database import Database
 from asyncrl.runs import index, record, tracking
 
 RUNS = 10_000

@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from asyncrl.training import overrides
-from asyncrl.training.compose import Composer
-from asyncrl.training.config import Config, parse
+from asyncrl.config import overrides
+from asyncrl.config.compose import Composer
+from asyncrl.config.schema import Config, parse
 
 ROOT = Path(__file__).parents[1]
 PAGE = ROOT / "docs" / "settings.md"

@@ -15,7 +15,7 @@ import pytest
 import torch
 
 import asyncrl
-from asyncrl.training.overrides import merge
+from asyncrl.config.overrides import merge
 from tests.probes import Recorder
 
 ROOT = Path(__file__).parent.parent

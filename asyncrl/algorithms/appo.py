@@ -4,12 +4,17 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from typing_extensions import TypeVar
 
 from asyncrl.algorithms.impala import IMPALA
+from asyncrl.models import ActorCritic, Model
 from asyncrl.settings import setting
 
+C = TypeVar("C", bound="APPO.Config", default="APPO.Config")
+M = TypeVar("M", bound=Model, default=ActorCritic)
 
-class APPO(IMPALA):
+
+class APPO(IMPALA[C, M]):
     @dataclass
     class Config(IMPALA.Config):
         batch_size: int = setting(512, "Env steps per batch.", ge=1)

@@ -4,14 +4,18 @@ from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
+from typing_extensions import TypeVar
 
 from asyncrl.data import Batch
 from asyncrl.learners import OfflineLearner
-from asyncrl.models import ActorCritic
+from asyncrl.models import ActorCritic, Model
 from asyncrl.settings import setting
 
+C = TypeVar("C", bound="BC.Config", default="BC.Config")
+M = TypeVar("M", bound=Model, default=ActorCritic)
 
-class BC(OfflineLearner):
+
+class BC(OfflineLearner[C, M]):
     """Its model is PPO's, so `init_from` can carry the policy on. The value is not trained."""
 
     @dataclass
@@ -23,13 +27,13 @@ class BC(OfflineLearner):
 
     Model = ActorCritic
 
-    def make_optimizer(self, model: Any) -> Any:
+    def make_optimizer(self, model: M) -> Any:
         for name, parameter in model.named_parameters():
             if name.endswith("log_std"):
                 parameter.requires_grad_(self.config.learn_std)
         return super().make_optimizer(model)
 
-    def loss(self, model: Any, batch: Batch) -> Tensor:
+    def loss(self, model: M, batch: Batch) -> Tensor:
         policy = model(batch).policy
         self.log("entropy", policy.entropy())
         return -policy.log_prob(batch.action).mean()

@@ -1,11 +1,11 @@
 """Deep deterministic policy gradient (Lillicrap et al. 2016)."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import normalize
+from typing_extensions import TypeVar
 
 from asyncrl.data import Batch
 from asyncrl.learners import OffPolicyLearner
@@ -23,7 +23,11 @@ class DeterministicPolicy(QActorCritic):
         return (mean.tanh() + deviation * noise).clamp(-1, 1)
 
 
-class DDPG(OffPolicyLearner):
+C = TypeVar("C", bound="DDPG.Config", default="DDPG.Config")
+M = TypeVar("M", bound=QActorCritic, default=DeterministicPolicy)
+
+
+class DDPG(OffPolicyLearner[C, M]):
     """One optimiser step moves the critics and the actor, each by its own term of the loss."""
 
     @dataclass
@@ -39,10 +43,10 @@ class DDPG(OffPolicyLearner):
 
     Model = DeterministicPolicy
 
-    def target_of(self, model: Any) -> nn.Module:
+    def target_of(self, model: M) -> nn.Module:
         return nn.ModuleDict({"actor": model.actor, "critics": model.critics})
 
-    def loss(self, model: Any, batch: Batch) -> Tensor:
+    def loss(self, model: M, batch: Batch) -> Tensor:
         features = model.features(batch.obs, augment=True)
         values = model.critics(features, batch.action)
         loss = self.regress(batch, values, self.returns(model, batch))
@@ -55,7 +59,7 @@ class DDPG(OffPolicyLearner):
         return loss + policy_loss
 
     @torch.no_grad()
-    def returns(self, model: Any, batch: Batch) -> Tensor:
+    def returns(self, model: M, batch: Batch) -> Tensor:
         """reward + discount * min Q_target(next_obs, the target actor's action + noise)."""
         features = model.features(batch.next_obs, augment=True)
         action = self.target.actor(features)[0].tanh()

@@ -4,10 +4,12 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
 import torch
+from gymnasium import Space
 from gymnasium.spaces import Discrete
 from torch import Tensor, nn
+from typing_extensions import TypeVar
 
-from asyncrl.data import Batch
+from asyncrl.data import Batch, Nest
 from asyncrl.learners import OffPolicyLearner
 from asyncrl.models import OffPolicyModel
 from asyncrl.settings import setting
@@ -28,10 +30,10 @@ class QNetwork(OffPolicyModel):
         self.head = nn.Linear(self.encoder.size, self.choices + self.algo.dueling)
 
     @staticmethod
-    def needs(action_space: Any) -> str | None:
+    def needs(action_space: Space[Any]) -> str | None:
         return None if isinstance(action_space, Discrete) else "a Discrete action space"
 
-    def forward(self, obs: Any) -> Tensor:
+    def forward(self, obs: Nest) -> Tensor:
         outputs = self.head(self.encoder(self.preprocess(obs))).float()
         if not self.algo.dueling:
             return outputs
@@ -56,7 +58,11 @@ class QNetwork(OffPolicyModel):
         return chosen(q := self(inputs.obs), best(q, inputs.get("action_mask")))
 
 
-class DQN(OffPolicyLearner):
+C = TypeVar("C", bound="DQN.Config", default="DQN.Config")
+M = TypeVar("M", bound=OffPolicyModel, default=QNetwork)
+
+
+class DQN(OffPolicyLearner[C, M]):
     @dataclass
     class Config(OffPolicyLearner.Config):
         lr: float = setting(5e-4, "Learning rate.", ge=0)
@@ -82,12 +88,12 @@ class DQN(OffPolicyLearner):
         "replay": {"prioritized": True},
     }
 
-    def loss(self, model: Any, batch: Batch) -> Tensor:
+    def loss(self, model: M, batch: Batch) -> Tensor:
         value = chosen(model(batch.obs), batch.action)
         return self.regress(batch, value, self.returns(model, batch))
 
     @torch.no_grad()
-    def returns(self, model: Any, batch: Batch) -> Tensor:
+    def returns(self, model: M, batch: Batch) -> Tensor:
         """reward + discount * Q_target(next_obs, the best legal action)."""
         next_q = self.target(batch.next_obs)
         scores = model(batch.next_obs) if self.config.double else next_q

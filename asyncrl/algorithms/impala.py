@@ -1,18 +1,21 @@
 """IMPALA (Espeholt et al. 2018): actor-critic with V-trace, which corrects for policy lag."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
+from typing_extensions import TypeVar
 
 from asyncrl.data import Batch
 from asyncrl.learners import OnPolicyLearner, vtrace
-from asyncrl.models import ActorCritic
+from asyncrl.models import ActorCritic, Model
 from asyncrl.settings import setting
 
+C = TypeVar("C", bound="IMPALA.Config", default="IMPALA.Config")
+M = TypeVar("M", bound=Model, default=ActorCritic)
 
-class IMPALA(OnPolicyLearner):
+
+class IMPALA(OnPolicyLearner[C, M]):
     """To add a loss term, extend `objective`. To add a head, set `Model` to a subclass."""
 
     @dataclass
@@ -31,12 +34,12 @@ class IMPALA(OnPolicyLearner):
     Model = ActorCritic
     sequences = True
 
-    def prepare(self, model: Any, batch: Batch) -> Batch:
+    def prepare(self, model: M, batch: Batch) -> Batch:
         # Here, because their number varies, and a compiled step needs fixed shapes.
         batch.final_value = self.final_values(model, batch)
         return batch
 
-    def loss(self, model: Any, batch: Batch) -> Tensor:
+    def loss(self, model: M, batch: Batch) -> Tensor:
         outputs = model(batch)
         batch.next_value = self.next_values(model, batch, outputs.value)
         return self.objective(outputs, batch)

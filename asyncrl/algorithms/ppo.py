@@ -1,19 +1,23 @@
 """Proximal policy optimisation (Schulman et al. 2017)."""
 
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 from torch import Tensor
 from torch.nn.functional import mse_loss
+from typing_extensions import TypeVar
 
 from asyncrl.data import Batch
 from asyncrl.learners import OnPolicyLearner, gae
-from asyncrl.models import ActorCritic
+from asyncrl.models import ActorCritic, Model
 from asyncrl.settings import setting
 
+C = TypeVar("C", bound="PPO.Config", default="PPO.Config")
+M = TypeVar("M", bound=Model, default=ActorCritic)
 
-class PPO(OnPolicyLearner):
+
+class PPO(OnPolicyLearner[C, M]):
     """To add a loss term, extend `objective`. To add a head, set `Model` to a subclass."""
 
     @dataclass
@@ -30,7 +34,7 @@ class PPO(OnPolicyLearner):
 
     Model = ActorCritic
 
-    def prepare(self, model: Any, batch: Batch) -> Batch:
+    def prepare(self, model: M, batch: Batch) -> Batch:
         # The values are the learner's own, so they do not lag behind with the actors' weights.
         value, next_value = self.values(model, batch)
         advantage = gae(
@@ -49,7 +53,7 @@ class PPO(OnPolicyLearner):
         batch.advantage = batch.standardize(advantage) if normalize else advantage
         return batch
 
-    def loss(self, model: Any, batch: Batch) -> Tensor:
+    def loss(self, model: M, batch: Batch) -> Tensor:
         return self.objective(model(batch), batch)
 
     def objective(self, outputs: Batch, batch: Batch) -> Tensor:

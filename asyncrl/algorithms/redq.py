@@ -4,13 +4,16 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from typing_extensions import TypeVar
 
 from asyncrl.algorithms.sac import SAC
 from asyncrl.errors import ConfigError
 from asyncrl.settings import setting
 
+C = TypeVar("C", bound="REDQ.Config", default="REDQ.Config")
 
-class REDQ(SAC):
+
+class REDQ(SAC[C]):
     """SAC with many critics, which keep its values sound over many updates for each env step."""
 
     @dataclass

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import softplus
+from typing_extensions import TypeVar
 
 from asyncrl.data import Batch
 from asyncrl.errors import ConfigError
@@ -50,7 +51,11 @@ class SquashedGaussian(QActorCritic):
         return x.tanh(), varying.sum(1) - constant
 
 
-class SAC(OffPolicyLearner):
+C = TypeVar("C", bound="SAC.Config", default="SAC.Config")
+M = TypeVar("M", bound=SquashedGaussian, default=SquashedGaussian)
+
+
+class SAC(OffPolicyLearner[C, M]):
     """One optimiser step moves the critics, the actor and the temperature, each by its own term."""
 
     @dataclass
@@ -67,10 +72,10 @@ class SAC(OffPolicyLearner):
 
     Model = SquashedGaussian
 
-    def target_of(self, model: Any) -> nn.Module:
+    def target_of(self, model: M) -> nn.Module:
         return model.critics
 
-    def loss(self, model: Any, batch: Batch) -> Tensor:
+    def loss(self, model: M, batch: Batch) -> Tensor:
         features = model.features(batch.obs, augment=True)
         values = model.critics(features, batch.action)
         loss = self.regress(batch, values, self.returns(model, batch))
@@ -91,14 +96,14 @@ class SAC(OffPolicyLearner):
         return loss + policy_loss
 
     @torch.no_grad()
-    def returns(self, model: Any, batch: Batch) -> Tensor:
+    def returns(self, model: M, batch: Batch) -> Tensor:
         """reward + discount * (Q_target(next_obs, a) - temperature * log p(a)), for a fresh a."""
         features = model.features(batch.next_obs, augment=True)
         action, log_prob = model.sample(features)
         soft_value = self.next_value(features, action) - self.temperature(model) * log_prob
         return batch.reward + batch.discount * soft_value
 
-    def temperature(self, model: Any) -> Tensor | float:
+    def temperature(self, model: M) -> Tensor | float:
         learned = self.config.learn_temperature
         return model.log_temperature.detach().exp() if learned else self.config.temperature
 

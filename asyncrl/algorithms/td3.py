@@ -2,11 +2,15 @@
 
 from dataclasses import dataclass
 
+from typing_extensions import TypeVar
+
 from asyncrl.algorithms.ddpg import DDPG
 from asyncrl.settings import setting
 
+C = TypeVar("C", bound="TD3.Config", default="TD3.Config")
 
-class TD3(DDPG):
+
+class TD3(DDPG[C]):
     """DDPG with two critics, a noisy target action, and an actor that moves half as often."""
 
     @dataclass

@@ -8,7 +8,7 @@ from pathlib import Path
 from asyncrl.errors import ConfigError
 from asyncrl.launch import slurm
 from asyncrl.runs import jobs
-from asyncrl.runs.run import write_summary
+from asyncrl.runs.folder import write_summary
 
 _POLL_SECONDS = 0.5
 _POLLS_PER_SQUEUE = 10

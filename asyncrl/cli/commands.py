@@ -11,39 +11,37 @@ from typing import Any
 
 import yaml
 
-from asyncrl.cli.display import LiveWatcher
+from asyncrl.cli.display import LiveDisplay
+from asyncrl.cluster.join import join
+from asyncrl.cluster.start import start
+from asyncrl.config import overrides, schema
+from asyncrl.config.check import check
+from asyncrl.config.compose import Composer
+from asyncrl.config.overrides import Override
+from asyncrl.config.trust import using
 from asyncrl.errors import ConfigError, PartFailed
-from asyncrl.launch.launcher import Interrupt, Launcher
-from asyncrl.launch.program import open_launcher
-from asyncrl.registry.api import score
-from asyncrl.registry.repeat import Repeat
+from asyncrl.experiments.sweep import run_sweep
+from asyncrl.launch.launcher import Interrupt
+from asyncrl.policy.evaluation import Evaluation
+from asyncrl.policy.export import export_policy
+from asyncrl.policy.policy import load
+from asyncrl.policy.recording import RAW, record_with
+from asyncrl.registry.rerun import Rerun, score
 from asyncrl.runs import Run
-from asyncrl.runs.run import absolute
-from asyncrl.training import config, overrides
-from asyncrl.training.check import check
-from asyncrl.training.compose import Composer
-from asyncrl.training.evaluation import Evaluation
-from asyncrl.training.export import export_policy
-from asyncrl.training.guest import join
-from asyncrl.training.overrides import Override
-from asyncrl.training.policy import load
-from asyncrl.training.recording import RAW, record_with
+from asyncrl.runs.files import absolute
+from asyncrl.training.display import Display
 from asyncrl.training.report import by_policy
 from asyncrl.training.session import Session
-from asyncrl.training.submission import submit
-from asyncrl.training.sweep import run_sweep
-from asyncrl.training.trust import using
-from asyncrl.training.watcher import Watcher
 
 
 def run_train(arguments: Namespace) -> None:
     trials = overrides.parse(arguments.overrides, arguments.multirun)
     composer = Composer(arguments.config_dir, arguments.config_name)
     if arguments.cfg:
-        configs = [config.unparse(*config.parse(composer.compose(trial))) for trial in trials]
+        configs = [schema.unparse(*schema.parse(composer.compose(trial))) for trial in trials]
         print(yaml.safe_dump_all(configs, sort_keys=False), end="")
     elif arguments.multirun:
-        run_sweep(composer, trials, lambda session: _launcher(arguments, session), _watcher)
+        run_sweep(composer, trials, lambda session: _start(arguments, session))
     else:
         _start(arguments, Session.new(composer.compose(trials[0])))
 
@@ -56,14 +54,14 @@ def run_resume(arguments: Namespace) -> None:
 
 def run_rerun(arguments: Namespace) -> None:
     (changes,) = overrides.parse(arguments.overrides)
-    repeat = Repeat(Run(arguments.run), changes, arguments.trust, quiet=False)
-    repeat.do(lambda session: _start(arguments, session))
+    again = Rerun(Run(arguments.run), changes, arguments.trust, quiet=False)
+    again.do(lambda session: _start(arguments, session))
 
 
 def _start(arguments: Namespace, session: Session) -> Run | None:
-    if session.plan.config.launcher == "slurm":
-        return next(iter(submit([session], print)), None)
-    return session.run(_launcher(arguments, session), _watcher(session))
+    # A live display would draw over a debugger's prompt.
+    live = sys.stdout.isatty() and session.plan.config.launcher == "local"
+    return start(session, LiveDisplay() if live else Display(), vars(arguments).get("local"))
 
 
 def run_join(arguments: Namespace) -> None:
@@ -112,12 +110,12 @@ def _scores(result: dict[str, Any], folder: Path) -> str:
 def run_check(arguments: Namespace) -> None:
     composer = Composer(arguments.config_dir, arguments.config_name)
     verdict = check(composer.compose(overrides.parse(arguments.overrides)[0]))
-    scene = verdict.plan.scene
-    print(scene.source.name)
-    for policy, spec in scene.models.items():
-        if agents := scene.players[policy]:
+    spec = verdict.plan.spec
+    print(spec.source.name)
+    for policy, model_spec in spec.models.items():
+        if agents := spec.players[policy]:
             print(f"  policy {policy}: {', '.join(map(str, agents))}")
-        for name, space in spec.spaces._asdict().items():
+        for name, space in model_spec.spaces._asdict().items():
             print(f"  {name} space: {' '.join(str(space).split())}")
     for fact in verdict.facts:
         print(f"  {fact}")
@@ -125,7 +123,7 @@ def run_check(arguments: Namespace) -> None:
         print(f"warning: {warning}")
     if verdict.breaches:
         raise PartFailed("\n".join(f"breach: {breach}" for breach in verdict.breaches))
-    fitting = composer.algorithms([spec.spaces.action for spec in scene.models.values()])
+    fitting = composer.algorithms([model_spec.spaces.action for model_spec in spec.models.values()])
     print(f"It keeps the contract. Algorithms that fit: {', '.join(fitting)}.")
 
 
@@ -141,17 +139,6 @@ def run_export(arguments: Namespace) -> None:
     )
     print(f"Wrote {path}. Call torch.export.load(FILE).module() with these inputs, in order:")
     print(json.dumps(description, indent=2))
-
-
-def _launcher(arguments: Namespace, session: Session) -> Launcher:
-    name = session.plan.config.launcher
-    return arguments.local if name == "local" else open_launcher(name)
-
-
-def _watcher(session: Session) -> Watcher:
-    # A live display would draw over a debugger's prompt.
-    live = sys.stdout.isatty() and session.plan.config.launcher != "inline"
-    return LiveWatcher() if live else Watcher()
 
 
 @contextlib.contextmanager

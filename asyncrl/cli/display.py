@@ -9,15 +9,15 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
+from asyncrl.config.plan import Plan
 from asyncrl.runs.metrics import Row
-from asyncrl.training.plan import Plan
-from asyncrl.training.watcher import Watcher
+from asyncrl.training.display import Display
 
 _HEIGHT, _WIDEST = 6, 100
 _EIGHTHS = " ▁▂▃▄▅▆▇█"
 
 
-class LiveWatcher(Watcher):
+class LiveDisplay(Display):
     def start(self, plan: Plan, folder: Path, earlier: list[Row]) -> None:
         super().start(plan, folder, earlier)
         self._curve = [_point(row) for row in earlier if row["return_mean"] is not None]

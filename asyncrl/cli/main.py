@@ -11,6 +11,7 @@ from typing import NoReturn
 
 from asyncrl.cli.arguments import make_parser
 from asyncrl.errors import ConfigError, PartFailed, suggest
+from asyncrl.internals import parser_options
 
 
 def main() -> NoReturn:
@@ -42,9 +43,8 @@ def _run(words: Sequence[str]) -> None:
         module = module or parser.get_default("module")
     arguments, unknown = parser.parse_known_intermixed_args(words)
     if unknown:
-        flags = parser._option_string_actions
         raise ConfigError(
-            f"Unknown option {unknown[0]}. {suggest(unknown[0], flags)} "
+            f"Unknown option {unknown[0]}. {suggest(unknown[0], parser_options(parser))} "
             "Settings have no dashes: key=value."
         )
     with contextlib.ExitStack() as stack:

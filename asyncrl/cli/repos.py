@@ -5,9 +5,9 @@ from argparse import Namespace
 from typing import Any
 
 from asyncrl.cli.tables import plain, print_table
+from asyncrl.config import overrides
 from asyncrl.errors import ConfigError
-from asyncrl.registry.repo import Repo
-from asyncrl.training import overrides
+from asyncrl.registry.repos.repo import Repo
 
 
 def run_repo_list(arguments: Namespace) -> None:

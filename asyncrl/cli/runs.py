@@ -9,11 +9,12 @@ import msgspec
 
 from asyncrl.cli.tables import plain, print_table
 from asyncrl.errors import ConfigError, suggest
-from asyncrl.registry import compare, curves, ui
+from asyncrl.experiments import compare, mlflow_ui
 from asyncrl.registry.transfer import open_store
-from asyncrl.runs import Run, index, jobs, mirror, tracking
-from asyncrl.runs.record import Head, Record
-from asyncrl.runs.run import absolute
+from asyncrl.runs import Run, curves, index, jobs, mlflow
+from asyncrl.runs.files import absolute
+from asyncrl.runs.record import Head
+from asyncrl.runs.run import heads
 
 _MAIN_PACKAGES = "python", "asyncrl", "torch", "gymnasium", "numpy"
 
@@ -25,7 +26,7 @@ def run_runs_list(arguments: Namespace) -> None:
     if arguments.source:
         found = [(head, None) for head in open_store(arguments.source).heads(arguments.limit + 1)]
     else:
-        found = tracking.heads(_search(arguments.folder) if arguments.folder else None)
+        found = heads(_search(arguments.folder) if arguments.folder else None)
         for head, folder in found if arguments.folder else ():
             index.add(folder, head.id)
     shown = found[: arguments.limit]
@@ -47,7 +48,7 @@ def run_runs_list(arguments: Namespace) -> None:
 
 def run_runs_show(arguments: Namespace) -> None:
     run = Run(arguments.run)
-    own = tracking.describe(run.dir, Record)
+    own = run.record
     if arguments.json:
         return _print_json(msgspec.to_builtins(own) | {"dir": str(run.dir), "config": run.config})
     facts: dict[str, Any] = {
@@ -78,7 +79,7 @@ def run_runs_show(arguments: Namespace) -> None:
     if own.inputs:
         print("\nInputs:")
         _print_inputs(own, run.dir, 1, {own.id})
-    if users := [x for x, _ in tracking.heads() if any(used.id == own.id for used in x.inputs)]:
+    if users := [x for x, _ in heads() if any(used.id == own.id for used in x.inputs)]:
         print("\nUsed by:", *(f"  {_line(head)}" for head in users), sep="\n")
     if own.artifacts:
         print()
@@ -121,13 +122,13 @@ def run_runs_plot(arguments: Namespace) -> None:
 
 
 def run_runs_mirror(arguments: Namespace) -> None:
-    mirror.check_url(arguments.to, "--to")
-    runs, client = compare.gather(arguments.runs), mirror.connect(arguments.to)
+    mlflow.check_url(arguments.to, "--to")
+    runs, client = compare.gather(arguments.runs), mlflow.connect(arguments.to)
     from mlflow.exceptions import MlflowException
 
     for run in runs:
         try:
-            mirror.sync(client, run.dir)
+            mlflow.sync(client, run.dir)
         except MlflowException as error:
             raise ConnectionError(f"{arguments.to} did not take {run.dir}: {error}") from None
         print(f"Mirrored {_short(run.dir)}.")
@@ -135,11 +136,11 @@ def run_runs_mirror(arguments: Namespace) -> None:
 
 def run_ui(arguments: Namespace) -> None:
     if arguments.folder:
-        for head, folder in tracking.heads(_search(arguments.folder)):
+        for head, folder in heads(_search(arguments.folder)):
             index.add(folder, head.id)
     elif Path("runs").is_dir():
         return run_ui(Namespace(folder="runs", port=arguments.port))
-    ui.show(arguments.port)
+    mlflow_ui.show(arguments.port)
 
 
 def _search(folder: str) -> list[Path]:
@@ -151,7 +152,7 @@ def _search(folder: str) -> list[Path]:
 def _print_inputs(head: Head, folder: Path, depth: int, seen: set[str]) -> None:
     for used in head.inputs:
         found = index.find(used.id, folder)
-        earlier = found and tracking.describe(found, Head)
+        earlier = found and Run(found).head
         line = _line(earlier) if earlier else f"{used.id}, which is not here"
         print("  " * depth + plain(f"{used.role}: {line}" + f", {used.file}" * bool(used.file)))
         if found and earlier and used.id not in seen:
@@ -175,5 +176,5 @@ def _short(folder: Path) -> str:
     return str(folder)
 
 
-def _print_json(content: Any) -> None:
+def _print_json(content: object) -> None:
     print(msgspec.json.encode(content).decode())

@@ -5,8 +5,8 @@ from argparse import Namespace
 
 from asyncrl.extras import check_installed
 from asyncrl.registry.transfer import pull, send
+from asyncrl.runs.files import absolute
 from asyncrl.runs.provenance import public_url
-from asyncrl.runs.run import absolute
 
 
 def run_publish(arguments: Namespace) -> None:
@@ -29,6 +29,6 @@ def run_pull(arguments: Namespace) -> None:
 def run_registry_serve(arguments: Namespace) -> None:
     for module in ("fastapi", "uvicorn", "jinja2", "matplotlib"):
         check_installed(module, "A registry")
-    from asyncrl.registry.server import serve
+    from asyncrl.registry.web.server import serve
 
     serve(absolute(arguments.folder), arguments.host, arguments.port)

@@ -11,7 +11,7 @@ from rich.table import Column, Table
 from rich.text import Text
 
 
-def plain(value: Any) -> str:
+def plain(value: object) -> str:
     """Other people's text cannot move the cursor or change the colours."""
     if isinstance(value, float):
         return f"{value:,.0f}" if abs(value) >= 1e5 else f"{value:,.5g}"

@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import nn
 
-from asyncrl.launch.pulse import excused
+from asyncrl.launch.heartbeat import excused
 
 _MOST_GRAPHS = 8
 _MOST_IN_A_ROW = 4

@@ -1,4 +1,4 @@
-"""How `torch.compile` is set up, and what its refusals mean."""
+"""How `torch.compile` is set up for a graph's device, and what its refusals mean."""
 
 import contextlib
 import logging
@@ -11,11 +11,9 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import torch._dynamo
-from torch._dynamo import exc
-from torch._inductor.exc import InvalidCxxCompiler
+from torch import Tensor, fx
 
-from asyncrl.compute.backend import compile_graph
+from asyncrl.internals import InvalidCxxCompiler, dynamo, inductor
 
 _DYNAMO = {
     "trace_autograd_ops": True,  # The backward pass is part of the graph.
@@ -62,7 +60,7 @@ class Compiler:
         code = _entry.__code__.replace(co_name=f"entry_{id(self)}")
         entry = types.FunctionType(code, _entry.__globals__)
         self._build = torch.compile(entry, fullgraph=True, backend=backend)
-        self._reuse = torch._dynamo.run(entry)
+        self._reuse = dynamo.run(entry)
 
     def reuse(self, args: tuple[Any, ...]) -> tuple[Any, ...]:
         """Run a graph whose guards hold, if there is one."""
@@ -73,21 +71,21 @@ class Compiler:
         try:
             with (
                 _quietly(),
-                torch._dynamo.config.patch(_DYNAMO | {"error_on_recompile": too_many}),
+                dynamo.config.patch(_DYNAMO | {"error_on_recompile": too_many}),
                 torch.compiler.config.patch(dynamic_sources=_CHANGING),  # type: ignore[attr-defined]
             ):
                 return self._build(self._function, args)
-        except exc.RecompileError as error:
+        except dynamo.exc.RecompileError as error:
             changed = re.search(r"- \d+/\d+: (.*)", str(error))
             cause = re.sub(r"\s+", " ", changed[1] if changed else str(error))[:300]
             raise Refusal(f"because it keeps needing new graphs: {cause}", final=True) from None
-        except exc.BackendCompilerFailed as error:
+        except dynamo.exc.BackendCompilerFailed as error:
             if isinstance(error.inner_exception, InvalidCxxCompiler):
                 cause = "there is no C++ compiler. For speed, install g++."
             else:
                 cause = f"torch failed to compile it: {_first_line(error.inner_exception)}"
             raise Refusal(f"because {cause}", final=True) from None
-        except exc.TorchDynamoException as error:
+        except dynamo.exc.TorchDynamoException as error:
             message = f"{_place(error)}, which torch cannot compile: {_first_line(error)}"
             raise Refusal(message, final=False) from None
 
@@ -122,3 +120,38 @@ def _quietly() -> Iterator[None]:
             yield
     finally:
         logging.disable(before)
+
+
+_EVERYWHERE = {
+    "fallback_random": True,  # The same random numbers as without compiling.
+    "size_asserts": False,
+}
+_ON_A_CPU = {
+    "cpp_wrapper": True,
+    "compile_threads": 1,
+    "cpp.use_decompose_tanh": True,  # From exp, which takes a third of the time.
+}
+
+
+def compile_graph(graph: fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
+    tensors = [x for x in inputs if isinstance(x, Tensor)]
+    if all(x.is_cpu for x in tensors):
+        return inductor.compile(graph, inputs, _EVERYWHERE | _ON_A_CPU)
+    recorded = any(x.is_cuda for x in tensors) and has_few_variants(graph)
+    run = inductor.compile(graph, inputs, _EVERYWHERE | {"triton.cudagraphs": recorded})
+    if not recorded:
+        return run
+
+    def replay(*args: Any) -> list[Any]:
+        """Each replay overwrites the last one's outputs, which Python may have kept."""
+        torch.compiler.cudagraph_mark_step_begin()
+        return [x.clone() if isinstance(x, Tensor) else x for x in run(*args)]
+
+    return replay
+
+
+def has_few_variants(graph: fx.GraphModule) -> bool:
+    """A CUDA graph is recorded for each value of an integer input. A counter's never repeat."""
+    values = [node.meta["example_value"] for node in graph.graph.find_nodes(op="placeholder")]
+    sizes = {str(n) for x in values if isinstance(x, Tensor) for n in (*x.shape, *x.stride())}
+    return all(str(x) in sizes for x in values if isinstance(x, torch.SymInt))

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from asyncrl.data import Batch, Nest, leaves, map_nest
+from asyncrl.internals import tensor_version
 from asyncrl.lazy import Deferred, as_stored
 
 
@@ -20,7 +21,7 @@ def upload(array: Any, device: torch.device) -> Tensor:
     staged = source.contiguous().pin_memory()
     tensor: Any = staged.to(device, non_blocking=True)
     if not tensor.is_inference():
-        tensor.uploaded_from = staged, tensor._version
+        tensor.uploaded_from = staged, tensor_version(tensor)
     return tensor
 
 
@@ -40,7 +41,7 @@ def upload_batch(batch: Batch, device: torch.device) -> Batch:
 def on_host(tensor: Tensor) -> Tensor:
     """Its values, to read. They cost no wait if `upload` made it and nothing has changed it."""
     staged, version = getattr(tensor, "uploaded_from", (None, None))
-    return staged if staged is not None and version == tensor._version else tensor.cpu()
+    return staged if staged is not None and version == tensor_version(tensor) else tensor.cpu()
 
 
 def download(nest: Nest) -> Nest:

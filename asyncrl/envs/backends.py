@@ -16,10 +16,14 @@ from asyncrl.envs.control import ControlEnv
 from asyncrl.envs.old_gym import OldGym
 from asyncrl.errors import ConfigError, suggest
 from asyncrl.extras import require
+from asyncrl.internals import find_env_spec
 from asyncrl.naming import check_arguments, locate, name_of, parameters_of
 
+AnyEnv = Any
+"""Of Gymnasium, envpool or PettingZoo, single or vector, or whatever has their methods."""
 
-class Order(NamedTuple):
+
+class EnvRequest(NamedTuple):
     """What is wanted of one env."""
 
     number: int
@@ -36,8 +40,6 @@ class Backend:
     """Whether the envs are Atari games, which come with the standard preprocessing."""
     prefers_numpy = False
     """Whether its envs are known to check numpy's integers sooner than Python's."""
-    suits_a_row = False
-    """Whether its envs are known to step in microseconds, and to share no state."""
     limits_steps = False
     """Whether the envs apply `env.max_steps` themselves."""
     takes_width = True
@@ -49,11 +51,11 @@ class Backend:
         self.name = str(config.id)
         self.max_steps = config.max_steps
 
-    def make(self, order: Order) -> Any:
+    def make(self, request: EnvRequest) -> AnyEnv:
         raise NotImplementedError
 
-    def _kwargs(self, order: Order) -> dict[str, Any]:
-        render = order.render or self.config.pixels
+    def _kwargs(self, request: EnvRequest) -> dict[str, Any]:
+        render = request.render or self.config.pixels
         if render and not {"DISPLAY", "WAYLAND_DISPLAY"} & os.environ.keys():
             os.environ.setdefault("SDL_VIDEODRIVER", "dummy")  # Or pygame prints errors.
         return self.config.kwargs | ({"render_mode": "rgb_array"} if render else {})
@@ -67,20 +69,17 @@ class Factory(Backend):
         self.name = name_of(self._factory)
         asks = "num_envs" in parameters_of(self._factory)
         self.takes_width = asks and "num_envs" not in config.kwargs
-        check_arguments(self._factory, self._kwargs(Order(0)), "env.kwargs")
+        check_arguments(self._factory, self._kwargs(EnvRequest(0)), "env.kwargs")
 
-    def make(self, order: Order) -> Any:
-        env = self._factory(**self._kwargs(order))
+    def make(self, request: EnvRequest) -> AnyEnv:
+        env = self._factory(**self._kwargs(request))
         from_gym = type(getattr(env, "action_space", None)).__module__.startswith("gym.")
         return OldGym(env) if from_gym or self.config.backend == "gym" else env
 
-    def _kwargs(self, order: Order) -> dict[str, Any]:
-        offered = {"index": order.number, "num_envs": order.width} | super()._kwargs(order)
+    def _kwargs(self, request: EnvRequest) -> dict[str, Any]:
+        offered = {"index": request.number, "num_envs": request.width} | super()._kwargs(request)
         asked = parameters_of(self._factory)
         return {key: x for key, x in offered.items() if key in asked} | self.config.kwargs
-
-
-_QUICK_FAMILIES = "gymnasium.envs.classic_control", "gymnasium.envs.toy_text"
 
 
 class Gymnasium(Backend):
@@ -96,15 +95,14 @@ class Gymnasium(Backend):
         self.atari = home.startswith("ale_py") and not ram
         wrapped = config.wrappers or self._spec.additional_wrappers
         self.prefers_numpy = home.startswith("gymnasium.envs.classic_control") and not wrapped
-        self.suits_a_row = home.startswith(_QUICK_FAMILIES) and not (wrapped or config.pixels)
         if self.atari:
             require("cv2", self.name)
         if home.startswith("gymnasium.envs.mujoco"):
             choose_renderer()
             require("mujoco", self.name)
 
-    def make(self, order: Order) -> Any:
-        kwargs = ({"frameskip": 1} if self.atari else {}) | self._kwargs(order)
+    def make(self, request: EnvRequest) -> AnyEnv:
+        kwargs = ({"frameskip": 1} if self.atari else {}) | self._kwargs(request)
         env = gymnasium.make(self._spec, disable_env_checker=True, **kwargs)
         if self.atari:
             height, width = self.config.resize or (84, 84)
@@ -126,11 +124,11 @@ class GymnasiumVector(Gymnasium):
         super().__init__(config)
         self.steps_at_once = config.kwargs.get("vectorization_mode") != "async"
 
-    def make(self, order: Order) -> Any:
+    def make(self, request: EnvRequest) -> AnyEnv:
         if self.atari:
             raise ConfigError(f"For {self.name}, use env.backend=gymnasium or env.backend=envpool.")
         limit: dict[str, Any] = {"max_episode_steps": self.max_steps} if self.max_steps else {}
-        return gymnasium.make_vec(self._spec, order.width, **limit | self._kwargs(order))
+        return gymnasium.make_vec(self._spec, request.width, **limit | self._kwargs(request))
 
 
 class EnvPool(Backend):
@@ -153,18 +151,18 @@ class EnvPool(Backend):
             if key not in options and not key.startswith(("render_", "from_pixels")):
                 raise ConfigError(f"Unknown key env.kwargs.{key}. {suggest(key, options)}")
 
-    def make(self, order: Order) -> Any:
+    def make(self, request: EnvRequest) -> AnyEnv:
         config = self.config
         options: dict[str, Any] = {"max_episode_steps": config.max_steps}
         if self.steps_at_once:  # Waking a thread takes longer than many of these steps.
-            options["num_threads"] = -(-order.width // _QUICK_ENVS_PER_THREAD)
+            options["num_threads"] = -(-request.width // _QUICK_ENVS_PER_THREAD)
         if self.atari:
             options |= {"frame_skip": config.frame_skip, "stack_num": config.frame_stack}
             options |= dict(zip(("img_height", "img_width"), config.resize or (), strict=False))
-        options = {key: x for key, x in options.items() if x is not None} | self._kwargs(order)
-        options["batch_size"] = min(options.get("batch_size", order.width), order.width)
+        options = {key: x for key, x in options.items() if x is not None} | self._kwargs(request)
+        options["batch_size"] = min(options.get("batch_size", request.width), request.width)
         env = require("envpool", self.name).make_gymnasium(
-            self.name, num_envs=order.width, seed=order.seed % 2**30, **options
+            self.name, num_envs=request.width, seed=request.seed % 2**30, **options
         )
         with warnings.catch_warnings(action="ignore"):  # Its bounds are wider than its dtypes.
             env.observation_space, env.action_space  # noqa: B018 - Both are built on first use.
@@ -194,12 +192,12 @@ class Gym(Backend):
         self._spec = gym.envs.registry[name]
         self.max_steps = config.max_steps or self._spec.max_episode_steps
 
-    def make(self, order: Order) -> Any:
+    def make(self, request: EnvRequest) -> AnyEnv:
         # Bare, because gym's wrappers fail on steps of four values, and its checker on NumPy 2.
         gym, entry = require("gym", self.name), self._spec.entry_point
         creator = entry if callable(entry) else gym.envs.registration.load(entry)
         asks = "render_mode" in parameters_of(creator)
-        kwargs = self._kwargs(order) if asks else self.config.kwargs
+        kwargs = self._kwargs(request) if asks else self.config.kwargs
         return OldGym(creator(**self._spec.kwargs | kwargs))
 
 
@@ -214,7 +212,7 @@ class Control(Backend):
                 f"dm_control has no DOMAIN-TASK {self.name}. {suggest(self.name, known)}"
             )
 
-    def make(self, order: Order) -> Any:
+    def make(self, request: EnvRequest) -> AnyEnv:
         size = (self.config.resize or (84, 84)) if self.config.pixels else None
         domain, task = self.name.split("-")
         repeat = 1 if self.config.wrappers else self.config.frame_skip or 1
@@ -236,8 +234,8 @@ class PettingZoo(Backend):
             known = {*zoo.parallel_registry, *zoo.aec_registry}
             raise ConfigError(f"PettingZoo has no env {name}. {suggest(name, known)}")
 
-    def make(self, order: Order) -> Any:
-        kwargs = self._kwargs(order)
+    def make(self, request: EnvRequest) -> AnyEnv:
+        kwargs = self._kwargs(request)
         if self._spec:
             return require("pettingzoo", self.name).make(self._kind, self._spec, **kwargs)
         env = locate(f"{self.name}.env", "env.id")(**kwargs)
@@ -276,8 +274,7 @@ def _find_spec(name: str) -> Any:
             require("ale_py", name)
         name = f"ALE/{name}" if f"ALE/{name}" in gymnasium.registry else name
     try:
-        # Unlike gymnasium.spec, this is what `make` uses: it takes `module:id` and no version.
-        return gymnasium.envs.registration._find_spec(name)
+        return find_env_spec(name)
     except ImportError as error:
         raise ConfigError(f"env.id={name} cannot be imported: {error}") from None
     except (gymnasium.error.Error, ValueError, TypeError):

@@ -16,9 +16,6 @@ class EnvConfig:
     )
     kwargs: dict[str, Any] = setting({}, "Arguments for the env.")
     threads: bool = setting(False, "Give each env a thread, for envs that block on I/O.")
-    in_a_row: bool | None = setting(
-        None, "Step an actor's envs in a row, for very quick ones; null chooses by env."
-    )
     max_steps: int | None = setting(None, "Truncate at this length, not the id's own limit.", ge=1)
     wrappers: list[Any] = setting([], "Wrapper classes, each alone or as `_target_` and arguments.")
     frame_skip: int | None = setting(None, "Env steps for each action; null is 4 on Atari.", ge=1)
@@ -35,10 +32,6 @@ class EnvConfig:
     def __post_init__(self) -> None:
         if self.resize and len(self.resize) != 2:
             raise ConfigError(f"env.resize={self.resize} must be [height,width], as in [84,84].")
-        if self.in_a_row and self.threads:
-            raise ConfigError(
-                "env.in_a_row steps all envs on one thread. Remove it or env.threads."
-            )
         self.wrappers = [
             Target.parse(wrapper, f"env.wrappers.{i}", positional=1)
             for i, wrapper in enumerate(self.wrappers)

@@ -10,6 +10,7 @@ from gymnasium import Space
 from gymnasium.spaces import Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
 from numpy import ndarray  # Read at every step, and numpy's attributes are slow to look up.
 
+from asyncrl.data import Nest
 from asyncrl.spaces import unstack
 
 Reader = Callable[[Any], Any]
@@ -52,7 +53,7 @@ def reader(space: Space[Any], field: str, leading: tuple[int, ...] = ()) -> Read
     return _array_reader(space, field, leading)
 
 
-def read_action(space: Space[Any], action: Any, leading: tuple[int, ...] = ()) -> Any:
+def read_action(space: Space[Any], action: Nest, leading: tuple[int, ...] = ()) -> Any:
     """A checked copy of what a Loop chose for one env or for `leading`, or None if it is odd."""
     try:
         checked = reader(space, "action", leading)(action)

@@ -7,6 +7,7 @@ import gymnasium
 import numpy as np
 from gymnasium.spaces import Box
 
+from asyncrl.data import Nest
 from asyncrl.extras import require
 
 _VIDEO_SIZE = 240, 320
@@ -45,7 +46,7 @@ class ControlEnv(gymnasium.Env[Any, Any]):
             self.env.task.random.seed(seed)
         return self._observe(self.env.reset()), {}
 
-    def step(self, action: Any) -> Any:
+    def step(self, action: Nest) -> tuple[Any, ...]:
         reward = 0.0
         for _ in range(self._repeat):  # Here, so that the frames in between are not drawn.
             step = self.env.step(action)

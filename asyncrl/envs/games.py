@@ -4,7 +4,9 @@ import copy
 from collections import defaultdict
 from typing import Any
 
+from asyncrl.data import Nest
 from asyncrl.envs.contract import Breach
+from asyncrl.internals import rewards_since_last_turn
 
 News = dict[Any, tuple[Any, Any, Any, Any, Any]]
 """For each agent that must act or has just ended: obs, reward, terminated, truncated and info.
@@ -45,7 +47,7 @@ class Game:
     def _so_far(self, agent: Any) -> tuple[Any, ...]:
         raise NotImplementedError
 
-    def _note(self, agent: Any, obs: Any, done: bool) -> Any:
+    def _note(self, agent: Any, obs: Nest, done: bool) -> Any:
         """Gives the observation. An agent that ends with none keeps its last."""
         obs = self.playing.get(agent) if obs is None else obs
         if done:
@@ -74,7 +76,7 @@ class Parallel(Game):
             raise Breach("step must return five dicts by agent")
         return self._news(*result)
 
-    def _news(self, obs: Any, rewards: Any, terminated: Any, truncated: Any, infos: Any) -> News:
+    def _news(self, obs: Nest, rewards: Any, terminated: Any, truncated: Any, infos: Any) -> News:
         news, live = {}, self.env.agents
         for agent in dict.fromkeys([*self.playing, *live]):
             self._owed[agent] += rewards.get(agent, 0.0)
@@ -123,5 +125,5 @@ class TurnBased(Game):
         return news
 
     def _so_far(self, agent: Any) -> tuple[Any, ...]:
-        env = self.env
-        return env.observe(agent), env._cumulative_rewards[agent], False, False, env.infos[agent]
+        env, reward = self.env, rewards_since_last_turn(self.env)[agent]
+        return env.observe(agent), reward, False, False, env.infos[agent]

@@ -1,10 +1,12 @@
 """Action masks: true for each legal choice, with a MultiDiscrete's elements end to end."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 from gymnasium.spaces import Dict, Discrete, MultiDiscrete
 
+from asyncrl.data import Nest
 from asyncrl.envs.contract import Breach
 from asyncrl.spaces import Spaces, choices
 
@@ -15,13 +17,13 @@ def in_observation(space: Any) -> bool:
     return isinstance(space, Dict) and KEY in space.spaces
 
 
-def find(obs: Any, info: Any) -> Any:
+def find(obs: Nest, info: Mapping[str, Any]) -> Any:
     if isinstance(obs, dict) and KEY in obs:
         return obs[KEY]
     return info.get(KEY) if info else None
 
 
-def read(mask: Any, spaces: Spaces, rows: np.ndarray | None = None) -> np.ndarray:
+def read(mask: Nest, spaces: Spaces, rows: np.ndarray | None = None) -> np.ndarray:
     """A checked mask for one step, or for a vector env's. Only its `rows` need a legal action."""
     legal = _parse(mask, spaces, getattr(rows, "shape", ()))
     if rows is not None:
@@ -31,7 +33,9 @@ def read(mask: Any, spaces: Spaces, rows: np.ndarray | None = None) -> np.ndarra
     return legal
 
 
-def read_final(obs: Any, info: Any, spaces: Spaces, leading: tuple[int, ...] = ()) -> np.ndarray:
+def read_final(
+    obs: Nest, info: Mapping[str, Any], spaces: Spaces, leading: tuple[int, ...] = ()
+) -> np.ndarray:
     """The mask that a value is bootstrapped with. It is all true where the env gave no usable one.
 
     At the end of an episode many envs give zeros, or nothing, though a time limit is no ending.
@@ -45,14 +49,14 @@ def read_final(obs: Any, info: Any, spaces: Spaces, leading: tuple[int, ...] = (
     return legal | ~_allows_some(legal, spaces)[..., None]
 
 
-def allows(legal: np.ndarray, action: Any, spaces: Any) -> bool:
+def allows(legal: np.ndarray, action: Nest, spaces: Any) -> bool:
     """For actions that count from 0, with the same leading axes as the masks."""
     counts = choices(spaces.action)
     places = np.reshape(action, (*legal.shape[:-1], -1)) + counts.cumsum() - counts
     return bool(np.take_along_axis(legal, places, -1).all())
 
 
-def _parse(mask: Any, spaces: Spaces, leading: tuple[int, ...]) -> np.ndarray:
+def _parse(mask: Nest, spaces: Spaces, leading: tuple[int, ...]) -> np.ndarray:
     if not isinstance(spaces.action, Discrete | MultiDiscrete):
         raise Breach(
             f"{KEY} needs a Discrete or MultiDiscrete action space, but the env has "
@@ -77,6 +81,6 @@ def _allows_some(legal: np.ndarray, spaces: Any) -> Any:
     return np.logical_or.reduceat(legal, counts.cumsum() - counts, axis=-1).all(-1)
 
 
-def _flat(mask: Any) -> Any:
+def _flat(mask: Nest) -> Any:
     """Gymnasium's own form for a MultiDiscrete is a tuple with an array for each element."""
     return np.concatenate([np.ravel(x) for x in mask]) if isinstance(mask, tuple) else mask

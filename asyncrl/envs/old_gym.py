@@ -5,6 +5,7 @@ from typing import Any
 import gymnasium
 from gymnasium import spaces
 
+from asyncrl.data import Nest
 from asyncrl.errors import ConfigError
 from asyncrl.naming import parameters_of
 
@@ -31,7 +32,7 @@ class OldGym(gymnasium.Env[Any, Any]):
         # An observation can itself be a pair that ends in a dict.
         return result if pair and not self._fits(result) else (result, {})
 
-    def step(self, action: Any) -> Any:
+    def step(self, action: Nest) -> tuple[Any, ...]:
         result = self.env.step(action)
         if len(result) != 4:
             return result

@@ -10,6 +10,7 @@ from gymnasium.vector import AutoresetMode
 
 from asyncrl.data import Nest, assign, map_nest, stack, take
 from asyncrl.errors import ConfigError
+from asyncrl.internals import reset_some_envs
 
 Info = dict[str, Any]
 
@@ -113,7 +114,7 @@ class AsyncEnvPool(Pool):
         groups.append(self)
 
     def reset(self, seed: int) -> tuple[Nest, Info]:
-        self._expect(lambda: self.env._reset(self._ids))  # `async_reset` would take every group.
+        self._expect(lambda: reset_some_envs(self.env)(self._ids))
         obs, *_, info = self.receive()
         return obs, info
 

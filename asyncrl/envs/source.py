@@ -10,7 +10,7 @@ import gymnasium
 import numpy as np
 from gymnasium.vector import VectorEnv
 
-from asyncrl.envs.backends import EnvPool, Order, choose_backend
+from asyncrl.envs.backends import AnyEnv, EnvPool, EnvRequest, choose_backend
 from asyncrl.envs.config import EnvConfig
 from asyncrl.envs.games import is_game
 from asyncrl.envs.pools import Pool, split
@@ -35,21 +35,23 @@ class EnvSource:
         self.agents: dict[Any, Spaces] = {}
         """Of an env with several."""
 
-    def make(self, order: Order) -> tuple[Any, Scorekeeper | None]:
-        return wrap(self.backend.make(order), self.backend)
+    def make(self, request: EnvRequest) -> tuple[Any, Scorekeeper | None]:
+        return wrap(self.backend.make(request), self.backend)
 
-    def make_pools(self, order: Order, groups: int) -> list[Pool]:
-        """`groups` vector envs of `order.width`, numbered on from `order.number`."""
+    def make_pools(self, request: EnvRequest, groups: int) -> list[Pool]:
+        """`groups` vector envs of `request.width`, numbered on from `request.number`."""
         if isinstance(self.backend, EnvPool) and "batch_size" in self.config.kwargs:
-            return split(self.make(order._replace(width=order.width * groups))[0])
-        offsets = range(0, groups * order.width, order.width)
-        orders = [order._replace(number=order.number + i, seed=order.seed + i) for i in offsets]
-        return [pool for each in orders for pool in split(self.make(each)[0])]
+            return split(self.make(request._replace(width=request.width * groups))[0])
+        offsets = range(0, groups * request.width, request.width)
+        requests = [
+            request._replace(number=request.number + i, seed=request.seed + i) for i in offsets
+        ]
+        return [pool for each in requests for pool in split(self.make(each)[0])]
 
     def probe(self, render: bool = False) -> Any:
         """Make one env to learn its spaces, and refuse what cannot be trained on."""
         try:
-            env, _ = self.make(Order(0, render=render))
+            env, _ = self.make(EnvRequest(0, render=render))
         except (gymnasium.error.Error, ImportError) as error:
             raise ConfigError(f"{self.name} cannot be made: {error}") from None
         except TypeError as error:
@@ -64,7 +66,6 @@ class EnvSource:
                 self._learn_game(spaces)
             else:
                 spaces.check(self.name)
-            self._check_row(env)
             self._note_surprises(env)
             if render:
                 self._check_draws(env)
@@ -72,7 +73,7 @@ class EnvSource:
             _finish(env.close() if hasattr(env, "close") else None)
         return spaces
 
-    def spaces_of(self, env: Any) -> Any:
+    def spaces_of(self, env: AnyEnv) -> Any:
         """`Spaces`, or those of each agent."""
         if is_game(env):
             if not getattr(env, "possible_agents", None):
@@ -89,7 +90,7 @@ class EnvSource:
             )
         return Spaces(env.observation_space, env.action_space)
 
-    def frames_per_second(self, env: Any) -> float:
+    def frames_per_second(self, env: AnyEnv) -> float:
         """Of a video with a frame for each step."""
         if self.backend.atari:
             return 60 / (self.config.frame_skip or 4)
@@ -97,7 +98,7 @@ class EnvSource:
             self.config.frame_skip or 1
         )
 
-    def _note_surprises(self, env: Any) -> None:
+    def _note_surprises(self, env: AnyEnv) -> None:
         if normalizes(env):
             self.notes.append(
                 "NormalizeObservation's statistics are not saved, so evaluation will see other "
@@ -106,15 +107,7 @@ class EnvSource:
         if callable(getattr(getattr(env, "unwrapped", env), "action_masks", None)):
             self.notes.append("action_masks() is not called. Put the mask in info['action_mask'].")
 
-    def _check_row(self, env: Any) -> None:
-        waits = inspect.iscoroutinefunction(env.step)
-        if self.config.in_a_row and (self.vector or self.agents or waits):
-            raise ConfigError(
-                f"env.in_a_row is not for vector, async or multi-agent envs, such as {self.name}. "
-                "Remove it."
-            )
-
-    def _check_draws(self, env: Any) -> None:
+    def _check_draws(self, env: AnyEnv) -> None:
         pool = split(env)[0] if self.vector else None
         _finish(pool.reset(0) if pool else env.reset())
         try:
@@ -135,7 +128,7 @@ class EnvSource:
         if self.life_terminal:
             raise ConfigError("env.life_terminal is for envs with one agent. Remove it.")
 
-    def _learn_vector(self, env: Any) -> None:
+    def _learn_vector(self, env: AnyEnv) -> None:
         self.vector = True
         split(env)
         if self.config.max_steps and not self.backend.limits_steps:

@@ -7,7 +7,8 @@ import gymnasium
 from gymnasium import wrappers
 from gymnasium.spaces import Box
 
-from asyncrl.envs.backends import Backend, Control
+from asyncrl.data import Nest
+from asyncrl.envs.backends import AnyEnv, Backend, Control
 from asyncrl.envs.config import EnvConfig
 from asyncrl.errors import ConfigError
 from asyncrl.extras import require
@@ -21,7 +22,7 @@ class Scorekeeper(gymnasium.Wrapper[Any, Any, Any, Any]):
 
     earned = 0.0
 
-    def step(self, action: Any) -> Any:
+    def step(self, action: Nest) -> tuple[Any, ...]:
         result: Any = self.env.step(action)
         self.earned += result[1]
         return result
@@ -31,7 +32,7 @@ class Scorekeeper(gymnasium.Wrapper[Any, Any, Any, Any]):
         return float(earned)
 
 
-def wrap(env: Any, backend: Backend) -> tuple[Any, Scorekeeper | None]:
+def wrap(env: AnyEnv, backend: Backend) -> tuple[Any, Scorekeeper | None]:
     """In the order of `_WRAPPING`, leaving out what the backend has already done."""
     config, keeper = backend.config, None
     asked = [key for key in _WRAPPING if getattr(config, key)]
@@ -54,7 +55,7 @@ def wrap(env: Any, backend: Backend) -> tuple[Any, Scorekeeper | None]:
     return env, keeper
 
 
-def normalizes(env: Any) -> bool:
+def normalizes(env: AnyEnv) -> bool:
     """Whether a wrapper keeps running statistics of the observations, which are not saved."""
     kinds = wrappers.NormalizeObservation, wrappers.vector.NormalizeObservation
     while isinstance(env, gymnasium.Wrapper | gymnasium.vector.VectorWrapper):
@@ -64,7 +65,7 @@ def normalizes(env: Any) -> bool:
     return False
 
 
-def _skip_and_draw(env: Any, config: EnvConfig, draws: bool) -> Any:
+def _skip_and_draw(env: AnyEnv, config: EnvConfig, draws: bool) -> Any:
     if (config.frame_skip or 1) > 1 and (config.wrappers or not draws):
         env = wrappers.RepeatAction(env, config.frame_skip or 1)
     if config.pixels and draws:

@@ -1,6 +1,6 @@
 """The life of one process under the local launcher.
 
-Orders arrive as a `Brief`, then "cancel", then "exit". Reports go back as ("done", result),
+Orders arrive as a `PartSpec`, then "cancel", then "exit". Reports go back as ("done", result),
 ("cancelled", None), ("failed", (kind, message)) or ("beat", whether_silence_is_excused).
 """
 
@@ -24,7 +24,7 @@ import uvloop
 import zmq
 
 from asyncrl.errors import Unavailable
-from asyncrl.launch import pulse
+from asyncrl.launch import heartbeat
 from asyncrl.launch.network import Network
 from asyncrl.launch.part import Host, failed
 from asyncrl.rpc.client import Client
@@ -43,7 +43,7 @@ class Failure(enum.IntEnum):
 
 
 @dataclass
-class Brief:
+class PartSpec:
     """A part, and the launcher's surroundings that it needs to unpickle and run."""
 
     name: str
@@ -60,7 +60,7 @@ class _Reporter:
         self._control, self._name = control, name
         self._lock = threading.Lock()
 
-    def send(self, kind: str, value: Any = None) -> None:
+    def send(self, kind: str, value: object = None) -> None:
         message = cloudpickle.dumps((kind, value))
         with self._lock, contextlib.suppress(OSError):
             self._control.send_bytes(message)
@@ -89,24 +89,24 @@ def main(control_fd: int, output_fd: int) -> NoReturn:
     sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
     faulthandler.enable()
     control = Connection(control_fd)
-    brief: Brief = control.recv()
-    _reporter = _Reporter(control, brief.name)
+    spec: PartSpec = control.recv()
+    _reporter = _Reporter(control, spec.name)
     try:
-        _take_surroundings(brief)
-        uvloop.run(_run(brief, control, _reporter))
+        _take_surroundings(spec)
+        uvloop.run(_run(spec, control, _reporter))
     except BaseException as error:
         _reporter.fail(error)
     _exit(1)
 
 
-def _take_surroundings(brief: Brief) -> None:
+def _take_surroundings(spec: PartSpec) -> None:
     with contextlib.suppress(OSError):
-        Path("/proc/self/comm").write_text(brief.name)  # For `top` and `ps`.
-    os.chdir(brief.cwd)
-    sys.path[:] = brief.path
+        Path("/proc/self/comm").write_text(spec.name)  # For `top` and `ps`.
+    os.chdir(spec.cwd)
+    sys.path[:] = spec.path
     os.environ.clear()
-    os.environ.update(brief.environ)
-    if brief.network.transport == "moolib" and "MALLOC_ARENA_MAX" not in brief.environ:
+    os.environ.update(spec.environ)
+    if spec.network.transport == "moolib" and "MALLOC_ARENA_MAX" not in spec.environ:
         # One heap for all threads: a message is then sent from memory that one arrived in, which
         # is still in the cache.
         ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)
@@ -116,12 +116,12 @@ def _take_surroundings(brief: Brief) -> None:
         sys.modules["torch"].default_generator.seed()
 
 
-async def _run(brief: Brief, control: Connection, reporter: _Reporter) -> None:
+async def _run(spec: PartSpec, control: Connection, reporter: _Reporter) -> None:
     loop = asyncio.get_running_loop()
     try:
-        transport = brief.network.open()
+        transport = spec.network.open()
     except (OSError, ValueError, zmq.ZMQError) as error:
-        if brief.network.folder.exists():
+        if spec.network.folder.exists():
             raise
         raise Unavailable("The run ended as this part started.") from error
     orders: asyncio.Queue[str] = asyncio.Queue()
@@ -144,9 +144,9 @@ async def _run(brief: Brief, control: Connection, reporter: _Reporter) -> None:
     cancelled = False
     threading.Thread(target=listen, daemon=True).start()
     with Client(transport):
-        host = Host(cloudpickle.loads(brief.part), transport, threaded=True)
-        if brief.timeout:
-            pulse.start(functools.partial(reporter.send, "beat"), brief.timeout)
+        host = Host(cloudpickle.loads(spec.part), transport, threaded=True)
+        if spec.timeout:
+            heartbeat.start(functools.partial(reporter.send, "beat"), spec.timeout)
         host.work.add_done_callback(report)
         host.failure.add_done_callback(report)
         while await orders.get() == "cancel":

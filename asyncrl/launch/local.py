@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from asyncrl.launch.child import Brief
+from asyncrl.launch.child import PartSpec
 from asyncrl.launch.forkserver import Forkserver
 from asyncrl.launch.launcher import Interrupt, Job
 from asyncrl.launch.network import Network
@@ -39,7 +39,7 @@ class LocalLauncher:
             network = job.network or Network(Path(sockets), transport=job.transport)
             surroundings = network, job.timeout, list(sys.path), Path.cwd(), dict(os.environ)
             for name, part in pickles.items():
-                supervisor.start(Brief(name, part, *surroundings))
+                supervisor.start(PartSpec(name, part, *surroundings))
             return supervisor.run(interrupt)
 
     def close(self) -> None:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from asyncrl.errors import PartFailed
-from asyncrl.launch.pulse import excused
+from asyncrl.launch.heartbeat import excused
 from asyncrl.rpc.server import Server
 from asyncrl.rpc.tasks import together
 from asyncrl.rpc.tracebacks import describe

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from asyncrl.errors import ConfigError
+from asyncrl.internals import sbatch_script
 from asyncrl.settings import setting
 
 
@@ -81,7 +82,7 @@ def batch_script(folder: Path, parameters: dict[str, Any], count: int) -> str:
     executor = Dry(folder)
     executor.update_parameters(**parameters)
     executor.parameters["map_count"] = count if count > 1 else None
-    return executor._make_submission_file_text(executor._submitit_command_str, "")
+    return sbatch_script(executor)
 
 
 def submit(

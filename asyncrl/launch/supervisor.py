@@ -13,9 +13,10 @@ from pathlib import Path
 from typing import Any
 
 import cloudpickle
+import psutil
 
 from asyncrl.errors import ConfigError, PartFailed
-from asyncrl.launch.child import Brief, Failure
+from asyncrl.launch.child import Failure, PartSpec
 from asyncrl.launch.forkserver import Forkserver, kill_group
 from asyncrl.launch.launcher import FAILURE_GRACE, STOP_GRACE, TICK, Interrupt, Job, silence_limit
 from asyncrl.launch.output import Output
@@ -38,13 +39,13 @@ def pickled(part: Part) -> bytes:
 class _Child:
     """What the supervisor knows of one process."""
 
-    def __init__(self, brief: Brief, forkserver: Forkserver, logs: Path | None) -> None:
-        self.brief = brief
+    def __init__(self, spec: PartSpec, forkserver: Forkserver, logs: Path | None) -> None:
+        self.spec = spec
         self.control, their_control = Pipe()
         read, write = os.pipe()
-        self.output = Output(read, logs and logs / f"{brief.name}.log")
+        self.output = Output(read, logs and logs / f"{spec.name}.log")
         with their_control, contextlib.suppress(ConnectionError):
-            forkserver.fork(brief.name, their_control.fileno(), write)
+            forkserver.fork(spec.name, their_control.fileno(), write)
         os.close(write)
         self.pid: int | None = None
         self.working = self.alive = self.excused = True
@@ -60,8 +61,8 @@ class _Child:
                 self.control.send(order)
 
     def is_stopped(self) -> bool:
-        with contextlib.suppress(OSError):
-            return Path(f"/proc/{self.pid}/stat").read_text().rpartition(") ")[2][0] == "T"
+        with contextlib.suppress(psutil.Error):
+            return psutil.Process(self.pid).status() == psutil.STATUS_STOPPED
         return False
 
     def close(self) -> None:
@@ -78,8 +79,8 @@ class Supervisor:
         self._stopping = self._exiting = False
         self._looked = time.monotonic()
 
-    def start(self, brief: Brief) -> None:
-        self._children[brief.name] = _Child(brief, self._forkserver, self._job.logs)
+    def start(self, spec: PartSpec) -> None:
+        self._children[spec.name] = _Child(spec, self._forkserver, self._job.logs)
 
     def run(self, interrupt: Interrupt) -> dict[str, Any]:
         job = self._job
@@ -135,7 +136,7 @@ class Supervisor:
         self._wait(over)
         for child in filter(busy, stage):
             if child.alive and not self._failures and not self._exiting:
-                print(f"{child.brief.name} did not stop in time and was killed.", file=sys.stderr)
+                print(f"{child.spec.name} did not stop in time and was killed.", file=sys.stderr)
             self._abandon(child)
 
     def _abandon(self, child: _Child) -> None:
@@ -168,7 +169,7 @@ class Supervisor:
         for name, child in list(self._children.items()):
             if child.successor and not (child.alive or self._stopping):
                 child.close()
-                self.start(dataclasses.replace(child.brief, part=pickled(child.successor)))
+                self.start(dataclasses.replace(child.spec, part=pickled(child.successor)))
             elif child.abandoned or not (child.alive and child.pid):
                 continue
             elif child.lost:
@@ -195,7 +196,7 @@ class Supervisor:
                     continue
                 child.working = False
                 if kind == "done":
-                    self._results[child.brief.name] = value
+                    self._results[child.spec.name] = value
                 elif kind == "failed" and value[0] is Failure.LOST and not self._stopping:
                     child.lost = child.lost or (time.monotonic(), value[1])
                 elif kind == "failed":
@@ -204,7 +205,7 @@ class Supervisor:
             child.control.close()
 
     def _fault(self, child: _Child, kind: Failure, message: str) -> None:
-        name = child.brief.name
+        name = child.spec.name
         if child.abandoned:
             return
         if kind is Failure.RAISED:
@@ -233,7 +234,7 @@ class Supervisor:
         child = self._children[name]
         if kind == "forked":
             child.pid = value
-            child.order(child.brief)
+            child.order(child.spec)
             return
         self._hear(child)
         child.output.relay()

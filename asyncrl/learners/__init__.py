@@ -1,6 +1,6 @@
 """Learners, and the maths of returns."""
 
-from asyncrl.learners.group import LearnerGroup
+from asyncrl.learners.distributed.group import LearnerGroup
 from asyncrl.learners.learner import Learner
 from asyncrl.learners.off_policy import OffPolicyLearner
 from asyncrl.learners.offline import OfflineLearner

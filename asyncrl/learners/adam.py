@@ -8,6 +8,8 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
+from asyncrl.internals import foreach_add_, fused_adam_
+
 _BETAS = 0.9, 0.999
 
 
@@ -17,7 +19,7 @@ class Optimizer(Protocol):
     @property
     def param_groups(self) -> list[dict[str, Any]]: ...
 
-    def step(self) -> Any: ...
+    def step(self) -> object: ...
 
     def zero_grad(self) -> None: ...
 
@@ -92,8 +94,8 @@ class Adam:
         if len(used) == len(self._parameters):
             self._steps.add_(1)
         else:
-            torch._foreach_add_(steps, 1)
-        torch._fused_adam_(
+            foreach_add_(steps, 1)
+        fused_adam_(
             parameters,
             gradients,
             means,

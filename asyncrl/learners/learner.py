@@ -6,21 +6,24 @@ import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Generic, Literal, cast
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from typing_extensions import TypeVar
 
 from asyncrl.compute import devices
 from asyncrl.compute.compiled import Compiled
-from asyncrl.compute.transfers import download_shared, true_rows, upload_batch
+from asyncrl.compute.transfers import download_shared, true_rows, upload, upload_batch
 from asyncrl.data import Batch, leaves
 from asyncrl.errors import suggest
+from asyncrl.internals import foreach_mul_, foreach_norm
 from asyncrl.lazy import Deferred, LazyBatch, as_stored
 from asyncrl.learners.adam import Adam, Optimizer, Several
 from asyncrl.learners.metrics import Metrics, Row
-from asyncrl.learners.ranks import Solo, size_of
+from asyncrl.learners.running_return import RunningReturn
+from asyncrl.learners.solo import Solo, size_of
 from asyncrl.models import ActorCritic
 from asyncrl.models.model import DEFAULT_MODULE
 from asyncrl.settings import build, setting
@@ -37,7 +40,7 @@ def as_given(batches: dict[str, Any]) -> Any:
 def _norms(tensors: list[Tensor]) -> Tensor:
     if torch.compiler.is_compiling():  # It fuses these, and would call back for the foreach.
         return torch.stack([torch.linalg.vector_norm(x) for x in tensors])
-    return torch.stack(torch._foreach_norm(tensors))
+    return torch.stack(foreach_norm(tensors))
 
 
 def _has_rows(batch: Batch | None) -> bool:
@@ -45,7 +48,11 @@ def _has_rows(batch: Batch | None) -> bool:
     return 0 not in np.shape(next(made, ()))[:2]
 
 
-class Learner:
+C = TypeVar("C", bound="Learner.Config", default="Learner.Config")
+M = TypeVar("M", bound=nn.Module, default=Any)
+
+
+class Learner(Generic[C, M]):
     """Holds modules by id, and trains them on batches. It needs no servers.
 
     For each module, `update(batch)` does:
@@ -58,6 +65,7 @@ class Learner:
         self.finish(model, batch)
 
     `Config` holds an algorithm's settings, which are `self.config`. `Model` is its model's class.
+    Name them in the base, as in `PPO["MyPPO.Config", MyModel]`, and an editor completes them.
     """
 
     @dataclass
@@ -73,8 +81,10 @@ class Learner:
     Model: ClassVar[Any] = ActorCritic
     defaults: ClassVar[dict[str, Any]] = {}
     """Settings outside `algo` that suit this algorithm. Presets and overrides win over them."""
+    _scales_rewards = False
 
     def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
         config, parent = cls.Config, super(cls, cls).Config  # type: ignore[misc]
         if not issubclass(config, parent):
             raise TypeError(f"{config.__qualname__} must be a subclass of {parent.__qualname__}.")
@@ -88,14 +98,19 @@ class Learner:
                     f"ignored. Write {field.name}: TYPE = VALUE."
                 )
 
-    def __init__(self, modules: Any, config: Any = None, device: str = "cpu") -> None:
+    def __init__(
+        self,
+        modules: M | Mapping[str, M],
+        config: C | Mapping[str, Any] | None = None,
+        device: str = "cpu",
+    ) -> None:
         """`modules` is one model, or a dict of them by id."""
         named = modules if isinstance(modules, Mapping) else {DEFAULT_MODULE: modules}
-        if isinstance(config, Mapping):
-            config = build(self.Config, config, "config")
-        self.config: Any = config or self.Config()
+        if config is None or isinstance(config, Mapping):
+            config = cast(C, build(self.Config, config or {}, "config"))
+        self.config: C = config
         self.device = torch.device(device)
-        self.modules: dict[str, Any] = {}
+        self.modules: dict[str, M] = {}
         self.optimizers: dict[str, Optimizer] = {}
         self.frozen: set[str] = set()
         self.updates = 0
@@ -104,6 +119,7 @@ class Learner:
         """From 0 at the start of the run to 1 at its end, for schedules."""
         self.module_id: str | None = None
         """The id of the module that is being worked on."""
+        self._running_returns: dict[str | None, RunningReturn] = {}
         self._base_rates: dict[str, list[float]] = {}
         self._metrics = Metrics(self.device)
         self._precision = devices.resolve_precision("auto", self.device.type)
@@ -130,19 +146,19 @@ class Learner:
         """From another thread. If true, the update in hand will fail, and changes nothing more."""
         return bool(self._compiled and self._compiled.abandon())
 
-    def make_optimizer(self, model: Any) -> Optimizer | Sequence[Optimizer]:
+    def make_optimizer(self, model: M) -> Optimizer | Sequence[Optimizer]:
         """Any `torch.optim` optimiser, or a list of them. The schedule scales their rates."""
         return Adam(model.parameters(), self.config.lr)
 
-    def prepare(self, model: Any, batch: Batch) -> Batch:
+    def prepare(self, model: M, batch: Batch) -> Batch:
         """Add what the loss needs, once per batch. No gradients are recorded."""
         return batch
 
-    def minibatches(self, model: Any, batch: Batch) -> Iterable[Batch]:
+    def minibatches(self, model: M, batch: Batch) -> Iterable[Batch]:
         """One for each optimiser step."""
         return [batch]
 
-    def loss(self, model: Any, batch: Batch) -> Tensor:
+    def loss(self, model: M, batch: Batch) -> Tensor:
         """The number to minimise for one module."""
         raise NotImplementedError(f"{type(self).__name__} must define loss(model, batch).")
 
@@ -156,18 +172,18 @@ class Learner:
                 self.log("loss", loss)
         return sum(losses[1:], losses[0])
 
-    def process_gradients(self, model: Any, gradients: list[Tensor]) -> None:
+    def process_gradients(self, model: M, gradients: list[Tensor]) -> None:
         """Change them in place before each step. In a group they are already the average."""
         norm = torch.linalg.vector_norm(_norms(gradients))
         self.log("grad_norm", norm)
         if limit := self.config.max_grad_norm:
-            torch._foreach_mul_(gradients, limit / norm.clamp_min(limit))
+            foreach_mul_(gradients, limit / norm.clamp_min(limit))
 
     def shard_axis(self, batch: Batch) -> int:
         """Where a group splits a batch: between the columns of `[time, batch]`, or between rows."""
         return int("reward" in batch and batch.reward.ndim == 2)
 
-    def finish(self, model: Any, batch: Batch) -> None:
+    def finish(self, model: M, batch: Batch) -> None:
         """Work after a batch's last optimiser step. No gradients are recorded."""
 
     def log(self, name: str, value: Tensor | float) -> None:
@@ -200,12 +216,12 @@ class Learner:
             )
         return metrics
 
-    def add_module(self, module_id: str, model: Any) -> None:
+    def add_module(self, module_id: str, model: M) -> None:
         if module_id in self.modules:
             raise ValueError(f"There is already a module {module_id!r}. Use replace_module.")
         self._attach(module_id, model)
 
-    def replace_module(self, module_id: str, model: Any) -> None:
+    def replace_module(self, module_id: str, model: M) -> None:
         """The new model starts with a new optimiser."""
         self._attach(self._known(module_id), model)
         if module_id in self.frozen:
@@ -253,11 +269,12 @@ class Learner:
                 self.freeze_module(key, frozen)
         self.updates = state["updates"]
 
-    def _attach(self, key: str, model: Any) -> None:
+    def _attach(self, key: str, model: M) -> None:
         earlier, self.module_id = self.module_id, key
         made = self.make_optimizer(model.to(self.device))
         self.module_id, self.modules[key] = earlier, model
         self.optimizers[key] = Several(made) if isinstance(made, Sequence) else made
+        self._running_returns[key] = RunningReturn(self.config.gamma)
         self._base_rates[key] = [float(group["lr"]) for group in self.optimizers[key].param_groups]
 
     def _detach(self, key: str) -> None:
@@ -277,17 +294,27 @@ class Learner:
             raise ValueError(f"There is no module {key!r}. {suggest(key, self.modules)}")
         return key
 
+    def _unseen(self, given: dict[str, Batch]) -> dict[str, Batch]:
+        """The steps of an update that the normalisers have yet to learn from."""
+        return self._ranks.whole(given)
+
     def _measure_rewards(self, model: Any, batch: Batch) -> None:
-        pass
+        if not self._scales_rewards:
+            return
+        if not vars(self.config)["normalize_reward"]:
+            model.returns.count.zero_()  # The weights may come from a run that did normalise.
+        elif len(returns := self._running_returns[self.module_id](batch)):
+            model.returns.update(upload(returns, self.device))
 
     def _scale_rewards(self, model: Any, batch: Batch) -> Batch:
-        return Batch(batch)
+        scaled = {"reward": batch.reward * model.reward_scale} if self._scales_rewards else {}
+        return Batch(batch, **scaled)
 
     def _measure_observations(self, model: Any, batch: Batch) -> None:
         if hasattr(model, "preprocess") and "obs" in batch and size_of(batch):
             model.preprocess.update(batch.obs, true_rows(batch.valid) if "valid" in batch else None)
 
-    def _each(self, by_id: dict[str, Any]) -> Iterator[tuple[str, Any, Any]]:
+    def _each(self, by_id: dict[str, Any]) -> Iterator[tuple[str, M, Any]]:
         for self.module_id, value in by_id.items():
             yield self.module_id, self.modules[self.module_id], value
         self.module_id = None
@@ -309,7 +336,7 @@ class Learner:
 
     def _update(self, given: dict[str, Batch], abort: Callable[[], bool]) -> None:
         ranks = self._ranks
-        whole = {k: x for k, x in ranks.whole(given).items() if k not in self.frozen}
+        whole = {k: x for k, x in self._unseen(given).items() if k not in self.frozen}
         with ranks.pooling(self):
             with torch.no_grad(), devices.autocast(self.device, self._precision):
                 for _, model, batch in self._each(whole):

@@ -10,13 +10,15 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+from typing_extensions import TypeVar
 
 from asyncrl.compute.transfers import download
 from asyncrl.data import Batch, map_nest, take
+from asyncrl.internals import foreach_copy_, foreach_lerp_
 from asyncrl.learners.adam import Adam, Optimizer
 from asyncrl.learners.learner import Learner
-from asyncrl.learners.ranks import size_of
-from asyncrl.learners.running_return import ScalingLearner
+from asyncrl.learners.solo import size_of
+from asyncrl.models import OffPolicyModel
 from asyncrl.settings import setting
 
 _LOSSES: dict[str, Any] = {
@@ -34,7 +36,11 @@ def split_updates(batch: Batch) -> Iterator[Batch]:
         yield batch
 
 
-class OffPolicyLearner(ScalingLearner):
+C = TypeVar("C", bound="OffPolicyLearner.Config", default="OffPolicyLearner.Config")
+M = TypeVar("M", bound=OffPolicyModel, default=OffPolicyModel)
+
+
+class OffPolicyLearner(Learner[C, M]):
     """`loss` sees rows from replay, where the target is `reward + discount * value(next_obs)`.
 
     ```
@@ -68,6 +74,7 @@ class OffPolicyLearner(ScalingLearner):
         "model": {"hidden": [256, 256], "activation": "relu"},
         "actors": {"loops": 4},
     }
+    _scales_rewards = True
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         self.targets: dict[str, Any] = {}
@@ -82,14 +89,14 @@ class OffPolicyLearner(ScalingLearner):
         """The target network of the module that is being worked on."""
         return self.targets[self.module_id or next(iter(self.targets))]
 
-    def target_of(self, model: Any) -> nn.Module:
+    def target_of(self, model: M) -> nn.Module:
         """The part of a model that its target network is a trailing copy of."""
         return model
 
-    def make_optimizer(self, model: Any) -> Optimizer:
+    def make_optimizer(self, model: M) -> Optimizer:
         return Adam(model.parameters(), self.config.lr, eps=1e-8)
 
-    def minibatches(self, model: Any, batch: Batch) -> Iterator[Batch]:
+    def minibatches(self, model: M, batch: Batch) -> Iterator[Batch]:
         return split_updates(batch)
 
     def regress(self, batch: Batch, value: Tensor, target: Tensor) -> Tensor:
@@ -120,11 +127,11 @@ class OffPolicyLearner(ScalingLearner):
         """Take new steps into the normalisers, which replayed ones would weigh unevenly."""
         for key, model, batch in self._each(self._tensors(steps)):
             if key not in self.frozen:
-                super()._measure_observations(model, batch)
-                super()._measure_rewards(model, batch)
+                self._measure_observations(model, batch)
+                self._measure_rewards(model, batch)
                 model.env_steps += size_of(batch)
 
-    def process_gradients(self, model: Any, gradients: list[Tensor]) -> None:
+    def process_gradients(self, model: M, gradients: list[Tensor]) -> None:
         if self.config.max_grad_norm:  # Or the norm would be computed only to be logged.
             super().process_gradients(model, gradients)
 
@@ -143,7 +150,7 @@ class OffPolicyLearner(ScalingLearner):
         for key, target in self.targets.items():
             target.load_state_dict(state["targets"][key])
 
-    def _attach(self, key: str, model: Any) -> None:
+    def _attach(self, key: str, model: M) -> None:
         super()._attach(key, model)
         source = self.target_of(model)
         pair = self.targets[key], _ = copy.deepcopy(source).requires_grad_(False).eval(), source
@@ -154,11 +161,8 @@ class OffPolicyLearner(ScalingLearner):
         super()._detach(key)
         del self.targets[key], self._pairs[key]
 
-    def _measure_rewards(self, model: Any, batch: Batch) -> None:
-        pass
-
-    def _measure_observations(self, model: Any, batch: Batch) -> None:
-        pass
+    def _unseen(self, given: dict[str, Batch]) -> dict[str, Batch]:
+        return {}
 
     def _optimise(self, *args: Any) -> None:
         self._errors.clear()
@@ -180,6 +184,6 @@ class OffPolicyLearner(ScalingLearner):
             with torch.no_grad():
                 for key in (key for key in fed if key not in self.frozen):
                     (ours, theirs), buffers = self._pairs[key]
-                    torch._foreach_lerp_(ours, theirs, self.config.tau)
+                    foreach_lerp_(ours, theirs, self.config.tau)
                     if buffers[0]:
-                        torch._foreach_copy_(*buffers)
+                        foreach_copy_(*buffers)

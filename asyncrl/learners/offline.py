@@ -4,13 +4,19 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
+from typing_extensions import TypeVar
+
 from asyncrl.data import Batch
 from asyncrl.learners.learner import Learner
 from asyncrl.learners.off_policy import split_updates
+from asyncrl.models import ActorCritic, Model
 from asyncrl.settings import setting
 
+C = TypeVar("C", bound="OfflineLearner.Config", default="OfflineLearner.Config")
+M = TypeVar("M", bound=Model, default=ActorCritic)
 
-class OfflineLearner(Learner):
+
+class OfflineLearner(Learner[C, M]):
     """`loss` sees random transitions of a Minari dataset. The env is only for evaluation."""
 
     @dataclass
@@ -20,5 +26,5 @@ class OfflineLearner(Learner):
 
     defaults: ClassVar[dict[str, Any]] = {"eval": {"every": 250_000}}
 
-    def minibatches(self, model: Any, batch: Batch) -> Iterator[Batch]:
+    def minibatches(self, model: M, batch: Batch) -> Iterator[Batch]:
         return split_updates(batch)

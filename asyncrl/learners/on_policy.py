@@ -4,20 +4,23 @@ import contextlib
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from typing_extensions import TypeVar
 
 from asyncrl.compute.transfers import on_host, true_rows, upload
 from asyncrl.data import Batch, Nest, length, map_nest, take
 from asyncrl.lazy import Deferred, LazyBatch
 from asyncrl.learners.learner import Learner
-from asyncrl.learners.running_return import ScalingLearner
+from asyncrl.models import ActorCritic, Model
 from asyncrl.settings import setting
 
+C = TypeVar("C", bound="OnPolicyLearner.Config", default="OnPolicyLearner.Config")
+M = TypeVar("M", bound=Model, default=ActorCritic)
 
-class OnPolicyLearner(ScalingLearner):
+
+class OnPolicyLearner(Learner[C, M]):
     """`prepare` sees `[time, batch]`. `loss` sees shuffled rows of what `prepare` returned.
 
     With `sequences`, or a recurrent model, `loss` sees whole columns: `[time, fewer]`. Those can
@@ -33,15 +36,16 @@ class OnPolicyLearner(ScalingLearner):
         normalize_reward: bool = setting(True, "Scale rewards so that returns are about 1.")
 
     sequences = False
+    _scales_rewards = True
 
-    def values(self, model: Any, batch: Batch) -> tuple[Tensor, Tensor]:
+    def values(self, model: M, batch: Batch) -> tuple[Tensor, Tensor]:
         """The model's value of each `obs` and of each `next_obs`, as `[time, batch]`."""
         rows = Batch({key: batch[key] for key in ("obs", "state") if key in batch})
         value = self._value(model, rows.map(lambda x: x.flatten(0, 1))).view_as(batch.reward)
         return value, self.next_values(model, batch, value)
 
     @torch.no_grad()
-    def next_values(self, model: Any, batch: Batch, value: Tensor) -> Tensor:
+    def next_values(self, model: M, batch: Batch, value: Tensor) -> Tensor:
         """The value of each `next_obs`. Most are the following step's `value`.
 
         To compile a loss that calls this, set `batch.final_value` in `prepare`.
@@ -50,7 +54,7 @@ class OnPolicyLearner(ScalingLearner):
         return torch.where(_ends(batch.terminated, batch.truncated), final, value.roll(-1, 0))
 
     @torch.no_grad()
-    def final_values(self, model: Any, batch: Batch) -> Tensor:
+    def final_values(self, model: M, batch: Batch) -> Tensor:
         """The value of `next_obs` where an episode or a fragment ends, and elsewhere 0."""
         ends = _ends(on_host(batch.terminated), on_host(batch.truncated))
         index = upload(ends.flatten().nonzero()[:, 0], self.device)
@@ -58,7 +62,7 @@ class OnPolicyLearner(ScalingLearner):
         value = self._value(model, rows.map(lambda x: x.flatten(0, 1).index_select(0, index)))
         return value.new_zeros(ends.numel()).index_copy_(0, index, value).view(ends.shape)
 
-    def minibatches(self, model: Any, batch: Batch) -> Iterator[Batch]:
+    def minibatches(self, model: M, batch: Batch) -> Iterator[Batch]:
         size = math.ceil(self.config.minibatch_size * self._shares.get(self.module_id, 1)) or 1
         if self.sequences or model.state_size:
             axis, size = 1, max(size // len(batch.reward), 1)
@@ -76,7 +80,7 @@ class OnPolicyLearner(ScalingLearner):
             for index in order.tensor_split(count):
                 yield LazyBatch({k: Deferred(_select, x, axis, index) for k, x in batch.items()})
 
-    def _value(self, model: Any, rows: Batch) -> Tensor:
+    def _value(self, model: M, rows: Batch) -> Tensor:
         """In pieces, which with no gradients need about the memory of a minibatch."""
         size = 2 * max(self.config.minibatch_size, 256)
         starts = range(0, length(rows), size)
@@ -85,7 +89,7 @@ class OnPolicyLearner(ScalingLearner):
 
 
 @contextlib.contextmanager
-def _evaluating(model: Any) -> Iterator[None]:
+def _evaluating(model: nn.Module) -> Iterator[None]:
     """Targets must have no dropout, and must not move a batch norm's statistics."""
     training = [module for module in model.modules() if module.training]
     for module in training:

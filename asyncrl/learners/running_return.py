@@ -1,12 +1,9 @@
 """The discounted sum of each env's rewards so far, whose size sets the scale of rewards."""
 
-from typing import Any
-
 import numpy as np
 
-from asyncrl.compute.transfers import on_host, upload
+from asyncrl.compute.transfers import on_host
 from asyncrl.data import Batch
-from asyncrl.learners.learner import Learner
 
 _FIELDS = "reward", "terminated", "truncated", "valid", "env"
 
@@ -34,24 +31,3 @@ class RunningReturn:
             before[i] = self._carried.get(env, 0.0)
             self._carried[env] = carry[-1, i] * (own[-1, i] + weight[-1, i] * before[i])
         return batch.where_valid(own + weight * before).ravel()
-
-
-class ScalingLearner(Learner):
-    """A Learner with the setting `normalize_reward`."""
-
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        self._running_returns: dict[Any, RunningReturn] = {}
-        super().__init__(*args, **kwargs)
-
-    def _attach(self, key: str, model: Any) -> None:
-        super()._attach(key, model)
-        self._running_returns[key] = RunningReturn(self.config.gamma)
-
-    def _measure_rewards(self, model: Any, batch: Batch) -> None:
-        if not self.config.normalize_reward:
-            model.returns.count.zero_()  # The weights may come from a run that did normalise.
-        elif len(returns := self._running_returns[self.module_id](batch)):
-            model.returns.update(upload(returns, self.device))
-
-    def _scale_rewards(self, model: Any, batch: Batch) -> Batch:
-        return Batch(batch, reward=batch.reward * model.reward_scale)

@@ -3,7 +3,7 @@
 from collections.abc import Coroutine, Mapping
 from typing import Any
 
-from asyncrl.data import Step
+from asyncrl.data import Nest, Step
 from asyncrl.loops.agent import Agent
 
 
@@ -45,6 +45,6 @@ class Loop(BaseLoop):
         """Await it to start an episode. The env is seeded for you, and gets `options`."""
         return self._stepper.reset(options)
 
-    def step(self, action: Any) -> Coroutine[Any, Any, Step]:
+    def step(self, action: Nest) -> Coroutine[Any, Any, Step]:
         """Await it for a checked copy of the env's answer. The score counts this reward."""
         return self._stepper.step(action)

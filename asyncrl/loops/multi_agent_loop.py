@@ -4,6 +4,7 @@ from collections.abc import Coroutine, Mapping
 from typing import Any
 
 from asyncrl.data import Steps
+from asyncrl.loops.agent import Agents
 from asyncrl.loops.loop import BaseLoop
 
 
@@ -14,7 +15,7 @@ class MultiAgentLoop(BaseLoop):
     the agent has earned since its last one.
     """
 
-    agent: Any
+    agent: Agents  # type: ignore[assignment]
 
     async def run_episode(self) -> None:
         """Override this. It is called again and again. Returning early truncates the episode."""

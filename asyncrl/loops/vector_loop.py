@@ -1,8 +1,8 @@
 """The env-agent loop for envs that step many at once."""
 
-from typing import Any, NoReturn
+from typing import NoReturn
 
-from asyncrl.data import Step
+from asyncrl.data import Nest, Step
 from asyncrl.loops.loop import BaseLoop
 
 
@@ -25,7 +25,7 @@ class VectorLoop(BaseLoop):
         """Start every env, once."""
         return await self._stepper.reset()
 
-    async def step(self, action: Any) -> Step:
+    async def step(self, action: Nest) -> Step:
         """Step every env. Where an episode ends, `obs` is its final observation."""
         return await self._stepper.step(action)
 

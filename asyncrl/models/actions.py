@@ -7,13 +7,14 @@ import numpy as np
 import torch
 from gymnasium import Space
 from gymnasium.spaces import Box, Discrete, MultiBinary, MultiDiscrete
+from numpy.typing import DTypeLike
 from torch import Tensor, nn
 
 from asyncrl.data import Nest, leaves, map_nest
 from asyncrl.models.distributions import Bernoulli, Categorical, Distribution, Joint, Normal
 from asyncrl.models.encoders import linear
 from asyncrl.models.nests import fill, outline
-from asyncrl.spaces import choices, map_space
+from asyncrl.spaces import LeafSpace, choices, map_space
 
 # Finite, so that a row with no legal action is uniform and not NaN.
 ILLEGAL = -1e9
@@ -99,7 +100,7 @@ def is_bounded(space: Space[Any]) -> bool:
 class _Start(nn.Module):
     start: Tensor
 
-    def __init__(self, space: Any) -> None:
+    def __init__(self, space: LeafSpace) -> None:
         super().__init__()
         start = np.asarray(getattr(space, "start", 0), np.int64)
         self.register_buffer("start", torch.tensor(start), persistent=False)
@@ -108,7 +109,7 @@ class _Start(nn.Module):
     def forward(self, action: Tensor) -> Tensor:
         return (action + self.start if self._shifts else action).to(self._dtype)
 
-    def inverse(self, action: Any) -> Any:
+    def inverse(self, action: Nest) -> Any:
         return np.asarray(action, np.int64) - self.start.numpy()
 
 
@@ -118,7 +119,7 @@ class _Bounds(nn.Module):
     centre: Tensor
     radius: Tensor
 
-    def __init__(self, space: Any) -> None:
+    def __init__(self, space: Box[Any]) -> None:
         super().__init__()
         self._dtype = _torch_dtype(space.dtype)
         limit = float(np.finfo(space.dtype).max) if self._dtype.is_floating_point else 2.0**53
@@ -139,10 +140,10 @@ class _Bounds(nn.Module):
         action = torch.addcmul(self.centre, action.double(), self.radius).clamp(self.low, self.high)
         return (action if self._dtype.is_floating_point else action.round()).to(self._dtype)
 
-    def inverse(self, action: Any) -> Any:
+    def inverse(self, action: Nest) -> Any:
         radius = self.radius.numpy()
         return ((action - self.centre.numpy()) / np.where(radius > 0, radius, 1)).astype(np.float32)
 
 
-def _torch_dtype(dtype: Any) -> torch.dtype:
+def _torch_dtype(dtype: DTypeLike) -> torch.dtype:
     return torch.from_numpy(np.zeros(0, dtype)).dtype

@@ -11,6 +11,7 @@ from asyncrl.compute.compiled import Compiled
 from asyncrl.compute.transfers import download, upload
 from asyncrl.data import Batch, Nest, leaves, length, map_nest, take
 from asyncrl.models.model import Model
+from asyncrl.rpc import Handle
 
 Weights = dict[str, torch.Tensor]
 
@@ -59,7 +60,7 @@ class Inference:
             self.model.load_state_dict(map_nest(lambda x: upload(x, self._device), weights))
         self.version = version
 
-    async def follow(self, learner: Any, policy: str, run: Any = None) -> NoReturn:
+    async def follow(self, learner: Handle, policy: str, run: Any = None) -> NoReturn:
         """Load each newer version. `run` is how, if forward passes are on another thread."""
         while True:
             update = await learner.weights(self.version, policy)

@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from asyncrl.internals import scan
+
 _PARAMETERS = "weight_ih", "weight_hh", "bias_ih", "bias_hh"
 
 
@@ -66,7 +68,6 @@ def _scan(step: Callable[..., Tensor], state: Tensor, sequences: tuple[Tensor, .
     """The state after each `step(state, *items)`."""
     if torch.compiler.is_compiling():
         # The compiler would unroll a Python loop, and take minutes over it.
-        from torch._higher_order_ops import scan
 
         def carry(state: Tensor, items: tuple[Tensor, ...]) -> tuple[Tensor, Tensor]:
             state = step(state, *items)

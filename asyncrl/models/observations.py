@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from asyncrl.data import Nest, leaves, map_nest
 from asyncrl.models.moments import RunningMoments
 from asyncrl.models.nests import fill
-from asyncrl.spaces import as_nest, choices
+from asyncrl.spaces import LeafSpace, as_nest, choices
 
 CLIP = 10.0
 """Standardised observations are cut off at this many deviations."""
@@ -64,7 +64,7 @@ def _part(space: Any, normalize: bool) -> nn.Module:
     return _Standardised(space) if normalize and isinstance(space, Box) else _Floats(space)
 
 
-def image_axes(space: Any) -> tuple[int, ...] | None:
+def image_axes(space: LeafSpace) -> tuple[int, ...] | None:
     """For images, the order of axes that ends with height and width. The rest are channels."""
     if not isinstance(space, Box) or not 2 <= len(space.shape) <= 4:
         return None
@@ -103,7 +103,7 @@ class _Image(nn.Module):
     offset: Tensor
     scale: Tensor
 
-    def __init__(self, space: Any, normalize: bool) -> None:
+    def __init__(self, space: Box, normalize: bool) -> None:
         super().__init__()
         *channels, height, width = image_axes(space) or ()
         self._shape, self._size = space.shape, (space.shape[height], space.shape[width])
@@ -138,7 +138,7 @@ class _Image(nn.Module):
 
 
 class _Floats(nn.Module):
-    def __init__(self, space: Any) -> None:
+    def __init__(self, space: Box) -> None:
         super().__init__()
         self._shape = space.shape
 

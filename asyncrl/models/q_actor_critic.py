@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 import torch
+from gymnasium import Space
 from torch import Tensor, nn
 
 from asyncrl.data import Batch, Nest, map_nest
@@ -88,7 +89,7 @@ class QActorCritic(OffPolicyModel):
         self._images = map_nest(lambda x: bool(image_axes(x)), as_nest(self.observation_space))
 
     @staticmethod
-    def needs(action_space: Any) -> str | None:
+    def needs(action_space: Space[Any]) -> str | None:
         return None if is_bounded(action_space) else "a bounded Box action space"
 
     def features(self, obs: Nest, augment: bool = False) -> Tensor:

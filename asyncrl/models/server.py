@@ -10,7 +10,7 @@ from asyncrl.compute import devices
 from asyncrl.data import Nest, concatenate, length, take
 from asyncrl.models.inference import Inference
 from asyncrl.models.model import ModelSpec
-from asyncrl.rpc import Remote, remote
+from asyncrl.rpc import Handle, Remote, remote
 from asyncrl.rpc.tasks import together
 from asyncrl.rpc.worker import offload
 
@@ -19,7 +19,13 @@ class ModelServer(Remote):
     """Whatever arrives during one forward pass makes up the next, and weights load in between."""
 
     def __init__(
-        self, model: ModelSpec, learner: Any, device: str, threads: int, seed: int, **options: Any
+        self,
+        model: ModelSpec,
+        learner: Handle,
+        device: str,
+        threads: int,
+        seed: int,
+        **options: Any,
     ) -> None:
         """`options` are `compile` and `precision`."""
         devices.select(torch.device(device))

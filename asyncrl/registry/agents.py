@@ -9,29 +9,30 @@ from urllib.parse import urlsplit
 
 import msgspec
 
+from asyncrl.config.overrides import merge
+from asyncrl.data import Nest
 from asyncrl.errors import ConfigError, suggest
-from asyncrl.registry import external
-from asyncrl.registry.api import rerun
-from asyncrl.registry.components import as_listed
-from asyncrl.registry.repo import Repo
-from asyncrl.registry.transfer import Place, open_store, publish, pull
-from asyncrl.registry.workplace import HostedEnv, HostedPolicy, Workplace
-from asyncrl.runs import Run, index, tracking
-from asyncrl.runs.files import exclusively
+from asyncrl.policy.policy import load, make_env
+from asyncrl.registry.repos import external
+from asyncrl.registry.repos.checkout import Checkout, HostedEnv, HostedPolicy
+from asyncrl.registry.repos.components import as_listed
+from asyncrl.registry.repos.repo import Repo
+from asyncrl.registry.rerun import rerun
+from asyncrl.registry.transfer import open_store, publish, pull
+from asyncrl.runs import Run, index
+from asyncrl.runs.files import PathLike, exclusively
 from asyncrl.runs.record import Head
 from asyncrl.runs.secrets import reveal
-from asyncrl.training import load, make_env
-from asyncrl.training.overrides import merge
 
 
-def list_agents(source: Place | Repo, *, registry: Place | None = None) -> list[str]:
+def list_agents(source: PathLike | Repo, *, registry: PathLike | None = None) -> list[str]:
     """The components of a repository, or the agents with a version in a registry. Nothing runs."""
     repo, registry = _sources(source, registry, trust=False)
     return list(dict.fromkeys([*(repo.components if repo else ()), *_published(registry)]))
 
 
 def get_agent(
-    source: Place | Repo, name: str, *, registry: Place | None = None, trust: bool = False
+    source: PathLike | Repo, name: str, *, registry: PathLike | None = None, trust: bool = False
 ) -> "SharedAgent":
     """An agent of a repository, or of a registry's file or URL.
 
@@ -50,7 +51,9 @@ def get_agent(
 class SharedAgent:
     """What `get_agent` gives. `run` is the run of the enabled version, if it has one."""
 
-    def __init__(self, name: str, repo: Repo | None, registry: Place | None, trust: bool) -> None:
+    def __init__(
+        self, name: str, repo: Repo | None, registry: PathLike | None, trust: bool
+    ) -> None:
         self.name, self._repo, self._registry, self._trust = name, repo, registry, trust
         self.run: Run | None = None
         self._policy: Any = None
@@ -64,7 +67,7 @@ class SharedAgent:
         if self._repo and not self.run:
             return self._repo.components[self.name].get("arguments", {})
         run = self.run or self._pull(self._choose(None))
-        if tracking.is_external(run):
+        if run.head.is_external:
             return run.config["component"].get("arguments", {})
         return {key: x for key, x in run.config["algo"].items() if key != "_target_"}
 
@@ -73,11 +76,11 @@ class SharedAgent:
         found = self._choose(version)
         if isinstance(found, Head):
             return self._enable(self._pull(found))
-        place, component = self._from_repo()
-        self.run, self._policy = None, HostedPolicy(place, component, found)
+        checkout, component = self._from_repo()
+        self.run, self._policy = None, HostedPolicy(checkout, component, found)
         return self
 
-    def act(self, obs: Any, deterministic: bool = True) -> Any:
+    def act(self, obs: Nest, deterministic: bool = True) -> Nest:
         return self._loaded().act(obs, deterministic)
 
     def reset(self) -> None:
@@ -87,24 +90,24 @@ class SharedAgent:
     def get_environment(self, render: bool = False) -> Any:
         """A new Gymnasium env of the kind that it was trained on."""
         if self._repo and not self.run:
-            place, component = self._from_repo()
+            checkout, component = self._from_repo()
             name, kwargs = component.get("env"), component.get("env_kwargs", {})
-        elif tracking.is_external(run := self.run or self._pull(self._choose(None))):
+        elif (run := self.run or self._pull(self._choose(None))).head.is_external:
             external.check_run(run, self._trust)
-            place = Workplace(run.dir / external.SOURCE, run.config)
+            checkout = Checkout(run.dir / external.SOURCE, run.config)
             name, kwargs = external.env_of(run.config, run.summary)
         else:
             return make_env(run, render, trust=self._trust)
         if not name:
             raise ConfigError(f"The env of {self.name} is not known. Add `env:` to its component.")
-        return HostedEnv(place, name, reveal(kwargs), render)
+        return HostedEnv(checkout, name, reveal(kwargs), render)
 
     def train(self, *, run: dict[str, Any] | None = None, **hyperparameters: Any) -> Run:
         """Train it anew as a tracked run, and enable that. `run` may have `dir` and `name`."""
         first = self.run or (None if self._repo else self._pull(self._choose(None)))
         if first:
             key = "algo"
-            if tracking.is_external(first):
+            if first.head.is_external:
                 key, listed = "component.arguments", first.config["component"].get("arguments", {})
                 hyperparameters = as_listed(hyperparameters, listed)
             changes = merge(
@@ -118,7 +121,7 @@ class SharedAgent:
         self._enable(trained)
         return trained
 
-    def publish(self, version: str, to: Place | None = None, notes: str = "") -> str:
+    def publish(self, version: str, to: PathLike | None = None, notes: str = "") -> str:
         """Publish what `train` made as a new version, and give its run's id."""
         if not self.run:
             raise ConfigError(f"{self.name} has no run to publish. Call train first.")
@@ -153,7 +156,7 @@ class SharedAgent:
             return Run(folder) if any(folder.iterdir()) else pull(head.id, self._registry, folder)
 
     def _enable(self, run: Run) -> "SharedAgent":
-        if tracking.is_external(run):
+        if run.head.is_external:
             external.check_run(run, self._trust)
             self._policy = external.open_agent(run)
         else:
@@ -161,10 +164,10 @@ class SharedAgent:
         self.run = run
         return self
 
-    def _from_repo(self) -> tuple[Workplace, dict[str, Any]]:
+    def _from_repo(self) -> tuple[Checkout, dict[str, Any]]:
         assert self._repo
         external.check_trusted(config := self._repo._config(self.name, [], {}), self._trust)
-        return Workplace(self._repo._archive, config), config["component"]
+        return Checkout(self._repo._archive, config), config["component"]
 
     def _loaded(self) -> Any:
         if self._policy is None:
@@ -175,7 +178,9 @@ class SharedAgent:
         return f"SharedAgent({self.name!r})"
 
 
-def _sources(source: Place | Repo, registry: Place | None, trust: bool) -> tuple[Repo | None, Any]:
+def _sources(
+    source: PathLike | Repo, registry: PathLike | None, trust: bool
+) -> tuple[Repo | None, Any]:
     """A URL with no path is a registry's, and one with a path is a repository's."""
     if isinstance(source, Repo):
         return source, registry
@@ -187,7 +192,7 @@ def _sources(source: Place | Repo, registry: Place | None, trust: bool) -> tuple
     return Repo(source, trust=trust), registry
 
 
-def _published(registry: Place | None) -> dict[str, dict[str, Head]]:
+def _published(registry: PathLike | None) -> dict[str, dict[str, Head]]:
     agents: dict[str, dict[str, Head]] = {}
     heads = open_store(registry, create=True).heads(sys.maxsize, versioned=True) if registry else []
     for head in reversed(heads):

@@ -1,12 +1,10 @@
 """A registry that is a YAML file, with its artifacts in a folder beside it."""
 
-import contextlib
-import fcntl
-import os
 import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+import filelock
 import msgspec
 
 from asyncrl.errors import ConfigError
@@ -40,7 +38,7 @@ class FileStore:
 
     def add(self, records: Sequence[Record], source: store.Source) -> list[str]:
         self._path.parent.mkdir(parents=True, exist_ok=True)
-        with self._locked():
+        with filelock.FileLock(self._path.with_name(f".{self._path.name}.lock")):
             old = self._load()
             new = old | {each.id: store.merged(old.get(each.id), each) for each in records}
             owners: dict[str, str] = {}
@@ -83,21 +81,3 @@ class FileStore:
         if not isinstance(content.get("runs"), list):
             raise ConfigError(f"{self._path} is not a registry: it has no list of runs.")
         return {x.id: x for x in (record.parse(each, self._path) for each in content["runs"])}
-
-    @contextlib.contextmanager
-    def _locked(self) -> Iterator[None]:
-        """The lock's file is removed each time, so whoever waited for it must look again."""
-        path = self._path.with_name(f".{self._path.name}.lock")
-        while True:
-            with path.open("w") as lock:
-                fcntl.flock(lock, fcntl.LOCK_EX)
-                try:
-                    current = os.path.samestat(path.stat(), os.fstat(lock.fileno()))
-                except FileNotFoundError:
-                    continue
-                if current:
-                    try:
-                        yield
-                    finally:
-                        path.unlink()
-                    return

@@ -39,7 +39,7 @@ for _kind in (_Loader, _Dumper):
 _Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.value)
 
 
-def load(content: bytes, where: Any, limit: int) -> Any:
+def load(content: bytes, where: object, limit: int) -> Any:
     """`limit` is in bytes."""
     try:
         if len(content) > limit or _expanded_size(content, limit) > limit:

@@ -3,7 +3,6 @@
 import hashlib
 import os
 import re
-import uuid
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path, PurePosixPath
 from typing import Protocol
@@ -12,6 +11,7 @@ import msgspec
 
 from asyncrl.errors import ConfigError
 from asyncrl.runs.artifacts import travels
+from asyncrl.runs.files import replacing
 from asyncrl.runs.record import Artifact, Head, Record
 
 LARGEST_ARTIFACT = 2 * 10**9
@@ -109,25 +109,19 @@ def chunks_of(path: Path) -> Iterator[bytes]:
 def save(chunks: Iterable[bytes], artifact: Artifact, path: Path) -> None:
     """The file appears whole, with the right hash and on the disk, or not at all."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial, digest = path.with_name(f".{uuid.uuid4().hex}.partial"), hashlib.sha256()
-    try:
-        with partial.open("wb") as file:
-            for chunk in chunks:
-                digest.update(chunk)
-                file.write(chunk)
-                if file.tell() > artifact.size:
-                    break
-            if Artifact(digest.hexdigest(), file.tell()) != artifact:
-                raise ConfigError(
-                    f"An artifact does not have its hash {artifact.sha256}, or its size: it is "
-                    "damaged or has been changed."
-                )
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-        sync_folder(path.parent)
-    finally:
-        partial.unlink(missing_ok=True)
+    digest = hashlib.sha256()
+    with replacing(path) as file:
+        for chunk in chunks:
+            digest.update(chunk)
+            file.write(chunk)
+            if file.tell() > artifact.size:
+                break
+        if Artifact(digest.hexdigest(), file.tell()) != artifact:
+            raise ConfigError(
+                f"An artifact does not have its hash {artifact.sha256}, or its size: it is "
+                "damaged or has been changed."
+            )
+    sync_folder(path.parent)
 
 
 def sync_folder(folder: Path) -> None:

@@ -11,24 +11,22 @@ import msgspec
 from asyncrl.errors import ConfigError
 from asyncrl.registry import limited_yaml, store
 from asyncrl.registry.file_store import FileStore
-from asyncrl.registry.outputs import check_version
+from asyncrl.registry.repos.outputs import check_version
 from asyncrl.runs import Run, artifacts, index, jobs, record, tracking
-from asyncrl.runs.files import FORMAT
+from asyncrl.runs.files import FORMAT, PathLike, absolute
+from asyncrl.runs.folder import check_unused
 from asyncrl.runs.record import Artifact, Record
-from asyncrl.runs.run import absolute, check_unused
 from asyncrl.runs.secrets import scrub, secrets
-
-Place = str | os.PathLike[str]
 
 _LARGEST_SEARCHED = 20 * 10**6
 
 
 def publish(
-    run: Place,
+    run: PathLike,
     /,
-    to: Place,
+    to: PathLike,
     *,
-    source: Place | None = None,
+    source: PathLike | None = None,
     version: str | None = None,
     notes: str = "",
     allow_missing: bool = False,
@@ -42,7 +40,7 @@ def publish(
 
 
 def send(
-    run: Place, to: Place, source: Place | None, version: str | None, notes: str, lax: bool
+    run: PathLike, to: PathLike, source: PathLike | None, version: str | None, notes: str, lax: bool
 ) -> tuple[list[Record], list[str]]:
     """The records, with the run's own last, and the ids of those that changed the registry."""
     target = open_store(to, create=True)
@@ -52,7 +50,7 @@ def send(
         raise ConfigError(f"{run} holds no agent. Give the version to the run that it evaluated.")
     if version and root.outcome.status != "finished" and not _has_checkpoint(root):
         raise ConfigError(f"{run} holds no agent, because its status is {root.outcome.status}.")
-    if version and not source and tracking.is_external(Run(run)):
+    if version and not source and Run(run).head.is_external:
         check_version(Run(run), version)
     root.notes = scrub(notes) or root.notes
     root.versions = list(dict.fromkeys([*root.versions, *filter(None, [version])]))
@@ -66,7 +64,7 @@ def send(
     return records, target.add(records, origin)
 
 
-def pull(id: str, /, source: Place, into: Place) -> Run:
+def pull(id: str, /, source: PathLike, into: PathLike) -> Run:
     """Fetch a run from a YAML file or a registry's URL into a new folder. No code is run.
 
     The runs that it depends on go to `inputs/ID` within that folder.
@@ -91,9 +89,9 @@ def pull(id: str, /, source: Place, into: Place) -> Run:
     return Run(folder)
 
 
-def open_store(place: Place, create: bool = False) -> store.Store:
+def open_store(place: PathLike, create: bool = False) -> store.Store:
     if (text := os.fspath(place)).startswith(("http://", "https://")):
-        from asyncrl.registry.client import WebStore
+        from asyncrl.registry.web.client import WebStore
 
         return WebStore(text)
     if not text.lower().endswith((".yaml", ".yml")) or "://" in text:

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from asyncrl.data import Batch, Nest, leaves, map_nest, take
 from asyncrl.replay import memory
@@ -28,10 +29,9 @@ class Buffer:
         gamma: float = 0.99,
         alpha: float = 0.0,
         seed: int | None = None,
-        mirror: Any = None,
+        device: str | None = None,
     ) -> None:
-        """With a `mirror`, as `Frames` takes it, sampled observations are on its device."""
-        self._mirror = mirror
+        self._device = device
         self.capacity, self._n_step, self._gamma, self._alpha = capacity, n_step, gamma, alpha
         self._random = np.random.default_rng(seed)
         self._ids_used = 0
@@ -63,7 +63,7 @@ class Buffer:
             memory.check_fits(
                 self.capacity, memory.step_bytes(step["obs"], others, True), "capacity"
             )
-            self._open(Storage(self.capacity, step, self._ids_used, self._mirror))
+            self._open(Storage(self.capacity, step, self._ids_used, self._device))
         assert self._storage is not None
         slots = self._storage.add(dict(steps))
         self._ids_used += len(slots)
@@ -90,7 +90,7 @@ class Buffer:
         batch.weight = weight.astype(np.float32)
         return batch
 
-    def update_priorities(self, ids: Any, priorities: Any) -> None:
+    def update_priorities(self, ids: ArrayLike, priorities: ArrayLike) -> None:
         """Those of steps that have since gone are ignored."""
         ids, priorities = np.ravel(ids), np.ravel(priorities).astype(np.float64)
         if len(ids) != len(priorities):
@@ -116,7 +116,7 @@ class Buffer:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.clear()
         if state:
-            self._open(Storage.restore(self.capacity, state, self._ids_used, self._mirror))
+            self._open(Storage.restore(self.capacity, state, self._ids_used, self._device))
             self._ids_used += len(self)
             if self._tree:
                 priority = state.get("priority", np.ones(len(self)))[-len(self) :]

@@ -4,13 +4,14 @@ import math
 from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 _DEEPEST_STACK = 16
 _SMALLEST_FRAME = 64
 """Bytes. Below this, a frame's references would cost more than its copies."""
 
 
-def depth(shape: tuple[int, ...], dtype: Any) -> int:
+def depth(shape: tuple[int, ...], dtype: DTypeLike) -> int:
     """The frames in one observation, if its first axis could be a stack. Otherwise 1."""
     large = math.prod(shape[1:]) * np.dtype(dtype).itemsize >= _SMALLEST_FRAME
     return shape[0] if large and shape[0] <= _DEEPEST_STACK else 1
@@ -23,14 +24,19 @@ class Frames:
     whatever an env or a Loop does. The pool grows if less is shared than one might hope.
     """
 
-    def __init__(self, capacity: int, shape: tuple[int, ...], dtype: Any, mirror: Any) -> None:
-        """`mirror`, if any, makes a `Mirror` from the shape of the pool."""
+    def __init__(
+        self, capacity: int, shape: tuple[int, ...], dtype: DTypeLike, device: str | None
+    ) -> None:
         self._shape, self._dtype, self._depth = shape, np.dtype(dtype), depth(shape, dtype)
         self.places = np.zeros((capacity, 2, self._depth), np.int32)
         """Those of `obs` and of `next_obs`."""
         size = math.prod(shape) * self._dtype.itemsize // self._depth
         self._pool = np.empty((capacity, size), np.uint8)
-        self._mirror = mirror and mirror(self._pool.shape)
+        self._on_device = None
+        if device:
+            from asyncrl.replay.device_frames import DeviceFrames  # It imports torch.
+
+            self._on_device = DeviceFrames(device, (capacity, size))
         self._users = np.zeros(capacity, np.int32)
         self._free = np.arange(capacity, dtype=np.int32)[::-1].copy()
         self._free_count = capacity
@@ -40,10 +46,10 @@ class Frames:
         return sum(x.nbytes for x in (self.places, self._pool, self._users, self._free))
 
     def read(self, slots: np.ndarray, following: bool, on_host: bool = False) -> Any:
-        """A tensor on the device if there is a mirror, and otherwise an array."""
+        """A tensor on the device if the frames are there, and otherwise an array."""
         places = self.places[slots, int(following)]
-        if self._mirror and not on_host:
-            return self._mirror.read(places, self._dtype).reshape(-1, *self._shape)
+        if self._on_device and not on_host:
+            return self._on_device.read(places, self._dtype).reshape(-1, *self._shape)
         frames = self._pool.take(places, 0)
         return frames.reshape(len(slots), -1).view(self._dtype).reshape(-1, *self._shape)
 
@@ -66,7 +72,7 @@ class Frames:
         own = np.arange(math.prod(stacks.shape[:3])).reshape(stacks.shape[:3])
         source = own.copy()
 
-        def share(later: Any, earlier: Any, where: Any = True) -> Any:
+        def share(later: Any, earlier: Any, where: object = True) -> Any:
             same = (stacks[later] == stacks[earlier]).all(-1) & where
             np.copyto(source[later], own[earlier], where=same)
             return same
@@ -111,8 +117,8 @@ class Frames:
 
     def _write(self, places: np.ndarray, frames: np.ndarray) -> None:
         self._pool[places] = frames
-        if self._mirror:
-            self._mirror.write(places, frames)
+        if self._on_device:
+            self._on_device.write(places, frames)
 
     def _allocate(self, count: int) -> np.ndarray:
         if count > self._free_count:
@@ -121,8 +127,8 @@ class Frames:
             for array in (self._pool, self._users, self._free):
                 # In place: realloc moves a large block's pages, and does not copy them.
                 array.resize((grown, *array.shape[1:]), refcheck=False)
-            if self._mirror and not self._mirror.grow(grown):
-                self._mirror = None
+            if self._on_device and not self._on_device.grow(grown):
+                self._on_device = None
             self._release(np.arange(size, grown)[::-1])
         self._free_count -= count
         return self._free[self._free_count : self._free_count + count][::-1].copy()

@@ -1,10 +1,10 @@
 """Whether a replay buffer fits in memory."""
 
 import contextlib
-import os
 from pathlib import Path
 
 import numpy as np
+import psutil
 
 from asyncrl.data import Nest, leaves
 from asyncrl.errors import ConfigError
@@ -34,7 +34,7 @@ def check_fits(capacity: int, each: int, key: str, advice: str = "") -> None:
 
 def total() -> int:
     """The machine's, or the container's if that is less."""
-    limit = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    limit = psutil.virtual_memory().total
     with contextlib.suppress(OSError, ValueError):
         return min(limit, int(Path("/sys/fs/cgroup/memory.max").read_text()))
     return limit

@@ -3,9 +3,10 @@
 import asyncio
 import math
 from collections.abc import Callable, Mapping
-from typing import Any
 
-from asyncrl.data import Nest
+from numpy.typing import ArrayLike
+
+from asyncrl.data import Batch, Nest
 from asyncrl.errors import ConfigError
 from asyncrl.replay.buffer import Buffer, checked_shape
 from asyncrl.rpc import Remote, remote
@@ -35,6 +36,7 @@ class Replay(Remote):
         samples_per_insert: float | None = None,
         slack: int = 1000,
         seed: int | None = None,
+        device: str | None = None,
     ) -> None:
         counts = {"capacity": capacity, "n_step": n_step, "min_size": min_size, "slack": slack}
         for name, value in counts.items():
@@ -50,7 +52,8 @@ class Replay(Remote):
             )
         if samples_per_insert is not None and not 0 < samples_per_insert < math.inf:
             raise ConfigError(f"samples_per_insert={samples_per_insert} must be above 0, or None.")
-        self._buffer = Buffer(int(capacity), int(n_step), gamma, alpha, seed)
+        self.buffer = Buffer(int(capacity), int(n_step), gamma, alpha, seed, device)
+        """The steps, for code in the same process. With a `device`, observations are there too."""
         self._min_size, self._ratio, self._slack = min_size, samples_per_insert, slack
         self._changed = asyncio.Condition()
         self._inserted = self._sampled = self._largest_insert = self._largest_sample = 0
@@ -60,40 +63,42 @@ class Replay(Remote):
         """Arrays of `[time, batch]`: obs, action, reward, next_obs, the two flags, and any more."""
         size = math.prod(checked_shape(steps))
         self._note_sizes(size, 0)
-        await self._wait(lambda: not self._ratio or self._lead() + size <= self._slack)
-        self._buffer.insert(steps)
+        await self._wait(lambda: self._lead() + size * bool(self._ratio) <= self._slack)
+        self.buffer.insert(steps)
         self._inserted += int(steps["valid"].sum()) if "valid" in steps else size
 
     @remote
-    async def sample(self, size: int, beta: float = 1.0) -> dict[str, Nest]:
-        """Rows with the inserted fields, and their `discount`, `weight` and `id`."""
+    async def sample(self, size: int, beta: float = 1.0, count: int | None = None) -> Batch:
+        """Rows with the inserted fields, `discount`, `weight` and `id`. Or `[count, size]`."""
         if size < 1:
             raise ValueError(f"size={size} must be at least 1.")
-        self._note_sizes(0, size)
-        await self._wait(lambda: len(self._buffer) >= self._min_size and self._lead(size) >= 0)
-        self._sampled += size
-        return self._buffer.sample(size, beta=beta)
+        rows = math.prod(shape := (count, size) if count else (size,))
+        self._note_sizes(0, rows)
+        await self._wait(lambda: len(self.buffer) >= self._min_size and self._lead(rows) >= 0)
+        self._sampled += rows
+        return self.buffer.sample(*shape, beta=beta)
 
     @remote
-    async def update_priorities(self, ids: Any, priorities: Any) -> None:
-        self._buffer.update_priorities(ids, priorities)
+    async def update_priorities(self, ids: ArrayLike, priorities: ArrayLike) -> None:
+        self.buffer.update_priorities(ids, priorities)
 
     @remote
     async def clear(self) -> None:
         await self._wait(lambda: True)
-        self._buffer.clear()
+        self.buffer.clear()
         self._inserted = self._sampled = 0
 
     @remote
     async def info(self) -> dict[str, int]:
         """The steps that it holds, their bytes, and the counts since it was last cleared."""
         counts = {"inserted": self._inserted, "sampled": self._sampled}
-        return {"size": len(self._buffer), "bytes": self._buffer.nbytes, **counts}
+        return {"size": len(self.buffer), "bytes": self.buffer.nbytes, **counts}
 
     def _lead(self, samples: int = 0) -> float:
         """In steps, how far inserts would be ahead after this many more samples."""
-        paid = (self._sampled + samples) / self._ratio if self._ratio else 0
-        return self._inserted - self._min_size - paid
+        if not self._ratio:
+            return 0
+        return self._inserted - self._min_size - (self._sampled + samples) / self._ratio
 
     def _note_sizes(self, insert: int, sample: int) -> None:
         """Refuse the call that could leave an insert and a sample waiting for each other."""

@@ -16,13 +16,13 @@ class Storage:
     """Ids count up from `first`, and step `i` is in slot `(i - first) % capacity`."""
 
     def __init__(
-        self, capacity: int, step: Mapping[str, Nest], first: int, mirror: Any = None
+        self, capacity: int, step: Mapping[str, Nest], first: int, device: str | None = None
     ) -> None:
         """`step` is an example, with no leading axes."""
         self.capacity = capacity
         self._first = self._next = first
         self._form = form(step)
-        self._frames = map_nest(lambda x: Frames(capacity, x.shape, x.dtype, mirror), step["obs"])
+        self._frames = map_nest(lambda x: Frames(capacity, x.shape, x.dtype, device), step["obs"])
         self._fields = map_nest(
             lambda x: np.zeros((capacity, *x.shape), x.dtype),
             {key: x for key, x in step.items() if key not in _APART},
@@ -118,10 +118,12 @@ class Storage:
         }
 
     @classmethod
-    def restore(cls, capacity: int, state: dict[str, Any], first: int, mirror: Any) -> "Storage":
+    def restore(
+        cls, capacity: int, state: dict[str, Any], first: int, device: str | None
+    ) -> "Storage":
         """With the newest steps that fit. No later step will continue their episodes."""
         example = take({"obs": state["obs"], "next_obs": state["obs"], **state["fields"]}, 0)
-        storage, rows = cls(capacity, example, first, mirror), np.s_[-capacity:]
+        storage, rows = cls(capacity, example, first, device), np.s_[-capacity:]
         ahead = state["ahead"][rows]
         slots = np.arange(len(ahead))
         for (_, frames), saved in zip(leaves(storage._frames), state["frames"], strict=True):

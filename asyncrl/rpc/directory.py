@@ -1,15 +1,14 @@
 """How parts on several machines find each other: by files that only their owner can read."""
 
-import fcntl
+import contextlib
 import hashlib
 import os
 import socket
-import struct
 from pathlib import Path
 
-from asyncrl.errors import ConfigError
+import psutil
 
-_GET_ADDRESS = 0x8915  # SIOCGIFADDR
+from asyncrl.errors import ConfigError
 
 
 def short_name(name: str) -> str:
@@ -19,19 +18,16 @@ def short_name(name: str) -> str:
 
 def own_address(interface: str | None) -> str:
     """This machine's, on that interface or else by its host name."""
-    try:
+    found = psutil.net_if_addrs()
+    with contextlib.suppress(OSError, KeyError, StopIteration):
         if interface is None:
             return socket.gethostbyname(socket.gethostname())
-        with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
-            answer = fcntl.ioctl(probe, _GET_ADDRESS, struct.pack("256s", interface.encode()[:15]))
-        return socket.inet_ntoa(answer[20:24])
-    except OSError as error:
-        names = ", ".join(name for _, name in socket.if_nameindex())
-        where = f"on {interface}" if interface else "by that name"
-        raise ConfigError(
-            f"{socket.gethostname()} has no IPv4 address {where} ({error.strerror}). "
-            f"Set network.interface to one of: {names}."
-        ) from None
+        return next(x.address for x in found[interface] if x.family == socket.AF_INET)
+    where = f"on {interface}" if interface else "by that name"
+    raise ConfigError(
+        f"{socket.gethostname()} has no IPv4 address {where}. "
+        f"Set network.interface to one of: {', '.join(found)}."
+    )
 
 
 class Directory:

@@ -15,6 +15,7 @@ import torch
 from torch.utils.dlpack import to_dlpack
 
 from asyncrl.extras import require
+from asyncrl.internals import tensor_use_count
 from asyncrl.rpc.codec import Buffer
 from asyncrl.rpc.directory import Directory
 from asyncrl.rpc.transport import Connection, Listener, Message, Send
@@ -165,7 +166,7 @@ class _Packer:
 
     def pack(self, message: Message) -> list[Any]:
         if self._lent:
-            self._lent = [loan for loan in self._lent if loan[0]._use_count() > loan[1]]
+            self._lent = [loan for loan in self._lent if tensor_use_count(loan[0])() > loan[1]]
         return list(map(self._pack_frame, message))
 
     def _pack_frame(self, frame: Buffer) -> Any:
@@ -173,9 +174,9 @@ class _Packer:
             if len(frame) <= _LARGE:
                 return str(frame, "latin-1")
             frame = np.frombuffer(bytearray(frame), np.uint8)
-        tensor: Any = torch.from_numpy(frame)  # Its type stubs lack `_use_count`.
+        tensor = torch.from_numpy(frame)
         capsule = to_dlpack(tensor)
-        self._lent.append((tensor, tensor._use_count(), capsule))
+        self._lent.append((tensor, tensor_use_count(tensor)(), capsule))
         return tensor
 
 

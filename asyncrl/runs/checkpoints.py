@@ -99,7 +99,7 @@ def snapshot(state: Any) -> Any:
     return _convert(_convert(state, _storing()), _restored)
 
 
-def _convert(value: Any, leaf: Callable[[Any], Any]) -> Any:
+def _convert(value: object, leaf: Callable[[Any], Any]) -> Any:
     if isinstance(value, dict) and _NUMPY not in value:
         return {_convert(key, _key): _convert(x, leaf) for key, x in value.items()}
     for kind in (list, tuple):
@@ -110,7 +110,7 @@ def _convert(value: Any, leaf: Callable[[Any], Any]) -> Any:
     return leaf(value)
 
 
-def _key(value: Any) -> Any:
+def _key(value: object) -> Any:
     return value.item() if isinstance(value, np.generic) else _storable(value)
 
 
@@ -129,7 +129,7 @@ def _storing() -> Callable[[Any], Any]:
     return store
 
 
-def _storable(value: Any) -> Any:
+def _storable(value: object) -> Any:
     if isinstance(value, torch.Tensor):
         return value.detach().to("cpu", copy=True)
     if isinstance(value, np.ndarray | np.generic) and value.dtype.kind not in "OV":
@@ -144,7 +144,7 @@ def _storable(value: Any) -> Any:
     )
 
 
-def _restored(value: Any) -> Any:
+def _restored(value: object) -> Any:
     if not isinstance(value, dict):
         return value
     array = np.ndarray(value["shape"], value["dtype"], value[_NUMPY].numpy())

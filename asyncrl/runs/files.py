@@ -1,14 +1,19 @@
-"""What all the files of a run have in common: atomic writes, locks and a format version."""
+"""What all the files of a run have in common: paths, atomic writes and a format version."""
 
 import contextlib
 import errno
-import fcntl
 import os
+import uuid
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
+import filelock
+import yaml
+
 from asyncrl.errors import ConfigError
+
+PathLike = str | os.PathLike[str]
 
 FORMAT = 1
 """The version of the run folder, in summary.json, and of its files other than checkpoints."""
@@ -17,7 +22,7 @@ FORMAT = 1
 @contextlib.contextmanager
 def replacing(path: Path, *, durable: bool = True) -> Iterator[BinaryIO]:
     """Readers see the old file or the new one. A `durable` one also outlasts a power cut."""
-    partial = path.with_name(f".{path.name}.partial")
+    partial = path.with_name(f".{uuid.uuid4().hex}.partial")
     try:
         with partial.open("wb") as file:
             yield file
@@ -37,16 +42,13 @@ def replacing(path: Path, *, durable: bool = True) -> Iterator[BinaryIO]:
         partial.unlink(missing_ok=True)
 
 
-@contextlib.contextmanager
-def exclusively(cache: Path) -> Iterator[None]:
+def exclusively(cache: Path) -> filelock.BaseFileLock:
     """Other processes wait to use this folder of a cache."""
     cache.mkdir(parents=True, exist_ok=True)
-    with cache.with_name(f"{cache.name}.lock").open("w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        yield
+    return filelock.FileLock(cache.with_name(f"{cache.name}.lock"))
 
 
-def check_format(content: Any, path: Path, newest: int = FORMAT) -> None:
+def check_format(content: object, path: object, newest: int = FORMAT) -> None:
     found = content.get("format") if isinstance(content, dict) else None
     if not isinstance(found, int):
         raise ConfigError(f"{path} was not written by asyncrl: it has no format version.")
@@ -54,3 +56,25 @@ def check_format(content: Any, path: Path, newest: int = FORMAT) -> None:
         raise ConfigError(
             f"{path} has format {found}, and this asyncrl reads up to {newest}. Upgrade asyncrl."
         )
+
+
+def absolute(path: PathLike) -> Path:
+    return Path(path).expanduser().absolute()
+
+
+def flatten(config: dict[Any, Any], prefix: str = "") -> dict[str, Any]:
+    """By dotted key."""
+    flat: dict[str, Any] = {}
+    for key, x in config.items():
+        flat |= flatten(x, f"{prefix}{key}.") if isinstance(x, dict) else {f"{prefix}{key}": x}
+    return flat
+
+
+def read_yaml(path: Path) -> dict[str, Any]:
+    try:
+        content = yaml.safe_load(path.read_bytes())
+    except yaml.YAMLError as error:
+        raise ConfigError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from None
+    if not isinstance(content, dict):
+        raise ConfigError(f"{path} must hold settings, as `key: value` lines.")
+    return content

@@ -10,8 +10,9 @@ import msgspec
 from asyncrl.errors import ConfigError
 from asyncrl.launch import slurm
 from asyncrl.runs import index
-from asyncrl.runs.files import FORMAT, check_format, replacing
-from asyncrl.runs.run import Run, absolute, locked
+from asyncrl.runs.files import FORMAT, PathLike, absolute, check_format, replacing
+from asyncrl.runs.folder import locked
+from asyncrl.runs.run import Run
 
 
 def write(run: Path, ids: list[str], logs: Path) -> None:
@@ -46,7 +47,7 @@ def log_files(run: Path) -> list[Path]:
     return [path for paths in found for path in paths][::-1]
 
 
-def runs_in(folder: str | os.PathLike[str]) -> list[Run]:
+def runs_in(folder: PathLike) -> list[Run]:
     """That run, or those in that folder at any depth, such as the trials of sweeps."""
     found = search(absolute(folder), inputs=False)
     found.sort(key=lambda path: (path.parent, len(path.name), path.name))

@@ -10,6 +10,8 @@ import sys
 from collections.abc import Iterable
 from pathlib import Path
 
+import psutil
+
 from asyncrl import cpu
 from asyncrl.runs.record import Code, Start
 from asyncrl.runs.secrets import scrub
@@ -55,14 +57,13 @@ def packages(path: Iterable[str]) -> dict[str, str]:
 
 
 def _hardware() -> dict[str, str]:
-    memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
     # From the driver, because asking torch would start CUDA in this process.
     cards = sorted(Path("/proc/driver/nvidia/gpus").glob("*/information"))
     gpus = [name for card in cards for name in re.findall(r"Model:\s*(.*)", card.read_text())]
     return {
         "cpu": cpu.model(),
         "cores": str(cpu.cores()),
-        "memory": f"{memory / 1e9:.0f} GB",
+        "memory": f"{psutil.virtual_memory().total / 1e9:.0f} GB",
         "gpus": ", ".join(gpus) or "none",
         "system": f"{platform.system()} {platform.release()}",
     }

@@ -77,6 +77,11 @@ class Head(Struct, kw_only=True):
     """Each is `AGENT:VERSION`."""
     notes: str = ""
 
+    @property
+    def is_external(self) -> bool:
+        """Whether it ran a repository's code."""
+        return self.kind in ("call", "script")
+
     def input(self, role: str) -> Input | None:
         return next((each for each in self.inputs if each.role == role), None)
 
@@ -104,9 +109,22 @@ def write(folder: Path, record: Record) -> None:
         file.write(msgspec.json.format(msgspec.json.encode(record)) + b"\n")
 
 
-def parse(content: Any, where: Any) -> Record:
+def parse(content: Any, where: object) -> Record:
     check_format(content, where)
     try:
         return msgspec.convert(content, Record)
     except msgspec.ValidationError as error:
         raise ConfigError(f"{where} holds a run that cannot be read: {error}.") from None
+
+
+_SHAPING = "kwargs", "max_steps", "wrappers", "pixels"
+"""The env settings that make two scores of one env id unlike."""
+
+
+def env_label(env: dict[str, Any]) -> str:
+    """What its leaderboard is called."""
+    changes = {key: env[key] for key in _SHAPING if env.get(key)}
+    changes = changes.pop("kwargs", {}) | changes
+    changes = {k: x for k, x in changes.items() if k not in ("num_threads", "batch_size")}
+    words = " ".join(f"{key}={x}" for key, x in sorted(changes.items(), key=str))
+    return f"{env.get('id') or env.get('factory')}" + f" ({words})" * bool(words)

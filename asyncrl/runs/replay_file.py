@@ -9,6 +9,7 @@ import numpy as np
 
 from asyncrl.errors import ConfigError
 from asyncrl.runs.files import FORMAT, check_format, replacing
+from asyncrl.runs.migrations import migrate_config
 
 NAME = "replay.npz"
 _SOURCES = "env", "loop"
@@ -39,7 +40,7 @@ def objection(run: Path, env_steps: int, config: dict[str, Any]) -> str | None:
         return "none was saved, as replay.save=true would have done"
     if (saved := _load(run, "env_steps")) > env_steps:
         return f"{NAME} is from the later step {saved:,}"
-    for key, values in _load(run, "sources").items():
+    for key, values in migrate_config(_load(run, "sources")).items():
         if values != msgspec.json.decode(msgspec.json.encode(config.get(key))):
             return f"{NAME} was filled with other {key} settings"
     return None

@@ -1,29 +1,29 @@
-"""A run's folder."""
+"""The reader of a run's folder."""
 
-import contextlib
-import fcntl
-import itertools
+import datetime
+import hashlib
 import os
-import re
-import time
-from collections.abc import Iterator
+import warnings
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import msgspec
-import yaml
 
 from asyncrl.errors import ConfigError, suggest
 from asyncrl.runs import index
-from asyncrl.runs.files import FORMAT, check_format, replacing
+from asyncrl.runs.artifacts import PULLED
+from asyncrl.runs.files import PathLike, absolute, check_format, read_yaml
 from asyncrl.runs.metrics import MetricsFile
-from asyncrl.runs.record import Head
+from asyncrl.runs.migrations import migrate_config
+from asyncrl.runs.record import H, Head, Outcome, Record, env_label, read
+from asyncrl.runs.secrets import scrub
 
 
 class Run:
     """A run on disk, by its folder or its id: its `dir`, `config`, `summary` and `metrics`."""
 
-    def __init__(self, folder: "str | os.PathLike[str] | Run") -> None:
+    def __init__(self, folder: "PathLike | Run") -> None:
         self.dir: Path = folder.dir if isinstance(folder, Run) else absolute(folder)
         """Its folder, as an absolute path."""
         if not self.dir.exists():
@@ -43,7 +43,7 @@ class Run:
     @property
     def config(self) -> dict[str, Any]:
         """Every setting, as it was last trained with."""
-        return read_yaml(self.dir / "config.yaml")
+        return migrate_config(read_yaml(self.dir / "config.yaml"))
 
     @property
     def summary(self) -> dict[str, Any]:
@@ -64,18 +64,54 @@ class Run:
     @property
     def id(self) -> str:
         """The same in every copy, and in every registry."""
-        from asyncrl.runs import tracking
+        return self.head.id
 
-        return tracking.describe(self.dir, Head).id
+    @property
+    def head(self) -> Head:
+        """Its kind, name, env, inputs and outcome, from run.json and summary.json."""
+        return self._read(Head)
+
+    @property
+    def record(self) -> Record:
+        """As `head`, with its starts and artifacts."""
+        return self._read(Record)
+
+    @property
+    def pulled_id(self) -> str | None:
+        """The id that it was pulled as, if it came from a registry."""
+        path = self.dir / PULLED
+        return msgspec.json.decode(path.read_bytes())["id"] if path.exists() else None
 
     @property
     def evaluations(self) -> "list[Run]":
         """The tracked evaluations of this run, oldest first."""
-        from asyncrl.runs import tracking
+        uses = [(x.input("evaluated"), folder) for x, folder in heads() if x.kind == "evaluation"]
+        wanted = self.id
+        return [Run(folder) for used, folder in reversed(uses) if used and used.id == wanted]
 
-        wanted, heads = self.id, reversed(tracking.heads())
-        uses = [(head.input("evaluated"), x) for head, x in heads if head.kind == "evaluation"]
-        return [Run(folder) for used, folder in uses if used and used.id == wanted]
+    def _read(self, kind: type[H]) -> H:
+        try:
+            found = read(self.dir, kind)
+        except FileNotFoundError:
+            found = msgspec.convert(msgspec.to_builtins(self._adopt()), kind)
+        if (self.dir / "summary.json").exists():
+            try:
+                found.outcome = msgspec.convert(self.summary, Outcome)
+            except msgspec.ValidationError as error:
+                raise ConfigError(f"{self.dir}/summary.json cannot be read: {error}") from None
+        return found
+
+    def _adopt(self) -> Record:
+        """A record for a run from before there were any. Nothing is written."""
+        config = read_yaml(path := self.dir / "config.yaml")
+        return Record(
+            id=hashlib.sha256(msgspec.json.encode([config, self.metrics[:1]])).hexdigest()[:16],
+            kind="training",
+            name=self.summary["name"] if (self.dir / "summary.json").exists() else self.dir.name,
+            library="asyncrl",
+            env=scrub(env_label(config.get("env", {}))),
+            created=datetime.datetime.fromtimestamp(path.stat().st_mtime, datetime.UTC).isoformat(),
+        )
 
     def __fspath__(self) -> str:
         return str(self.dir)
@@ -84,85 +120,12 @@ class Run:
         return f"Run({str(self.dir)!r})"
 
 
-def absolute(path: str | os.PathLike[str]) -> Path:
-    return Path(path).expanduser().absolute()
-
-
-def flatten(config: dict[Any, Any], prefix: str = "") -> dict[str, Any]:
-    """By dotted key."""
-    flat: dict[str, Any] = {}
-    for key, x in config.items():
-        flat |= flatten(x, f"{prefix}{key}.") if isinstance(x, dict) else {f"{prefix}{key}": x}
-    return flat
-
-
-def read_yaml(path: Path) -> dict[str, Any]:
-    try:
-        content = yaml.safe_load(path.read_bytes())
-    except yaml.YAMLError as error:
-        raise ConfigError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from None
-    if not isinstance(content, dict):
-        raise ConfigError(f"{path} must hold settings, as `key: value` lines.")
-    return content
-
-
-def write_config(folder: Path, config: dict[str, Any]) -> None:
-    with replacing(folder / "config.yaml") as file:
-        yaml.safe_dump(config, file, sort_keys=False, encoding="utf-8", allow_unicode=True)
-
-
-def write_summary(folder: Path, summary: dict[str, Any]) -> None:
-    with replacing(folder / "summary.json", durable=summary["status"] != "running") as file:
-        file.write(msgspec.json.format(msgspec.json.encode({"format": FORMAT, **summary})) + b"\n")
-
-
-def check_unused(folder: Path, key: str = "run.dir") -> None:
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-        resumable = key == "run.dir" and (folder / "config.yaml").exists()
-        raise ConfigError(
-            f"{folder} already exists, and is never overwritten. Choose another {key}"
-            + (f", or go on with: asyncrl resume {folder}" if resumable else ".")
-        )
-
-
-def new_folder(wanted: str | None, name: str) -> Path:
-    """An empty folder: the `wanted` one, or else a new one in runs/."""
-    try:
-        if wanted is not None:
-            check_unused(absolute(wanted))
-            absolute(wanted).mkdir(parents=True, exist_ok=True)
-            return absolute(wanted)
-        stem = time.strftime("runs/%Y%m%d-%H%M%S-") + re.sub(r"[^\w.-]+", "-", name)[:60]
-        for number in itertools.count(1):
-            folder = absolute(stem if number == 1 else f"{stem}-{number}")
-            folder.parent.mkdir(exist_ok=True)
-            with contextlib.suppress(FileExistsError):
-                folder.mkdir()
-                break
-    except OSError as error:
-        raise ConfigError(f"The run folder cannot be made: {error}. Set run.dir.") from None
-    return folder
-
-
-@contextlib.contextmanager
-def locked(
-    folder: Path, patience: float = 0.5, busy: str = "is still being trained. Stop that run first."
-) -> Iterator[None]:
-    """Hold a run for one trainer. The lock goes with the process, however that ends.
-
-    It waits `patience` seconds, because `asyncrl status` takes the lock for a moment.
-    """
-    try:
-        lock = (folder / ".lock").open("w")
-    except OSError as error:
-        raise ConfigError(f"{folder} cannot be written to: {error.strerror}.") from None
-    with lock:
-        deadline = time.monotonic() + patience
-        while True:
-            with contextlib.suppress(BlockingIOError):
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                break
-            if time.monotonic() >= deadline:
-                raise ConfigError(f"{folder} {busy}")
-            time.sleep(0.05)
-        yield
+def heads(folders: Sequence[Path] | None = None) -> list[tuple[Head, Path]]:
+    """Of those runs, or of all that this user has. Newest first."""
+    found = []
+    for folder in index.folders() if folders is None else folders:
+        try:
+            found += [(Run(folder).head, folder)] if (folder / "config.yaml").exists() else []
+        except (ConfigError, OSError) as error:
+            warnings.warn(f"{folder} is left out: {error}", stacklevel=1)
+    return sorted(found, key=lambda pair: pair[0].created, reverse=True)

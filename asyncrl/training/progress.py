@@ -4,9 +4,8 @@ import statistics
 from dataclasses import dataclass, field
 from typing import Any
 
-from asyncrl.models.model import DEFAULT_MODULE
+from asyncrl.config.schema import StopConfig
 from asyncrl.replay.fragments import Episode, returns_by_policy
-from asyncrl.training.config import StopConfig
 
 
 @dataclass
@@ -20,8 +19,8 @@ class Progress:
     seconds: float = 0.0
     recent: list[Episode] = field(default_factory=list)
     best_score: float | None = None
-    masked: Any = False
-    """The policies that have been trained with action masks, or whether the only one has."""
+    masked: list[str] = field(default_factory=list)
+    """The policies that have been trained with action masks."""
 
     def add(self, steps: int, episodes: list[Episode], window: int) -> None:
         self.env_steps += steps
@@ -30,7 +29,7 @@ class Progress:
         self.version += 1
 
     def note_masks(self, policies: list[str]) -> None:
-        self.masked = sorted({*masked_policies(self.masked), *policies})
+        self.masked = sorted({*self.masked, *policies})
 
     def reason_to_stop(self, stop: StopConfig) -> str | None:
         """The key of the limit that has been met."""
@@ -58,10 +57,6 @@ class Progress:
             "seconds": self.seconds,
             "steps_per_second": self.env_steps / self.seconds if self.seconds else 0.0,
         } | returns_by_policy(self.recent)
-
-
-def masked_policies(masked: bool | list[str]) -> list[str]:
-    return [DEFAULT_MODULE] * masked if isinstance(masked, bool) else masked
 
 
 def fraction_done(stop: StopConfig, env_steps: int, seconds: float) -> float:

@@ -3,7 +3,7 @@
 from typing import Any
 
 from asyncrl import cpu
-from asyncrl.training.plan import Plan
+from asyncrl.config.plan import Plan
 
 _LABELS = {
     "actors": {

@@ -9,29 +9,33 @@ from pathlib import Path
 from typing import Any
 
 from asyncrl import seeds
+from asyncrl.config.compose import replace_env
+from asyncrl.config.overrides import Override, apply
+from asyncrl.config.plan import Plan
+from asyncrl.config.planning import make_plan
+from asyncrl.config.trust import check_trained, config_of
 from asyncrl.errors import ConfigError, PartFailed
 from asyncrl.extras import check_installed
-from asyncrl.launch.launcher import Interrupt, Launcher
-from asyncrl.runs import Run, checkpoints, jobs, mirror, modules, replay_file, tracking
-from asyncrl.runs.board import Board
+from asyncrl.launch.launcher import Interrupt, Job, Launcher
+from asyncrl.policy import lineage
+from asyncrl.policy.weights import Origin, check_fits, find_origins, swapped_policies
+from asyncrl.runs import Run, checkpoints, jobs, mlflow, modules, replay_file, tracking
 from asyncrl.runs.checkpoints import Checkpoint, Checkpoints
 from asyncrl.runs.faults import Faults, count_faults
+from asyncrl.runs.folder import locked, new_folder, write_config, write_summary
 from asyncrl.runs.metrics import MetricsFile, Row
-from asyncrl.runs.record import Input
-from asyncrl.runs.run import locked, new_folder, write_config, write_summary
-from asyncrl.runs.tracking import Label, env_label
+from asyncrl.runs.record import Input, env_label
+from asyncrl.runs.tensorboard import TensorBoardWriter
+from asyncrl.runs.tracking import Label
 from asyncrl.seeds import keeping_globals
-from asyncrl.training import lineage
-from asyncrl.training.compose import replace_env
-from asyncrl.training.journal import summarise
-from asyncrl.training.overrides import Override, apply
-from asyncrl.training.plan import Plan, make_plan
+from asyncrl.training.attempt import Attempt, Restart, going_live
+from asyncrl.training.display import Display
+from asyncrl.training.metrics_logger import summarise
 from asyncrl.training.progress import Progress
-from asyncrl.training.stage import Restart, Stage, going_live
-from asyncrl.training.trust import check_trained, config_of
-from asyncrl.training.watcher import Watcher
-from asyncrl.training.weights import Origin, check_fits, find_origins, swapped_policies
 from asyncrl.training.wiring import Wiring
+
+Hosting = Callable[[Attempt, Job], None]
+"""Lets other machines take part in an attempt, for as long as that job runs."""
 
 
 @dataclass
@@ -60,7 +64,7 @@ class Session:
 
     def __post_init__(self) -> None:
         if url := self.plan.config.run.mlflow:
-            mirror.check_url(url, "run.mlflow")
+            mlflow.check_url(url, "run.mlflow")
             check_installed("mlflow", "run.mlflow")
 
     @classmethod
@@ -116,8 +120,8 @@ class Session:
                 write_summary(self.folder, summary | {"status": "finished", "stopped_by": reason})
         return Run(self.folder)
 
-    def run(self, launcher: Launcher, watcher: Watcher) -> Run:
-        if ended := self.already_ended(watcher.say):
+    def run(self, launcher: Launcher, display: Display, host: Hosting) -> Run:
+        if ended := self.already_ended(display.say):
             return ended
         plan, config = self.plan, self.plan.config
         progress = Progress(**self.saved.get("progress", {}))
@@ -129,13 +133,13 @@ class Session:
             self.track(folder)
             write_summary(folder, summarise(folder, plan.name, "running", progress))
             write_config(folder, plan.values)
-            stack.enter_context(mirror.mirroring(folder, config.run.mlflow))
+            stack.enter_context(mlflow.mirroring(folder, config.run.mlflow))
             stack.callback(tracking.seal, folder)
             (folder / "logs").mkdir(exist_ok=True)
             faults = Faults(folder, config.faults.restarts)
             try:
                 with _recording_status(Run(folder)), Interrupt(), keeping_globals():
-                    while not self._attempt(launcher, watcher, faults):
+                    while not self._try_once(launcher, display, host, faults):
                         if paths := list(Checkpoints(folder).by_step().values()):
                             self.checkpoint, self.saved = paths[-1], checkpoints.read(paths[-1])
             except PartFailed:
@@ -147,7 +151,7 @@ class Session:
                 with contextlib.suppress(OSError):
                     if (summary := Run(folder).summary)["restarts"] != count_faults(folder):
                         write_summary(folder, summary | {"restarts": count_faults(folder)})
-        watcher.finish(Run(folder).summary)
+        display.finish(Run(folder).summary)
         return Run(folder)
 
     def track(self, folder: Path) -> None:
@@ -164,7 +168,9 @@ class Session:
         progress.best_score = Checkpoints(self.folder).rewind(progress.env_steps)
         return progress, earlier
 
-    def _attempt(self, launcher: Launcher, watcher: Watcher, faults: Faults) -> bool:
+    def _try_once(
+        self, launcher: Launcher, display: Display, host: Hosting, faults: Faults
+    ) -> bool:
         """False if it must be made again, from the last checkpoint."""
         plan, folder, (progress, earlier) = self.plan, faults.run, self.rewind()
         write_summary(folder, summarise(folder, plan.name, "running", progress))
@@ -172,32 +178,30 @@ class Session:
         seed = seeds.derive(
             plan.config.seed, progress.env_steps, *filter(None, [count_faults(folder)])
         )
-        stage = Stage(plan, folder, progress, self.checkpoint or self.origins, faults, seed)
-        metrics, board = MetricsFile(folder), Board(folder, progress.env_steps)
+        attempt = Attempt(plan, folder, progress, self.checkpoint or self.origins, faults, seed)
+        metrics, tensorboard = MetricsFile(folder), TensorBoardWriter(folder, progress.env_steps)
         metrics.read_new()
-        watcher.start(plan, folder, earlier)
+        display.start(plan, folder, earlier)
 
         def follow() -> None:
             for row in metrics.read_new():
-                board.add(row)
-                watcher.show(row)
-
-        def on_tick() -> None:
-            follow()
-            stage.pulse()
+                tensorboard.add(row)
+                display.show(row)
 
         try:
-            stage.publish()
-            job = (wiring := Wiring(stage)).job(wiring.on_node(0), self.saved)
-            job.on_tick, job.on_end = on_tick, stage.end
+            attempt.folder.mkdir(0o700)
+            job = (wiring := Wiring(attempt)).job(wiring.on_node(0), self.saved)
+            job.on_tick = follow
+            if attempt.network:
+                host(attempt, job)
             launcher.run(job)
         except Restart:
             if Interrupt.pending():
                 raise KeyboardInterrupt from None
             return False
         finally:
-            shutil.rmtree(stage.folder, ignore_errors=True)
-            with contextlib.closing(board), contextlib.closing(watcher):
+            shutil.rmtree(attempt.folder, ignore_errors=True)
+            with contextlib.closing(tensorboard), contextlib.closing(display):
                 follow()
         return True
 

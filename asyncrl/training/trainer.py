@@ -17,33 +17,33 @@ from asyncrl.data import Batch, map_nest
 from asyncrl.learners import LearnerGroup
 from asyncrl.learners.learner import as_given
 from asyncrl.models import OffPolicyModel
+from asyncrl.policy.weights import load_weights
 from asyncrl.rpc import Remote, remote
 from asyncrl.rpc.codec import lend
 from asyncrl.rpc.tasks import until_done
 from asyncrl.rpc.worker import offload
 from asyncrl.runs import checkpoints
-from asyncrl.training.dataset import DatasetIntake
-from asyncrl.training.intake import Intake, ReplayIntake
-from asyncrl.training.journal import Journal
-from asyncrl.training.keeper import Keeper, Peers
+from asyncrl.training.attempt import Attempt
+from asyncrl.training.batch_source import BatchSource
+from asyncrl.training.checkpointer import Checkpointer, Peers
+from asyncrl.training.dataset_source import DatasetSource
+from asyncrl.training.metrics_logger import MetricsLogger
 from asyncrl.training.progress import fraction_done
-from asyncrl.training.stage import Stage
-from asyncrl.training.supply import ReplaySupply, Supply
-from asyncrl.training.weights import load_weights
+from asyncrl.training.replay_source import ReplayPrefetcher, ReplaySource
 
 _A_YEAR = 365 * 86_400.0
 
 
-def _make_learner(stage: Stage, saved: checkpoints.Checkpoint) -> Any:
-    plan, start, config, scene = stage.plan, stage.start, stage.plan.config, stage.plan.scene
-    models = {policy: spec.build() for policy, spec in scene.models.items()}
+def _make_learner(attempt: Attempt, saved: checkpoints.Checkpoint) -> Any:
+    plan, start, config, spec = attempt.plan, attempt.start, attempt.plan.config, attempt.plan.spec
+    models = {policy: model_spec.build() for policy, model_spec in spec.models.items()}
     for policy, origin in () if isinstance(start, Path) else start.items():
         load_weights(models[policy], checkpoints.read(origin.path), origin, whole=False)
     arguments = as_given(models), config.algo
     if (count := config.learners.count) == 1:
-        learner = plan.algorithm(*arguments, devices.deal(plan.device, 0))
+        learner: Any = plan.algorithm(*arguments, devices.deal(plan.device, 0))
     else:
-        placing: Any = {"timeout": scene.timeout or _A_YEAR, "folder": stage.folder / "ranks"}
+        placing: Any = {"timeout": spec.timeout or _A_YEAR, "folder": attempt.folder / "ranks"}
         if plan.nodes > 1:
             placing["loopback"] = False
             os.environ.update(config.network.environment())
@@ -51,13 +51,13 @@ def _make_learner(stage: Stage, saved: checkpoints.Checkpoint) -> Any:
     learner.accelerate(False, plan.precision)
     if saved:
         learner.load_state_dict(saved["learner"])
-    for policy in models if scene.source.agents else ():
-        learner.freeze_module(policy, policy in scene.frozen)
+    for policy in models if spec.source.agents else ():
+        learner.freeze_module(policy, policy in spec.frozen)
     for policy, model in models.items():
         if isinstance(model, OffPolicyModel):
-            if policy not in scene.frozen:
-                model.env_steps.fill_(stage.progress.env_steps)
-            model.env_count.fill_(plan.env_count * scene.seats(policy))
+            if policy not in spec.frozen:
+                model.env_steps.fill_(attempt.progress.env_steps)
+            model.env_count.fill_(plan.env_count * spec.seats(policy))
     return learner
 
 
@@ -67,22 +67,34 @@ def _as_batch(steps: dict[str, Any]) -> Batch:
 
 
 class Trainer(Remote):
-    def __init__(self, stage: Stage, peers: Peers) -> None:
-        plan, config, folder, progress = stage.plan, stage.plan.config, stage.run, stage.progress
+    def __init__(self, attempt: Attempt, peers: Peers) -> None:
+        plan, config, folder, progress = (
+            attempt.plan,
+            attempt.plan.config,
+            attempt.run,
+            attempt.progress,
+        )
         torch.set_num_threads(plan.threads)
         self._device = torch.device(devices.deal(plan.device, 0))
         devices.select(self._device)
         seeds.seed_globals(seeds.derive(config.seed, "learner", progress.env_steps))
-        saved = checkpoints.read(stage.start) if isinstance(stage.start, Path) else {}
-        self._learner = _make_learner(stage, saved)
+        saved = checkpoints.read(attempt.start) if isinstance(attempt.start, Path) else {}
+        self._learner = _make_learner(attempt, saved)
         self._stop, self._progress = config.stop, progress
-        intake: Any = ReplayIntake if plan.off_policy else DatasetIntake if plan.offline else Intake
-        supply = ReplaySupply if plan.off_policy else Supply
-        self._intake = peers.intake or intake(stage)
-        self._journal = Journal(folder, plan.name, config.run.log_seconds, progress)
-        tally, peers = self._journal.tally, peers._replace(intake=self._intake)
-        self._supply = supply(plan, self._intake, self._learner, tally, progress.env_steps)
-        self._keeper = Keeper(plan, folder, peers, self._learner, progress, tally, saved)
+        source: Any = (
+            ReplaySource if plan.off_policy else DatasetSource if plan.offline else BatchSource
+        )
+        self._source = peers.source or source(attempt)
+        self._logger = MetricsLogger(folder, plan.name, config.run.log_seconds, progress)
+        tally, peers = self._logger.tally, peers._replace(source=self._source)
+        self._prefetcher = None
+        if plan.off_policy:
+            self._prefetcher = ReplayPrefetcher(
+                plan, self._source, self._learner, progress.env_steps
+            )
+        self._checkpointer = Checkpointer(
+            plan, folder, peers, self._learner, progress, tally, saved
+        )
         self._weights = self._weights_to_send()
         self._published = asyncio.Event()
         self._compiling, self._precision = plan.compiling, plan.precision
@@ -90,21 +102,22 @@ class Trainer(Remote):
         self._lap_began = 0.0
 
     async def main(self) -> None:
+        beside = [part.run() for part in (self._checkpointer, self._prefetcher) if part]
         try:
-            reason = await until_done(self._train(), self._keeper.run(), self._supply.run())
+            reason = await until_done(self._train(), *beside)
         except asyncio.CancelledError:
-            self._journal.write("interrupted")
-            await self._keeper.save()
+            self._logger.write("interrupted")
+            await self._checkpointer.save()
             raise
         finally:
             if isinstance(self._learner, LearnerGroup):
                 self._learner.close()
-        self._journal.write("finished", reason)
+        self._logger.write("finished", reason)
 
     @remote
-    async def intake(self, method: str, *args: Any) -> Any:
+    async def source(self, method: str, *args: Any) -> Any:
         """For actors, unless there is a replay server."""
-        return await getattr(self._intake, method)(*args)
+        return await getattr(self._source, method)(*args)
 
     @remote
     async def weights(self, have: int, policy: str) -> tuple[int, dict[str, Any]]:
@@ -115,17 +128,17 @@ class Trainer(Remote):
 
     async def _train(self) -> str:
         progress = self._progress
-        self._keeper.start_what_is_due()
+        self._checkpointer.start_what_is_due()
         await offload(devices.select, self._device)
-        await self._intake.wait_for_actors()
+        await self._source.wait_for_actors()
         self._lap_began = perf_counter()
         while not (reason := progress.reason_to_stop(self._stop)):
-            self._journal.write_if_due()
-            self._keeper.start_what_is_due()
+            self._logger.write_if_due()
+            self._checkpointer.start_what_is_due()
             self._lap("logging")
             try:
                 async with asyncio.timeout(self._seconds_left()):
-                    taken = await self._supply.take()
+                    taken = await (self._prefetcher or self._source).take()
                 actors = taken["actor_seconds"].values()
                 self._discount("waiting", max((x["compiling"] for x in actors), default=0))
             except TimeoutError:
@@ -133,8 +146,8 @@ class Trainer(Remote):
             finally:
                 self._lap("waiting")
             await self._learn(taken)
-            await self._intake.advance()
-        await self._keeper.finish()
+            await self._source.advance()
+        await self._checkpointer.finish()
         return reason
 
     async def _learn(self, taken: dict[str, Any]) -> None:
@@ -142,16 +155,17 @@ class Trainer(Remote):
         self._learner.progress = fraction_done(self._stop, progress.env_steps, progress.seconds)
         if versions := [batch.version[0] for batch in batches.values() if "version" in batch]:
             lags = progress.version - np.concatenate(versions)
-            self._journal.add_lags(lags.mean(), int(lags.max()))
-        self._journal.tally.merge(taken["metrics"])
-        self._journal.actor_seconds = taken["actor_seconds"]
+            self._logger.add_lags(lags.mean(), int(lags.max()))
+        self._logger.tally.merge(taken["metrics"])
+        self._logger.actor_seconds = taken["actor_seconds"]
         if (start := self._compiling.from_update) is not None and progress.updates >= start:
             self._compiling = self._compiling._replace(from_update=None)
             self._learner.accelerate(True, self._precision)
         try:
-            async with contextlib.aclosing(self._supply.updates(batches)) as updates:
-                async for each in updates:
-                    await self._update(as_given(each))
+            if self._prefetcher:
+                await self._replay(self._prefetcher, taken | {"batches": batches})
+            else:
+                await self._update(as_given(batches))
             weights = await offload(self._weights_to_send)
         except asyncio.CancelledError:
             self._count(taken)
@@ -163,6 +177,14 @@ class Trainer(Remote):
         self._published.clear()
         self._lap("update")
 
+    async def _replay(self, prefetcher: ReplayPrefetcher, taken: dict[str, Any]) -> None:
+        async with contextlib.aclosing(prefetcher.updates(taken)) as updates:
+            async for each in updates:
+                await self._update(as_given(each))
+        if steps := taken["env_steps"]:
+            done = self._learner.updates - self._progress.updates
+            self._logger.tally.merge({"updates_per_step": [done, steps]})
+
     async def _update(self, batch: Any) -> None:
         update = asyncio.ensure_future(offload(self._learner.update, batch, self._aborted.is_set))
         try:
@@ -173,11 +195,11 @@ class Trainer(Remote):
                 self._aborted.set()
             while not (update.done() or self._learner.abandon_compiling()):
                 await asyncio.wait([update], timeout=0.1)
-            self._journal.compiled, seconds = self._learner.compile_status()
+            self._logger.compiled, seconds = self._learner.compile_status()
             self._discount("update", seconds)
             if update.done():
                 for name, value in update.result().items():
-                    self._journal.tally.add(f"learner/{name}", value)
+                    self._logger.tally.add(f"learner/{name}", value)
             update.cancel()
 
     def _weights_to_send(self) -> dict[str, dict[str, Any]]:
@@ -187,14 +209,14 @@ class Trainer(Remote):
         return map_nest(lambda x: lent[id(x)], weights)
 
     def _seconds_left(self) -> float | None:
-        if not self._stop.seconds or (self._compiling.acting and not self._journal.actor_seconds):
+        if not self._stop.seconds or (self._compiling.acting and not self._logger.actor_seconds):
             return None  # The first batch waits for the actors' compiler, which does not count.
         return self._stop.seconds - self._progress.seconds
 
     def _discount(self, stage: str, compile_seconds: float) -> None:
         """Take what is new of that total off the lap in hand."""
-        new = max(compile_seconds - self._journal.compile_seconds[stage], 0)
-        self._journal.compile_seconds[stage] += new
+        new = max(compile_seconds - self._logger.compile_seconds[stage], 0)
+        self._logger.compile_seconds[stage] += new
         self._lap_began = min(self._lap_began + new, perf_counter())
 
     def _count(self, taken: dict[str, Any]) -> None:
@@ -205,5 +227,5 @@ class Trainer(Remote):
 
     def _lap(self, stage: str) -> None:
         began, self._lap_began = self._lap_began, perf_counter()
-        self._journal.learner_seconds[stage] += self._lap_began - began
+        self._logger.learner_seconds[stage] += self._lap_began - began
         self._progress.seconds += self._lap_began - began

@@ -10,28 +10,28 @@ from typing import Any
 import torch
 
 from asyncrl import seeds
+from asyncrl.actors.actor import Actor
+from asyncrl.actors.evaluator import Evaluator
 from asyncrl.compute import devices
+from asyncrl.config.planning import service_name
+from asyncrl.config.schema import NetworkConfig
 from asyncrl.launch.launcher import Job
 from asyncrl.launch.part import Part
 from asyncrl.learners import LearnerGroup
-from asyncrl.loops.actor import Actor
-from asyncrl.loops.evaluator import Evaluator
 from asyncrl.models import ModelServer
+from asyncrl.policy.evaluation import evaluator_part, service_part
 from asyncrl.rpc import Handle
 from asyncrl.rpc.remote import has_state
 from asyncrl.rpc.worker import Worker
 from asyncrl.runs import checkpoints
 from asyncrl.runs.checkpoints import Checkpoint, Checkpoints
 from asyncrl.runs.faults import count_faults
-from asyncrl.training.intake import ReplayIntake
-from asyncrl.training.keeper import Peers
-from asyncrl.training.plan import Plan, service_part
-from asyncrl.training.stage import Restart, Stage
+from asyncrl.training.attempt import Attempt, Restart
+from asyncrl.training.checkpointer import Peers
+from asyncrl.training.replay_source import ReplaySource
 from asyncrl.training.trainer import Trainer
-from asyncrl.training.weights import weights_of
 
 LEARNER = "learner"
-EVALUATION = "evaluation"
 
 Maker = Callable[[Checkpoint, int], Part]
 """Makes a part from the state that was saved last, and a seed."""
@@ -40,13 +40,13 @@ Maker = Callable[[Checkpoint, int], Part]
 class Wiring:
     """Node 0 has the learner and every server. Ranks fill the nodes in order; actors go round."""
 
-    def __init__(self, stage: Stage) -> None:
-        self._stage, self._plan = stage, stage.plan
-        plan, config = stage.plan, stage.plan.config
+    def __init__(self, attempt: Attempt) -> None:
+        self._attempt, self._plan = attempt, attempt.plan
+        plan, config = attempt.plan, attempt.plan.config
         self._learner = Handle(LEARNER, Trainer)
-        self._replay = Handle("replay", ReplayIntake) if config.replay.server else None
+        self._replay = Handle("replay", ReplaySource) if config.replay.server else None
         served = plan.inference == "server" and not plan.offline
-        self._servers = list(plan.scene.models) * config.model_servers * served
+        self._servers = list(plan.spec.models) * config.model_servers * served
         """The policy of each model server."""
         self._actors = range(0 if plan.offline else config.actors.processes)
 
@@ -54,55 +54,57 @@ class Wiring:
         plan, config, makers = self._plan, self._plan.config, dict[str, Maker]()
         if not node:
             for key in config.services:
-                makers[service_part(key)] = functools.partial(_service, plan, key)
+                makers[service_name(key)] = functools.partial(service_part, plan, key)
             for number in range(len(self._servers)):
                 makers[_server_part(number)] = functools.partial(self._model_server, number)
             if self._replay:
-                makers["replay"] = lambda *_: _served("replay", ReplayIntake, self._stage)
+                makers["replay"] = lambda *_: _served("replay", ReplaySource, self._attempt)
         if not plan.actors_apart:
             makers |= self.actors(self._actors[(node - 1) % plan.nodes :: plan.nodes], bool(node))
         if config.eval.every and not node:
-            makers["evaluator"] = lambda *_: _evaluator(plan, self._stage.faults)
+            makers["evaluator"] = lambda *_: evaluator_part(plan, self._attempt.faults)
         for rank in range(1, config.learners.count):
             if rank // plan.learners_per_node == node:
                 makers[f"{LEARNER}-{rank}"] = functools.partial(self._rank, rank)
         return makers if node else makers | {LEARNER: self._trainer}
 
-    def actors(self, numbers: Iterable[int], afar: bool) -> dict[str, Maker]:
-        return {f"actor-{i}": functools.partial(self._actor, i, afar) for i in numbers}
+    def actors(self, numbers: Iterable[int], on_another_machine: bool) -> dict[str, Maker]:
+        return {
+            f"actor-{i}": functools.partial(self._actor, i, on_another_machine) for i in numbers
+        }
 
     def job(self, makers: dict[str, Maker], saved: Checkpoint | None = None) -> Job:
-        stage = self._stage
+        attempt = self._attempt
         saved = self._last_saved() if saved is None else saved
 
         def recover(name: str, message: str) -> Part:
             if name.startswith((LEARNER, "replay")):
-                stage.faults.spend(name, message, "The run restarts from its last checkpoint.")
+                attempt.faults.spend(name, message, "The run restarts from its last checkpoint.")
                 raise Restart(message)
-            part = makers[name](self._last_saved(), self._seed(count_faults(stage.run) + 1))
+            part = makers[name](self._last_saved(), self._seed(count_faults(attempt.run) + 1))
             remedy = "It is replaced."
-            if name.startswith(service_part("")):
+            if name.startswith(service_name("")):
                 remedy = "It comes back with its saved state."
                 if part.state is None:
                     remedy = "Warning: it comes back empty, because it has no saved state_dict."
-            stage.faults.spend(name, message, remedy)
+            attempt.faults.spend(name, message, remedy)
             return part
 
         parts = [make(saved, self._seed(0)) for make in makers.values()]
-        job = Job(parts, {LEARNER} & makers.keys(), stage.run / "logs", recover=recover)
-        job.timeout, job.network = self._plan.scene.timeout, stage.network
+        job = Job(parts, {LEARNER} & makers.keys(), attempt.run / "logs", recover=recover)
+        job.timeout, job.network = self._plan.spec.timeout, attempt.network
         job.transport = self._plan.config.transport
         return job
 
     def _seed(self, faults: int) -> int:
-        return seeds.derive(self._stage.seed, faults) if faults else self._stage.seed
+        return seeds.derive(self._attempt.seed, faults) if faults else self._attempt.seed
 
     def _last_saved(self) -> Checkpoint:
-        paths = list(Checkpoints(self._stage.run).by_step().values())
+        paths = list(Checkpoints(self._attempt.run).by_step().values())
         return checkpoints.read(paths[-1]) if paths else {}
 
     def _model_server(self, number: int, _: Checkpoint, seed: int) -> Part:
-        plan, model = self._plan, self._plan.scene.models[self._servers[number]]
+        plan, model = self._plan, self._plan.spec.models[self._servers[number]]
         threads = max(plan.threads // plan.config.model_servers, 1)
         device = devices.deal(plan.device, plan.learners_per_node + number)
         options = {"compile": plan.compiling.acting, "precision": plan.precision}
@@ -111,69 +113,60 @@ class Wiring:
 
     def _servers_of(self, actor: int) -> dict[str, Handle]:
         """Always the same ones, because they keep the exploration noise of its envs."""
-        policies = len(self._plan.scene.models)
+        policies = len(self._plan.spec.models)
         first = actor % self._plan.config.model_servers * policies
         own = enumerate(self._servers[first : first + policies], first)
         return {policy: Handle(_server_part(number), ModelServer) for number, policy in own}
 
-    def _actor(self, number: int, afar: bool, saved: Checkpoint, seed: int) -> Part:
+    def _actor(self, number: int, on_another_machine: bool, saved: Checkpoint, seed: int) -> Part:
         plan, name = self._plan, f"actor-{number}"
         envs = range(number * plan.envs_per_actor, (number + 1) * plan.envs_per_actor, plan.width)
         actor = functools.partial(
             Actor,
             name=name,
-            scene=plan.scene,
+            spec=plan.spec,
             envs=envs,
             rollout=plan.config.algo.rollout,
             seed=seed,
             off_policy=plan.off_policy,
             learner=self._learner,
-            intake=self._replay or self._learner,
+            source=self._replay or self._learner,
             servers=self._servers_of(number),
             groups=plan.groups,
             states={i: state for i, state in saved.get("loops", {}).items() if i in envs},
-            faults=self._stage.faults,
-            afar=afar,
+            faults=self._attempt.faults,
+            on_another_machine=on_another_machine,
             compile=plan.compiling.acting,
         )
         return _served(name, actor)
 
-    def _rank(self, rank: int, *_: Any) -> Part:
+    def _rank(self, rank: int, *_: object) -> Part:
         arguments = (
-            self._stage.folder / "ranks",
+            self._attempt.folder / "ranks",
             rank,
             self._plan.threads,
             self._plan.config.network,
         )
         return Part(f"{LEARNER}-{rank}", _follow, arguments, {}, served=False)
 
-    def _trainer(self, *_: Any) -> Part:
+    def _trainer(self, *_: object) -> Part:
         plan, config = self._plan, self._plan.config
-        saving = has_state(plan.scene.loop.cls) and not plan.actors_apart
+        saving = has_state(plan.spec.loop.cls) and not plan.actors_apart
         peers = Peers(
-            {k: plan.scene.services[k] for k, x in config.services.items() if has_state(x.cls)},
+            {k: plan.spec.services[k] for k, x in config.services.items() if has_state(x.cls)},
             [Handle(f"actor-{number}", Actor) for number in self._actors if saving],
             Handle("evaluator", Evaluator) if config.eval.every else None,
             self._replay,
         )
-        return _served(LEARNER, Trainer, self._stage, peers)
+        return _served(LEARNER, Trainer, self._attempt, peers)
 
 
-async def _follow(folder: Path, rank: int, threads: int, network: Any) -> None:
+async def _follow(folder: Path, rank: int, threads: int, network: NetworkConfig) -> None:
     """On a thread of its own, even inline, because it blocks until rank 0 calls."""
     torch.set_num_threads(threads)
     os.environ.update(network.environment())
     with contextlib.closing(Worker()) as worker:
         await worker.run(LearnerGroup.follow, folder, rank)
-
-
-def evaluation_parts(plan: Plan, saved: Checkpoint, video: str | None) -> list[Part]:
-    call = Handle("evaluator", Evaluator).evaluate
-    return [
-        *(_service(plan, key, saved) for key in plan.config.services),
-        _evaluator(plan, None),
-        Part(EVALUATION, call, (weights_of(saved), saved["loops"], video), {}, served=False),
-    ]
 
 
 def _server_part(number: int) -> str:
@@ -182,16 +175,3 @@ def _server_part(number: int) -> str:
 
 def _served(name: str, cls: Any, *args: Any) -> Part:
     return Part(name, cls, args, {}, served=True)
-
-
-def _service(plan: Plan, key: str, saved: Checkpoint, *_: Any) -> Part:
-    cls, kwargs = plan.config.services[key]
-    state = saved.get("services", {}).get(key)
-    return Part(service_part(key), cls, (), kwargs, served=True, state=state)
-
-
-def _evaluator(plan: Plan, faults: Any) -> Part:
-    places = plan.env_count, plan.envs_per_actor
-    return _served(
-        "evaluator", Evaluator, plan.scene, plan.config.eval, *places, plan.config.seed, faults
-    )

@@ -26,15 +26,16 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from shell import machine
 
 import asyncrl
+from asyncrl.actors.rollout_buffer import RolloutBuffer
+from asyncrl.config import overrides
+from asyncrl.config.compose import Composer
+from asyncrl.config.plan import Plan
+from asyncrl.config.planning import make_plan
 from asyncrl.data import Batch, leaves, length
-from asyncrl.loops.table import Table
 from asyncrl.models.inference import Inference
 from asyncrl.replay.fragments import join, unpack
 from asyncrl.rpc.tasks import together
-from asyncrl.training import overrides
-from asyncrl.training.compose import Composer
-from asyncrl.training.intake import Intake
-from asyncrl.training.plan import Plan, make_plan
+from asyncrl.training.batch_source import BatchSource
 from asyncrl.training.progress import Progress
 
 HERE = Path(__file__).resolve().parent
@@ -102,16 +103,16 @@ class Server(asyncrl.ModelServer, Timed):
             return dict.fromkeys(["action", "log_prob", "env_action", "version"], zeros)
 
     def __init__(self, plan: Plan, learner: Any) -> None:
-        super().__init__(plan.scene.model, learner, "cpu", 1, 0)
+        super().__init__(plan.spec.model, learner, "cpu", 1, 0)
         self._inference = self.Constant(self._inference.model)
 
 
-class Desk(Intake, Timed):
+class Desk(BatchSource, Timed):
     """A learner without its update."""
 
     def __init__(self, plan: Plan) -> None:
         super().__init__(SimpleNamespace(plan=plan, progress=Progress()))
-        self._weights = dict(plan.scene.model.build().state_dict())
+        self._weights = dict(plan.spec.model.build().state_dict())
 
     async def main(self) -> None:
         while True:
@@ -150,10 +151,10 @@ async def cost_of_call(part: Any, call: Callable[[], Awaitable[Any]], callers: i
 
 async def measure_costs(plan: Plan, server: Any, desk: Any) -> Costs:
     torch.set_num_threads(1)
-    spec, who = plan.scene.model, ("actor", "token")
+    model_spec, who = plan.spec.model, ("actor", "token")
     inputs = {"obs": Waiting(ENVS, plan.sees_images).reset()[0]}
-    inference = Inference(spec.build())
-    table = Table(spec.spaces, ROLLOUT, range(ENVS), vector=True, off_policy=False)
+    inference = Inference(model_spec.build())
+    table = RolloutBuffer(model_spec.spaces, ROLLOUT, range(ENVS), vector=True, off_policy=False)
     outputs = {key: x for key, x in inference(inputs).items() if key != "env_action"}
     for t in range(ROLLOUT):
         table.record(t, slice(None), inputs, dict(outputs))
@@ -161,13 +162,13 @@ async def measure_costs(plan: Plan, server: Any, desk: Any) -> Costs:
     steps = table.remove(list(range(ENVS)))
     batch = Batch(join(unpack(steps, [(0, [])])))
     batch = batch if plan.sees_images else batch.map(lambda x: np.concatenate([x] * 8, 1))
-    learner = plan.algorithm(spec.build(), plan.config.algo)
+    learner = plan.algorithm(model_spec.build(), plan.config.algo)
 
     async def fragment() -> None:
-        ticket, _ = await desk.intake("admit", 1, *who)
-        await desk.intake("put", steps, [(ticket, [])], {}, {}, *who)
+        ticket, _ = await desk.source("admit", 1, *who)
+        await desk.source("put", steps, [(ticket, [])], {}, {}, *who)
 
-    await desk.intake("enter", *who)
+    await desk.source("enter", *who)
     calls = {
         "request": (server, lambda: server.act(inputs)),
         "fragment": (desk, fragment),

@@ -19,7 +19,8 @@ DOCS = ROOT / "docs"
 LINK = re.compile(r"(?<=\]\()(?!\w+:)[^)#\s]+")
 LANGUAGES = {".py": "python", ".yaml": "yaml", ".sh": "sh", "": "sh"}
 TOPICS = {
-    "training": "Training",
+    "api": "Training",
+    "policy": "Training",
     "runs": "Training",
     "loops": "Loops",
     "data": "Data",

@@ -7,7 +7,7 @@ from gymnasium import spaces
 
 import asyncrl
 from asyncrl.models.config import ModelConfig
-from asyncrl.training.export import export_policy
+from asyncrl.policy.export import export_policy
 from tests.probes import (
     MODES,
     Constant,

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from asyncrl.compute import compiler
-from asyncrl.compute.backend import has_few_variants
 from asyncrl.compute.compiled import Compiled
+from asyncrl.compute.compiler import has_few_variants
 
 X = torch.ones(3)
 

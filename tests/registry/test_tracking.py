@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import asyncrl
-from asyncrl.registry import compare
+from asyncrl.experiments import compare
 from asyncrl.runs.secrets import hide
 from tests import sharing
 
@@ -133,7 +133,7 @@ def test_data_that_is_not_there_is_refused(maze):
 
 
 def test_a_run_folder_from_before_records_opens_whole(tmp_path):
-    with tarfile.open(Path(__file__).parent / "untracked-run.tar.gz") as tar:
+    with tarfile.open(Path(__file__).parents[1] / "fixtures/untracked-run.tar.gz") as tar:
         tar.extractall(tmp_path, filter="data")
     id, rows = (run := asyncrl.Run(tmp_path / "run")).id, asyncrl.Run(tmp_path / "run").metrics
     expected = json.loads((tmp_path / "evaluation.json").read_text())["returns"]

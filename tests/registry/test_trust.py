@@ -5,7 +5,7 @@ import torch
 import yaml
 
 import asyncrl
-from asyncrl.training.overrides import merge
+from asyncrl.config.overrides import merge
 from tests import sharing
 
 TRAP = {"modules/trap.py": "open('sprung', 'w').close()"}

@@ -79,5 +79,7 @@ def test_a_newer_format_asks_for_an_upgrade(train):
 
 def test_a_tensor_with_two_names_is_saved_once(tmp_path):
     shared = torch.zeros(100_000)
-    checkpoints.Checkpoints(tmp_path).save({"progress": {"env_steps": 0}, "a": shared, "b": shared}, 1)
+    checkpoints.Checkpoints(tmp_path).save(
+        {"progress": {"env_steps": 0}, "a": shared, "b": shared}, 1
+    )
     assert checkpoints.Checkpoints(tmp_path).find().stat().st_size < 1.1 * shared.nbytes

@@ -4,9 +4,9 @@ import signal
 import pytest
 
 import asyncrl
-from asyncrl.training.plan import make_plan
+from asyncrl.config.planning import make_plan
+from tests.config.test_config import compose
 from tests.probes import Match
-from tests.training.test_config import compose
 
 SMALL = ["env=cartpole", "stop.steps=4096", "eval.every=null", "run.dir=run"]
 

@@ -1,0 +1,86 @@
+"""The part that collects experience."""
+
+import asyncio
+from collections.abc import Awaitable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from asyncrl import seeds
+from asyncrl.actors.fragment_sender import FragmentSender
+from asyncrl.actors.rollout_buffer import RaggedRolloutBuffer, RolloutBuffer
+from asyncrl.actors.runner import LoopRunner
+from asyncrl.actors.spec import ActorSpec
+from asyncrl.models.inference import Inference
+from asyncrl.rpc import Handle, Remote, remote
+from asyncrl.rpc.tasks import together
+from asyncrl.runs.faults import Faults
+
+
+@dataclass
+class Actor(Remote):
+    name: str
+    spec: ActorSpec
+    envs: range
+    """As a `LoopRunner` takes it."""
+    rollout: int
+    seed: int
+    off_policy: bool
+    learner: Handle
+    source: Handle
+    """Where fragments go: the learner, or a replay server."""
+    servers: dict[str, Handle]
+    """By policy. There are none for local inference."""
+    groups: int
+    states: dict[int, Any]
+    """What the Loops saved, by env number."""
+    faults: Faults
+    on_another_machine: bool
+    compile: bool
+
+    def __post_init__(self) -> None:
+        self._ready = asyncio.Event()
+
+    async def main(self) -> None:
+        torch.set_num_threads(1)
+        seeds.seed_globals(seeds.derive(self.seed, self.name))
+        spec, vector = self.spec, self.spec.source.vector
+        own = {} if self.servers else spec.models
+        local = {policy: Inference(x.build(), compile=self.compile) for policy, x in own.items()}
+        runner = LoopRunner(spec, self.envs, self.servers or local, True, self.faults, self.groups)
+        self._runner = runner
+        buffer = RaggedRolloutBuffer if spec.source.agents else RolloutBuffer
+        buffers = {
+            x: buffer(
+                spec.models[x].spaces, self.rollout, runner.numbers(x), vector, self.off_policy
+            )
+            for x in spec.trained
+        }
+        sender = FragmentSender(
+            self.name, self.source, buffers, runner.clients, runner.tally, runner.stopwatch
+        )
+        try:
+            await runner.open(self.seed, sender)
+            for loop in runner.loops:
+                if loop.index in self.states:
+                    loop.load_state_dict(self.states[loop.index])
+            self._ready.set()
+            weights = [each.follow(self.learner, policy) for policy, each in local.items()]
+            play = runner.run_vector if vector else self._play
+            await together(
+                sender.run(spec.timeout or 300 if self.on_another_machine else None),
+                *weights,
+                *map(play, range(len(runner.loops))),
+            )
+        finally:
+            await runner.close()
+
+    @remote
+    async def loop_states(self) -> dict[int, Any]:
+        await self._ready.wait()
+        return {loop.index: loop.state_dict() for loop in self._runner.loops}
+
+    def _play(self, number: int) -> Awaitable[None]:
+        agent = self._runner.loops[number].agent
+        return self._runner.play(number, lambda: agent.stored, "agent.observe", for_ever=True)

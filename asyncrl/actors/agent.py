@@ -1,0 +1,85 @@
+"""What every kind of agent does: it holds a ticket for each fragment, and hands that over."""
+
+import asyncio
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+import numpy as np
+
+from asyncrl.actors.fragment_sender import FragmentSender
+from asyncrl.actors.inference_client import InferenceClient
+from asyncrl.actors.spec import ActorSpec
+from asyncrl.data import Nest, leaves
+from asyncrl.replay.fragments import Episode
+
+_MOST_UNOBSERVED = 10_000
+
+
+class AgentCore:
+    """With no `sender`, as in evaluation, it needs no tickets and stores nothing."""
+
+    def __init__(
+        self,
+        spec: ActorSpec,
+        clients: dict[str, InferenceClient],
+        lane: Any,
+        sender: FragmentSender | None,
+    ) -> None:
+        """`lane` is the Loop's number in its process, or for a vector env a slice of rows."""
+        self.issued: Any = None
+        """The latest action, in a form that the Loop cannot change."""
+        self.episodes: list[Episode] = []
+        """Those that have ended and are yet to be reported."""
+        self.stored = 0
+        self._clients, self._lane, self._sender = clients, lane, sender
+        self._client = next(iter(clients.values()))
+        self._buffers: dict[str, Any] = sender.buffers if sender else {}
+        self._rollout = sender.rollout if sender else -1
+        self._ticket: int | None = None
+        self._asked: asyncio.Future[int] | None = None
+        self._t = self._unobserved = 0
+        self._acted: Any = None
+        """What an `act` that waits for its `observe` was given."""
+
+    def start_episode(self) -> None:
+        """Called by `Loop.reset`, and when `run_episode` returns."""
+        self._client.forget(self._lane)
+
+    async def _hold_ticket(self) -> None:
+        if self._sender and self._ticket is None:
+            asked = self._asked = self._asked or self._sender.ask()
+            self._ticket = asked.result() if asked.done() else await self._sender.wait(asked)
+            self._asked = None
+        if self._sender and self._t == self._rollout - 1 and not self._asked:
+            self._asked = self._sender.ask()  # A step ahead, which hides the round trip.
+
+    def _hand_over(self, content: Sequence[Any]) -> None:
+        assert self._sender and self._ticket is not None
+        self._sender.ship(content, self._ticket, self.episodes)
+        self._t, self._ticket, self.episodes = 0, None, []
+
+    def _count_unobserved(self) -> None:
+        """The learner would wait for ever for a Loop that only acts."""
+        self._unobserved += bool(self._sender)
+        if self._unobserved > _MOST_UNOBSERVED:
+            raise RuntimeError(
+                f"A Loop called agent.act {_MOST_UNOBSERVED:,} times without a call to "
+                "agent.observe. Add `await self.agent.observe(action, step)` after each step."
+            )
+
+    def _refuse_observe(self) -> NoReturn:
+        if self._acted is None:
+            raise RuntimeError("agent.observe completes an agent.act, but none is waiting for it.")
+        raise ValueError(
+            "agent.observe got the step that agent.act was given. Give it the step that the "
+            "action led to, which self.step returned."
+        )
+
+
+def fingerprint(action: Nest) -> object:
+    """Equal for equal actions, and not changed with the action if that is changed in place."""
+    if type(action) is np.ndarray:
+        return action.tolist()
+    if isinstance(action, dict | tuple):
+        return {path: np.asarray(leaf).tolist() for path, leaf in leaves(action)}
+    return np.asarray(action).tolist()

@@ -1,0 +1,198 @@
+"""The agent and the stepper behind a MultiAgentLoop."""
+
+import asyncio
+import functools
+import statistics
+import warnings
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any
+
+from asyncrl.actors.agent import AgentCore, fingerprint
+from asyncrl.actors.spec import ActorSpec
+from asyncrl.actors.stepper import Stepper
+from asyncrl.data import Nest, Step, Steps
+from asyncrl.envs import contract
+from asyncrl.envs.backends import EnvRequest
+from asyncrl.envs.games import News, as_game
+from asyncrl.errors import EnvError, suggest
+
+
+class MultiAgent(AgentCore):
+    """A fragment is whatever the agents complete in `rollout` steps of the env.
+
+    It has one ticket for them all. With one each, an agent that had left would hold up the learner.
+    """
+
+    def __init__(self, spec: ActorSpec, *args: Any) -> None:
+        super().__init__(spec, *args)
+        self.issued, self._acted = {}, {}
+        self.ended: set[Hashable] = set()
+        """The agents that the env has ended in this episode."""
+        self._lanes: dict[Hashable, dict[str, int]] = {agent: {} for agent in spec.source.agents}
+        for policy, agents in spec.players.items():
+            for place, agent in enumerate(agents):
+                self._lanes[agent][policy] = self._lane * len(agents) + place
+        self._seats = {agent: next(iter(lanes.items())) for agent, lanes in self._lanes.items()}
+        """The policy that plays each agent, and its lane there."""
+        self._counts: dict[tuple[str, int], int] = {}
+        """The completed steps of each seat in this fragment."""
+
+    def policy_of(self, agent: Hashable) -> str:
+        return self._seat(agent)[0]
+
+    def assign(self, agent: Hashable, policy: str) -> None:
+        self._seat(agent)
+        if policy not in (lanes := self._lanes[agent]):
+            raise ValueError(f"No policy {policy!r} lists {agent}. {suggest(policy, lanes)}")
+        if agent in self.issued:
+            raise RuntimeError(f"{agent} has acted. Assign its policy at the start of an episode.")
+        self._seats[agent] = policy, lanes[policy]
+
+    async def act(self, steps: Mapping[Hashable, Step]) -> dict[Hashable, Nest]:
+        _check_steps(steps, "act")
+        seats = {}
+        for agent, step in steps.items():
+            policy, lane = seat = self._seat(agent)
+            if step.done:
+                self._clients[policy].forget(lane)  # It may join again.
+            else:
+                self._clients[policy].show(lane, step)
+                seats[agent] = seat
+        self._count_unobserved()
+        await self._hold_ticket()
+        asked = [self._clients[x[0]].request(x[1], self._counts.get(x, 0)) for x in seats.values()]
+        actions = dict(zip(seats, await asyncio.gather(*asked), strict=True))
+        self.issued.update({agent: fingerprint(action) for agent, action in actions.items()})
+        self._acted.update({a: steps[a] for a, seat in seats.items() if seat[0] in self._buffers})
+        return actions
+
+    async def observe(
+        self,
+        actions: Mapping[Hashable, Nest],
+        steps: Mapping[Hashable, Step],
+        extras: Mapping[Hashable, dict[str, Nest]] | None = None,
+    ) -> None:
+        if self._sender is None:
+            return
+        _check_steps(steps, "observe")
+        if odd := [agent for agent in extras or () if agent not in steps]:
+            raise ValueError(f"extras go by the agents in steps, {list(steps)}, not by {odd[0]!r}.")
+        await self._hold_ticket()
+        for agent, action in actions.items():
+            if agent in self._acted and fingerprint(action) != self.issued[agent]:
+                policy, lane = seat = self._seats[agent]
+                self._buffers[policy].replace_action(self._counts.get(seat, 0), lane, action)
+        for agent, step in steps.items():
+            if step is (acted := self._acted.pop(agent, None)):
+                self._refuse_observe()
+            if acted:
+                policy, lane = seat = self._seats[agent]
+                t = self._counts.get(seat, 0)
+                self._buffers[policy].complete(t, lane, step, extras and extras.get(agent))
+                self._counts[seat] = t + 1
+        self.stored, self._t, self._unobserved = self.stored + 1, self._t + 1, 0
+        if self._t == self._rollout:
+            counts: dict[str, dict[int, int]] = {}
+            for (policy, lane), count in self._counts.items():
+                counts.setdefault(policy, {})[lane] = count
+            self._counts = {}
+            self._hand_over([{k: self._buffers[k].remove_rows(x) for k, x in counts.items()}])
+
+    def start_episode(self) -> None:
+        for policy, lane in (self._seats[agent] for agent in self.issued):
+            self._clients[policy].forget(lane)
+            if count := self._counts.get((policy, lane)):
+                self._buffers[policy].cut(count - 1, lane)
+        if self._acted.keys() & self.ended:
+            message = "An agent's last step never reached agent.observe, so its reward is lost."
+            warnings.warn(f"{message} Give observe every step, done or not.", stacklevel=1)
+        self.issued, self.ended, self._acted = {}, set(), {}
+
+    def _seat(self, agent: Hashable) -> tuple[str, int]:
+        if agent not in self._seats:
+            raise ValueError(f"The env has no agent {agent!r}. It has {list(self._seats)}.")
+        return self._seats[agent]
+
+
+def _check_steps(steps: object, method: str) -> None:
+    if not (isinstance(steps, Mapping) and all(isinstance(x, Step) for x in steps.values())):
+        raise TypeError(f"agent.{method} takes a dict of Steps by agent, but got {steps!r:.80}.")
+
+
+class MultiStepper(Stepper[MultiAgent]):
+    async def open(self, request: EnvRequest) -> None:
+        await super().open(request)
+        self._game, self._agents = as_game(self.env), self._source.agents
+        self._readers = {
+            agent: contract.reader(spaces.observation, f"the obs of {agent}")
+            for agent, spaces in self._agents.items()
+        }
+        self._returns: defaultdict[Any, float] = defaultdict(float)
+        self._length = 0
+        self._due: list[Any] | None = None
+
+    async def reset(self, options: dict[str, Any] | None) -> Steps:
+        self.end_episode()
+        self._agent.start_episode()
+        given, self.seed = self._reset_arguments(options), None
+        return await self._play(functools.partial(self._game.reset, **given))
+
+    async def step(self, actions: Mapping[Any, Any]) -> Steps:
+        if self._due is None:
+            raise RuntimeError("No episode is in play. Call `await self.reset()` before a step.")
+        if not isinstance(actions, Mapping) or actions.keys() != set(self._due):
+            raise ValueError(
+                f"self.step needs a dict with an action for each of {self._due}, and for no other "
+                f"agent, but got {actions!r}."
+            )
+        checked = {agent: self._vet(agent, actions[agent]) for agent in self._due}
+        self._steps += 1
+        self._length += 1
+        return await self._play(functools.partial(self._game.step, checked))
+
+    def end_episode(self) -> None:
+        """Count the episode in play, if it has had a step. Only agents that took part count."""
+        if self._length:
+            by_policy = defaultdict(list)
+            for agent, score in self._returns.items():
+                by_policy[self._agent.policy_of(agent)].append(score)
+            means = {policy: statistics.fmean(scores) for policy, scores in by_policy.items()}
+            mean = statistics.fmean(self._returns.values() or [0])
+            self._agent.episodes.append((mean, self._length, means))
+        self.drop_episode()
+
+    def drop_episode(self) -> None:
+        self._due, self._length = None, 0
+        self._returns.clear()
+
+    async def _play(self, move: Callable[[], News]) -> Steps:
+        try:
+            news: News = await self._call(move)
+            if cut := self._length == self.max_steps:
+                news = await self._call(self._game.cut, news)
+            steps = Steps({agent: self._read(agent, each) for agent, each in news.items()})
+        except contract.Breach as breach:
+            raise EnvError(f"{self.place()}: {breach}.") from None
+        await self._film()
+        self._agent.ended.update(agent for agent, step in steps.items() if step.done)
+        self._due, steps.done = [a for a, x in steps.items() if not x.done], cut or self._game.over
+        if steps.done:
+            self.end_episode()
+        return steps
+
+    def _read(self, agent: Hashable, news: Any) -> Step:
+        if agent not in self._readers:
+            raise contract.Breach(f"agent {agent!r} has no policy: it is not in possible_agents")
+        obs, reward, terminated, truncated, info = contract.read_step(news)
+        try:
+            reward = contract.read_reward(reward)
+        except contract.Breach as breach:
+            raise contract.Breach(f"for {agent}, {breach}") from None
+        self._returns[agent] += reward
+        return Step(self._readers[agent](obs), self._shaped(reward), terminated, truncated, info)
+
+    def _vet(self, agent: Hashable, action: Nest) -> Nest:
+        if type(action) is int and fingerprint(action) == self._agent.issued.get(agent):
+            return action
+        return self._checked_action(self._agents[agent].action, action)

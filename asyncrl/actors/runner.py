@@ -1,0 +1,192 @@
+"""The Loops of one process, with their envs."""
+
+import asyncio
+import contextlib
+from collections.abc import Callable, Mapping
+from typing import Any, NoReturn
+
+from asyncrl import seeds
+from asyncrl.actors.fragment_sender import FragmentSender
+from asyncrl.actors.inference_client import InferenceClient, LocalInference, ServerInference
+from asyncrl.actors.multi_agent_env import MultiAgent, MultiStepper
+from asyncrl.actors.single_env import SingleAgent, SingleStepper
+from asyncrl.actors.spec import ActorSpec
+from asyncrl.actors.stopwatch import Stopwatch
+from asyncrl.actors.vector_env import VectorAgent, VectorStepper
+from asyncrl.actors.watchdog import Watchdog
+from asyncrl.envs.backends import EnvRequest
+from asyncrl.envs.source import EnvSource
+from asyncrl.errors import PartFailed, Unavailable, suggest
+from asyncrl.launch.child import report_failure
+from asyncrl.launch.heartbeat import excused
+from asyncrl.loops.loop import Loop
+from asyncrl.loops.multi_agent_loop import MultiAgentLoop
+from asyncrl.loops.vector_loop import VectorLoop
+from asyncrl.models.inference import Inference
+from asyncrl.rpc import Handle
+from asyncrl.rpc.tasks import together
+from asyncrl.rpc.tracebacks import describe
+from asyncrl.runs.faults import Faults, count_faults
+from asyncrl.tally import Tally
+
+_MOST_IDLE_EPISODES = 1000
+"""More in a row than this, each with nothing to show, would be a hang."""
+
+_KINDS: dict[type, Any] = {
+    Loop: (SingleStepper, SingleAgent),
+    VectorLoop: (VectorStepper, VectorAgent),
+    MultiAgentLoop: (MultiStepper, MultiAgent),
+}
+
+
+def loop_kind(source: EnvSource) -> type:
+    return MultiAgentLoop if source.agents else VectorLoop if source.vector else Loop
+
+
+class _Services(dict[str, Any]):
+    def __missing__(self, name: str) -> Any:
+        raise KeyError(
+            f"The run has no service {name!r}. Add services.{name}=my_module.MyRemote. "
+            + (suggest(name, self) if self else "")
+        )
+
+
+class LoopRunner:
+    """`envs` has the number in the run of each Loop's first env, and its step is their width."""
+
+    def __init__(
+        self,
+        spec: ActorSpec,
+        envs: range,
+        models: Mapping[str, Inference | Handle],
+        training: bool,
+        faults: Faults | None = None,
+        groups: int = 1,
+    ) -> None:
+        """`models` are by policy. Loops take turns at a model server in so many `groups`."""
+        self._faults = faults
+        self.loops: list[Any] = []
+        self.steppers: list[Any] = []
+        self.tally = Tally()
+        self.stopwatch = Stopwatch(len(envs))
+        self.lanes: list[Any] = list(range(0, len(envs) * envs.step, envs.step))
+        """Where each Loop's envs are among those of this process: an int, or a slice of rows."""
+        if spec.source.vector:
+            self.lanes = [slice(lane, lane + envs.step) for lane in self.lanes]
+        self._spec, self._envs, self._training = spec, envs, training
+        self._watchdog: Watchdog | None = None
+        self.clients: dict[str, InferenceClient] = {}
+        for policy, model in models.items():
+            shared = spec, policy, self.numbers(policy), self.stopwatch, self._place
+            if isinstance(model, Handle):
+                group = -(-len(envs) // groups) * spec.seats(policy)
+                self.clients[policy] = ServerInference(model, group, *shared)
+            else:
+                self.clients[policy] = LocalInference(model, *shared)
+
+    def numbers(self, policy: str) -> range:
+        """Of a policy's lanes in the run. With one agent, they are those of the envs."""
+        seats, envs = self._spec.seats(policy), self._envs
+        return range(envs.start * seats, (envs.start + len(envs) * envs.step) * seats)
+
+    async def open(
+        self, seed: int, sender: FragmentSender | None = None, render: bool = False
+    ) -> None:
+        """Make the envs and Loops, which store steps if there is a `sender`. The first can draw."""
+        spec, envs, self._seed = self._spec, self._envs, seed
+        kind, agent_kind = _KINDS[loop_kind(spec.source)]
+        agents = [agent_kind(spec, self.clients, lane, sender) for lane in self.lanes]
+        self.steppers = [kind(spec, x, self._training, self.tally, self.stopwatch) for x in agents]
+        if spec.source.vector:
+            request = EnvRequest(
+                envs.start, envs.step, seeds.derive(seed, "env", envs.start), render
+            )
+            with excused():
+                pools = spec.source.make_pools(request, len(envs))
+            for stepper, pool, index in zip(self.steppers, pools, envs, strict=True):
+                stepper.adopt(pool, index)
+        else:
+            requests = [EnvRequest(index, render=render and index == envs.start) for index in envs]
+            await together(
+                *(x.open(request) for x, request in zip(self.steppers, requests, strict=True))
+            )
+        for stepper, agent, index in zip(self.steppers, agents, envs, strict=True):
+            stepper.seed = seeds.derive(seed, "env", index)
+            loop = spec.loop.cls.__new__(spec.loop.cls)
+            loop.env, loop.agent, loop._stepper = stepper.env, agent, stepper
+            loop.services = _Services(spec.services)
+            loop.index, loop.training = index, self._training
+            with excused():
+                loop.__init__(**spec.loop.kwargs)
+            self.loops.append(loop)
+        if spec.timeout:
+            self._watchdog = Watchdog(self.steppers, spec.timeout)
+
+    async def close(self) -> None:
+        """Close every env, even if some raise."""
+        if self._watchdog:
+            self._watchdog.close()
+        async with contextlib.AsyncExitStack() as stack:
+            for stepper in self.steppers:
+                stack.push_async_callback(stepper.close)
+
+    async def play(
+        self, number: int, progress: Callable[[], int], lacking: str, for_ever: bool = False
+    ) -> None:
+        """Run a Loop's episodes until `progress` changes. `lacking` is what it would then lack."""
+        loop, before, idle = self.loops[number], progress(), 0
+        while idle < _MOST_IDLE_EPISODES:
+            try:
+                await loop.run_episode()
+            except (Exception, SystemExit) as error:
+                await self._recover(number, error)
+            self.steppers[number].end_episode()
+            loop.agent.start_episode()
+            if progress() == before:
+                idle += 1
+                await asyncio.sleep(0)
+            elif for_ever:
+                before, idle = progress(), 0
+            else:
+                return
+        raise RuntimeError(
+            f"{type(loop).__name__}.run_episode returned {_MOST_IDLE_EPISODES} times in a row "
+            f"without a call to {lacking}."
+        )
+
+    def _place(self, lane: int | slice) -> str:
+        return self.steppers[self.lanes.index(lane)].place()
+
+    async def _recover(self, number: int, error: BaseException) -> None:
+        """Drop a broken episode. Its steps are kept as truncated, and its score is not counted."""
+        stepper, faults = self.steppers[number], self._faults
+        own = stepper.owns(error)
+        if not (faults and faults.budget and (own or isinstance(error, Unavailable))):
+            raise error
+        stepper.drop_episode()  # A service that died is its supervisor's fault to count.
+        self.loops[number].agent.start_episode()
+        limit, place = stepper.max_steps, f"env {stepper.request.number}"
+        while own:
+            try:
+                faults.spend(place, describe(error), "The env is rebuilt.")
+            except PartFailed as spent:
+                raise spent from None
+            await stepper.discard()
+            try:
+                await stepper.open(stepper.request)
+            except Exception as again:
+                error = again
+                continue
+            stepper.seed = seeds.derive(self._seed, place, count_faults(faults.run))
+            self.loops[number].env, stepper.max_steps, own = stepper.env, limit, False
+
+    async def run_vector(self, number: int) -> NoReturn:
+        try:
+            await self.loops[number].run()
+        except Exception as error:
+            # Its envs keep in step, so the whole process is replaced.
+            broken = self.steppers[number].owns(error) or isinstance(error, Unavailable)
+            if self._faults and self._faults.budget and broken and report_failure(error):
+                await asyncio.Event().wait()
+            raise
+        raise RuntimeError(f"{type(self.loops[number]).__name__}.run returned. It must go on.")

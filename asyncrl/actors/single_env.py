@@ -1,0 +1,216 @@
+"""The agent and the stepper behind a Loop."""
+
+import copy
+import functools
+from collections.abc import Mapping
+from math import isfinite
+from time import perf_counter
+from typing import Any
+
+import numpy as np
+from gymnasium.spaces import Discrete
+
+from asyncrl.actors.agent import AgentCore, fingerprint
+from asyncrl.actors.rollout_buffer import RolloutBuffer
+from asyncrl.actors.stepper import Stepper
+from asyncrl.data import Nest, Step, map_nest
+from asyncrl.envs import contract
+from asyncrl.envs.backends import EnvRequest
+from asyncrl.errors import EnvError
+from asyncrl.models.model import DEFAULT_MODULE
+
+_BOOLS = {True: True, False: False}
+_new_tuple = tuple.__new__  # Twice as quick as calling Step.
+
+
+class SingleAgent(AgentCore):
+    _latest: Step | None = None
+    """The last observed step, while its episode goes on."""
+
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        if self._sender:
+            self._buffer: RolloutBuffer = self._buffers[DEFAULT_MODULE]
+            self._rewards = self._buffer.steps["reward"][:, self._lane]
+
+    async def act(self, step: Step) -> Nest:
+        self._client.show(self._lane, step)
+        if self._acted is not None:
+            self._acted = None  # This `act` overwrites its row, even if it is then cancelled.
+            self._count_unobserved()
+        if self._t == self._rollout:
+            # Only now is it known what follows the fragment: the Loop may have changed `obs`.
+            self._buffer.set_next(self._t - 1, self._lane, step)
+            self._latest = None
+            self._hand_over([self._lane])
+        if self._ticket is None or self._t == self._rollout - 1:
+            await self._hold_ticket()
+        if pending := self._client.join(self._lane, self._t):
+            await pending
+            if pending.error:
+                raise pending.error
+            action = pending.actions[self._lane]
+        else:
+            action = await self._client.request(self._lane, self._t)
+        self.issued = action if type(action) is int else fingerprint(action)
+        self._acted = step
+        return action
+
+    async def observe(
+        self, action: Nest, step: Step, extras: dict[str, Nest] | None = None
+    ) -> None:
+        if self._sender is None:
+            return
+        if self._acted is None or step is self._acted:
+            self._refuse_observe()
+        self._acted, self._unobserved = None, 0
+        if action is not self.issued and fingerprint(action) != self.issued:
+            self._buffer.replace_action(self._t, self._lane, action)
+        self._rewards[self._t] = step.reward
+        if extras:
+            self._buffer.add_extras(self._lane, extras)
+        self._t += 1
+        self.stored += 1
+        if step.terminated or step.truncated:
+            self._end_episode(step)
+        else:
+            self._latest = step
+
+    def start_episode(self) -> None:
+        super().start_episode()
+        self._acted = None
+        if self._latest is not None:
+            self._end_episode(self._latest._replace(truncated=True))
+
+    def _end_episode(self, step: Step) -> None:
+        self._latest, t = None, self._t - 1
+        self._buffer.steps["terminated"][t, self._lane] = step.terminated
+        self._buffer.steps["truncated"][t, self._lane] = step.truncated
+        self._buffer.set_next(t, self._lane, step)
+        if self._t == self._rollout:
+            self._hand_over([self._lane])
+
+
+class SingleStepper(Stepper[SingleAgent]):
+    async def open(self, request: EnvRequest) -> None:
+        await super().open(request)
+        self._read_obs = contract.reader(self._spaces.observation, "obs")
+        self._adjusts = request.render or self._clip or self._life_terminal or self._scale != 1
+        space: Any = self._spaces.action
+        as_numpy = self._source.backend.prefers_numpy and isinstance(space, Discrete)
+        self._choices = list(np.arange(space.n)) if as_numpy else []
+        self._return, self._length, self._lives = 0.0, 0, 0
+        self._playing = False
+        self._next_life: Step | None = None
+
+    async def reset(self, options: dict[str, Any] | None) -> Step:
+        self.end_episode()
+        self._agent.start_episode()
+        step, self._next_life = self._next_life or await self._reset_env(options), None
+        self._playing = True
+        return step
+
+    async def step(self, action: Nest) -> Step:
+        if not self._playing:
+            raise RuntimeError("No episode is in play. Call `await self.reset()` before a step.")
+        if type(action) is not int or action != self._agent.issued:
+            action = self._vet(action)
+        elif self._choices:
+            action = self._choices[action]
+        self._steps += 1
+        if self._thread:
+            result = await self._call(self.env.step, action)
+        else:  # What `_call` does, without its cost for the usual env.
+            self.calls += 1
+            began = perf_counter()
+            try:
+                result = self.env.step(action)
+            except (Exception, SystemExit) as error:
+                self._blame(error)
+                raise
+            finally:
+                self.calls += 1
+            self._stopwatch.seconds["env"] += perf_counter() - began
+            if type(result) is not tuple:
+                result = await self._call(lambda: result)
+        step = self._count(result)
+        return await self._adjust(step) if self._adjusts else step
+
+    def end_episode(self) -> None:
+        """Count the episode in play, if it has had a step and its game is not going on."""
+        self._playing = False
+        if self._length and not self._next_life:
+            self._agent.episodes.append((self._return, self._length))
+            self._return, self._length = 0.0, 0
+
+    def drop_episode(self) -> None:
+        self._return, self._length, self._playing, self._next_life = 0.0, 0, False, None
+        if self._scorekeeper:
+            self._scorekeeper.take()
+
+    def _count(self, result: Any) -> Step:
+        """A checked copy of the env's answer, which goes into the score."""
+        try:
+            try:
+                obs, reward, terminated, truncated, info = result
+                terminated, truncated = _BOOLS[terminated], _BOOLS[truncated]
+            except (TypeError, ValueError, KeyError):
+                obs, reward, terminated, truncated, info = contract.read_step(result)
+            obs = self._read_obs(obs)
+            if type(reward) is not float or not isfinite(reward):
+                reward = contract.read_reward(reward)
+        except contract.Breach as breach:
+            raise EnvError(f"{self.place()}: {breach}.") from None
+        self._return += self._scorekeeper.take() if self._scorekeeper else reward
+        self._length += 1
+        if self._length == self.max_steps:
+            truncated = True
+        if terminated or truncated:
+            self.end_episode()
+        return _new_tuple(Step, (obs, reward, terminated, truncated, info))
+
+    async def _reset_env(self, options: dict[str, Any] | None) -> Step:
+        given = self._reset_arguments(options)
+        try:
+            result = await self._call(functools.partial(self.env.reset, **given))
+        except TypeError as error:
+            if "reset() got an unexpected keyword" not in str(error):
+                raise
+            raise EnvError(
+                f"{error}. Write reset(self, *, seed=None, options=None), or for the old "
+                "interface set env.backend=gym."
+            ) from None
+        self.seed = None
+        try:
+            if not (
+                isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Mapping)
+            ):
+                raise contract.Breach(
+                    "reset must return (obs, info), where info is a dict. "
+                    "For the old interface, set env.backend=gym"
+                )
+            step = Step(self._read_obs(result[0]), 0.0, False, False, result[1])
+        except contract.Breach as breach:
+            raise EnvError(f"{self.place()}, on reset: {breach}.") from None
+        self._lives = step.info.get("lives", 0)
+        await self._film()
+        return step
+
+    async def _adjust(self, step: Step) -> Step:
+        await self._film()
+        step = step._replace(reward=self._shaped(step.reward))
+        if self._life_terminal:
+            lives, self._lives = self._lives, self._lives_in(step.info)
+            if self._lives < lives and not step.done:
+                self._next_life = Step(copy.deepcopy(step.obs), 0.0, False, False, step.info)
+                self._playing = False
+                return step._replace(terminated=True)
+        return step
+
+    def _vet(self, action: Nest) -> Nest:
+        """A copy that the env may change, of an action that its space contains."""
+        space, plain = self._spaces.action, type(action) is np.ndarray
+        typed = action.dtype == space.dtype if plain else isinstance(action, dict | tuple)
+        if typed and fingerprint(action) == self._agent.issued:
+            return action.copy() if plain else map_nest(copy.copy, action)
+        return self._checked_action(space, action)

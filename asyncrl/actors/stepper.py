@@ -1,0 +1,133 @@
+"""What every kind of stepper does: it makes, calls, checks and closes an env."""
+
+import contextlib
+import inspect
+from collections.abc import Callable, Mapping
+from time import perf_counter
+from typing import Any, Generic
+
+import numpy as np
+from gymnasium import Space
+from typing_extensions import TypeVar
+
+from asyncrl.actors.agent import AgentCore
+from asyncrl.actors.spec import ActorSpec
+from asyncrl.actors.stopwatch import Stopwatch
+from asyncrl.data import Nest
+from asyncrl.envs import contract
+from asyncrl.envs.backends import EnvRequest
+from asyncrl.envs.contract import Breach
+from asyncrl.errors import EnvError
+from asyncrl.launch.heartbeat import excused
+from asyncrl.rpc.worker import Worker
+from asyncrl.tally import Tally
+
+A = TypeVar("A", bound=AgentCore)
+
+
+class Stepper(Generic[A]):
+    """Runs an env's methods on its thread if it has one, timed, and under the watchdog's eye."""
+
+    def __init__(
+        self, spec: ActorSpec, agent: A, training: bool, tally: Tally, stopwatch: Stopwatch
+    ) -> None:
+        self.env: Any = None
+        self.tally = tally
+        self.seed: int | None = None
+        """For the next reset only."""
+        self.calls = 0
+        """Odd while the env is being called."""
+        self._raised: BaseException | None = None
+        """The env's own latest exception, which a new env might not raise."""
+        self.max_steps: int | None = None
+        self.on_frame: Any = None
+        """If set, it gets a picture of the env, or of the first of them, after each call."""
+        self._source, self._spaces = spec.source, spec.model.spaces
+        self._agent, self._stopwatch = agent, stopwatch
+        self._thread = Worker() if spec.source.config.threads else None
+        self._index = self._steps = 0
+        self._scale, self._clip = spec.source.config.reward_scale, spec.source.clip_reward
+        self._life_terminal = training and spec.source.life_terminal
+
+    async def close(self) -> None:
+        if hasattr(self.env, "close"):
+            await self._call(self.env.close)
+        if self._thread:
+            self._thread.close()
+
+    async def discard(self) -> None:
+        """Close an env that has raised, if it can be closed."""
+        with contextlib.suppress(Exception):
+            await self._call(self.env.close)
+        self.env = self._raised = None
+
+    def place(self, row: int = 0) -> str:
+        return f"{self._source.name} (env {self._index + row}) at step {self._steps}"
+
+    def _check_spaces(self) -> None:
+        wanted = self._source.agents or self._spaces
+        if (found := self._source.spaces_of(self.env)) != wanted:
+            raise EnvError(f"{self.place()} has {found}, but the first env has {wanted}.")
+
+    async def open(self, request: EnvRequest) -> None:
+        self._index = request.number
+        # On its thread, if it has one: rendering contexts and connections are tied to theirs.
+        worker = self._thread or Worker(threaded=False)
+        self.request = request
+        with excused():
+            self.env, self._scorekeeper = await worker.run(self._source.make, request)
+        self.max_steps = self._source.backend.max_steps
+        self._check_spaces()
+
+    def _reset_arguments(self, options: dict[str, Any] | None) -> dict[str, Any]:
+        given = {"seed": self.seed, "options": options}
+        return {name: value for name, value in given.items() if value is not None}
+
+    def _checked_action(self, space: Space[Any], action: Nest, *leading: int) -> Nest:
+        if (checked := contract.read_action(space, action, leading)) is None:
+            raise ValueError(
+                f"{self.place()} was given action {action!r}, which is not in {space}."
+            )
+        return checked
+
+    def _shaped(self, reward: Nest) -> Nest:
+        """As it is trained on. The score counts it as it was."""
+        return np.clip(reward * self._scale, -1, 1) if self._clip else reward * self._scale
+
+    async def _film(self) -> None:
+        if self.on_frame:
+            self.on_frame(await self._call(self.env.render))
+
+    def _lives_in(self, info: Mapping[str, Any]) -> Any:
+        if "lives" not in info:
+            raise EnvError(f"env.life_terminal needs info['lives'], which {self.place()} lacks.")
+        return info["lives"]
+
+    async def _call(self, function: Callable[..., Any], *args: Any) -> Any:
+        self.calls += 1
+        began = perf_counter()
+        try:
+            result = self._thread.run(function, *args) if self._thread else function(*args)
+            self._stopwatch.seconds["env"] += perf_counter() - began
+            while inspect.isawaitable(result):
+                self._stopwatch.wait("env")
+                try:
+                    result = await result
+                finally:
+                    self._stopwatch.wait("env", -1)
+            return result
+        except (Exception, SystemExit) as error:
+            self._blame(error)
+            raise
+        finally:
+            self.calls += 1
+
+    def owns(self, error: BaseException) -> bool:
+        """Whether the env raised it. A coroutine turns a StopIteration into a RuntimeError."""
+        stopped = isinstance(error.__cause__, StopIteration)
+        return error is self._raised or (stopped and error.__cause__ is self._raised)
+
+    def _blame(self, error: BaseException) -> None:
+        error.add_note(f"Raised by {self.place()}.")
+        if not isinstance(error, Breach):
+            self._raised = error

@@ -1,0 +1,69 @@
+"""`train`, `resume` and `record`."""
+
+from typing import Any
+
+from asyncrl.cluster.start import start
+from asyncrl.config.compose import Composer
+from asyncrl.config.overrides import changes_of
+from asyncrl.config.trust import using
+from asyncrl.policy.evaluation import Evaluation
+from asyncrl.policy.recording import RAW, record_with
+from asyncrl.runs import Run
+from asyncrl.runs.files import PathLike
+from asyncrl.training.display import Display
+from asyncrl.training.session import Session
+
+
+def train(
+    algo: Any = None,
+    /,
+    *,
+    config_dir: PathLike | None = None,
+    config_name: str | None = None,
+    quiet: bool = False,
+    **overrides: Any,
+) -> Run:
+    """Train a new run. The settings are those of the command line, as nested dicts.
+
+        train("ppo", env="cartpole", algo={"lr": 1e-3}, stop={"steps": 100_000})
+        train(MyAlgorithm, env=MyEnv, loop=MyLoop, services={"novelty": Novelty})
+
+    Raises `ConfigError` before any work, `PartFailed` if a part raises or dies, and
+    `KeyboardInterrupt` once Ctrl-C has saved the run. With `launcher="slurm"` it returns as soon
+    as the job is queued.
+    """
+    changes = changes_of({"algo": algo} if algo else {}) + changes_of(overrides)
+    values = Composer(config_dir, config_name).compose(changes)
+    return start(Session.new(values), Display(quiet))
+
+
+def resume(
+    run: PathLike,
+    /,
+    *,
+    checkpoint: str | int = "last",
+    quiet: bool = False,
+    trust: bool = False,
+    **overrides: Any,
+) -> Run:
+    """Go on with a run in its own folder, as in `resume(run, stop={"steps": 200_000})`."""
+    with using(run := Run(run), trust):
+        return start(Session.resumed(run, changes_of(overrides), checkpoint), Display(quiet))
+
+
+def record(
+    run: PathLike,
+    dataset: str,
+    /,
+    episodes: int = 10,
+    *,
+    checkpoint: str | int = "last",
+    deterministic: bool = True,
+    trust: bool = False,
+    **overrides: Any,
+) -> dict[str, Any]:
+    """As `evaluate`, and save the episodes as the Minari dataset with that id, in `folder`."""
+    changes = changes_of({"eval": {"episodes": episodes, "deterministic": deterministic}})
+    with using(run := Run(run), trust):
+        evaluation = Evaluation(run, checkpoint, changes + changes_of(overrides) + RAW)
+        return record_with(evaluation, dataset)

@@ -1,0 +1,1 @@
+"""One run on several machines: SLURM submission, rendezvous and joining."""

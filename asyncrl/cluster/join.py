@@ -1,0 +1,118 @@
+"""Parts that take part in a run from another machine: those of other nodes, and `asyncrl join`."""
+
+import dataclasses
+import itertools
+import time
+from collections.abc import Callable, Iterator
+
+from asyncrl.cluster.rendezvous import is_on, read_attempt, read_heartbeat, report
+from asyncrl.errors import ConfigError, PartFailed
+from asyncrl.launch.launcher import Interrupt, Launcher, silence_limit
+from asyncrl.rpc.directory import own_address
+from asyncrl.runs import Run, jobs
+from asyncrl.runs.faults import Faults
+from asyncrl.training.attempt import LIVE, Attempt
+from asyncrl.training.wiring import Maker, Wiring
+
+_LOOK_SECONDS = 0.2
+_SECONDS_TO_APPEAR = 10
+_SECONDS_PER_SQUEUE = 20
+
+
+def serve_node(
+    run: Run,
+    launcher: Launcher,
+    choose: Callable[[Wiring], dict[str, Maker]],
+    warned: Callable[[], bool] = lambda: False,
+) -> None:
+    """For a node of a SLURM job. It waits out restarts and requeues, until the run has ended.
+
+    Once its own job has been `warned` to stop, it goes as soon as the run has saved.
+    """
+    asked = time.monotonic()
+
+    def over(silence: float) -> bool:
+        nonlocal asked
+        if min(silence, time.monotonic() - asked) > _SECONDS_PER_SQUEUE:
+            asked = time.monotonic()
+            if jobs.is_abandoned(run.dir):
+                return True
+        status = run.summary["status"]
+        return status in ("finished", "failed") or (status == "interrupted" and warned())
+
+    for attempt in _attempts(run, over):
+        try:
+            _attend(attempt, launcher, choose(Wiring(attempt)))
+        except PartFailed as error:
+            report(attempt, error)
+
+
+def join(run: Run, launcher: Launcher, processes: int, interface: str | None = None) -> None:
+    """Add actors until the run ends or this is interrupted. Their failures end only this."""
+    config = run.config
+    slurm = config["launcher"] == "slurm" and config["slurm"]
+    spread = slurm and (slurm["nodes"] > 1 or slurm["actor_partition"])
+    if not (config.get("network", {}).get("listen") or spread):
+        raise ConfigError(
+            f"{run.dir} does not listen for actors. Start or resume it with network.listen=true."
+        )
+    limit, joined = silence_limit(config["faults"]["timeout"]), False
+
+    def over(silence: float) -> bool:
+        if not joined:
+            return silence > _SECONDS_TO_APPEAR
+        return not (run.dir / LIVE).exists() or bool(limit and silence > limit)
+
+    for attempt in _attempts(run, over):
+        if attempt.plan.offline:
+            raise ConfigError(f"{run.dir} learns from a dataset, and has no use for actors.")
+        network = attempt.plan.config.network
+        own_address(interface := interface or network.interface)
+        network.interface, numbers = interface, list(itertools.islice(_claim(attempt), processes))
+        attempt = dataclasses.replace(attempt, faults=Faults(run.dir, attempt.faults.budget))
+        makers, joined = Wiring(attempt).actors(numbers, on_another_machine=True), True
+        print(f"Joining {run.dir} as {', '.join(makers)}. Ctrl-C leaves it.", flush=True)
+        _attend(attempt, launcher, makers)
+    if not joined:
+        raise ConfigError(f"{run.dir} is not being trained now, so there is nothing to join.")
+    print("The run has stopped.")
+
+
+def _attempts(run: Run, over: Callable[[float], bool]) -> Iterator[Attempt]:
+    """Each attempt that is seen to be alive. `over` gets the seconds of silence."""
+    last, changed, attended = read_heartbeat(run.dir), time.monotonic(), None
+    while not (over(time.monotonic() - changed) or Interrupt.pending()):
+        time.sleep(_LOOK_SECONDS)
+        if (heartbeat := read_heartbeat(run.dir)) and heartbeat != last:
+            last, attempt = heartbeat, read_attempt(run.dir, heartbeat)
+            if attempt and attempt.name != attended and is_on(attempt):
+                attended = attempt.name
+                yield attempt
+            changed = time.monotonic()
+
+
+def _attend(attempt: Attempt, launcher: Launcher, makers: dict[str, Maker]) -> None:
+    job, limit = Wiring(attempt).job(makers), silence_limit(attempt.plan.spec.timeout)
+    last, changed, looked = None, time.monotonic(), 0.0
+
+    def is_over() -> bool:
+        nonlocal last, changed, looked
+        if time.monotonic() < looked + _LOOK_SECONDS:
+            return False
+        looked = time.monotonic()
+        if (heartbeat := read_heartbeat(attempt.run)) != last:
+            last, changed = heartbeat, looked
+        return not is_on(attempt) or bool(limit and looked > changed + limit)
+
+    job.is_over = is_over
+    launcher.run(job)
+
+
+def _claim(attempt: Attempt) -> Iterator[int]:
+    """Actor numbers that nobody has had in this attempt. Evaluation has the one after the run's."""
+    for number in itertools.count(attempt.plan.config.actors.processes + 1):
+        try:
+            (attempt.folder / f"actor-{number}").mkdir()
+        except FileExistsError:
+            continue
+        yield number

@@ -1,0 +1,63 @@
+"""What each node of a SLURM job runs."""
+
+import contextlib
+import os
+import signal
+import threading
+from pathlib import Path
+
+from asyncrl.cluster import rendezvous
+from asyncrl.cluster.join import serve_node
+from asyncrl.config.trust import using
+from asyncrl.launch import slurm
+from asyncrl.launch.launcher import STOP_SIGNALS, Interrupt
+from asyncrl.launch.local import LocalLauncher
+from asyncrl.runs import Run, snapshot
+from asyncrl.runs.folder import write_summary
+from asyncrl.training.display import Display
+from asyncrl.training.session import Session
+
+
+def main(folder: Path, kind: str) -> None:
+    """`kind` is `run`, or `actors` for the job that has only those."""
+    node, nodes = int(os.environ["SLURM_PROCID"]), int(os.environ["SLURM_NTASKS"])
+    follows = kind == "run" and node > 0
+    run = Run(folder)
+    snapshot.use_code(folder / "code")
+    with (
+        using(run, trust=True),  # Whoever submitted it has given that.
+        contextlib.closing(LocalLauncher(["asyncrl.training.wiring"])) as launcher,
+        # Its ranks are needed until the learner has saved, so it goes when the learner does.
+        Interrupt(signals=() if follows else STOP_SIGNALS) as interrupt,
+    ):
+        warned = threading.Event()
+        for number in (signal.SIGTERM, signal.SIGUSR2) if follows else ():
+            signal.signal(number, lambda *_: warned.set())
+        try:
+            if kind == "actors":
+                numbers = range(node, run.config["actors"]["processes"], nodes)
+                serve_node(
+                    run, launcher, lambda wiring: wiring.actors(numbers, on_another_machine=True)
+                )
+            elif follows:
+                serve_node(run, launcher, lambda wiring: wiring.on_node(node), warned.is_set)
+            else:
+                _train(run, launcher)
+                return
+        except KeyboardInterrupt as stop:
+            print(f"Interrupted. {str(stop).partition(' To go on')[0]}", flush=True)
+        if interrupt.requested:
+            interrupt.requested = False
+            if not node and slurm.requeue_unless_cancelled():
+                print("The job has been requeued.", flush=True)
+
+
+def _train(run: Run, launcher: LocalLauncher) -> None:
+    try:
+        session = Session.resumed(run, [], "last", in_job=True)
+    except Exception as error:
+        (run.dir / "logs").mkdir(exist_ok=True)
+        (run.dir / "logs" / "error.log").write_text(f"{error}\n")
+        write_summary(run.dir, run.summary | {"status": "failed"})
+        raise
+    session.run(launcher, Display(), rendezvous.host)

@@ -1,0 +1,129 @@
+"""`launcher=slurm`: from checked sessions to queued jobs."""
+
+import dataclasses
+import functools
+import shlex
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from asyncrl.cluster import node
+from asyncrl.config.plan import Plan
+from asyncrl.data import leaves
+from asyncrl.errors import ConfigError
+from asyncrl.launch import slurm
+from asyncrl.runs import Run, jobs, snapshot
+from asyncrl.runs.checkpoints import Checkpoints
+from asyncrl.runs.files import absolute
+from asyncrl.runs.folder import check_unused, locked, new_folder, write_config, write_summary
+from asyncrl.training.metrics_logger import summarise
+from asyncrl.training.progress import Progress
+from asyncrl.training.session import Session
+
+Say = Callable[[str], None]
+
+
+def submit(sessions: Sequence[Session], say: Say, root: Path | None = None) -> list[Run]:
+    """Several sessions are one array, whose logs go in `root`."""
+    plan = sessions[0].plan
+    kinds = _kinds(plan)
+    if not (root or plan.config.slurm.dry_run) and (ended := sessions[0].already_ended(say)):
+        return [ended]
+    for session in sessions:
+        _check_importable(session.plan.values)
+        if session.folder is None and session.plan.config.run.dir:
+            check_unused(absolute(session.plan.config.run.dir))
+        if session.plan.config.slurm != plan.config.slurm:
+            raise ConfigError("The trials of an array share their slurm settings. Sweep others.")
+        for kind, parameters in _kinds(session.plan).items():
+            kinds[kind] = max(kinds[kind], parameters, key=lambda x: x["cpus_per_task"])
+    logs = root or sessions[0].folder or absolute(plan.config.run.dir or "runs/NEW")
+    scripts = [slurm.batch_script(logs / "slurm", x, len(sessions)) for x in kinds.values()]
+    if plan.config.slurm.dry_run:
+        print(*scripts, sep="\n")
+        return []
+    for script in scripts:
+        slurm.check_accepted(script)
+    needed = any(not (x.folder and (x.folder / "code").exists()) for x in sessions)
+    code = snapshot.find_code() if needed else []
+    if root:
+        jobs.mark_sweep(root)
+    runs = [_prepare(session, code) for session in sessions]
+    logs, ids = (root or runs[0].dir) / "slurm", list[list[str]]()
+    try:
+        for kind, parameters in kinds.items():
+            work = [functools.partial(node.main, run.dir, kind) for run in runs]
+            ids.append(slurm.submit(logs, parameters, work))
+    except BaseException:
+        for job in (job for each in ids for job in each):
+            slurm.cancel(job)
+        for run in runs:
+            write_summary(run.dir, run.summary | {"status": "interrupted"})
+        raise
+    for note in plan.notes:
+        say(note)
+    for run, own in zip(runs, zip(*ids, strict=True), strict=True):
+        jobs.write(run.dir, list(own), logs)
+        say(f"Submitted {run.dir} as job {' and '.join(own)}.")
+    where = shlex.quote(str(root or runs[0].dir))
+    say(
+        f"To follow it: asyncrl status {where}" + f", or asyncrl logs {where} --follow" * (not root)
+    )
+    return runs
+
+
+def _kinds(plan: Plan) -> dict[str, dict[str, Any]]:
+    """The parameters of the run's job, and of its actors' if they are apart."""
+    config, own = plan.config, plan.config.slurm
+    actors = 0 if plan.offline else config.actors.processes
+    beside = 0 if plan.actors_apart else -(-actors // own.nodes)
+    on_gpu = own.gpus and config.device != "cpu"
+    served = config.inference == "server" or (
+        config.inference == "auto" and (on_gpu or config.model_servers > 1)
+    )
+    servers = len(config.services) + config.replay.server
+    servers += config.model_servers * len(plan.spec.models) if served and actors else 0
+    ranks = -(-config.learners.count // own.nodes)
+    if (config.device != "auto" or own.gpus) and own.gpus < ranks and config.device != "cpu":
+        raise ConfigError(f"{ranks} learners on a node need a GPU each. Set slurm.gpus={ranks}.")
+    cpus = own.cpus or beside + servers + ranks * (config.learners.threads or 1)
+    kinds = {"run": own.parameters(plan.name, cpus)}
+    if plan.actors_apart:
+        apart = dataclasses.replace(
+            own, partition=own.actor_partition, nodes=own.actor_nodes, gpus=0
+        )
+        kinds["actors"] = apart.parameters(f"{plan.name}-actors", -(-actors // own.actor_nodes))
+    return kinds
+
+
+def _check_importable(values: Any) -> None:
+    for path, value in leaves(values):
+        for text in value if isinstance(value, list) else [value]:
+            if isinstance(text, dict):
+                _check_importable(text)
+            named = path.endswith(("'_target_']", "'factory']", "'encoder']"))
+            if named and isinstance(text, str) and (text.startswith("__main__") or "<" in text):
+                raise ConfigError(
+                    f"{text} is defined in a script, a notebook or a function, so a SLURM job "
+                    "could not import it. Move it to a module."
+                )
+
+
+def _prepare(session: Session, code: list[list[Path]]) -> Run:
+    plan = session.plan
+    folder = session.folder or new_folder(plan.config.run.dir, plan.name)
+    plan.values["run"]["dir"] = str(folder)
+    with locked(folder):
+        if session.folder:
+            steps = session.rewind()[0].env_steps
+            if session.saved and steps not in Checkpoints(folder).by_step():
+                # The job goes on from the latest, and the chosen one may be `best` or a file.
+                Checkpoints(folder).save(session.saved, plan.config.checkpoint.keep)
+        if not session.folder or Run(folder).pulled_id:
+            session.track(folder)
+        progress = Progress(**session.saved.get("progress", {}))
+        write_summary(folder, summarise(folder, plan.name, "running", progress))
+        write_config(folder, plan.values)
+        if not (folder / "code").exists():
+            snapshot.save_code(code, folder / "code")
+    return Run(folder)

@@ -1,0 +1,1 @@
+"""Composes a run's settings, checks them, and plans the run."""

@@ -1,0 +1,141 @@
+"""Refuses a plan whose learner could not be fed, and notes what its user might not expect."""
+
+from typing import Any
+
+from asyncrl.config.dataset import open_dataset
+from asyncrl.config.plan import Plan
+from asyncrl.errors import ConfigError
+from asyncrl.launch.network import MOOLIB_WARNING, check_transport
+from asyncrl.launch.slurm import SlurmConfig
+from asyncrl.models.config import ModelConfig
+from asyncrl.replay import memory
+from asyncrl.replay.config import ReplayConfig
+from asyncrl.rpc.directory import own_address
+from asyncrl.spaces import blank
+
+
+def check_feasible(plan: Plan, here: bool) -> None:
+    """Memory and addresses are checked only if the run is to be `here`."""
+    config, spec = plan.config, plan.spec
+    if config.launcher != "slurm" and config.slurm.dry_run:
+        raise ConfigError("slurm.dry_run needs launcher=slurm. To see the settings, use --cfg.")
+    if config.launcher == "local" and config.slurm != SlurmConfig():
+        plan.notes.append("The slurm settings have no effect without launcher=slurm.")
+    if config.network.listen and config.launcher == "inline":
+        raise ConfigError("network.listen needs processes. Use launcher=local.")
+    if config.transport == "moolib" and config.launcher != "inline":
+        check_transport(config.transport)
+        plan.notes.append(MOOLIB_WARNING)
+    elif here and (config.network.listen or plan.nodes > 1 or plan.actors_apart):
+        address = own_address(config.network.interface)
+        hint = " Other machines cannot reach that: set network.interface." * (address[:4] == "127.")
+        plan.notes.append(f"Parts listen on {address}, for holders of this run's key.{hint}")
+    if here and config.precision == "tf32" and plan.device == "cpu":
+        plan.notes.append("precision=tf32 has no effect on a CPU.")
+    if config.model.cnn != ModelConfig.cnn and not plan.sees_images:
+        plan.notes.append("model.cnn has no effect: no observation is an image of 36x36 or more.")
+    changed = [key for key, x in vars(config.replay).items() if x != getattr(ReplayConfig, key)]
+    if changed and not plan.off_policy:
+        raise ConfigError(
+            f"{plan.algorithm.__name__} is {'offline' if plan.offline else 'on-policy'} and keeps "
+            f"no replay buffer. Remove replay.{changed[0]}."
+        )
+    if plan.offline:
+        _check_dataset(plan, here)
+        return
+    if (servers := config.model_servers) > 1 and plan.inference == "local":
+        plan.notes.append("model_servers has no effect with inference=local.")
+    elif servers > config.actors.processes and not config.network.listen:
+        raise ConfigError(
+            f"model_servers={servers} needs an actor for each, but "
+            f"actors.processes={config.actors.processes}. Lower the first or raise the second."
+        )
+    if plan.off_policy:
+        _check_replay(plan, here)
+        _note_idle_settings(plan)
+    size = plan.fragments_per_batch * config.algo.rollout * plan.width
+    if size != (wanted := getattr(config.algo, plan.round_key)):
+        envs = f" from {plan.width} envs" if plan.width > 1 else ""
+        plan.notes.append(
+            f"A {'round' if plan.off_policy else 'batch'} is whole fragments of algo.rollout="
+            f"{config.algo.rollout}{envs}, so it has {size} steps and not "
+            f"algo.{plan.round_key}={wanted}."
+        )
+    if spec.source.agents:
+        taken: set[Any] = set()
+        for name, agents in spec.players.items():
+            frozen = " (frozen)" * (name in spec.frozen)
+            own = ", ".join(str(agent) for agent in agents if agent not in taken)
+            plan.notes.append(f"Policy {name}{frozen}: {own or 'only where the Loop assigns it'}")
+            taken.update(agents)
+
+
+def _note_idle_settings(plan: Plan) -> None:
+    config, sde = plan.config, getattr(plan.config.algo, "sde", False)
+    used = {
+        "replay.alpha": config.replay.prioritized,
+        "replay.beta": config.replay.prioritized,
+        "algo.ou_theta": getattr(config.algo, "noise", "ou") == "ou",
+        "algo.sde_steps": sde,
+        "model.log_std": sde,
+        "model.shared": False,
+    }
+    for key in (key for key, needed in used.items() if not needed):
+        group, name = getattr(config, key.partition(".")[0]), key.partition(".")[2]
+        if getattr(group, name, None) != getattr(type(group), name, None):
+            plan.notes.append(f"{key} has no effect with these settings.")
+
+
+def _check_dataset(plan: Plan, here: bool) -> None:
+    config, spec, name = plan.config, plan.spec, plan.algorithm.__name__
+    refusals = {
+        f"an env with one agent, and {spec.source.name} has several": spec.source.agents,
+        "model.recurrent=false, because it learns from single steps": spec.model.state_size,
+        "stop.score=null, because it plays no training episodes": config.stop.score is not None,
+    }
+    for need in (need for need, lacking in refusals.items() if lacking):
+        raise ConfigError(f"{name} needs {need}.")
+    dataset = open_dataset(config.algo.dataset, spec.model.spaces, spec.source.name)
+    if here and dataset.total_steps * (each := step_bytes(plan)) > memory.total():
+        raise ConfigError(
+            f"The dataset needs {dataset.total_steps * each / 1e9:,.1f} GB of memory, but there "
+            f"are {memory.total() / 1e9:,.1f} GB. Take a part of it with minari.split_dataset."
+        )
+    plan.notes.append(f"{dataset.total_steps:,} steps in {dataset.total_episodes:,} episodes.")
+
+
+def _check_replay(plan: Plan, here: bool) -> None:
+    config, algo, capacity = plan.config, plan.config.algo, plan.capacity
+    if algo.learning_starts > capacity:
+        raise ConfigError(
+            f"algo.learning_starts={algo.learning_starts:,} steps can never be in a buffer of "
+            f"replay.capacity={capacity:,}. Lower the first or raise the second."
+        )
+    width = plan.width * max(map(plan.spec.seats, plan.spec.models))
+    if (ahead := (plan.lead + 1) * plan.fragments_per_batch * algo.rollout * width) > capacity:
+        raise ConfigError(
+            f"Actors may be {ahead:,} steps ahead, which would overwrite steps before their turn "
+            f"in replay.capacity={capacity:,}. Raise that, or lower algo.max_lag or "
+            "algo.train_every."
+        )
+    advice = " If observations are stacks, let env.frame_stack make them."
+    advice *= plan.sees_images and not _stacks(plan)
+    if here:
+        memory.check_fits(capacity, step_bytes(plan), "replay.capacity", advice)
+    if config.stop.steps and config.stop.steps <= algo.learning_starts:
+        plan.notes.append(
+            "Little or nothing will be learned: stop.steps is within "
+            f"algo.learning_starts={algo.learning_starts:,}."
+        )
+
+
+def _stacks(plan: Plan) -> bool:
+    return (plan.config.env.frame_stack or (4 if plan.spec.source.backend.atari else 1)) > 1
+
+
+def step_bytes(plan: Plan) -> int:
+    """Of one step in the buffer of each policy that is trained."""
+    spaces = [plan.spec.models[name].spaces for name in plan.spec.trained]
+    return sum(
+        memory.step_bytes(blank(obs), blank(action), _stacks(plan)) for obs, action in spaces
+    )

@@ -1,0 +1,100 @@
+"""Changes to a config, as typed in Hydra's grammar or passed as Python values."""
+
+import itertools
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.errors import HydraException
+
+from asyncrl import settings
+from asyncrl.errors import ConfigError
+
+# Paths and names, which stay as typed even if they look like numbers or lists.
+_TEXT_KEYS = ("run.dir", "run.name", "init_from", "algo.dataset")
+
+
+class Override(NamedTuple):
+    key: str
+    value: Any
+    delete: bool = False
+
+
+def parse(words: Sequence[str], multirun: bool = False) -> list[list[Override]]:
+    """The overrides of each trial. There is one trial unless `multirun` allows sweeps."""
+    parser = OverridesParser.create()
+    return [list(x) for x in itertools.product(*(_options(parser, w, multirun) for w in words))]
+
+
+def from_values(values: Mapping[str, Any], prefix: str = "") -> list[Override]:
+    """An override for each leaf of nested dicts, whose keys may be dotted."""
+    overrides = []
+    for name, value in values.items():
+        key = f"{prefix}{name}"
+        if isinstance(value, Mapping) and key.count(".") > key.startswith("services."):
+            overrides.append(Override(key, value))  # An argument of the user's: keys stay whole.
+        elif isinstance(value, Mapping):
+            overrides += from_values(value, f"{key}.")
+        else:
+            overrides.append(Override(key, value))
+    return overrides
+
+
+def apply(values: dict[str, Any], overrides: Sequence[Override]) -> dict[str, Any]:
+    for key, value, delete in overrides:
+        *groups, name = key.split(".")
+        change = {name: value}
+        for group in reversed(groups):
+            change = {group: change}
+        values = merge(values, change)
+        if delete:
+            parent = values
+            for group in groups:
+                parent = parent[group]
+            del parent[name]
+    return values
+
+
+def merge(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    """A copy of `base` with `changes` on top, at every depth."""
+    merged = dict(base)
+    for key, value in changes.items():
+        if isinstance(value, Mapping):
+            below = base.get(key)
+            if isinstance(below, str) and "." in below:  # `loop=my.Loop`, then `loop.scale=2`
+                below = {"_target_": below}
+            value = merge(below if isinstance(below, Mapping) else {}, value)
+        merged[key] = value
+    return merged
+
+
+def _options(parser: OverridesParser, word: str, multirun: bool) -> list[Override]:
+    key, equals, text = word.lstrip("+").partition("=")
+    if not key or not (equals or word.startswith("~")):
+        raise ConfigError(f"{word} is not an override. Write key=value, as in env=cartpole.")
+    if key in _TEXT_KEYS and text != "null" and text[:1] not in ("'", '"'):
+        parts = text.split(",") if multirun and key == "init_from" else [text]
+        return [Override(key, part) for part in parts]
+    try:
+        parsed = parser.parse_override(word)
+    except HydraException:
+        if text[:1] not in "[{'\"" and key.replace(".", "_").isidentifier():
+            return [Override(key, text)]  # Text that Hydra's grammar would need quoted.
+        raise ConfigError(
+            f"{word} cannot be read. Check its brackets and quotes; a list is key=[64,64]."
+        ) from None
+    if not parsed.is_sweep_override():
+        return [Override(parsed.key_or_group, parsed.value(), parsed.is_delete())]
+    if not multirun:
+        raise ConfigError(
+            f"{word} has several values. To try each, add --multirun. A list is {key}=[1,2], "
+            "and a large number is 1_000_000 or 1e6."
+        )
+    if not (parsed.is_choice_sweep() or parsed.is_range_sweep()):
+        raise ConfigError(f"{word} cannot be swept. List the values, or use range(start,stop).")
+    return [_options(parser, f"{key}={x}", False)[0] for x in parsed.sweep_string_iterator()]
+
+
+def changes_of(overrides: dict[str, Any]) -> list[Override]:
+    """From the keyword arguments of `train` and its like."""
+    return from_values(settings.plain(overrides))

@@ -1,0 +1,176 @@
+"""Makes a plan. Whatever can be refused is refused here, before any work starts."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from gymnasium.spaces import Discrete
+
+from asyncrl import cpu
+from asyncrl.actors.runner import loop_kind
+from asyncrl.actors.spec import ActorSpec
+from asyncrl.actors.video import check_can_write
+from asyncrl.config.feasibility import check_feasible
+from asyncrl.config.plan import Plan
+from asyncrl.config.policies import choose_players
+from asyncrl.config.resources import choose_compiling, choose_device, choose_threads
+from asyncrl.config.schema import Config, parse, unparse
+from asyncrl.envs.source import EnvSource
+from asyncrl.errors import ConfigError
+from asyncrl.launch.part import failed
+from asyncrl.learners import Learner, OffPolicyLearner
+from asyncrl.loops import VectorLoop
+from asyncrl.models import OffPolicyModel
+from asyncrl.models.actions import is_bounded
+from asyncrl.models.config import ModelConfig
+from asyncrl.models.model import Model, ModelSpec
+from asyncrl.rpc import Handle
+from asyncrl.settings import Target
+from asyncrl.spaces import Spaces
+
+
+def make_plan(
+    values: Mapping[str, Any], *, for_training: bool = True, in_job: bool = False
+) -> Plan:
+    algorithm, config = parse(values)
+    here = for_training and (in_job or config.launcher != "slurm")  # Or its hardware is unknown.
+    source = EnvSource(config.env)
+    try:
+        spaces = source.probe(render=config.eval.video)
+    except ConfigError:
+        raise
+    except Exception as error:
+        raise failed(f"The constructor of {source.name}", error) from None
+    if config.eval.video:
+        check_can_write(Path("any.mp4"))
+        if not config.eval.every and for_training:
+            raise ConfigError("eval.video films periodic evaluations. Also set eval.every.")
+    players = choose_players(config.policies, source.agents, source.name)
+    models, parameters = {}, 0
+    for policy, agents in players.items():
+        own, owner = (spaces[agents[0]], f"{agents[0]} of ") if agents else (spaces, "")
+        _check_actions(algorithm, own.action, owner + source.name)
+        model_spec = specify_model(algorithm, own, config.model, config.algo)
+        model = build_quietly(model_spec)
+        if config.model.recurrent and not model.state_size:
+            raise ConfigError(
+                f"{model_spec.cls.__name__} has no state, so it needs model.recurrent=false."
+            )
+        models[policy] = model_spec._replace(policy=policy, state_size=model.state_size)
+        parameters = max(parameters, sum(parameter.numel() for parameter in model.parameters()))
+    named = config.policies if isinstance(config.policies, dict) else {}
+    spec = ActorSpec(
+        source,
+        models,
+        _choose_loop(config.loop, source),
+        {name: Handle(service_name(name), x.cls) for name, x in config.services.items()},
+        config.faults.timeout if config.launcher != "inline" else None,
+        players,
+        {name for name, policy in named.items() if policy.frozen},
+    )
+    count = -(-config.learners.count // (config.slurm.nodes if in_job else 1))
+    device = choose_device(config.device, parameters, count) if here else "cpu"
+    inference = config.inference
+    if inference == "auto":
+        inference = "server" if device != "cpu" or config.model_servers > 1 else "local"
+    on_cpu = here and device == "cpu"
+    groups = config.actors.groups or _choose_groups(config, source, inference, on_cpu)
+    config.actors.groups = groups  # Into config.yaml: a resumed run must have the same Loops.
+    width = _choose_width(config.actors.loops, groups, source)
+    most = max(cpu.cores() // count, 1)
+    threads = config.learners.threads or choose_threads(
+        config.algo, spec.sees_images, parameters, most
+    )
+    turns = groups if inference == "server" or source.vector else 1
+    envs_per_pass = max(config.actors.loops * config.actors.processes // turns, 1)
+    plan = Plan(
+        algorithm,
+        config,
+        spec,
+        config.run.name or f"{algorithm.__name__.lower()}-{source.name}",
+        width,
+        groups,
+        max(config.actors.loops // width, 1) * width,
+        inference,
+        device,
+        threads,
+        choose_compiling(config, envs_per_pass),
+        unparse(algorithm, config),
+        list(source.notes),
+    )
+    if for_training:
+        check_feasible(plan, here)
+    return plan
+
+
+def _check_actions(algorithm: type[Learner], space: Any, owner: str) -> None:
+    if needs := algorithm.Model.needs(space):
+        other = (
+            "dqn or algo=" if isinstance(space, Discrete) else "sac or algo=" * is_bounded(space)
+        )
+        raise ConfigError(
+            f"{algorithm.__name__.lower()} needs {needs}, but {owner} has {space}. "
+            f"Use algo={other}ppo."
+        )
+
+
+def specify_model(
+    algorithm: type[Learner], spaces: Spaces, config: ModelConfig, algo: Learner.Config | None
+) -> ModelSpec:
+    explores = issubclass(algorithm.Model, OffPolicyModel)
+    if issubclass(algorithm, OffPolicyLearner) and not explores:
+        raise ConfigError(
+            f"{algorithm.__name__}.Model must be a subclass of asyncrl.OffPolicyModel, "
+            f"but is {algorithm.Model.__name__}."
+        )
+    return ModelSpec(algorithm.Model, spaces, config, algo=algo if explores else None)
+
+
+def _choose_loop(loop: Target | None, source: EnvSource) -> Target:
+    kind = loop_kind(source)
+    if loop is None or issubclass(loop.cls, kind):
+        return loop or Target(kind, {})
+    name = loop.cls.__name__
+    if source.agents:
+        raise ConfigError(
+            f"{source.name} has several agents, so {name} must be an asyncrl.MultiAgentLoop."
+        )
+    if source.vector:
+        raise ConfigError(
+            f"{source.name} steps many envs at once, so {name} must be an "
+            "asyncrl.VectorLoop. For single envs, use env.backend=gymnasium."
+        )
+    if issubclass(loop.cls, VectorLoop):
+        raise ConfigError(f"{name} needs a vector env. Set env.backend to vector or envpool.")
+    raise ConfigError(f"{name} needs a PettingZoo env, but {source.name} has one agent.")
+
+
+def _choose_groups(config: Config, source: EnvSource, inference: str, on_cpu: bool) -> int:
+    """A second group doubles the calls, and pays only if it runs while the first one waits."""
+    waits = inference == "server" or config.services or config.env.threads
+    # On a CPU, a CNN loses more by half-size passes than Atari's threads gain by the overlap.
+    pooled_atari = source.vector and source.backend.atari
+    if waits or not (source.backend.steps_at_once or (pooled_atari and on_cpu)):
+        return 2
+    # A batch is whole fragments, so wider ones must not change its size.
+    steps = getattr(config.algo, "train_every", config.algo.batch_size)
+    return 2 if steps % (getattr(config.algo, "rollout", 1) * config.actors.loops) else 1
+
+
+def _choose_width(loops: int, most: int, source: EnvSource) -> int:
+    """The envs of one Loop. Groups are equal, so there may be fewer than were asked for."""
+    if not source.vector:
+        return 1
+    groups = max(n for n in range(1, min(most, loops) + 1) if not loops % n)
+    return source.fixed_width or loops // groups
+
+
+def service_name(name: str) -> str:
+    return f"services.{name}"
+
+
+def build_quietly(model: ModelSpec) -> Model:
+    """A model that leaves the caller's random numbers as they were."""
+    with torch.random.fork_rng(devices=[]):
+        return model.build()

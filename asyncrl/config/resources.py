@@ -1,0 +1,77 @@
+"""What `auto` means for the device, the threads and compiling. No clock has a say in it."""
+
+import math
+from typing import NamedTuple
+
+import torch
+
+from asyncrl.compute import devices
+from asyncrl.config.schema import Config
+from asyncrl.errors import ConfigError
+from asyncrl.learners import Learner, OffPolicyLearner, OnPolicyLearner
+
+# Below these sizes a model gains less from more threads, or from a GPU, than their hand-offs cost.
+_PARAMETERS_FOR_THREADS = 100_000
+_PARAMETERS_FOR_GPU = 500_000
+_WORK_PER_THREAD = 25_000_000
+"""Parameters times the rows of an optimiser step. Convolutions do far more work than that."""
+
+# About so many calls save the time that compiling takes.
+_UPDATES_TO_REPAY = 20_000
+_FORWARD_PASSES_TO_REPAY = 200_000
+_SECONDS_TO_REPAY = 300
+
+
+class Compiling(NamedTuple):
+    from_update: int | None
+    """When the train step is compiled. None is never."""
+    acting: bool
+
+
+def choose_device(wanted: str, parameters: int, learners: int) -> str:
+    if wanted == "auto":
+        large = parameters > _PARAMETERS_FOR_GPU
+        return "cuda" if large and devices.count_of("cuda") >= learners else "cpu"
+    if wanted == "cpu":
+        return wanted
+    kind, _, index = wanted.partition(":")
+    if not (found := devices.count_of(kind)):
+        raise ConfigError(
+            f"device={wanted} needs a GPU, but torch {torch.__version__} finds none. "
+            "Use device=cpu."
+        )
+    if index and int(index) >= found:
+        raise ConfigError(f"device={wanted} does not exist: the last GPU is {kind}:{found - 1}.")
+    if found < learners:
+        raise ConfigError(f"learners.count={learners} needs a GPU for each, but there are {found}.")
+    return wanted
+
+
+def choose_threads(algo: Learner.Config, images: bool, parameters: int, most: int) -> int:
+    if parameters <= _PARAMETERS_FOR_THREADS:
+        return 1
+    work = parameters * min(algo.batch_size, getattr(algo, "minibatch_size", algo.batch_size))
+    return most if images else max(min(work // _WORK_PER_THREAD, most), 1)
+
+
+def choose_compiling(config: Config, envs_per_pass: int) -> Compiling:
+    """`envs_per_pass` is about how many env steps the run takes for one part's forward pass."""
+    stop = config.stop
+    if config.compile != "auto":
+        return Compiling(0 if config.compile else None, config.compile)
+    if config.launcher == "inline" or (stop.seconds or math.inf) < _SECONDS_TO_REPAY:
+        return Compiling(None, False)  # Inline is for debuggers, which cannot enter a graph.
+    steps = stop.steps or math.inf
+    if steps * _updates_per_step(config.algo) < _UPDATES_TO_REPAY:
+        return Compiling(None, False)
+    if stop.score is not None:  # It may end at any time, so it first has to last.
+        return Compiling(_UPDATES_TO_REPAY, False)
+    return Compiling(0, steps / envs_per_pass >= _FORWARD_PASSES_TO_REPAY)
+
+
+def _updates_per_step(algo: Learner.Config) -> float:
+    if isinstance(algo, OffPolicyLearner.Config):
+        return algo.updates_per_step
+    if isinstance(algo, OnPolicyLearner.Config):
+        return algo.epochs / min(algo.minibatch_size, algo.batch_size)
+    return 1 / algo.batch_size

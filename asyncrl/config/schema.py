@@ -1,0 +1,199 @@
+"""Every setting of a run, typed and checked."""
+
+import dataclasses
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from asyncrl import settings
+from asyncrl.actors.evaluator import EvalConfig
+from asyncrl.compute import devices
+from asyncrl.config.policies import parse_policies
+from asyncrl.config.subclasses import check_overrides
+from asyncrl.envs.config import EnvConfig
+from asyncrl.errors import ConfigError
+from asyncrl.launch.program import check_name
+from asyncrl.launch.slurm import SlurmConfig
+from asyncrl.learners import Learner, OfflineLearner, OffPolicyLearner, OnPolicyLearner
+from asyncrl.loops import Loop, MultiAgentLoop, VectorLoop
+from asyncrl.models.config import ModelConfig
+from asyncrl.naming import locate, name_of
+from asyncrl.replay.config import ReplayConfig
+from asyncrl.rpc import Remote
+from asyncrl.runs.secrets import hide, reveal
+from asyncrl.settings import Target, UnknownKey, setting
+
+DEFAULT_STEPS = 1_000_000
+
+
+@dataclass
+class ActorsConfig:
+    processes: int = setting(1, "Actor processes.", ge=1, le=4096)
+    loops: int = setting(16, "Envs in each.", ge=1, le=100_000)
+    groups: int | None = setting(
+        None,
+        "Groups of them that take turns: vector envs, or calls to a model server. "
+        "null is 2, or 1 where a second would not pay.",
+        ge=1,
+    )
+
+
+@dataclass
+class LearnersConfig:
+    count: int = setting(1, "Processes that share each update.", ge=1, le=1024)
+    threads: int | None = setting(None, "Threads of an update; null chooses by model.", ge=1)
+
+
+@dataclass
+class FaultsConfig:
+    restarts: int = setting(3, "Faults repaired between one checkpoint and the next.", ge=0)
+    timeout: float | None = setting(
+        300.0, "Seconds before an env call or a silent part counts as dead.", gt=0
+    )
+
+
+@dataclass
+class NetworkConfig:
+    listen: bool = setting(False, "Let actors `join` from other machines.")
+    interface: str | None = setting(None, "Such as ib0; null is that of the host's name.")
+
+    def environment(self) -> dict[str, str]:
+        names = "GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"
+        return dict.fromkeys(names, self.interface) if self.interface else {}
+
+
+@dataclass
+class StopConfig:
+    steps: int | None = setting(None, "Env steps. With no limit at all, 1,000,000.", ge=1)
+    seconds: float | None = setting(None, "Training time, without start-up.", gt=0)
+    score: float | None = setting(None, "Mean return of the last `window` training episodes.")
+    window: int = setting(100, "Episodes in that mean, and in `return_mean`.", ge=1, le=10**6)
+
+    def __post_init__(self) -> None:
+        if self.steps is None and self.seconds is None and self.score is None:
+            self.steps = DEFAULT_STEPS
+
+
+@dataclass
+class CheckpointConfig:
+    seconds: float = setting(60.0, "Time between checkpoints. 0 saves after every batch.", ge=0)
+    keep: int = setting(3, "How many of the latest to keep, beside the best.", ge=1)
+
+
+@dataclass
+class RunConfig:
+    dir: str | None = setting(None, "A new or empty folder; null makes one in `runs/`.")
+    name: str | None = setting(None, "A label; null names the algorithm and the env.")
+    log_seconds: float | None = setting(
+        None, "Time between rows of metrics; null grows from 0.2 to 30 with the run.", ge=0
+    )
+    include: list[str] = setting([], "Data files that your modules need, as in [maps/*.txt].")
+    mlflow: str | None = setting(None, "The URL of an MLflow server to mirror the run to.")
+
+
+@dataclass
+class Config:
+    algo: Any = None
+    """The algorithm's own `Config`."""
+    env: EnvConfig = field(default_factory=EnvConfig)
+    model: ModelConfig = field(default_factory=ModelConfig)
+    replay: ReplayConfig = field(default_factory=ReplayConfig)
+    policies: Any = None
+    """None, `shared`, `separate`, or a `PolicyConfig` by name."""
+    loop: Any = None
+    """A `Target`, or None for the default that suits the env."""
+    services: Any = None
+    """A `Target` by name."""
+    actors: ActorsConfig = field(default_factory=ActorsConfig)
+    learners: LearnersConfig = field(default_factory=LearnersConfig)
+    inference: Literal["auto", "local", "server"] = setting(
+        "auto", "A model in each actor, or a model server. `auto` uses a server on a GPU."
+    )
+    model_servers: int = setting(
+        1, "For each policy, with the actors dealt out. More make `auto` use them.", ge=1, le=256
+    )
+    device: str = setting(
+        "auto",
+        "Of learners and model servers: `cpu`, `cuda` to deal out the GPUs, or one such as "
+        "`cuda:1`. `auto` uses a GPU for large models.",
+    )
+    compile: Literal["auto"] | bool = setting(
+        "auto", "Compile the train and act steps. `auto` does if the run is long enough to gain."
+    )
+    precision: devices.Precision = setting(
+        "auto", "Of learners and model servers. `auto` is `float32` on a CPU and `tf32` on a GPU."
+    )
+    launcher: Literal["local", "inline", "slurm"] = setting(
+        "local", "A process for each part, all of them in this one, or a job on a cluster."
+    )
+    transport: Literal["zeromq", "moolib"] = setting(
+        "zeromq", "What carries calls between processes."
+    )
+    faults: FaultsConfig = field(default_factory=FaultsConfig)
+    network: NetworkConfig = field(default_factory=NetworkConfig)
+    slurm: SlurmConfig = field(default_factory=SlurmConfig)
+    stop: StopConfig = field(default_factory=StopConfig)
+    eval: EvalConfig = field(default_factory=EvalConfig)
+    checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
+    run: RunConfig = field(default_factory=RunConfig)
+    seed: int = setting(0, "Every other seed comes from this one.", ge=0)
+    init_from: str | None = setting(None, "A run or checkpoint whose weights to start from.")
+
+    def __post_init__(self) -> None:
+        devices.check_name(self.device)
+        if ":" in self.device and self.learners.count > 1:
+            raise ConfigError(
+                f"device={self.device} is one GPU, and each of learners.count="
+                f"{self.learners.count} needs its own. Use device={devices.kind_of(self.device)}, "
+                "and choose among the GPUs with CUDA_VISIBLE_DEVICES."
+            )
+
+
+def parse(values: Mapping[str, Any]) -> tuple[type[Learner], Config]:
+    """The algorithm's class, and the checked settings."""
+    values = reveal(dict(values))
+    own = dict(values.get("algo") or {})
+    algorithm = find_algorithm(own.pop("_target_", None))
+    check_overrides(algorithm)
+    try:
+        config = settings.build(Config, values)
+        config.algo = settings.build(algorithm.Config, own, "algo")
+    except UnknownKey as error:
+        known = [*settings.keys(Config), *settings.keys(algorithm.Config, "algo.")]
+        raise UnknownKey(error.key, None, [*known, "loop._target_"]) from None
+    if (loop := config.loop or None) is not None:
+        loop = {"_target_": "asyncrl.Loop", **loop} if isinstance(loop, Mapping) else loop
+        loop = _subclass(loop, "loop", Loop, VectorLoop, MultiAgentLoop)
+    config.loop, config.policies = loop, parse_policies(config.policies)
+    if not isinstance(services := config.services or {}, Mapping):
+        raise ConfigError("services go by name. Write +services.NAME._target_=my_module.MyRemote.")
+    config.services = {}
+    for name, service in services.items():
+        check_name(str(name))
+        config.services[str(name)] = _subclass(service, f"services.{name}", Remote)
+    return algorithm, config
+
+
+def unparse(algorithm: type, config: Config) -> dict[str, Any]:
+    """The content of config.yaml."""
+    algo = Target(algorithm, dict(vars(config.algo)))
+    return hide(settings.plain(dataclasses.replace(config, algo=algo)))
+
+
+def find_algorithm(target: object) -> type[Learner]:
+    algorithm = locate(target, "algo._target_")
+    _check_base(algorithm, "algo", OnPolicyLearner, OffPolicyLearner, OfflineLearner)
+    return algorithm
+
+
+def _subclass(values: Any, key: str, *bases: type) -> Target:
+    target = Target.parse(values, key)
+    _check_base(target.cls, key, *bases)
+    check_overrides(target.cls)
+    return target
+
+
+def _check_base(cls: type, key: str, *bases: type) -> None:
+    if not (isinstance(cls, type) and issubclass(cls, bases)):
+        names = " or ".join(f"asyncrl.{base.__name__}" for base in bases)
+        raise ConfigError(f"{key}._target_={name_of(cls)} must be a subclass of {names}.")

@@ -1,0 +1,32 @@
+"""Mistakes in a user's subclass that would leave its code silently unused."""
+
+import difflib
+import inspect
+import warnings
+from typing import Any
+
+from asyncrl.errors import ConfigError
+from asyncrl.loops import Loop, MultiAgentLoop, VectorLoop
+from asyncrl.naming import name_of
+
+
+def check_overrides(cls: type) -> None:
+    name = name_of(cls)
+    if hasattr(cls, "state_dict") != hasattr(cls, "load_state_dict"):
+        raise ConfigError(f"To be saved, {name} needs both state_dict and load_state_dict.")
+    shipped = next(base for base in cls.__mro__ if base.__module__.startswith("asyncrl."))
+    inherited = [key for key in dir(shipped) if getattr(cls, key) is getattr(shipped, key)]
+    added = [key for key in dir(cls) if not (key.startswith("_") or hasattr(shipped, key))]
+    entries: list[Any] = [(base, "run_episode", "run") for base in (Loop, MultiAgentLoop)]
+    for base, entry, other in [*entries, (VectorLoop, "run", "run_episode")]:
+        if issubclass(cls, base):
+            near = [other] * (other in added) + difflib.get_close_matches(entry, added, 1, 0.8)
+            if near and entry in inherited:
+                raise ConfigError(f"{name} has {near[0]}, but a {base.__name__} overrides {entry}.")
+            if not inspect.iscoroutinefunction(inspect.unwrap(getattr(cls, entry))):
+                raise ConfigError(f"{name}.{entry} must be an `async def`.")
+    by_lowercase = {key.lower(): key for key in inherited}
+    for key in added:
+        for meant in difflib.get_close_matches(key.lower(), by_lowercase, 1, 0.88):
+            message = f"{name}.{key} overrides nothing. Did you mean {by_lowercase[meant]}?"
+            warnings.warn(message, stacklevel=1)

@@ -1,0 +1,101 @@
+"""A rank other than the first, and the folder in which the ranks of a group meet.
+
+Whatever must be pickled is a file there, so only those who may write to the folder can have a rank
+run code.
+"""
+
+import contextlib
+import time
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import cloudpickle
+import torch
+
+from asyncrl.compute import devices
+from asyncrl.data import Batch
+from asyncrl.errors import Unavailable
+from asyncrl.learners.distributed.link import Link
+from asyncrl.learners.distributed.ranks import Ranks
+from asyncrl.learners.learner import Learner, as_given
+from asyncrl.rpc.tracebacks import describe
+from asyncrl.runs.files import PathLike, replacing
+
+POLL = 0.02
+
+
+class GroupSpec(NamedTuple):
+    """What each rank starts from."""
+
+    algorithm: type[Learner]
+    modules: Any
+    config: Any
+    device: str
+    ranks: int
+    timeout: float
+    loopback: bool
+    seed: int
+
+    def build(self, rank: int) -> Learner:
+        devices.select(torch.device(device := devices.deal(self.device, rank)))
+        return self.algorithm(self.modules, self.config, device)
+
+    def connect(self, folder: Path, rank: int) -> Link:
+        cuda = devices.kind_of(self.device) == "cuda"
+        return Link(folder, rank, self.ranks, self.timeout, self.loopback, cuda)
+
+
+def post(path: Path, value: object) -> None:
+    with replacing(path, durable=False) as file:
+        file.write(cloudpickle.dumps(value))
+
+
+def fetch(path: Path) -> Any:
+    return cloudpickle.loads(path.read_bytes())
+
+
+def follow(folder: PathLike, rank: int) -> None:
+    """Do as the first rank says until it closes the group. Any other end is reported to it."""
+    folder, link = Path(folder), None
+    folder.mkdir(0o700, parents=True, exist_ok=True)
+    try:
+        _wait_for(folder / "spec")
+        spec = fetch(folder / "spec")
+        if not 0 < rank < spec.ranks:
+            raise ValueError(f"rank={rank} must be from 1 to {spec.ranks - 1}.")
+        torch.manual_seed(spec.seed + rank)
+        learner = spec.build(rank)
+        (folder / f"ready-{rank}").touch()
+        _wait_for(folder / "go")
+        link = spec.connect(folder, rank)
+        learner._ranks = Ranks(link)
+        while True:
+            link.send(0, _obey(learner, folder, *link.receive(0, patient=True)))
+    except Exception as error:
+        lost = isinstance(error, Unavailable)
+        if lost and _closed(folder):
+            return
+        with contextlib.suppress(OSError):
+            post(folder / f"report-{rank}", None if lost else describe(error))
+        raise
+    finally:
+        if link:
+            link.close()
+
+
+def _obey(learner: Learner, folder: Path, method: str, payload: Any) -> Any:
+    if method == "update":
+        shard, learner.progress = payload
+        return learner.update(as_given({key: Batch(batch) for key, batch in shard.items()}))
+    return getattr(learner, method)(*fetch(folder / "arguments") if payload else ())
+
+
+def _wait_for(path: Path) -> None:
+    while not path.exists():
+        if _closed(path.parent):
+            raise Unavailable
+        time.sleep(POLL)
+
+
+def _closed(folder: Path) -> bool:
+    return (folder / "closed").exists() or not folder.exists()

@@ -1,0 +1,1 @@
+"""A trained policy: loading, evaluating, recording and exporting it."""

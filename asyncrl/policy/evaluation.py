@@ -1,0 +1,120 @@
+"""One evaluation of a checkpoint, in this process."""
+
+import contextlib
+import shutil
+import sys
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from asyncrl import seeds
+from asyncrl.actors.evaluator import Evaluator
+from asyncrl.actors.video import check_can_write
+from asyncrl.config.compose import replace_env
+from asyncrl.config.overrides import Override, apply
+from asyncrl.config.plan import Plan
+from asyncrl.config.planning import make_plan, service_name
+from asyncrl.config.trust import check_trained, config_of
+from asyncrl.errors import ConfigError
+from asyncrl.launch.launcher import Job
+from asyncrl.launch.part import Part
+from asyncrl.launch.program import open_launcher
+from asyncrl.policy import lineage
+from asyncrl.policy.weights import check_fits, find_origins, swapped_policies, weights_of
+from asyncrl.rpc import Handle
+from asyncrl.runs import Run, checkpoints, modules, tracking
+from asyncrl.runs.checkpoints import Checkpoint
+from asyncrl.runs.faults import Faults
+from asyncrl.runs.files import PathLike, absolute
+from asyncrl.runs.record import Kind, env_label
+
+EVALUATION = "evaluation"
+
+
+class Evaluation:
+    """Making one checks everything. `run` plays the episodes, as the tracked run in `folder`."""
+
+    folder: Path
+
+    def __init__(
+        self,
+        run: Run,
+        choice: str | int,
+        changes: Sequence[Override],
+        video: PathLike | None = None,
+        config: dict[str, Any] | None = None,
+    ) -> None:
+        """`config` stands in for the run's own."""
+        check_trained(run)
+        if fixed := {"algo", "init_from"} & {change.key for change in changes}:
+            raise ConfigError(
+                f"An evaluation cannot change {min(fixed)}: it scores this run's own policy. "
+                "To choose its weights, use --checkpoint."
+            )
+        self._video = None if video is None else str(absolute(video))
+        if video is not None:
+            check_can_write(absolute(video))
+        self._path = checkpoints.Checkpoints(run.dir).find(choice)
+        self._saved = checkpoints.read(self._path)
+        changes = [*replace_env(list(changes)), Override("launcher", "inline")]
+        changes.append(Override("eval.video", video is not None))
+        self.plan = make_plan(
+            values := apply(config or config_of(run), changes), for_training=False
+        )
+        check_fits(self.plan, self._saved, self._path)
+        origins = find_origins(self.plan, swapped_policies(run.config, values))
+        for name, origin in origins.items():
+            weights_of(self._saved)[name] = weights_of(checkpoints.read(origin.path))[origin.policy]
+        own = tracking.checkpoint_input(self._path, "evaluated")
+        self.inputs = own or [tracking.as_input(run.dir, "evaluated")]
+        self.inputs += lineage.weights_inputs(self.plan, origins)
+        for name, path in modules.find(self.plan.values).items():
+            kept = run.dir / modules.FOLDER / name
+            if kept.is_file() and kept.read_bytes() != path.read_bytes():
+                print(
+                    f"warning: this uses {name}, which has changed since {kept}.", file=sys.stderr
+                )
+        self._data = {
+            name: path
+            for root in (run.dir / modules.FOLDER, Path())
+            for pattern in self.plan.config.run.include
+            for name, path in modules.included(pattern, root).items()
+        }
+
+    def run(self) -> dict[str, Any]:
+        with self.tracked("evaluation") as result:
+            return result
+
+    @contextlib.contextmanager
+    def tracked(self, kind: Kind) -> Iterator[dict[str, Any]]:
+        """Gives the result while its run is still open, for more files to be added."""
+        plan, progress = self.plan, self._saved["progress"]
+        label = tracking.Label(kind, plan.name, env_label(plan.values["env"]), self.inputs)
+        with tracking.side_run(label, plan.values) as (self.folder, summary):
+            modules.save(modules.find(plan.values) | self._data, self.folder)
+            result = self._play() | {"env_steps": progress["env_steps"]}
+            summary |= result | {"seconds": progress["seconds"]}
+            if self._video:
+                shutil.copyfile(self._video, self.folder / f"video{Path(self._video).suffix}")
+            yield result | {"checkpoint": str(self._path)}
+
+    def _play(self) -> dict[str, Any]:
+        with contextlib.closing(open_launcher("inline")) as launcher, seeds.keeping_globals():
+            seeds.seed_globals(seeds.derive(self.plan.config.seed, EVALUATION))
+            plan, saved, call = self.plan, self._saved, Handle("evaluator", Evaluator).evaluate
+            parts = [service_part(plan, key, saved) for key in plan.config.services]
+            arguments = weights_of(saved), saved["loops"], self._video
+            parts += [evaluator_part(plan, None), Part(EVALUATION, call, arguments, {}, False)]
+            return launcher.run(Job(parts, {EVALUATION}))[EVALUATION]
+
+
+def service_part(plan: Plan, key: str, saved: Checkpoint, *_: object) -> Part:
+    cls, kwargs = plan.config.services[key]
+    state = saved.get("services", {}).get(key)
+    return Part(service_name(key), cls, (), kwargs, served=True, state=state)
+
+
+def evaluator_part(plan: Plan, faults: Faults | None) -> Part:
+    places = plan.env_count, plan.envs_per_actor
+    arguments = plan.spec, plan.config.eval, *places, plan.config.seed, faults
+    return Part("evaluator", Evaluator, arguments, {}, served=True)

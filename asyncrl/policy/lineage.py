@@ -1,0 +1,38 @@
+"""Which earlier runs a plan takes its weights or its data from."""
+
+import shutil
+from pathlib import Path
+
+from asyncrl.config.dataset import find_dataset
+from asyncrl.config.plan import Plan
+from asyncrl.policy.weights import Origin
+from asyncrl.runs import Run, index, tracking
+from asyncrl.runs.record import Input
+
+_DATASET = "dataset"
+_MAKER = "asyncrl-run.txt"
+"""In a recorded dataset's folder, with the id of its recording."""
+
+
+def inputs_of(plan: Plan, origins: dict[str, Origin]) -> list[Input]:
+    inputs = weights_inputs(plan, origins)
+    if plan.offline and (note := find_dataset(plan.config.algo.dataset).parent / _MAKER).exists():
+        id = note.read_text().strip()
+        if index.is_prefix(id):
+            inputs.append(Input(id, "algo.dataset", _DATASET))
+    return inputs
+
+
+def weights_inputs(plan: Plan, origins: dict[str, Origin]) -> list[Input]:
+    named = plan.config.policies if isinstance(plan.config.policies, dict) else {}
+    paths = {
+        f"policies.{name}.init_from" if name in named and named[name].init_from else "init_from": x
+        for name, (x, _) in origins.items()
+    }
+    return [each for key, path in paths.items() for each in tracking.checkpoint_input(path, key)]
+
+
+def keep_dataset(dataset: Path, run: Path) -> None:
+    """A copy, so that it is published with its recording."""
+    (dataset / _MAKER).write_text(Run(run).id + "\n")
+    shutil.copytree(dataset, run / _DATASET)

@@ -1,0 +1,1 @@
+"""Code and agents from git repositories."""

@@ -1,0 +1,68 @@
+"""One commit of a git repository, as an archive. Nothing of it is checked out or run."""
+
+import hashlib
+import os
+import re
+import shutil
+import subprocess
+from pathlib import Path
+
+from asyncrl.errors import ConfigError, suggest
+from asyncrl.runs import index
+from asyncrl.runs.files import absolute, exclusively, replacing
+from asyncrl.runs.provenance import public_url
+from asyncrl.runs.secrets import scrub
+
+
+def url_of(source: str) -> str:
+    """A folder, a URL, or GitHub's `owner/name`."""
+    if source and absolute(source).is_dir():
+        return str(absolute(source).resolve())
+    if re.fullmatch(r"\w[\w-]*/[\w.-]+", source):
+        return f"https://github.com/{source}"
+    if not re.match(r"(https?|ssh|git|file)://|(\w[\w.-]*@)?\w[\w.-]*:[^:]", source):
+        raise ConfigError(f"{scrub(source)} is no folder, git URL or GitHub owner/name.")
+    return source
+
+
+def fetch(url: str, ref: str | None) -> tuple[str, Path]:
+    """The commit, and its archive. A whole commit id that has been fetched needs no network."""
+    if not shutil.which("git"):
+        raise ConfigError("Code from a repository needs git, which is not on the PATH.")
+    cache = index.home() / "repos" / hashlib.sha256(public_url(url).encode()).hexdigest()[:16]
+    with exclusively(cache):
+        if re.fullmatch("[0-9a-f]{40,64}", ref or "") and (cache / f"{ref}.tar.gz").exists():
+            return str(ref), cache / f"{ref}.tar.gz"
+        _git(cache, "init", "--bare", "--quiet")
+        (cache / "info").mkdir(exist_ok=True)
+        (cache / "info/attributes").write_text("* -export-ignore -export-subst -filter\n")
+        refs = "+HEAD:refs/default", "+refs/heads/*:refs/heads/*", "+refs/tags/*:refs/tags/*"
+        options = "--quiet", "--prune", "--update-shallow", "--no-write-fetch-head"
+        if (result := _git(cache, "fetch", *options, "--", url, *refs)).returncode:
+            cause = " ".join(result.stderr.decode(errors="replace").split())
+            raise ConfigError(
+                f"{public_url(url)} cannot be fetched: {scrub(cause.replace(url, public_url(url)))}"
+            )
+        wanted = f"{ref if ref and ref != 'HEAD' else 'refs/default'}^{{commit}}"
+        commit = _git(cache, "rev-parse", "--verify", "--end-of-options", wanted).stdout.decode()
+        if not (commit := commit.strip()):
+            names = _git(
+                cache, "for-each-ref", "--format=%(refname:short)", "refs/heads", "refs/tags"
+            )
+            known = names.stdout.decode(errors="replace").split()
+            raise ConfigError(f"{public_url(url)} has no commit {ref}. {suggest(ref, known)}")
+        if not (archive := cache / f"{commit}.tar.gz").exists():
+            with replacing(archive) as file:
+                subprocess.run(
+                    _command(cache, "archive", "--format=tar.gz", commit), stdout=file, check=True
+                )
+        return commit, archive
+
+
+def _command(cache: Path, *words: str) -> list[str]:
+    return ["git", f"--git-dir={cache}", *words]
+
+
+def _git(cache: Path, *words: str) -> subprocess.CompletedProcess[bytes]:
+    env = {"GIT_TERMINAL_PROMPT": "0"} | dict(os.environ)
+    return subprocess.run(_command(cache, *words), capture_output=True, env=env)

@@ -1,0 +1,168 @@
+"""Running a run again, whether it is ours or a repository's: `evaluate` and `rerun`."""
+
+import os
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+from unittest import mock
+
+from asyncrl.cluster.start import start
+from asyncrl.config.compose import replace_env
+from asyncrl.config.overrides import Override, apply, changes_of, from_values
+from asyncrl.config.trust import config_of, using
+from asyncrl.errors import ConfigError
+from asyncrl.policy.evaluation import Evaluation
+from asyncrl.policy.recording import RAW, record_with
+from asyncrl.registry.repos import external
+from asyncrl.runs import Run, artifacts, index, modules, tracking
+from asyncrl.runs.files import PathLike
+from asyncrl.runs.record import Input, Record
+from asyncrl.training.display import Display
+from asyncrl.training.session import Session
+
+
+@dataclass
+class Rerun:
+    run: Run
+    changes: Sequence[Override]
+    trust: bool
+    quiet: bool
+
+    def do(self, train: Callable[[Session], Run | None]) -> Any:
+        """Gives the new run, or None after SLURM's dry run."""
+        first, link = (self.run.record, tracking.as_input(self.run.dir, "rerun"))
+        if self.run.head.is_external:
+            external.check_run(self.run, self.trust)
+            config = apply(self.run.config, [Override("run.dir", None), *self.changes])
+            new: Run | None = external.start(
+                config, self.run.dir / external.SOURCE, self.quiet, [link]
+            )
+        elif used := first.input("evaluated"):
+            new = Run(self._evaluate(first, used, link))
+        else:
+            for key in {"algo", "env"} & {change.key for change in self.changes}:
+                raise ConfigError(f"A re-run keeps its {key}. Set one of its keys, or use train.")
+            with using(self.run, self.trust, saved_code=True):
+                config = apply(self._config(first), [Override("run.dir", None)])
+                config = apply(config, replace_env(list(self.changes)))
+                session = Session.new(config, root=self.run.dir / modules.FOLDER)
+                session.inputs.append(link)
+                new = train(session)
+        if new and not self.quiet and new.summary["status"] != "running":
+            print(*differences(first, new.record), sep="\n")
+        return new
+
+    def _evaluate(self, first: Record, used: Input, link: Input) -> Path:
+        trained = Run(self._folder_of(used))
+        if trained.head.is_external:
+            external.check_run(trained, self.trust)
+            changes = [*from_values(self.run.config), *self.changes]
+            return external.evaluate(trained, changes, None, [link])[1]
+        if not used.file:
+            raise ConfigError(f"Run {first.id} evaluated a checkpoint that was in no run's folder.")
+        with using(self.run, self.trust, saved_code=True):
+            changes = [*self.changes, *RAW * (first.kind == "recording")]
+            evaluation = Evaluation(
+                trained, str(self._file_of(used)), changes, None, self._config(first)
+            )
+            evaluation.inputs.append(link)
+            if first.kind == "recording":  # Its dataset is kept only in its run's folder.
+                with TemporaryDirectory() as x, mock.patch.dict(os.environ, MINARI_DATASETS_PATH=x):
+                    record_with(evaluation, "rerun-v0")
+            else:
+                evaluation.run()
+        return evaluation.folder
+
+    def _config(self, first: Record) -> dict[str, Any]:
+        """Its settings, with the paths that its inputs have here."""
+        given = {change.key for change in self.changes}
+        named = [x for x in first.inputs if x.role.endswith(("init_from", "algo.dataset"))]
+        paths = [Override(x.role, str(self._file_of(x))) for x in named if x.role not in given]
+        return apply(config_of(self.run), paths)
+
+    def _folder_of(self, used: Input) -> Path:
+        if not (folder := index.find(used.id, self.run.dir)):
+            raise ConfigError(
+                f"{self.run.dir} needs the run {used.id} ({used.role}), which cannot be found. "
+                "Pull it, or if it has moved, show where with: asyncrl runs list FOLDER"
+            )
+        return folder
+
+    def _file_of(self, used: Input) -> Path:
+        path = self._folder_of(used) / (used.file or "")
+        if not path.exists() or (used.sha256 and artifacts.describe(path).sha256 != used.sha256):
+            raise ConfigError(
+                f"{self.run.dir} used {used.file} of the run {used.id}, which has since trained on "
+                "and no longer has those weights."
+            )
+        return path
+
+
+def differences(first: Record, second: Record) -> Iterator[str]:
+    yield f"Run {second.id} is a re-run of {first.id}."
+    before, after = first.outcome.return_mean, second.outcome.return_mean
+    if before is None or after is None:
+        yield "Score: they cannot be compared, because one has no mean return."
+    else:
+        yield f"Score: {before:,.5g} then, {after:,.5g} now ({after - before:+,.3g})."
+    if not first.starts:
+        yield "Packages: those of the first run were not recorded."
+        return
+    for title, field in (("Packages", "packages"), ("Hardware", "hardware")):
+        old, new = (getattr(each.starts[-1], field) for each in (first, second))
+        changed = [name for name in sorted(old.keys() & new.keys()) if old[name] != new[name]]
+        lines = [f"{name} {old[name]} -> {new[name]}" for name in changed]
+        for when, names in (("then", old.keys() - new.keys()), ("now", new.keys() - old.keys())):
+            lines += [f"only {when}: {', '.join(sorted(names))}"] * bool(names)
+        yield f"{title}:" if lines else f"{title}: the same."
+        yield from (f"  {line if line.isprintable() else repr(line)}" for line in lines)
+
+
+def rerun(run: PathLike, /, *, trust: bool = False, quiet: bool = False, **overrides: Any) -> Run:
+    """Do a run again with its own config and code, as a new run that is linked to it.
+
+    Unless `quiet`, this prints how the packages and the score differ.
+    """
+    again = Rerun(Run(run), changes_of(overrides), trust, quiet)
+    return again.do(lambda session: start(session, Display(quiet)))
+
+
+def evaluate(
+    run: PathLike,
+    /,
+    episodes: int = 10,
+    *,
+    checkpoint: str | int = "last",
+    deterministic: bool = True,
+    video: PathLike | None = None,
+    trust: bool = False,
+    **overrides: Any,
+) -> dict[str, Any]:
+    """Play whole episodes with the run's Loop and services, and give the env's own returns.
+
+    The result has `episodes`, `return_mean`, `return_std`, `returns` and more. `checkpoint` is
+    `last`, `best`, a number of env steps or a file. `video` is a file for the first episode.
+    The evaluation is itself a run, and is then the last of `Run(run).evaluations`.
+    """
+    changes = changes_of({"eval": {"episodes": episodes, "deterministic": deterministic}})
+    return score(Run(run), checkpoint, changes + changes_of(overrides), video, trust)[0]
+
+
+def score(
+    run: Run,
+    checkpoint: str | int,
+    changes: Sequence[Override],
+    video: PathLike | None,
+    trust: bool,
+) -> tuple[dict[str, Any], Path]:
+    """The result, and the folder of the tracked evaluation."""
+    if run.head.is_external:
+        if checkpoint != "last":
+            raise ConfigError(f"{run.dir} has one saved agent, and no checkpoints to choose from.")
+        external.check_run(run, trust)
+        return external.evaluate(run, changes, video)
+    with using(run, trust):
+        evaluation = Evaluation(run, checkpoint, changes, video)
+        return evaluation.run(), evaluation.folder

@@ -1,0 +1,1 @@
+"""The web registry: its server, pages and client."""

@@ -1,0 +1,195 @@
+"""`asyncrl registry serve`: the HTTP API, and who may write through it."""
+
+import os
+import secrets
+import socket
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated, Any
+
+import anyio.from_thread
+import fastapi
+import msgspec
+import uvicorn
+from fastapi import APIRouter, Depends, FastAPI, HTTPException, Query, Request, Response
+from fastapi.responses import FileResponse, JSONResponse
+from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
+from starlette.requests import ClientDisconnect
+
+from asyncrl.errors import ConfigError
+from asyncrl.registry import store
+from asyncrl.registry.web.client import PAGE, TOKEN
+from asyncrl.registry.web.database import Database
+from asyncrl.registry.web.pages import pages
+from asyncrl.runs import record
+from asyncrl.runs.files import FORMAT
+from asyncrl.runs.folder import locked
+from asyncrl.runs.record import Artifact, Record
+
+_HEADERS = {
+    "asyncrl-format": str(FORMAT),
+    "X-Content-Type-Options": "nosniff",
+    "Content-Security-Policy": "default-src 'none'; img-src 'self'; media-src 'self'; "
+    "style-src 'unsafe-inline'",
+}
+
+Limit = Annotated[int, Query(ge=1, le=PAGE)]
+Offset = Annotated[int, Query(ge=0, le=10**12)]
+Sha256 = Annotated[str, fastapi.Path(pattern="^[0-9a-f]{64}$")]
+
+
+def serve(folder: Path, host: str, port: int) -> None:
+    database = Database(folder)
+    with locked(folder, busy="is already being served."):
+        database.remove_partial_uploads()
+        token, kept = os.environ.get(TOKEN, "").strip(), folder / "token"
+        if not (token or kept.exists()):
+            kept.touch(0o600)
+        if not (token or kept.read_text().strip()):
+            kept.write_text(secrets.token_urlsafe(32) + "\n")
+        listener = listen(host, port)
+        app = make_app(database, token or kept.read_text().strip())
+        print(f"Serving {folder} at {address(listener)}")
+        wanted = "the same value" if token else f"the text of {kept}"
+        print(f"Publishers need {TOKEN} set to {wanted}.", flush=True)
+        uvicorn.Server(uvicorn.Config(app, log_level="warning")).run([listener])
+
+
+def listen(host: str, port: int) -> socket.socket:
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        return socket.create_server((host, port), family=family)
+    except (OSError, OverflowError) as error:
+        raise ConfigError(
+            f"{host}:{port} is not free ({error}). Change --host or --port."
+        ) from None
+
+
+def address(listener: socket.socket) -> str:
+    host, port = listener.getsockname()[:2]
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+
+def make_app(database: Database, token: str) -> FastAPI:
+    app = FastAPI(
+        title="asyncrl registry",
+        version="1",
+        openapi_url="/api/v1/openapi.json",
+        docs_url=None,  # Those pages load scripts from other hosts.
+        redoc_url=None,
+    )
+    app.include_router(_reading(database), prefix="/api/v1")
+    app.include_router(_writing(database, token), prefix="/api/v1")
+    app.include_router(pages(database), include_in_schema=False)
+
+    @app.exception_handler(ConfigError)
+    @app.exception_handler(ClientDisconnect)
+    def refuse(_: Request, error: Exception) -> Response:
+        return JSONResponse({"detail": str(error)}, 400)
+
+    @app.exception_handler(OSError)
+    def fail(_: Request, error: OSError) -> Response:
+        return JSONResponse({"detail": f"It cannot store this: {error.strerror}."}, 507)
+
+    @app.middleware("http")
+    async def mark(request: Request, call_next: Any) -> Response:
+        response = await call_next(request)
+        response.headers.update(_HEADERS)
+        return response
+
+    return app
+
+
+def _reading(database: Database) -> APIRouter:
+    api = APIRouter()
+
+    @api.get("/runs")
+    def list_runs(limit: Limit = 100, offset: Offset = 0, versioned: bool = False) -> Response:
+        """Newest first, without `starts` and `artifacts`. `versioned` keeps agents' versions."""
+        return _json(database.heads(limit, offset, versioned))
+
+    @api.get("/runs/{id}")
+    def get_run(id: str) -> Response:
+        """One record, by its id or the first six or more characters of it."""
+        if not (found := database.get(id)):
+            raise HTTPException(404, "There is no such run.")
+        return _json(found)
+
+    @api.get("/envs")
+    def list_envs() -> dict[str, int]:
+        """The number of rows in each env's leaderboard."""
+        return database.envs()
+
+    @api.get("/leaderboard")
+    def get_leaderboard(env: str, limit: Limit = 100, offset: Offset = 0) -> Response:
+        """Best first: each trained run's latest evaluation, or the run itself if it has none."""
+        return _json(database.leaderboard(env, limit, offset))
+
+    @api.get("/artifacts/{sha256}")
+    def get_artifact(sha256: Sha256) -> Response:
+        """The bytes that have this hash."""
+        if not database.path(sha256).is_file():
+            raise HTTPException(404, f"There is no artifact {sha256}.")
+        return FileResponse(database.path(sha256), media_type="application/octet-stream")
+
+    return api
+
+
+def _writing(database: Database, token: str) -> APIRouter:
+    bearer = Depends(HTTPBearer(auto_error=False))
+
+    def check_token(given: Annotated[HTTPAuthorizationCredentials | None, bearer]) -> None:
+        if not (given and secrets.compare_digest(given.credentials.encode(), token.encode())):
+            raise HTTPException(401, f"That is not its token. Set {TOKEN} to the right one.")
+
+    api = APIRouter(dependencies=[Depends(check_token)])
+
+    @api.post("/missing")
+    def find_missing(request: Request) -> Response:
+        """Checks a list of records, and gives the artifacts that must be uploaded for them."""
+        return _json(database.missing(_records(request)))
+
+    @api.put("/artifacts/{sha256}")
+    def put_artifact(sha256: Sha256, request: Request) -> Response:
+        """Stores the body, if it has that hash."""
+        artifact = Artifact(sha256, _length(request, store.LARGEST_ARTIFACT))
+        store.save(_body(request), artifact, database.path(sha256))
+        return _json(artifact)
+
+    @api.post("/runs")
+    def add_runs(request: Request) -> Response:
+        """Stores a list of records, all or none, and gives the ids of those that were news."""
+        return _json(database.add(_records(request)))
+
+    return api
+
+
+def _records(request: Request) -> list[Record]:
+    _length(request, store.LARGEST_RECORDS)
+    try:
+        content = msgspec.json.decode(b"".join(_body(request)), type=list)
+    except (msgspec.DecodeError, RecursionError, UnicodeError) as error:
+        raise ConfigError(f"The body must be a JSON list of records: {error}.") from None
+    return [record.parse(each, "The request") for each in content]
+
+
+def _length(request: Request, limit: int) -> int:
+    if "content-length" not in request.headers or "transfer-encoding" in request.headers:
+        raise HTTPException(411, "The request needs a Content-Length.")
+    if (length := int(request.headers["content-length"])) > limit:
+        raise HTTPException(413, f"The body has {length:,} bytes. The limit is {limit:,}.")
+    return length
+
+
+def _body(request: Request) -> Iterator[bytes]:
+    """For a handler that runs on a thread."""
+    stream = request.stream()
+
+    async def read() -> bytes:
+        return await anext(stream, b"")
+
+    return iter(lambda: anyio.from_thread.run(read), b"")
+
+
+def _json(content: Any) -> Response:
+    return Response(msgspec.json.encode(content), media_type="application/json")

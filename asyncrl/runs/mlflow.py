@@ -1,0 +1,150 @@
+"""MLflow's view of a run folder. What it remembers between calls is in the MLflow run's tags."""
+
+import contextlib
+import datetime
+import hashlib
+import os
+import re
+import select
+import shlex
+import subprocess
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+
+import msgspec
+
+from asyncrl.errors import ConfigError
+from asyncrl.extras import require
+from asyncrl.runs import record, tracking
+from asyncrl.runs.files import flatten
+from asyncrl.runs.run import Run
+from asyncrl.runs.secrets import scrub
+
+_STATUS = {"running": "RUNNING", "finished": "FINISHED", "interrupted": "KILLED"}
+_KIND = {"mlflow.experimentKind": "custom_model_development"}
+"""Or the UI opens on its pages for language models."""
+_SECONDS_PER_SYNC = 5
+_SECONDS_TO_FINISH = 30
+
+
+def check_url(url: str, key: str) -> None:
+    if urlsplit(url).scheme not in ("http", "https") or scrub(url) != url:
+        raise ConfigError(
+            f"{key} must be a plain URL such as http://mlflow.example.org:5000. A login goes in "
+            "MLFLOW_TRACKING_TOKEN, or MLFLOW_TRACKING_USERNAME and MLFLOW_TRACKING_PASSWORD."
+        )
+
+
+def connect(uri: str) -> Any:
+    os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
+    os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "0")  # The next sync is the retry.
+    os.environ.setdefault("MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT", "true")
+    return require("mlflow", "MLflow").MlflowClient(uri)
+
+
+def sync(client: Any, folder: Path) -> None:
+    """Send what the server lacks. An experiment is an env."""
+    from mlflow.entities import Metric, Param
+
+    own = (run := Run(folder)).record
+    config, rows = scrub(flatten(run.config)), run.metrics
+    if own.kind in ("evaluation", "recording") and own.outcome.return_mean is not None:
+        figures = {k: x for k, x in run.summary.items() if x is not None and k != "format"}
+        rows = [{"env_steps": 0} | figures]
+    name = (own.env or own.library)[:250]
+    known = client.get_experiment_by_name(name)
+    experiment = known.experiment_id if known else client.create_experiment(name, tags=_KIND)
+    began = int(datetime.datetime.fromisoformat(own.created).timestamp() * 1000)
+    theirs = next(iter(client.search_runs([experiment], f"tags.`asyncrl.id` = '{own.id}'")), None)
+    sent, basis = (theirs.data.tags.get("asyncrl.sent", "0 ") if theirs else "0 ").split(" ")
+    if theirs and basis != _digest([config, rows[: int(sent)]]):
+        # A resume has changed settings or taken back rows, and MLflow can do neither.
+        client.delete_run(theirs.info.run_id)
+        theirs, sent = None, "0"
+    if not theirs:
+        theirs = client.create_run(experiment, began, _tags(own), own.name[:250])
+        params = [Param(_key(key), str(x)[:6000]) for key, x in config.items()]
+        client.log_batch(theirs.info.run_id, params=params)
+    id = theirs.info.run_id
+    if len(rows) > int(sent) or "asyncrl.sent" not in theirs.data.tags:
+        metrics = [
+            Metric(_key(key), x, began + int(1000 * row.get("seconds", 0)), row["env_steps"])
+            for row in rows[int(sent) :]
+            for key, x in row.items()
+            if isinstance(x, int | float)
+        ]
+        client.log_batch(id, metrics)
+        client.set_tag(id, "asyncrl.sent", f"{len(rows)} {_digest([config, rows])}")
+    status = _STATUS.get(own.outcome.status, "FAILED")
+    if status != "RUNNING" and theirs.data.tags.get("asyncrl.files") != _digest(own):
+        own.artifacts = own.artifacts or tracking.hashed(folder).artifacts
+        for path in map(Path, [*own.artifacts, record.NAME]):
+            if (folder / path).is_file():
+                client.log_artifact(id, folder / path, os.path.dirname(path) or None)  # noqa: PTH120
+        client.set_tag(id, "asyncrl.files", _digest(run.record))
+    if status == "RUNNING" != theirs.info.status:
+        client.update_run(id, status)
+    elif status != theirs.info.status:
+        took = 0 if own.kind == "evaluation" else own.outcome.seconds or 0
+        client.set_terminated(id, status, began + int(1000 * took))
+
+
+@contextlib.contextmanager
+def mirroring(folder: Path, url: str | None) -> Iterator[None]:
+    """In a process of its own, so that no server can slow or stop training."""
+    if not url:
+        yield
+        return
+    command = [sys.executable, "-P", "-m", __name__, str(folder), url]
+    process = subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True)
+    try:
+        yield
+    finally:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            process.communicate(timeout=_SECONDS_TO_FINISH)
+        process.kill()
+        if process.wait():
+            again = shlex.join(["asyncrl", "runs", "mirror", str(folder), "--to", url])
+            print(f"warning: {url} lacks some of this run. To send it: {again}", file=sys.stderr)
+
+
+def _follow(folder: Path, url: str) -> bool:
+    """Until stdin closes. Gives whether the server has it all."""
+    client, ended, working = connect(url), False, True
+    while True:
+        try:
+            sync(client, folder)
+            working = True
+        except Exception as error:
+            if working:
+                message = f"{url} is not taking the run, which goes on: {str(error)[:200]}"
+                print(f"warning: {scrub(message)}", file=sys.stderr)
+            working = False
+        if ended:
+            return working
+        ended = bool(select.select([sys.stdin], [], [], _SECONDS_PER_SYNC)[0])
+
+
+def _tags(own: record.Record) -> dict[str, str]:
+    tags = {"asyncrl.id": own.id, "asyncrl.kind": own.kind, "asyncrl.library": own.library}
+    tags |= {_key(f"asyncrl.input.{each.role}"): each.id for each in own.inputs}
+    for start in own.starts[:1]:
+        tags["mlflow.source.name"] = shlex.join(start.command)[:5000]
+        if start.code.commit:
+            tags["mlflow.source.git.commit"] = start.code.commit
+    return tags
+
+
+def _key(name: str) -> str:
+    return re.sub(r"[^\w ./-]|^[./]|\.\.|//|/$", "_", name)[:250]
+
+
+def _digest(content: Any) -> str:
+    return hashlib.sha256(msgspec.json.encode(content)).hexdigest()
+
+
+if __name__ == "__main__":
+    sys.exit(not _follow(Path(sys.argv[1]), sys.argv[2]))

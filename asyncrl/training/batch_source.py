@@ -1,0 +1,117 @@
+"""Where actors hand in fragments, and the learner takes batches."""
+
+import asyncio
+from typing import Any
+
+from asyncrl.launch.launcher import silence_limit
+from asyncrl.models.model import DEFAULT_MODULE
+from asyncrl.replay import fragments, ragged
+from asyncrl.replay.queue import FragmentQueue
+from asyncrl.rpc import Remote, remote
+from asyncrl.tally import Tally
+from asyncrl.training.attempt import Attempt
+
+
+class BatchSource(Remote):
+    """The learner calls `take` for each round of steps, and `advance` once it has trained on it."""
+
+    def __init__(self, attempt: Attempt) -> None:
+        plan, progress = attempt.plan, attempt.progress
+        self._lease = silence_limit(plan.spec.timeout)
+        self._members: dict[str, str] = {}
+        """The token of the process that is now each actor. Any other has been replaced."""
+        self._expiries: dict[str, asyncio.TimerHandle] = {}
+        patient = plan.config.algo.max_lag is not None
+        self._queue = FragmentQueue(plan.fragments_per_batch, plan.lead, progress.version, patient)
+        self._rollout, self._ragged = plan.config.algo.rollout, bool(plan.spec.source.agents)
+        self._tally = Tally()
+        self._actor_seconds: dict[str, dict[str, float]] = {}
+        self._started = asyncio.Event()
+
+    @remote
+    async def source(self, method: str, *args: Any) -> Any:
+        """Actors call `enter`, `stay`, `leave`, `admit` and `put` so, here or in the learner."""
+        if method not in ("enter", "stay", "leave", "admit", "put"):
+            raise ValueError(f"{method} is not for actors to call.")
+        return await getattr(self, method)(*args)
+
+    async def enter(self, actor: str, token: str) -> None:
+        await self.leave(actor, self._members.get(actor, ""))
+        self._members[actor] = token
+
+    async def stay(self, actor: str, token: str) -> bool:
+        """An actor on another machine calls this often. Nobody else would hear of its death."""
+        if member := self._members.get(actor) == token:
+            if expiry := self._expiries.pop(actor, None):
+                expiry.cancel()
+            if self._lease:
+                loop = asyncio.get_running_loop()
+                self._expiries[actor] = loop.call_later(self._lease, self._expire, actor)
+        return member
+
+    async def leave(self, actor: str, token: str) -> None:
+        if self._members.get(actor) == token:
+            self._dismiss(actor)
+
+    async def admit(self, wanted: int, actor: str, token: str) -> tuple[int, int]:
+        """No places means that the caller has been given up for dead."""
+        self._started.set()
+        member = self._members.get(actor) == token
+        return await self._queue.admit(wanted, actor) if member else (0, 0)
+
+    async def put(
+        self, steps: Any, labels: Any, metrics: Any, seconds: Any, actor: str, token: str
+    ) -> None:
+        if self._members.get(actor) != token:
+            return
+        if self._ragged:
+            pairs = zip(labels, steps, strict=True)
+            shipment = [fragments.Fragment(a, b, rows, range(0)) for (a, b), rows in pairs]
+        else:
+            shipment = fragments.unpack(steps, labels)
+        await self._keep(shipment)
+        self._queue.put(shipment, actor)
+        self._tally.merge(metrics, "loop/")
+        self._actor_seconds[actor] = seconds
+
+    @remote
+    async def wait_for_actors(self) -> None:
+        await self._started.wait()
+
+    @remote
+    async def take(self) -> dict[str, Any]:
+        taken = await self._queue.get()
+        if self._ragged:
+            batches, count = ragged.join([x.steps for x in taken]), len(taken) * self._rollout
+        else:
+            batches = {DEFAULT_MODULE: fragments.join(taken)}
+            count = fragments.count_steps(batches[DEFAULT_MODULE])
+        return {
+            "batches": batches,
+            "env_steps": count,
+            "episodes": [episode for fragment in taken for episode in fragment.episodes],
+            "metrics": self._tally.take(),
+            "actor_seconds": self._actor_seconds,
+        }
+
+    @remote
+    async def advance(self) -> None:
+        self._queue.advance()
+
+    async def _keep(self, shipment: list[fragments.Fragment]) -> None:
+        pass
+
+    def _expire(self, actor: str) -> None:
+        def unless_renewed(expiry: asyncio.TimerHandle = self._expiries[actor]) -> None:
+            if self._expiries.get(actor) is expiry:
+                print(f"{actor} has gone silent, so the run goes on without it.", flush=True)
+                self._dismiss(actor)
+
+        # This process may have been the slow one, with the actor's calls still unread.
+        asyncio.get_running_loop().call_later(1, unless_renewed)
+
+    def _dismiss(self, actor: str) -> None:
+        del self._members[actor]
+        if expiry := self._expiries.pop(actor, None):
+            expiry.cancel()
+        self._queue.dismiss(actor)

@@ -1,0 +1,137 @@
+"""Checkpoints and periodic evaluation, which go on beside the learner's updates."""
+
+import asyncio
+import contextlib
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from asyncrl.config.plan import Plan
+from asyncrl.errors import Unavailable
+from asyncrl.launch.heartbeat import excused
+from asyncrl.learners import Learner, LearnerGroup
+from asyncrl.policy.weights import weights_of
+from asyncrl.rpc.tasks import persistently, together
+from asyncrl.runs.checkpoints import Checkpoint, Checkpoints, snapshot
+from asyncrl.tally import Tally
+from asyncrl.training.progress import Progress
+
+_LAST_SECONDS = 30.0
+"""While a run stops, a dead part is not replaced."""
+
+
+class Peers(NamedTuple):
+    """The handles that a checkpoint needs: those of parts with state, and the evaluator's."""
+
+    services: dict[str, Any]
+    actors: list[Any]
+    evaluator: Any
+    source: Any
+    """None until the learner makes its own, unless there is a replay server."""
+
+
+class Checkpointer:
+    """An evaluation that falls due while another runs waits for the first batch after that one."""
+
+    def __init__(
+        self,
+        plan: Plan,
+        folder: Path,
+        peers: Peers,
+        learner: Learner | LearnerGroup,
+        progress: Progress,
+        tally: Tally,
+        saved: Checkpoint,
+    ) -> None:
+        self._services, self._loops = saved.get("services", {}), saved.get("loops", {})
+        self._config, self._peers, self._learner = plan.config, peers, learner
+        self._progress, self._tally = progress, tally
+        self._constant = {"config": plan.values, "spaces": plan.spec.model.spaces.to_plain()}
+        if plan.spec.source.agents:
+            models = plan.spec.models
+            self._constant["policies"] = {
+                k: model_spec.spaces.to_plain() for k, model_spec in models.items()
+            }
+        self._folder, self._checkpoints = folder, Checkpoints(folder)
+        self._to_save: asyncio.Queue[Checkpoint] = asyncio.Queue()
+        self._to_evaluate: asyncio.Queue[Checkpoint] = asyncio.Queue()
+        self._saving = self._evaluating = False
+        self._saved_at, self._evaluated_at = progress.seconds, progress.env_steps
+
+    async def run(self) -> None:
+        await together(self._keep_saving(), self._keep_evaluating())
+
+    def start_what_is_due(self) -> None:
+        """For use between updates."""
+        progress, every = self._progress, self._config.eval.every
+        due = progress.seconds - self._saved_at >= self._config.checkpoint.seconds
+        if (due or not progress.env_steps) and not self._saving:
+            self._saving, self._saved_at = True, progress.seconds
+            self._to_save.put_nowait(self._snapshot())
+        due = bool(every and progress.env_steps // every > self._evaluated_at // every)
+        if due and not self._evaluating:
+            self._start_evaluation()
+
+    async def finish(self) -> None:
+        """Save, and evaluate the final weights."""
+        await self._to_save.join()
+        await self.save()
+        await self._to_evaluate.join()
+        if self._peers.evaluator and self._evaluated_at != self._progress.env_steps:
+            self._start_evaluation()
+            await self._to_evaluate.join()
+
+    async def save(self) -> None:
+        await self._save(self._snapshot(), last=True)
+
+    def _start_evaluation(self) -> None:
+        self._evaluating, self._evaluated_at = True, self._progress.env_steps
+        self._to_evaluate.put_nowait(self._snapshot())
+
+    def _snapshot(self) -> Checkpoint:
+        state = {"progress": vars(self._progress), "learner": self._learner.state_dict()}
+        return self._constant | snapshot(state)
+
+    async def _complete(self, checkpoint: Checkpoint, seconds: float | None = None) -> Checkpoint:
+        """A part that is dead, or silent for `seconds`, keeps the state that it last gave."""
+        for name, service in self._peers.services.items():
+            with contextlib.suppress(Unavailable, TimeoutError):
+                self._services[name] = await asyncio.wait_for(service.state_dict(), seconds)
+        for actor in self._peers.actors:
+            with contextlib.suppress(Unavailable, TimeoutError):
+                self._loops |= await asyncio.wait_for(actor.loop_states(), seconds)
+        return checkpoint | {"services": dict(self._services), "loops": dict(self._loops)}
+
+    async def _save(self, checkpoint: Checkpoint, last: bool = False) -> None:
+        checkpoint = await self._complete(checkpoint, _LAST_SECONDS if last else None)
+        with excused():
+            self._checkpoints.save(checkpoint, self._config.checkpoint.keep)
+        if self._config.replay.save:
+            await self._peers.source.save(checkpoint["progress"]["env_steps"], last)
+
+    async def _keep_saving(self) -> None:
+        while True:
+            await self._save(await self._to_save.get())
+            self._saving = False
+            self._to_save.task_done()
+
+    async def _keep_evaluating(self) -> None:
+        while True:
+            checkpoint = await self._complete(await self._to_evaluate.get())
+            steps = checkpoint["progress"]["env_steps"]
+            video = (
+                f"{self._folder}/videos/step-{steps:09d}.mp4" if self._config.eval.video else None
+            )
+            result = await persistently(
+                self._peers.evaluator.evaluate, weights_of(checkpoint), checkpoint["loops"], video
+            )
+            figures = {k: x for k, x in result.items() if k.startswith(("return_", "length_"))}
+            figures["env_steps"] = steps
+            self._tally.drop("eval/")  # A row shows the latest evaluation, not a blend of two.
+            for name, value in (result["metrics"] | figures).items():
+                self._tally.add(f"eval/{name}", value)
+            best, score = self._progress.best_score, result["return_mean"]
+            if best is None or score >= best:
+                self._progress.best_score = checkpoint["progress"]["best_score"] = score
+                self._checkpoints.save_best(checkpoint)
+            self._evaluating = False
+            self._to_evaluate.task_done()

@@ -1,0 +1,82 @@
+"""What the learner writes about its run: rows of metrics, and the summary."""
+
+from collections import Counter, defaultdict
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from asyncrl.runs.faults import count_faults
+from asyncrl.runs.folder import write_summary
+from asyncrl.runs.metrics import MetricsFile
+from asyncrl.tally import Tally
+from asyncrl.training.progress import Progress
+
+
+class MetricsLogger:
+    def __init__(self, folder: Path, name: str, interval: float | None, progress: Progress) -> None:
+        self.tally = Tally()
+        self.learner_seconds: defaultdict[str, float] = defaultdict(float)
+        self.actor_seconds: dict[str, dict[str, float]] = {}
+        self._folder, self._name, self._interval = folder, name, interval
+        self._progress = progress
+        self._file = MetricsFile(folder)
+        self._written = progress.env_steps, progress.seconds
+        self._longest_lag = 0
+        self.compiled = False
+        self.compile_seconds = {"update": 0.0, "waiting": 0.0}
+        """Of the learner and of the actors, by the learner's stage that they would pass for."""
+
+    def add_lags(self, mean: float, longest: int) -> None:
+        self.tally.add("policy_lag", mean)
+        self._longest_lag = max(self._longest_lag, longest)
+
+    def write_if_due(self) -> None:
+        seconds = self._progress.seconds
+        interval = min(30, max(0.2, seconds / 500)) if self._interval is None else self._interval
+        if seconds - self._written[1] >= interval or not self._written[0]:
+            self.write("running")
+
+    def write(self, status: str, reason: str | None = None) -> None:
+        progress = self._progress
+        figures, compiling = progress.figures(), sum(self.compile_seconds.values())
+        if (steps := progress.env_steps - self._written[0]) > 0:
+            speed = {"steps_per_second": steps / (progress.seconds - self._written[1])}
+            lag = {"policy_lag_max": self._longest_lag}
+            waited = {"compile_seconds": compiling} if compiling else {}
+            self._file.append(figures | speed | lag | waited | self.tally.take_means())
+            self._written, self._longest_lag = (progress.env_steps, progress.seconds), 0
+        actors: Counter[str] = Counter()
+        for seconds in self.actor_seconds.values():
+            waiting = max(seconds.get("waiting", 0) - self.compile_seconds["update"], 0)
+            actors.update(seconds | {"waiting": waiting})
+        del actors["compiling"]
+        time = {"actors": _shares(actors), "learner": _shares(self.learner_seconds)}
+        summary = summarise(self._folder, self._name, status, progress, reason, time)
+        summary |= {"compiled": self.compiled, "compile_seconds": compiling}
+        write_summary(self._folder, summary)
+
+
+def summarise(
+    folder: Path,
+    name: str,
+    status: str,
+    progress: Progress,
+    reason: str | None = None,
+    time: dict[str, Any] | None = None,
+) -> dict[str, Any]:
+    return {
+        "name": name,
+        "status": status,
+        "stopped_by": reason,
+        **progress.figures(),
+        "best_eval_return": progress.best_score,
+        "restarts": count_faults(folder),
+        "compiled": False,
+        "compile_seconds": 0.0,
+        "time": time or {},
+    }
+
+
+def _shares(seconds: Mapping[str, float]) -> dict[str, float]:
+    total = sum(seconds.values())
+    return {stage: round(x / total, 4) for stage, x in seconds.items()} if total else {}

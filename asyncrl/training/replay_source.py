@@ -1,0 +1,148 @@
+"""Replay in a run: the batch source that fills it, and the learner's samples of it."""
+
+import asyncio
+import math
+from collections.abc import AsyncGenerator
+from time import perf_counter
+from typing import Any, NoReturn
+
+import torch
+
+from asyncrl import seeds
+from asyncrl.compute import devices
+from asyncrl.config.feasibility import step_bytes
+from asyncrl.config.plan import Plan
+from asyncrl.data import Batch
+from asyncrl.launch.heartbeat import excused
+from asyncrl.learners import OffPolicyLearner
+from asyncrl.learners.learner import as_given
+from asyncrl.models.model import DEFAULT_MODULE
+from asyncrl.replay import Replay, fragments, ragged
+from asyncrl.rpc import remote
+from asyncrl.rpc.worker import offload
+from asyncrl.runs import replay_file
+from asyncrl.training.attempt import Attempt
+from asyncrl.training.batch_source import BatchSource
+
+_SAVING_SHARE = 0.05
+"""Of a run's time, the most that goes to saving replay before the end."""
+_DEVICE_SHARE = 0.4
+"""Of a device's free memory, the most for replay. A pool that grows is there twice for a moment."""
+
+
+class ReplaySource(BatchSource):
+    """The queue is its rate limiter: each round pays for its updates."""
+
+    def __init__(self, attempt: Attempt) -> None:
+        super().__init__(attempt)
+        plan, folder, progress = attempt.plan, attempt.run, attempt.progress
+        algo, replay = plan.config.algo, plan.config.replay
+        options = {"n_step": algo.n_step, "gamma": algo.gamma, "device": _frames_device(plan)}
+        options["alpha"] = replay.alpha * replay.prioritized
+        self._replays: dict[str, Replay] = {}
+        for policy in plan.spec.trained:
+            seed = seeds.derive(plan.config.seed, "replay", policy, progress.env_steps)
+            self._replays[policy] = Replay(plan.capacity, seed=seed, **options)
+        self._buffers = {policy: x.buffer for policy, x in self._replays.items()}
+        self._folder, self._values, self._next_save = folder, plan.values, 0.0
+        if not replay_file.objection(folder, progress.env_steps, plan.values):
+            saved = replay_file.read(folder)
+            for policy, buffer in self._buffers.items():
+                buffer.load_state_dict(saved.pop(policy, {}))
+        self._restored = min(map(len, self._buffers.values()))
+
+    @remote
+    async def take(self) -> dict[str, Any]:
+        taken = await super().take()
+        for batch in taken["batches"].values():
+            del batch["next_obs"]  # The learner reads a round only for its counts and statistics.
+        return taken
+
+    @remote
+    async def restored(self) -> int:
+        return self._restored
+
+    @remote
+    async def sample(self, count: int, size: int, beta: float) -> dict[str, Batch]:
+        """Of each policy that has any steps."""
+        return {k: await x.sample(size, beta, count) for k, x in self._replays.items() if x.buffer}
+
+    @remote
+    async def update_priorities(self, errors: dict[str, Any]) -> None:
+        for policy, (ids, priorities) in errors.items():
+            await self._replays[policy].update_priorities(ids, priorities)
+
+    @remote
+    async def save(self, env_steps: int, last: bool) -> None:
+        if any(self._buffers.values()) and (last or perf_counter() >= self._next_save):
+            began, state = perf_counter(), {k: x.state_dict() for k, x in self._buffers.items()}
+            with excused():
+                replay_file.write(self._folder, env_steps, self._values, state)
+            self._next_save = began + (perf_counter() - began) / _SAVING_SHARE
+
+    async def _keep(self, shipment: list[fragments.Fragment]) -> None:
+        if self._ragged:
+            for policy, part in (each for x in shipment for each in x.steps.items()):
+                for block in ragged.blocks(part):
+                    await self._replays[policy].insert(block)
+        else:
+            await self._replays[DEFAULT_MODULE].insert(Batch(fragments.join(shipment)))
+
+
+def _frames_device(plan: Plan) -> str | None:
+    """Replay's observations are also kept on the device, if they fit and only it reads them."""
+    config = plan.config
+    if plan.device == "cpu" or config.replay.server or config.learners.count > 1:
+        return None
+    device = torch.device(devices.deal(plan.device, 0))
+    size, free = plan.capacity * step_bytes(plan), devices.free_bytes(device)
+    fits = size <= _DEVICE_SHARE * free
+    where = (
+        f"are on {device}" if fits else f"stay on the host: {device} has {free / 1e6:,.0f} MB free"
+    )
+    print(f"Replay's {size / 1e6:,.0f} MB {where}.", flush=True)
+    return str(device) if fits else None
+
+
+class ReplayPrefetcher:
+    """While `run` runs, each `take` is followed by all of its `updates`."""
+
+    def __init__(
+        self, plan: Plan, source: ReplaySource, learner: OffPolicyLearner, env_steps: int
+    ) -> None:
+        self._plan, self._source, self._learner, self._env_steps = plan, source, learner, env_steps
+        self._fetched: asyncio.Queue[Any] = asyncio.Queue(1)
+
+    async def run(self) -> NoReturn:
+        algo, replay = self._plan.config.algo, self._plan.config.replay
+        paying, done = min(await self._source.restored() - algo.learning_starts, 0), 0
+        while True:
+            taken = await self._source.take()
+            paying += taken["env_steps"]
+            # From the totals, so that fractions of an update add up exactly.
+            due = math.floor(max(paying, 0) * algo.updates_per_step + 1e-9) - done
+            done += due
+            await self._fetched.put(taken | {"updates": due})
+            for start in range(0, due, replay.prefetch):
+                beta = replay.beta + (1 - replay.beta) * self._learner.progress
+                count = min(replay.prefetch, due - start)
+                await self._fetched.put(await self._source.sample(count, algo.batch_size, beta))
+
+    async def take(self) -> dict[str, Any]:
+        return await self._fetched.get()
+
+    async def updates(self, taken: dict[str, Any]) -> AsyncGenerator[dict[str, Batch], None]:
+        replay = self._plan.config.replay
+        await offload(self._learner.observe, as_given(taken["batches"]))
+        self._env_steps += taken["env_steps"]
+        for policy in self._plan.spec.trained:  # Its schedules go by the env's steps, not its own.
+            self._learner.modules[policy].env_steps.fill_(self._env_steps)
+        for _ in range(0, taken["updates"], replay.prefetch):
+            batches = {key: Batch(batch) for key, batch in (await self._fetched.get()).items()}
+            yield batches
+            if replay.prioritized and batches:
+                if not (errors := self._learner.take_priorities()):
+                    raise RuntimeError(
+                        "replay.prioritized needs errors, but the loss never called self.regress."
+                    )
+                await self._source.update_priorities(errors)
