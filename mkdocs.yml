@@ -59,7 +59,7 @@ validation:
   unrecognized_links: warn
   anchors: warn
 
-# index.md and source/ come from scripts/site/hooks.py.
+# index.md, changelog.md and source/ come from scripts/site/hooks.py.
 not_in_nav: /source/
 
 nav:
@@ -88,6 +88,7 @@ nav:
       - repositories.md
       - faults.md
       - cluster.md
+      - speed.md
       - sizing.md
   - Algorithms:
       - Overview: algorithms.md
@@ -102,10 +103,12 @@ nav:
       - algorithms/bc.md
       - off-policy.md
       - cloning.md
+      - scores.md
   - Reference:
       - settings.md
       - metrics.md
       - api.md
+      - changelog.md
       - source/index.md
   - Design:
       - architecture.md

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from asyncrl import OfflineLearner, OffPolicyLearner, OnPolicyLearner
 from asyncrl.config import overrides
 from asyncrl.config.compose import Composer
 from asyncrl.config.schema import Config, parse
@@ -15,37 +16,53 @@ ROOT = Path(__file__).parents[1]
 PAGE = ROOT / "docs" / "settings.md"
 INTRODUCTION = """# Settings
 
-These are the defaults. A preset changes some, and `asyncrl train env=cartpole --cfg` prints the
-result. The keys of `loop` and `services.NAME` are `_target_` and the arguments of
-[your classes](loops.md). `policies` is under [Several agents](multi-agent.md#policies).
+These are the defaults. `asyncrl train env=cartpole --cfg` prints them as a preset changes them. The
+keys of `loop` and `services.NAME` are `_target_` and the arguments of [your classes](loops.md).
+`policies` is under [Several agents](multi-agent.md#policies).
 """
+KINDS = {"On-policy": OnPolicyLearner, "Off-policy": OffPolicyLearner, "Offline": OfflineLearner}
 
 
-def rows(cls: Any, prefix: str) -> Iterator[str]:
+def fields(cls: Any, prefix: str) -> Iterator[tuple[str, str, str]]:
+    """Each key, with its default and its meaning."""
     hints = typing.get_type_hints(cls)
     for field in dataclasses.fields(cls):
         hint = hints[field.name]
         if dataclasses.is_dataclass(hint):
-            yield from rows(hint, f"{prefix}{field.name}.")
+            yield from fields(hint, f"{prefix}{field.name}.")
         elif "help" in field.metadata:
             default = field.default_factory() if callable(field.default_factory) else field.default
             shown = json.dumps(default, separators=(",", ":")).replace('"', "")
             options = typing.get_args(hint) if typing.get_origin(hint) is typing.Literal else ()
-            choice = f" One of: {', '.join(f'`{x}`' for x in options)}." if options else ""
-            yield f"| `{prefix}{field.name}` | `{shown}` | {field.metadata['help']}{choice} |\n"
+            choices = ", ".join(f"`{x}`" for x in options)
+            meaning = field.metadata["help"] + f" One of {choices}." * bool(choices)
+            yield prefix + field.name, shown, meaning
 
 
-def section(title: str, cls: Any, prefix: str = "") -> str:
-    return f"\n## {title}\n\n| key | default | meaning |\n|---|---|---|\n" + "".join(
-        rows(cls, prefix)
-    )
+def section(title: str, configs: dict[str, Any], prefix: str) -> str:
+    """A default names the algorithms that have it, unless all do."""
+    users: dict[tuple[str, str], dict[str, list[str]]] = {}
+    for name, config in configs.items():
+        for key, default, meaning in fields(config, prefix):
+            users.setdefault((key, meaning), {}).setdefault(default, []).append(name)
+    text = f"\n## {title}\n\n| key | default | meaning |\n|---|---|---|\n"
+    for (key, meaning), defaults in users.items():
+        named = {
+            x: "" if len(y) == len(configs) else f" ({', '.join(y)})" for x, y in defaults.items()
+        }
+        text += (
+            f"| `{key}` | {'; '.join(f'`{x}`{who}' for x, who in named.items())} | {meaning} |\n"
+        )
+    return text
 
 
 def page() -> str:
-    text = INTRODUCTION + section("Every run", Config)
-    for path in sorted((ROOT / "configs" / "algo").glob("*.yaml")):
-        algorithm, _ = parse(Composer().compose([overrides.Override("algo", path.stem)]))
-        text += section(f"algo={path.stem}", algorithm.Config, "algo.")
+    names = sorted(path.stem for path in (ROOT / "configs" / "algo").glob("*.yaml"))
+    algorithms = {x: parse(Composer().compose([overrides.Override("algo", x)]))[0] for x in names}
+    text = INTRODUCTION + section("Every run", {"": Config}, "")
+    for title, base in KINDS.items():
+        configs = {name: x.Config for name, x in algorithms.items() if issubclass(x, base)}
+        text += section(title, configs, "algo.")
     return text
 
 

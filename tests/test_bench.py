@@ -37,8 +37,8 @@ def filled(bench, points, warm_up=100, seconds=30):
 
 
 def page_of(bench, folder, **workloads):
-    page = folder / "benchmarks.md"
-    page.write_text((ROOT / "docs/benchmarks.md").read_text())
+    for name in ("scores.md", "benchmarks.md"):
+        (page := folder / name).write_text((ROOT / "docs" / name).read_text())
     results = {k.replace("_", "-"): {"machine": "a test", "runs": x} for k, x in workloads.items()}
     bench("report").write(results, folder)
     return page.read_text()
@@ -134,8 +134,8 @@ def test_memory_runs_only_the_settings_that_no_speed_run_had(bench, tmp_path):
     assert [x for x in wanted if "cartpole" in x] == ["ppo-cartpole, compile=false"]
     extra = {"ppo-cartpole, compile=false": runs("megabytes", 120, compiled=False)}
     text = page_of(bench, tmp_path, ppo_cartpole=cartpole, memory=extra)
-    assert "on `ppo-cartpole` with `compile=false` | 1.20 | met |" in text
-    assert "on `ppo-cartpole` with `compile=true` | 2.00 | **not met** |" in text
+    assert "`ppo-cartpole`, eager, MB | 120 | Stable-Baselines3, 100 | 1.20 | 1.3 |" in text
+    assert "compiled, MB | 200 | Stable-Baselines3, 100 | 2.00 | 1.3 **missed** |" in text
 
 
 def test_a_gpu_workload_without_a_gpu_fails_and_keeps_the_results(bench, monkeypatch, tmp_path):
@@ -148,12 +148,12 @@ def test_a_gpu_workload_without_a_gpu_fails_and_keeps_the_results(bench, monkeyp
     assert stored.read_text() == "{}"
 
 
-def test_the_page_is_what_the_stored_results_give(bench, tmp_path):
-    text = (ROOT / "docs/benchmarks.md").read_text()
-    (tmp_path / "benchmarks.md").write_text(text)
+def test_the_pages_are_what_the_stored_results_give(bench, tmp_path):
+    texts = {name: (ROOT / "docs" / name).read_text() for name in ("benchmarks.md", "scores.md")}
+    for name, text in texts.items():
+        (tmp_path / name).write_text(text)
     bench("report").write(json.loads((ROOT / "docs/benchmarks.json").read_text()), tmp_path)
-    assert (tmp_path / "benchmarks.md").read_text() == text
-    assert all(f"<!-- {name} -->" in text for name in bench("workloads").WORKLOADS)
+    assert {name: (tmp_path / name).read_text() for name in texts} == texts
 
 
 def test_an_interval_of_five_seeds_is_students(bench):
@@ -177,16 +177,10 @@ def test_the_page_shows_the_ratio_to_the_fastest_peer_the_misses_and_the_failure
         OTHER: speeds(100, 100, 100),
         "TorchRL, 1 thread": [{"failed": "timed out after 90 s"}],
     }
-    recurrent = {SUBCLASS: speeds(100, compiled=True)}
-    text = page_of(bench, tmp_path, ppo_cartpole=sides, ppo_recurrent=recurrent)
-    assert f"| {SUBCLASS} | 3 | 250 | 240 to 900 | 2.50 | 1.0 | 1.0 to 60.0 | yes |" in text
-    assert f"| {PEER} | 1 | 50 | - | 0.50 |" in text
-    assert "| must for the subclass: at least 2.3 times the fastest peer | 2.50 | met |" in text
-    assert "| must for stock: at least 2.3 times the fastest peer | 2.20 | **not met** |" in text
-    assert "from stock: under 5% either way | +13.6% | **not met** |" in text
-    assert "(#ppo-cartpole): the aim for the subclass is at least 3 times the fastest" in text
-    assert "times its rate on `ppo-cartpole` | 0.400 | met |" in text
-    assert "TorchRL, 1 thread, in 1 of 1 runs: `timed out after 90 s`" in text
+    text = page_of(bench, tmp_path, ppo_cartpole=sides)
+    row = "| 250.0 (+14%) | 220.0 | RLlib, 100.0 | 2.50 | 2.3 **missed** | 3 **missed** | 1, 1 |"
+    assert row in text  # Stock misses the must, which both are held to.
+    assert "TorchRL, 1 thread, `timed out after 90 s`" in text and "Not run: `ppo-pong`" in text
 
 
 def test_a_round_trip_is_judged_by_the_median_of_each_runs_ratio(bench):
@@ -195,10 +189,8 @@ def test_a_round_trip_is_judged_by_the_median_of_each_runs_ratio(bench):
         return {"small": figures}
 
     three = [run(asyncrl=100, bare=100), run(asyncrl=160, bare=100), run(asyncrl=90, bare=50)]
-    standings = bench("standings").Standings("rpc", {"rpc": {"runs": {"asyncrl": three}}})
-    section = bench("sections").rpc(standings)
-    assert "| small | 3 | 100 | 100 | 1.60 | 1.00 to 1.80 | 10 | 10 | 1.00 |" in section.blocks[0]
-    assert len(section.losses) == 1
+    text = bench("tables").costs({"rpc": {"runs": {"asyncrl": three}}})
+    assert "| `rpc`, small, µs | 100 | bare, 100 | 1.60 | 1.5 **missed** |" in text
 
 
 def test_a_side_that_hangs_fails_and_leaves_no_process(bench, tmp_path):

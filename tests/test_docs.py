@@ -15,7 +15,7 @@ import asyncrl
 
 ROOT = Path(__file__).parent.parent
 DOCS = ROOT / "docs"
-PAGES = [ROOT / "README.md", *sorted(DOCS.rglob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(DOCS.rglob("*.md"))]
 ALGORITHMS = sorted(path.stem for path in (ROOT / "configs/algo").glob("*.yaml"))
 
 TESTED_ELSEWHERE = ["tracking.md", "sharing.md", "repositories.md", "tutorials/publishing.md"]

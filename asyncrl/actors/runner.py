@@ -140,6 +140,8 @@ class LoopRunner:
                 await loop.run_episode()
             except (Exception, SystemExit) as error:
                 await self._recover(number, error)
+            if (task := asyncio.current_task()) and task.cancelling():
+                raise asyncio.CancelledError  # The Loop has swallowed it.
             self.steppers[number].end_episode()
             loop.agent.start_episode()
             if progress() == before:

@@ -33,7 +33,7 @@ class DDPG(OffPolicyLearner[C, M]):
     @dataclass
     class Config(QActorCritic.Settings, OffPolicyLearner.Config):
         lr: float = setting(1e-3, "Learning rate.", ge=0)
-        critics: int = setting(1, "Critics. The target is the least of them.", ge=1, le=1000)
+        critics: int = setting(1, "Critics in the ensemble.", ge=1, le=1000)
         policy_delay: int = setting(1, "Steps of the critics for each of the actor.", ge=1)
         noise_std: float = setting(0.1, "Deviation of the noise, for actions on [-1, 1].", ge=0)
         noise_final_std: float | None = setting(None, "What it moves to; null keeps it.", ge=0)

@@ -10,10 +10,14 @@ from asyncrl.data import Batch, Nest, leaves, map_nest
 from asyncrl.internals import tensor_version
 from asyncrl.lazy import Deferred, as_stored
 
+_WIDER = {torch.uint16: torch.int32, torch.uint32: torch.int64, torch.uint64: torch.float64}
+"""torch lacks most operations on these, such as writing to some of their places."""
+
 
 def upload(array: Any, device: torch.device) -> Tensor:
     """Through a pinned buffer, which torch reuses once the copy is done. On a CPU, a view."""
     source = torch.from_numpy(array) if type(array) is np.ndarray else torch.as_tensor(array)
+    source = source.to(_WIDER[source.dtype]) if source.dtype in _WIDER else source
     if not source.is_cpu:
         return source.to(device)
     if device.type == "cpu":

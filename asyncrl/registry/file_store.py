@@ -38,7 +38,7 @@ class FileStore:
 
     def add(self, records: Sequence[Record], source: store.Source) -> list[str]:
         self._path.parent.mkdir(parents=True, exist_ok=True)
-        with filelock.FileLock(self._path.with_name(f".{self._path.name}.lock")):
+        with filelock.FileLock(self._path.with_name(f".{self._path.name}.lock"), mode=0o666):
             old = self._load()
             new = old | {each.id: store.merged(old.get(each.id), each) for each in records}
             owners: dict[str, str] = {}

@@ -7,25 +7,20 @@ from typing import Any
 import numpy as np
 from job import SOLVED
 from scipy import stats
-from window import Curve, Window
-
-POINTS = 40
+from window import Window
 
 
 def of_window(window: Window, began: float) -> dict[str, Any]:
     """Times are from `began`, when the shell started the run."""
     start, (steps, _, last_score) = window.start, window.curve[-1]
     scored = [[x[0], x[1] - began, x[2]] for x in window.curve if x[2] is not None]
-    kept = np.unique(np.linspace(0, len(scored) - 1, min(POINTS, len(scored))).round())
     return {
         "steps_per_second": (steps - start[0]) / window.elapsed if window.elapsed else None,
         "warm_up": start[1] - began if start else None,
         "timed": window.elapsed,
         "steps": steps,
         "return_mean": last_score,
-        "return_over_run": statistics.fmean(x[2] for x in scored) if scored else None,
         "solved": next((seconds for _, seconds, score in scored if score >= SOLVED), None),
-        "curve": [scored[int(index)] for index in kept],
     }
 
 
@@ -41,10 +36,3 @@ def interval(values: Any) -> tuple[Any, Any]:
     if count < 2:
         return mean, mean * math.nan
     return mean, stats.t.ppf(0.975, count - 1) * np.std(values, axis=0, ddof=1) / math.sqrt(count)
-
-
-def band(curves: list[Curve], axis: int) -> tuple[Any, Any, Any]:
-    """A grid of steps (axis 0) or seconds (1) that every curve covers, and `interval` on it."""
-    arrays = [np.array(curve) for curve in curves]
-    grid = np.linspace(max(x[0, axis] for x in arrays), min(x[-1, axis] for x in arrays), 100)
-    return grid, *interval([np.interp(grid, x[:, axis], x[:, 2]) for x in arrays])

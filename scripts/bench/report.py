@@ -1,71 +1,56 @@
-"""Writes the stored results into benchmarks.md, each between `<!-- NAME -->` and `<!-- end -->`.
+"""Writes the stored results into the docs, each table between `<!-- NAME -->` and `<!-- end -->`.
 
 python scripts/bench/report.py docs
 """
 
 import json
+import math
 import re
 import sys
 from pathlib import Path
 
-import matplotlib
-import plots
-import sections
-from sections import Section
+import figures
+import tables
+from matplotlib.figure import Figure
 from standings import Results, Standings
-from workloads import TASKS, WORKLOADS
-
-SECTIONS = {
-    "ppo-solve": sections.solve,
-    "memory": sections.memory,
-    "lag": sections.lag,
-    "scaling": sections.scaling,
-    "replay": sections.replay,
-    "rpc": sections.rpc,
-    "rpc-moolib": sections.rpc,
-    **dict.fromkeys(TASKS, sections.scores),
-}
-PLOTS = {"ppo-solve": plots.curves, "lag": plots.curves, "scaling": plots.scaling}
-STYLE = {"axes.spines.top": False, "axes.spines.right": False, "savefig.dpi": 100}
+from workloads import WORKLOADS
 
 
 def write(results: Results, docs: Path) -> None:
-    everything = [Standings(name, results) for name in WORKLOADS]
-    texts, losses = {}, []
-    for standings in everything:
-        name, section = standings.name, describe(standings)
-        texts[name] = "\n\n".join(section.blocks)
-        losses += [f"- [`{name}`](#{name}): {loss}" for loss in section.losses]
-        if name in PLOTS and standings.runs:
-            PLOTS[name](standings).savefig(docs / f"benchmarks-{name}.png")
-    texts["losses"], texts["overview"] = "\n".join(losses) or "None in the stored results.", ""
-    if races := [x for x in everything if x.workload.must and x.runs]:
-        plots.bars(races).savefig(docs / "benchmarks.png")
-        texts["overview"] = "![The medians and ranges of the tables below](benchmarks.png)"
-    page = re.sub(
-        r"(?s)<!-- ([\w-]+) -->.*?<!-- end -->",
-        lambda match: f"<!-- {match[1]} -->\n\n{texts[match[1]]}\n\n<!-- end -->",
-        (docs / "benchmarks.md").read_text(),
-    )
-    (docs / "benchmarks.md").write_text(page)
+    fill(docs / "benchmarks.md", speeds=tables.speeds(results), costs=tables.costs(results))
+    fill(docs / "scores.md", published=tables.scores(results))
+    races = [Standings(name, results) for name, x in WORKLOADS.items() if x.must]
+    if races := [x for x in races if x.runs]:
+        bars(races).savefig(docs / "benchmarks.png", dpi=100)
 
 
-def describe(standings: Standings) -> Section:
-    name, result = standings.name, standings.result
-    stored = name in standings.results
-    has_table = standings.runs or name in TASKS or (name == "memory" and stored)
-    section = SECTIONS.get(name, sections.speed)(standings) if has_table else Section()
-    for side, reasons in standings.failures.items():
-        share = f"{len(reasons)} of {len(result['runs'][side])} runs"
-        section.blocks.append(f"**Failed:** {side}, in {share}: `{reasons[-1].replace('`', '')}`")
-    if stored:
-        section.blocks.append(f"Measured on: {result['machine']}.")
-    else:
-        section.blocks.append("Not run: no result is stored.")
-    return section
+def fill(page: Path, **texts: str) -> None:
+    def marked(match: re.Match[str]) -> str:
+        return f"<!-- {match[1]} -->\n\n{texts[match[1]]}\n\n<!-- end -->"
+
+    page.write_text(re.sub(r"(?s)<!-- (\w+) -->.*?<!-- end -->", marked, page.read_text()))
+
+
+def bars(races: list[Standings]) -> Figure:
+    heights = [len(standings.runs) + 0.5 for standings in races]
+    figure = Figure(figsize=(8, 0.2 * sum(heights) + 0.6 * len(heights)), layout="constrained")
+    grid = figure.subplots(len(heights), height_ratios=heights, squeeze=False)
+    for (axes,), standings in zip(grid, races, strict=True):
+        for side, runs in standings.runs.items():
+            median, low, high = figures.spread(runs, standings.workload.figure)
+            if median == math.inf:
+                axes.text(0, axes.barh(side, 0)[0].get_center()[1], " never", va="center")
+                continue
+            colour = "tab:blue" if side.startswith("asyncrl") else "0.65"
+            error = [[median - low], [high - median if high < math.inf else 0]]
+            axes.barh(side, median, xerr=error, color=colour)
+        unit = "seconds to solve, less is better" if standings.less_is_better else "steps/s"
+        axes.invert_yaxis()
+        axes.spines[["top", "right"]].set_visible(False)
+        axes.set_title(f"{standings.name}: {unit}", loc="left", fontsize=10)
+    return figure
 
 
 if __name__ == "__main__":
-    matplotlib.rcParams.update(STYLE)
     folder = Path(sys.argv[1])
     write(json.loads((folder / "benchmarks.json").read_text()), folder)

@@ -21,8 +21,7 @@ def measure(name: str, results: Results, most_seeds: int | None = None) -> dict[
         for side, run in sides.items():
             if sum("failed" in x for x in runs[side]) < FAILURES:
                 runs[side].append(attempt(run, seed, workload.timeout))
-                shown = {key: x for key, x in runs[side][-1].items() if key != "curve"}
-                print(f"{name}, {side}, seed {seed}: {shown}", flush=True)
+                print(f"{name}, {side}, seed {seed}: {runs[side][-1]}", flush=True)
         if seed == 0:
             # A peer that failed is not known to be slow, so it stays in.
             standings = Standings(name, {name: result})

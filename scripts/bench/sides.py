@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import json
-import statistics
 import sys
 import tempfile
 import time
@@ -39,7 +38,7 @@ Figures = dict[str, Any]
 def asyncrl(overrides: str, job: Job, seed: int, timeout: float) -> Figures:
     """Of the job, only its length and warm-up apply. The rest is in the overrides."""
     with tempfile.TemporaryDirectory() as folder:
-        run, window, lags = Path(folder, "run"), Window(job.warm_up, job.seconds), []
+        run, window = Path(folder, "run"), Window(job.warm_up, job.seconds)
         command = [sys.executable, "-m", "asyncrl", "train", *overrides.split(), f"seed={seed}"]
         command += [f"stop.steps={job.steps}", f"stop.window={EPISODES}", f"run.dir={run}"]
         metrics, cache = MetricsFile(run), _compile_cache().name
@@ -49,7 +48,6 @@ def asyncrl(overrides: str, job: Job, seed: int, timeout: float) -> Figures:
             for row in metrics.read_new():
                 compiling = row.get("compile_seconds") or 0.0
                 window.add(row["env_steps"], time.time(), row["return_mean"], compiling)
-                lags.extend([row["policy_lag"]] if "policy_lag" in row else [])
             return window.over
 
         # torch keeps its precompiled headers under TMPDIR, wherever the rest of its cache is.
@@ -59,7 +57,6 @@ def asyncrl(overrides: str, job: Job, seed: int, timeout: float) -> Figures:
         summary = json.loads((run / "summary.json").read_text())
     return _figures(window, job, finished) | {
         "compiled": summary.get("compiled", False),
-        "policy_lag": statistics.fmean(lags) if lags else None,
         "evaluation": summary["best_eval_return"],
     }
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import figures
 from sides import PEERS
-from workloads import FASTEST, WORKLOADS, ZOO, Target
+from workloads import FASTEST, WORKLOADS, Target
 
 Results = dict[str, Any]
 """What benchmarks.json holds: a result for each workload that has been run."""
@@ -17,8 +17,6 @@ class Standings:
         self.result = result = results.get(name, {"runs": {}})
         finished = {s: [x for x in runs if "failed" not in x] for s, runs in result["runs"].items()}
         self.runs = {side: runs for side, runs in finished.items() if runs}
-        # The runs with the Zoo's settings stop once solved, so their returns compare with none.
-        self.scored = {side: runs for side, runs in self.runs.items() if not side.endswith(ZOO)}
         self.failures = {
             side: reasons
             for side, runs in result["runs"].items()

@@ -14,7 +14,6 @@ Side = Callable[[int, float], sides.Figures]
 FASTEST = "the fastest peer"
 SB3, CEILING = "Stable-Baselines3", "the ceiling"
 SUBCLASS, STOCK = "asyncrl, subclass", "asyncrl, stock"
-ZOO = "Zoo's settings"
 SECONDS = 30
 
 
@@ -152,14 +151,14 @@ PRESET = "env=cartpole run.log_seconds=0"
 
 
 def ppo_solve() -> Workload:
-    job = Job(100_000, envs=16, minibatch=256, lr=2e-3, anneal_lr=True)
+    job = Job(100_000, until_solved=True, envs=16, minibatch=256, lr=2e-3, anneal_lr=True)
     zoo = Job(100_000, envs=8, minibatch=256, epochs=20, gamma=0.98, gae_lambda=0.8)
-    zoo = replace(zoo, anneal_lr=True, anneal_clip=True)
+    zoo = replace(zoo, until_solved=True, anneal_lr=True, anneal_clip=True)
     return Workload(
         {
             **subclass_and_stock(PRESET, job),
             **peer(SB3, job),
-            **peer(SB3, zoo, ZOO, until_solved=True),
+            **peer(SB3, zoo, "Zoo's settings"),
             **peer("SBX", job, threads=0),
             **peer("Sample Factory", job),
             **peer("Tianshou", job),
@@ -263,40 +262,6 @@ def gpu_pong() -> Workload:
     return on_a_gpu(f"{on_atari('Pong', job)} inference=server", job, leanrl=6809)
 
 
-class Layout(NamedTuple):
-    env: str
-    processes: int
-    loops: int
-
-    def __str__(self) -> str:
-        return f"{self.env}, {self.processes} x {self.loops}"
-
-
-SCALING_ENVS = {"CartPole": ON_CARTPOLE, "slow CartPole": f"{ASYNC_SLOW} algo.max_lag=15"}
-LAYOUTS = [
-    *(Layout("CartPole", 1, loops) for loops in (1, 4, 16, 64, 256)),
-    *(Layout("CartPole", processes, 4) for processes in (2, 4)),
-    *(Layout("slow CartPole", 1, loops) for loops in (64, 256)),
-    *(Layout("slow CartPole", processes, 64) for processes in (2, 4)),
-]
-
-
-def scaling() -> Workload:
-    def side(env: str, processes: int, loops: int) -> Side:
-        # Fragments begin together, so the first from every env come as one burst.
-        warm_up = max(processes * loops * CARTPOLE.rollout, CARTPOLE.batch)
-        length = f"stop.seconds={4 if env == 'CartPole' else 8} run.log_seconds=0"
-        layout = f"actors.processes={processes} actors.loops={loops}"
-        return ours(f"algo=ppo {SCALING_ENVS[env]} {layout} {length}", Job(warm_up=warm_up))
-
-    return Workload({str(layout): side(*layout) for layout in LAYOUTS})
-
-
-def lag() -> Workload:
-    settings = [f"algo.max_lag={lag}" for lag in (0, 1, 4, 16)]
-    return Workload({x: ours(f"algo=ppo {PRESET} {x}", Job(60_000)) for x in settings}, seeds=5)
-
-
 class Task(NamedTuple):
     algorithm: str
     env: str
@@ -359,8 +324,6 @@ WORKLOADS = {
     "rpc": alone("rpc.py", runs=5),
     "rpc-moolib": alone("rpc.py", "moolib", runs=5, isolated=True),  # It listens everywhere.
     "ppo-solve": ppo_solve(),
-    "lag": lag(),
-    "scaling": scaling(),
     "scores": scores(TASKS["scores"], 300),
     "gpu-sac": on_a_gpu(ON_CHEETAH, CHEETAH, leanrl=725),
     "gpu-pong": gpu_pong(),

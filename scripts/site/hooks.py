@@ -17,6 +17,7 @@ import asyncrl
 ROOT = Path(__file__).resolve().parents[2]
 DOCS = ROOT / "docs"
 LINK = re.compile(r"(?<=\]\()(?!\w+:)[^)#\s]+")
+FROM_ROOT = {"index.md": ROOT / "README.md", "changelog.md": ROOT / "CHANGELOG.md"}
 LANGUAGES = {".py": "python", ".yaml": "yaml", ".sh": "sh", "": "sh"}
 TOPICS = {
     "api": "Training",
@@ -38,12 +39,13 @@ def on_files(files: Files, config: MkDocsConfig) -> Files:
     def add(address: str, content: str) -> None:
         files.append(File.generated(config, address, content=content))
 
-    add("index.md", (ROOT / "README.md").read_text())
+    for address, path in FROM_ROOT.items():
+        add(address, path.read_text())
     sources = set((ROOT / "examples").rglob("*.py"))
     for page in files.documentation_pages():
         targets = (_target(page, link) for link in LINK.findall(page.content_string))
         sources.update(path for path in targets if path.is_file() and DOCS not in path.parents)
-    names = sorted(str(path.relative_to(ROOT)) for path in sources - {ROOT / "README.md"})
+    names = sorted(str(path.relative_to(ROOT)) for path in sources - {*FROM_ROOT.values()})
     for name in names:
         text = (ROOT / name).read_text()
         add(f"source/{name}.md", _listing(Path(name), text))
@@ -66,13 +68,13 @@ def on_page_markdown(markdown: str, page: Page, **_: object) -> str:
 
 
 def _target(page: File, link: str) -> Path:
-    folder = ROOT if page.src_uri == "index.md" else (DOCS / page.src_uri).parent
+    folder = ROOT if page.src_uri in FROM_ROOT else (DOCS / page.src_uri).parent
     return (folder / link).resolve()
 
 
 def _in_site(path: Path) -> Path:
-    if path == ROOT / "README.md":
-        return DOCS / "index.md"
+    for address in (address for address, source in FROM_ROOT.items() if source == path):
+        return DOCS / address
     return path if DOCS in path.parents else DOCS / f"source/{path.relative_to(ROOT)}.md"
 
 

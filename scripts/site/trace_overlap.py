@@ -1,6 +1,6 @@
 """Traces a short run, and draws when its envs, model server and learner work.
 
-python scripts/site/trace_overlap.py docs/tutorials/overlap.png
+python scripts/site/trace_overlap.py docs/overlap.png
 """
 
 import contextlib

@@ -35,7 +35,7 @@ CASES = {
     "dqn, pixels": ("dqn", OFF_POLICY | PIXELS),
     "dqn, no room": ("dqn", OFF_POLICY | PIXELS),
     **{name: (name, OFF_POLICY | PENDULUM) for name in ("ddpg", "td3", "sac", "redq")},
-    "bc": ("bc", {"algo": {"batch_size": 4}, "eval": {"every": None}}),
+    "bc": ("bc", {"algo": {"batch_size": 2}, "eval": {"every": None}}),
 }
 
 

@@ -94,7 +94,8 @@ def test_a_wrong_hash_is_refused_going_in_and_coming_out(place, tmp_path):
     made.blobs[artifact := first.artifacts["weights"]] = b"wrong"
     with pytest.raises(asyncrl.ConfigError, match="does not have its hash"):
         open_store(place, create=True).add([second, first], made)
-    assert not open_store(place, create=True).heads(9) and not list(tmp_path.glob("shared/*"))
+    assert not open_store(place, create=True).heads(9)
+    assert {x.name for x in tmp_path.glob("shared/*")} <= {".runs.yaml.lock"}
     made.blobs[artifact] = b"right"
     open_store(place, create=True).add([second, first], made)
     next(tmp_path.rglob(artifact.sha256)).write_bytes(b"wrong")

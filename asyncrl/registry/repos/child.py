@@ -18,8 +18,6 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
-from asyncrl.data import Nest
-
 _ACTS = "act", "predict", "compute_single_action", "__call__"
 _WINDOW = 100
 _RETURN = "_asyncrl_return"
@@ -51,7 +49,7 @@ class Meter:
         """`make` puts every env in an `inner` wrapper, and most of them in a time limit too."""
         step, reset, limited_step, limited_reset = inner.step, inner.reset, outer.step, outer.reset
 
-        def counted_step(env: Any, action: Nest) -> Any:
+        def counted_step(env: Any, action: Any) -> Any:
             result, state = step(env, action), vars(env.unwrapped)
             self._steps += 1
             state[_RETURN] = state.get(_RETURN, 0.0) + float(result[1])
@@ -161,7 +159,7 @@ class Host:
         self._act, self._paired = acts[0], getattr(acts[0], "__name__", "") == "predict"
         self._takes_mode = "deterministic" in inspect.signature(self._act).parameters
 
-    def act(self, obs: Nest, deterministic: bool) -> Nest:
+    def act(self, obs: Any, deterministic: bool) -> Any:
         action = self._act(obs, **({"deterministic": deterministic} if self._takes_mode else {}))
         return action[0] if self._paired and isinstance(action, tuple) else action
 

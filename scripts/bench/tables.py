@@ -1,0 +1,133 @@
+"""The stored results as Markdown tables."""
+
+import math
+import statistics
+
+import figures
+from standings import Results, Standings
+from workloads import MEMORY, SB3, STOCK, SUBCLASS, TASKS, WORKLOADS, Target, memory_side
+
+RPC_RATIO, REPLAY_RATIO, ATARI_BYTES = 1.5, 2.0, 7500
+
+Row = list[str]
+
+
+def speeds(results: Results) -> str:
+    header = ["workload", "subclass", "stock", "compared with", "ratio", "must", "aim"]
+    races = [Standings(name, results) for name, x in WORKLOADS.items() if x.must]
+    rows = [_race(x) for x in races if {SUBCLASS, STOCK} <= x.runs.keys()]
+    notes = [f"Not run: `{x.name}`." for x in races if x.name not in results]
+    notes += [
+        f"Failed in `{x.name}`: {side}, `{reasons[-1].replace('`', '')}`."
+        for x in races
+        for side, reasons in x.failures.items()
+    ]
+    machines = ", and ".join(sorted({x["machine"] for x in results.values()}))
+    notes.append(f"Measured on: {machines}.")
+    return table([*header, "warm-up, s"], rows) + "\n\n" + " ".join(notes)
+
+
+def costs(results: Results) -> str:
+    rows = [*_memory(results), *_replay(results), *_rpc(results, "rpc")]
+    header = ["what", "asyncrl", "compared with", "ratio", "target"]
+    return table(header, rows + _rpc(results, "rpc-moolib"))
+
+
+def scores(results: Results) -> str:
+    rows = []
+    for name, tasks in TASKS.items():
+        for task in tasks:
+            own = "not run"
+            if runs := Standings(name, results).runs.get(str(task)):
+                mean, half = figures.interval([run["evaluation"] for run in runs])
+                own = f"{mean:,.0f}" + f" ± {half:,.0f}" * (len(runs) > 1) + f" ({len(runs)})"
+            rows.append([str(task), f"{task.steps:,}", own, f"{task.zoo:,}", task.others])
+    return table(["task", "steps", "asyncrl (seeds)", "Zoo", "others"], rows)
+
+
+def table(header: Row, rows: list[Row]) -> str:
+    lines = [f"| {' | '.join(row)} |" for row in (header, *rows)]
+    return "\n".join([lines[0], "|---" * len(header) + "|", *lines[1:]])
+
+
+def number(value: float | None, digits: int = 0) -> str:
+    return "-" if value is None else "never" if value == math.inf else f"{value:,.{digits}f}"
+
+
+def _race(standings: Standings) -> Row:
+    must, aim = standings.workload.must, standings.workload.aim
+    digits = int(standings.median(STOCK) < 1000)
+    peer = None if must.value else standings.fastest(must.of)
+    other = f"{peer.split(',')[0]}, {number(standings.median(peer), digits)}" if peer else must.of
+    own = [number(standings.median(side), digits) for side in (SUBCLASS, STOCK)]
+    if gap := standings.ratio(SUBCLASS, STOCK):
+        own[0] += f" ({gap - 1:+.0%})"
+    ratio = number(standings.meets(must, SUBCLASS)[0], 2)
+    starts = [figures.spread(standings.runs[x], "warm_up")[0] for x in (SUBCLASS, peer) if x]
+    reached, met = standings.meets(aim, SUBCLASS)
+    aimed = _verdict(aim.ratio, met) + f" ({number(reached, 2)})" * (aim.of != must.of)
+    needed = _verdict(must.ratio, _both_meet(standings, must))
+    return [
+        f"`{standings.name}`",
+        *own,
+        other,
+        ratio,
+        needed,
+        aimed,
+        ", ".join(map(number, starts)),
+    ]
+
+
+def _both_meet(standings: Standings, target: Target) -> bool:
+    return all(standings.meets(target, side)[1] for side in (SUBCLASS, STOCK))
+
+
+def _verdict(target: float, met: bool) -> str:
+    return f"{target:,.4g}" + ("" if met else " **missed**")
+
+
+def _memory(results: Results) -> list[Row]:
+    rows, extra = [], Standings("memory", results)
+    for name in MEMORY:
+        source = Standings(name, results)
+        theirs = source.runs.get(source.fastest(SB3))
+        for compiled in (False, True):
+            runs = source.own_runs(compiled) or extra.runs.get(memory_side(name, compiled))
+            if runs and theirs:
+                own, base = (figures.spread(x, "megabytes")[0] for x in (runs, theirs))
+                what = f"`{name}`, {'compiled' if compiled else 'eager'}, MB"
+                rows.append(_compared(what, own, SB3, base, extra.workload.aim.ratio))
+    return rows
+
+
+def _replay(results: Results) -> list[Row]:
+    rows = []
+    for run in Standings("replay", results).runs.get("asyncrl", []):
+        for call, (small, large) in run["microseconds"].items():
+            rows.append(_compared(f"replay of 1M: {call}, µs", large, "100k", small, REPLAY_RATIO))
+        size = run["bytes_per_atari_step"]
+        verdict = _verdict(ATARI_BYTES, size < ATARI_BYTES)
+        rows.append(["replay, bytes a Pong step", number(size), "", "", verdict])
+    return rows
+
+
+def _rpc(results: Results, name: str) -> list[Row]:
+    rows, runs = [], Standings(name, results).runs.get("asyncrl", [{}])
+    for payload in runs[0]:
+        trips = [[run[payload][x]["round_trip_us"] for x in ("asyncrl", "bare")] for run in runs]
+        ratio = statistics.median(own / bare for own, bare in trips)
+        own, bare = (number(statistics.median(x)) for x in zip(*trips, strict=True))
+        verdict = _verdict(RPC_RATIO, ratio <= RPC_RATIO)
+        rows.append([f"`{name}`, {payload}, µs", own, f"bare, {bare}", number(ratio, 2), verdict])
+    return rows
+
+
+def _compared(what: str, own: float, other: str, base: float, most: float) -> Row:
+    ratio = own / base
+    return [
+        what,
+        number(own),
+        f"{other}, {number(base)}",
+        number(ratio, 2),
+        _verdict(most, ratio <= most),
+    ]
