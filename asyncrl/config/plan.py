@@ -6,7 +6,7 @@ from typing import Any
 
 from asyncrl.actors.spec import ActorSpec
 from asyncrl.compute import devices
-from asyncrl.config.resources import Compiling
+from asyncrl.config.auto import Compiling
 from asyncrl.config.schema import Config
 from asyncrl.learners import Learner, OfflineLearner, OffPolicyLearner
 

@@ -11,10 +11,10 @@ from asyncrl import cpu
 from asyncrl.actors.runner import loop_kind
 from asyncrl.actors.spec import ActorSpec
 from asyncrl.actors.video import check_can_write
+from asyncrl.config.auto import choose_compiling, choose_device, choose_threads
 from asyncrl.config.feasibility import check_feasible
 from asyncrl.config.plan import Plan
 from asyncrl.config.policies import choose_players
-from asyncrl.config.resources import choose_compiling, choose_device, choose_threads
 from asyncrl.config.schema import Config, parse, unparse
 from asyncrl.envs.source import EnvSource
 from asyncrl.errors import ConfigError

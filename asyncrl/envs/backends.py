@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import gymnasium
 
 from asyncrl.envs.config import EnvConfig
-from asyncrl.envs.control import ControlEnv
+from asyncrl.envs.dm_control import ControlEnv
 from asyncrl.envs.old_gym import OldGym
 from asyncrl.errors import ConfigError, suggest
 from asyncrl.extras import require

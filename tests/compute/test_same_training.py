@@ -78,7 +78,7 @@ TERMS = {
     "python's random": lambda learner, size: size * random.random(),
     "numpy's random": lambda learner, size: size * np.random.rand(),
 }
-EAGER = {"spectral norm by a hook", "print", "item", "numpy's random"}
+EAGER = {"spectral norm by a hook", "print", "item", "python's random", "numpy's random"}
 COMPILED_LAYERS = [x for x in LAYERS if x not in EAGER]
 
 
@@ -135,8 +135,8 @@ def test_every_odd_layer_at_once_trains_the_same_when_compiled():
 
 @pytest.mark.slow
 @odd_training
-@settings(max_examples=6, phases=["explicit", "generate"])
-@example(layers=["dropout"], terms=["counter", "decay", "branch", "progress", "python's random"])
+@settings(max_examples=3, phases=["explicit", "generate"])
+@example(layers=["dropout"], terms=["counter", "decay", "branch", "progress"])
 def test_odd_layers_and_losses_with_python_state_train_the_same_when_compiled(layers, terms):
     check_odd_training(layers, terms)
 

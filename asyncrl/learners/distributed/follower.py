@@ -15,8 +15,8 @@ import torch
 from asyncrl.compute import devices
 from asyncrl.data import Batch
 from asyncrl.errors import Unavailable
+from asyncrl.learners.distributed.collectives import Ranks
 from asyncrl.learners.distributed.link import Link
-from asyncrl.learners.distributed.ranks import Ranks
 from asyncrl.learners.learner import Learner, as_given
 from asyncrl.rpc.tracebacks import describe
 from asyncrl.runs.files import PathLike, replacing

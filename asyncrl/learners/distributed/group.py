@@ -23,7 +23,7 @@ from asyncrl.compute import devices
 from asyncrl.data import Batch, concatenate, leaves, take
 from asyncrl.errors import ConfigError, PartFailed, Unavailable
 from asyncrl.learners.distributed import follower
-from asyncrl.learners.distributed.ranks import Ranks
+from asyncrl.learners.distributed.collectives import Ranks
 from asyncrl.learners.learner import Learner, as_given
 from asyncrl.runs.files import PathLike
 
