@@ -110,7 +110,7 @@ def save(chunks: Iterable[bytes], artifact: Artifact, path: Path) -> None:
     """The file appears whole, with the right hash and on the disk, or not at all."""
     path.parent.mkdir(parents=True, exist_ok=True)
     digest = hashlib.sha256()
-    with replacing(path) as file:
+    with replacing(path, shared=True) as file:
         for chunk in chunks:
             digest.update(chunk)
             file.write(chunk)

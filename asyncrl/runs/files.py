@@ -20,9 +20,12 @@ FORMAT = 1
 
 
 @contextlib.contextmanager
-def replacing(path: Path, *, durable: bool = True) -> Iterator[BinaryIO]:
-    """Readers see the old file or the new one. A `durable` one also outlasts a power cut."""
-    partial = path.with_name(f".{uuid.uuid4().hex}.partial")
+def replacing(path: Path, *, durable: bool = True, shared: bool = False) -> Iterator[BinaryIO]:
+    """Readers see the old file or the new one. A `durable` one also outlasts a power cut.
+
+    Several writers may replace a `shared` one at once, as in a registry.
+    """
+    partial = path.with_name(f".{uuid.uuid4().hex if shared else path.name}.partial")
     try:
         with partial.open("wb") as file:
             yield file
@@ -31,7 +34,7 @@ def replacing(path: Path, *, durable: bool = True) -> Iterator[BinaryIO]:
                 os.fsync(file.fileno())
         partial.replace(path)
     except OSError as error:
-        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+        if shared or error.errno not in (errno.ENOSPC, errno.EDQUOT):
             raise
         raise OSError(
             error.errno,
