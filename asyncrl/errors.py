@@ -1,7 +1,8 @@
 """The exceptions that asyncrl raises."""
 
+import contextlib
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 
 class ConfigError(ValueError):
@@ -31,3 +32,14 @@ def suggest(found: object, choices: Iterable[str]) -> str:
     if nearest:
         return f"Did you mean {by_lowercase[nearest[0]]}?"
     return f"Choose from: {', '.join(sorted(by_lowercase.values())) or '(none)'}."
+
+
+@contextlib.contextmanager
+def writing(path: object) -> Iterator[None]:
+    """The error of a failed write names no file by itself."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno and not error.filename:
+            raise OSError(error.errno, error.strerror, str(path)) from None
+        raise

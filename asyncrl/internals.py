@@ -3,7 +3,10 @@
 Each is imported on first use, so that this file needs none of the libraries.
 """
 
+import asyncio
+import contextlib
 import pkgutil
+from collections.abc import Callable, Iterator
 from operator import attrgetter
 from typing import Any
 
@@ -22,6 +25,7 @@ _PLACES = {
     "find_env_spec": "gymnasium.envs.registration:_find_spec",
 }
 
+running_loop, set_running_loop = asyncio._get_running_loop, asyncio._set_running_loop
 tensor_version = attrgetter("_version")
 tensor_use_count = attrgetter("_use_count")
 parser_options = attrgetter("_option_string_actions")
@@ -45,3 +49,28 @@ def with_fields(options: Any, **fields: object) -> Any:
 
 def sbatch_script(executor: Any) -> str:
     return executor._make_submission_file_text(executor._submitit_command_str, "")
+
+
+@contextlib.contextmanager
+def changing_envpool_options(change: Callable[[dict[str, Any]], dict[str, Any]]) -> Iterator[None]:
+    """Of every pool that is made within this, by any of envpool's functions."""
+    registry = pkgutil.resolve_name("envpool.registration:registry")
+    make = registry._make_env_spec
+    registry._make_env_spec = lambda name, **options: make(name, **change(options))
+    try:
+        yield
+    finally:
+        del registry._make_env_spec
+
+
+@contextlib.contextmanager
+def outside_task() -> Iterator[None]:
+    """From Python 3.14, a thread that is in one task cannot enter another loop's."""
+    loop, task = asyncio.get_running_loop(), asyncio.current_task()
+    if task:
+        asyncio._leave_task(loop, task)
+    try:
+        yield
+    finally:
+        if task:
+            asyncio._enter_task(loop, task)

@@ -3,6 +3,7 @@
 import contextlib
 import random
 from collections.abc import Iterator
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -23,11 +24,15 @@ def seed_globals(seed: int) -> None:
 
 @contextlib.contextmanager
 def keeping_globals() -> Iterator[None]:
-    """Inline parts seed the generators and set torch's thread count, which are the caller's."""
+    """Inline parts seed the generators and set torch's threads, and an env may change folder."""
     threads, python, numpy = torch.get_num_threads(), random.getstate(), np.random.get_state()
     try:
         # On small matrices, numpy's own threads would only spin.
-        with torch.random.fork_rng(devices=[]), threadpool_limits(1, "blas"):
+        with (
+            torch.random.fork_rng(devices=[]),
+            threadpool_limits(1, "blas"),
+            contextlib.chdir(Path.cwd()),
+        ):
             yield
     finally:
         torch.set_num_threads(threads)

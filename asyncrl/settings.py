@@ -77,6 +77,25 @@ def build(cls: type[T], values: Any, path: str = "") -> T:
     return cls(**checked)
 
 
+def declared_fields(cls: Any) -> set[str]:
+    """Those that the dataclass itself declares, and does not merely inherit."""
+    bases = [base for base in cls.__mro__[1:] if dataclasses.is_dataclass(base)]
+    inherited = {id(field) for base in bases for field in dataclasses.fields(base)}
+    return {field.name for field in dataclasses.fields(cls) if id(field) not in inherited}
+
+
+def without_empty_groups(cls: Any, values: Mapping[str, Any]) -> dict[str, Any]:
+    """YAML reads a group with nothing under it as null."""
+    hints, kept = typing.get_type_hints(cls), dict(values)
+    for name, value in values.items():
+        nested = dataclasses.is_dataclass(hint := hints.get(name))
+        if value is None and (nested or typing.get_origin(hint) is dict):
+            del kept[name]
+        elif nested and isinstance(value, Mapping):
+            kept[name] = without_empty_groups(hint, value)
+    return kept
+
+
 def plain(value: object, key: str = "") -> Any:
     """Settings as the values of a YAML file: the reverse of `build`."""
     if isinstance(value, Target):

@@ -14,6 +14,7 @@ from asyncrl.actors.runner import LoopRunner
 from asyncrl.actors.spec import ActorSpec
 from asyncrl.models.inference import Inference
 from asyncrl.rpc import Handle, Remote, remote
+from asyncrl.rpc.remote import has_state
 from asyncrl.rpc.tasks import together
 from asyncrl.runs.faults import Faults
 
@@ -33,8 +34,8 @@ class Actor(Remote):
     servers: dict[str, Handle]
     """By policy. There are none for local inference."""
     groups: int
-    states: dict[int, Any]
-    """What the Loops saved, by env number."""
+    states: dict[str, dict[int, Any]]
+    """What the `loops` and the `wrappers` saved, by env number."""
     faults: Faults
     on_another_machine: bool
     compile: bool
@@ -63,13 +64,14 @@ class Actor(Remote):
         try:
             await runner.open(self.seed, sender)
             for loop in runner.loops:
-                if loop.index in self.states:
-                    loop.load_state_dict(self.states[loop.index])
+                if loop.index in self.states["loops"]:
+                    loop.load_state_dict(self.states["loops"][loop.index])
+            runner.load_wrappers(self.states["wrappers"])
             self._ready.set()
             weights = [each.follow(self.learner, policy) for policy, each in local.items()]
             play = runner.run_vector if vector else self._play
             await together(
-                sender.run(spec.timeout or 300 if self.on_another_machine else None),
+                sender.run(self.on_another_machine),
                 *weights,
                 *map(play, range(len(runner.loops))),
             )
@@ -77,9 +79,13 @@ class Actor(Remote):
             await runner.close()
 
     @remote
-    async def loop_states(self) -> dict[int, Any]:
+    async def saved_states(self) -> dict[str, dict[int, Any]]:
         await self._ready.wait()
-        return {loop.index: loop.state_dict() for loop in self._runner.loops}
+        pairs = list(zip(self._runner.loops, self._runner.steppers, strict=True))
+        return {
+            "loops": {x.index: x.state_dict() for x, _ in pairs if has_state(type(x))},
+            "wrappers": {loop.index: x.wrappers.state_dict() for loop, x in pairs if x.wrappers},
+        }
 
     def _play(self, number: int) -> Awaitable[None]:
         agent = self._runner.loops[number].agent

@@ -40,6 +40,25 @@ class AgentCore:
         self._t = self._unobserved = 0
         self._acted: Any = None
         """What an `act` that waits for its `observe` was given."""
+        self._acting = False
+        self._turn: asyncio.Event | None = None
+        """Made when a second `act` first has to wait, as under `asyncio.gather`."""
+
+    async def act(self, step: Any) -> Any:
+        while self._acting:
+            self._turn = self._turn or asyncio.Event()
+            await self._turn.wait()
+        self._acting = True
+        try:
+            return await self._act(step)
+        finally:
+            self._acting = False
+            if self._turn:
+                self._turn.set()
+                self._turn.clear()
+
+    async def _act(self, step: Any) -> Any:
+        raise NotImplementedError
 
     def start_episode(self) -> None:
         """Called by `Loop.reset`, and when `run_episode` returns."""

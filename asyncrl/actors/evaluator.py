@@ -5,7 +5,7 @@ import copy
 import itertools
 import statistics
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,8 @@ from asyncrl import seeds
 from asyncrl.actors.runner import LoopRunner
 from asyncrl.actors.spec import ActorSpec
 from asyncrl.actors.video import Video
+from asyncrl.launch.part import Part
+from asyncrl.launch.private import with_private
 from asyncrl.models.inference import Inference, Weights
 from asyncrl.replay.fragments import Episode, returns_by_policy
 from asyncrl.rpc import Remote, remote
@@ -29,14 +31,15 @@ _MOST_ENVS = 16
 @dataclass
 class EvalConfig:
     every: int | None = setting(None, "Env steps between evaluations; null for none.", ge=1)
-    episodes: int = setting(10, "Episodes in each.", ge=1)
+    episodes: int = setting(10, "Episodes in each.", ge=1, le=10**6)
     deterministic: bool = setting(True, "Take the most likely action.")
     max_steps: int = setting(100_000, "Cut off an episode that runs this long.", ge=1)
     video: bool = setting(False, "Save the first episode of each in the run's `videos/`.")
 
-    def summarise(self, episodes: list[Episode]) -> dict[str, Any]:
+    def summarise(self, episodes: list[Episode], cut_off: int) -> dict[str, Any]:
+        """`cut_off` of them were ended by `max_steps` or by the Loop, and not by the env."""
         returns, lengths = ([episode[i] for episode in episodes] for i in range(2))
-        if cut := lengths.count(self.max_steps):
+        if cut := min(lengths.count(self.max_steps), cut_off):
             message = f"eval.max_steps={self.max_steps} cut off {cut} of {len(episodes)} episodes."
             print(message, file=sys.stderr)
         return {
@@ -46,6 +49,7 @@ class EvalConfig:
             "length_mean": statistics.fmean(lengths),
             "returns": returns,
             "lengths": lengths,
+            "cut_off": cut_off,
         }
 
 
@@ -59,9 +63,10 @@ class Evaluator(Remote):
         first_env: int,
         most_envs: int,
         seed: int,
+        services: list[Part],
         faults: Faults | None,
     ) -> None:
-        self._faults = faults
+        self._services, self._faults = services, faults
         self._spec, self._config, self._seed = spec, config, seeds.derive(seed, "evaluation")
         self._width = spec.source.fixed_width or min(config.episodes, most_envs, _MOST_ENVS)
         step = self._width if spec.source.vector else 1
@@ -71,7 +76,8 @@ class Evaluator(Remote):
             for policy, model_spec in spec.models.items()
         }
         self._runner: LoopRunner | None = None
-        self._states: list[Any] = []
+        self._saved: dict[str, Any] = {}
+        self._cut_off = 0
         self._tally = Tally()
 
     async def main(self) -> None:
@@ -82,12 +88,19 @@ class Evaluator(Remote):
 
     @remote(in_flight=1)
     async def evaluate(
-        self, weights: dict[str, Weights], states: dict[int, Any], video: str | None = None
+        self, weights: dict[str, Weights], saved: dict[str, Any], video: str | None = None
     ) -> dict[str, Any]:
-        """`states` are those of the training Loops, which these Loops start from."""
+        """`saved` has the states of training's `loops`, `wrappers` and `services`, to start from.
+
+        The services are copies, so that training never sees what an evaluation does to them.
+        """
         for policy, inference in self._inferences.items():
             inference.load(0, weights[policy])
-        self._states = list(states.values())
+        self._saved, self._cut_off = saved, 0
+        copies = [replace(x, state=saved["services"].get(x.name)) for x in self._services]
+        return await with_private(copies, self._evaluate(video), threaded=bool(self._spec.timeout))
+
+    async def _evaluate(self, video: str | None) -> dict[str, Any]:
         runner = await self._ready(self._seed, render=bool(video))
         film = video and Video(
             Path(video), self._spec.source.frames_per_second(runner.loops[0].env)
@@ -101,7 +114,9 @@ class Evaluator(Remote):
                 film.close(keep=bool(played))
         count = self._config.episodes
         episodes = [played[i % self._width][i // self._width] for i in range(count)]
-        result = self._config.summarise(episodes) | {"metrics": self._tally.take_means()}
+        result = self._config.summarise(episodes, self._cut_off) | {
+            "metrics": self._tally.take_means()
+        }
         return result | returns_by_policy(episodes)
 
     def _share(self, lane: int) -> range:
@@ -116,6 +131,7 @@ class Evaluator(Remote):
                 ended.clear()
                 await runner.play(lane, ended.__len__, "self.step")
                 episodes.append(ended[0])
+                self._cut_off += not stepper.whole
                 stepper.on_frame = None
             return episodes
 
@@ -135,6 +151,7 @@ class Evaluator(Remote):
 
         def on_episode(row: int, episode: Episode) -> None:
             if row not in cut:
+                self._cut_off += not stepper.whole and len(played[row]) < len(self._share(row))
                 played[row].append(episode)
             if episode[1] == stepper.max_steps:
                 cut.add(row)
@@ -152,8 +169,9 @@ class Evaluator(Remote):
 
     async def _ready(self, seed: int, render: bool = False) -> LoopRunner:
         runner = self._runner or await self._open(seed, render)
-        for loop, state in zip(runner.loops, itertools.cycle(self._states)):
+        for loop, state in zip(runner.loops, itertools.cycle(self._saved["loops"].values())):
             loop.load_state_dict(copy.deepcopy(state))
+        runner.load_wrappers(self._saved["wrappers"])
         return runner
 
     async def _open(self, seed: int, render: bool) -> LoopRunner:

@@ -51,13 +51,13 @@ class FragmentSender:
         self._labels: list[tuple[int, list[Episode]]] = []
         self._failure: asyncio.Future[NoReturn] = self._loop.create_future()
 
-    async def run(self, lease: float | None) -> None:
-        """With a `lease`, in seconds, the learner frees this actor's places if it goes silent."""
+    async def run(self, on_lease: bool) -> None:
+        """`on_lease`, the learner frees this actor's places if its machine goes silent."""
         try:
-            await self._source("enter", *self._who)
-            await together(self._admit_in_turn(), self._failure, self._stay(lease))
+            await self._source("enter", *self._who, on_lease)
+            await together(self._admit_in_turn(), self._failure)
         except asyncio.CancelledError:
-            if lease:
+            if on_lease:
                 with contextlib.suppress(Unavailable, TimeoutError):
                     await asyncio.wait_for(self._source("leave", *self._who), 1)
             raise
@@ -93,12 +93,6 @@ class FragmentSender:
     def _record(self, buffer: RolloutBuffer, *forward_pass: Any) -> None:
         self._send()  # First, because a lane's next fragment overwrites its last.
         buffer.record(*forward_pass)
-
-    async def _stay(self, lease: float | None) -> None:
-        while lease:
-            if not await self._source("stay", *self._who):
-                raise Unavailable(_DISMISSED)
-            await asyncio.sleep(min(lease / 4, 10))
 
     async def _admit_in_turn(self) -> NoReturn:
         started = False

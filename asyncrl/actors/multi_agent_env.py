@@ -9,19 +9,24 @@ from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
 from asyncrl.actors.agent import AgentCore, fingerprint
+from asyncrl.actors.rollout_buffer import MOST_EXTRA_STEPS
 from asyncrl.actors.spec import ActorSpec
 from asyncrl.actors.stepper import Stepper
 from asyncrl.data import Nest, Step, Steps
 from asyncrl.envs import contract
 from asyncrl.envs.backends import EnvRequest
 from asyncrl.envs.games import News, as_game
-from asyncrl.errors import EnvError, suggest
+from asyncrl.errors import suggest
 
 
 class MultiAgent(AgentCore):
     """A fragment is whatever the agents complete in `rollout` steps of the env.
 
     It has one ticket for them all. With one each, an agent that had left would hold up the learner.
+
+    In a turn-based game a move is complete only at its agent's next turn, and in the next fragment
+    it would be too old. So a fragment goes on until no move waits, and the next is shorter by as
+    much. If that takes over `MOST_EXTRA_STEPS`, the moves that wait are not trained on.
     """
 
     def __init__(self, spec: ActorSpec, *args: Any) -> None:
@@ -37,6 +42,7 @@ class MultiAgent(AgentCore):
         """The policy that plays each agent, and its lane there."""
         self._counts: dict[tuple[str, int], int] = {}
         """The completed steps of each seat in this fragment."""
+        self._due, self._bounds_lag = self._rollout, spec.bounds_lag
 
     def policy_of(self, agent: Hashable) -> str:
         return self._seat(agent)[0]
@@ -49,7 +55,7 @@ class MultiAgent(AgentCore):
             raise RuntimeError(f"{agent} has acted. Assign its policy at the start of an episode.")
         self._seats[agent] = policy, lanes[policy]
 
-    async def act(self, steps: Mapping[Hashable, Step]) -> dict[Hashable, Nest]:
+    async def _act(self, steps: Mapping[Hashable, Step]) -> dict[Hashable, Nest]:
         _check_steps(steps, "act")
         seats = {}
         for agent, step in steps.items():
@@ -92,12 +98,9 @@ class MultiAgent(AgentCore):
                 self._buffers[policy].complete(t, lane, step, extras and extras.get(agent))
                 self._counts[seat] = t + 1
         self.stored, self._t, self._unobserved = self.stored + 1, self._t + 1, 0
-        if self._t == self._rollout:
-            counts: dict[str, dict[int, int]] = {}
-            for (policy, lane), count in self._counts.items():
-                counts.setdefault(policy, {})[lane] = count
-            self._counts = {}
-            self._hand_over([{k: self._buffers[k].remove_rows(x) for k, x in counts.items()}])
+        if self._bounds_lag and self._t >= self._due + MOST_EXTRA_STEPS:
+            self._acted = {}
+        self._hand_over_if_due()
 
     def start_episode(self) -> None:
         for policy, lane in (self._seats[agent] for agent in self.issued):
@@ -108,6 +111,17 @@ class MultiAgent(AgentCore):
             message = "An agent's last step never reached agent.observe, so its reward is lost."
             warnings.warn(f"{message} Give observe every step, done or not.", stacklevel=1)
         self.issued, self.ended, self._acted = {}, set(), {}
+        self._hand_over_if_due()
+
+    def _hand_over_if_due(self) -> None:
+        if self._t < max(self._due, 1) or (self._acted and self._bounds_lag):
+            return
+        counts: dict[str, dict[int, int]] = {}
+        for (policy, lane), count in self._counts.items():
+            counts.setdefault(policy, {})[lane] = count
+        rows = {policy: self._buffers[policy].remove_rows(x) for policy, x in counts.items()}
+        self._counts, self._due = {}, max(self._rollout - (self._t - self._due), 0)
+        self._hand_over([(self._t, rows)])
 
     def _seat(self, agent: Hashable) -> tuple[str, int]:
         if agent not in self._seats:
@@ -121,6 +135,10 @@ def _check_steps(steps: object, method: str) -> None:
 
 
 class MultiStepper(Stepper[MultiAgent]):
+    def __init__(self, spec: ActorSpec, *args: Any) -> None:
+        super().__init__(spec, *args)
+        self._frozen = spec.frozen
+
     async def open(self, request: EnvRequest) -> None:
         await super().open(request)
         self._game, self._agents = as_game(self.env), self._source.agents
@@ -133,6 +151,7 @@ class MultiStepper(Stepper[MultiAgent]):
         self._due: list[Any] | None = None
 
     async def reset(self, options: dict[str, Any] | None) -> Steps:
+        self._go_on()
         self.end_episode()
         self._agent.start_episode()
         given, self.seed = self._reset_arguments(options), None
@@ -151,15 +170,22 @@ class MultiStepper(Stepper[MultiAgent]):
         self._length += 1
         return await self._play(functools.partial(self._game.step, checked))
 
-    def end_episode(self) -> None:
-        """Count the episode in play, if it has had a step. Only agents that took part count."""
+    def end_episode(self, whole: bool = False) -> None:
+        """Count the episode in play, if it has had a step.
+
+        Its score is that of the agents who took part and whose policies are trained.
+        """
         if self._length:
             by_policy = defaultdict(list)
             for agent, score in self._returns.items():
                 by_policy[self._agent.policy_of(agent)].append(score)
             means = {policy: statistics.fmean(scores) for policy, scores in by_policy.items()}
-            mean = statistics.fmean(self._returns.values() or [0])
+            trained = [
+                x for k, scores in by_policy.items() if k not in self._frozen for x in scores
+            ]
+            mean = statistics.fmean(trained or self._returns.values() or [0])
             self._agent.episodes.append((mean, self._length, means))
+            self.whole = whole
         self.drop_episode()
 
     def drop_episode(self) -> None:
@@ -173,12 +199,12 @@ class MultiStepper(Stepper[MultiAgent]):
                 news = await self._call(self._game.cut, news)
             steps = Steps({agent: self._read(agent, each) for agent, each in news.items()})
         except contract.Breach as breach:
-            raise EnvError(f"{self.place()}: {breach}.") from None
+            raise self._breach(f"{self.place()}: {breach}.") from None
         await self._film()
         self._agent.ended.update(agent for agent, step in steps.items() if step.done)
         self._due, steps.done = [a for a, x in steps.items() if not x.done], cut or self._game.over
         if steps.done:
-            self.end_episode()
+            self.end_episode(self._game.over or self._length == self._own_limit)
         return steps
 
     def _read(self, agent: Hashable, news: Any) -> Step:

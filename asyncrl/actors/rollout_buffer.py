@@ -13,6 +13,9 @@ from asyncrl.spaces import Spaces, blank
 Lanes = Any
 """What indexes an axis of an array: an int, a slice or an array of ints."""
 
+MOST_EXTRA_STEPS = 64
+"""By which a fragment of a turn-based game may pass its length."""
+
 _OWN_OUTPUTS = ("action", "log_prob", "version", "next_state")
 
 
@@ -121,7 +124,8 @@ class RaggedRolloutBuffer(RolloutBuffer):
     """One policy's, for MultiAgentLoops: a lane is one agent of one env, at its own pace."""
 
     def __init__(self, spaces: Spaces, rollout: int, *args: Any) -> None:
-        super().__init__(spaces, rollout + 1, *args)  # The last row is for an act that still waits.
+        # The last row is for an act that still waits.
+        super().__init__(spaces, rollout + MOST_EXTRA_STEPS + 1, *args)
         self.rollout = rollout
 
     def complete(self, t: int, lane: int, step: Step, extras: Nest) -> None:

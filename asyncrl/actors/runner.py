@@ -2,6 +2,8 @@
 
 import asyncio
 import contextlib
+import copy
+import itertools
 from collections.abc import Callable, Mapping
 from typing import Any, NoReturn
 
@@ -11,6 +13,7 @@ from asyncrl.actors.inference_client import InferenceClient, LocalInference, Ser
 from asyncrl.actors.multi_agent_env import MultiAgent, MultiStepper
 from asyncrl.actors.single_env import SingleAgent, SingleStepper
 from asyncrl.actors.spec import ActorSpec
+from asyncrl.actors.stepper import Broken
 from asyncrl.actors.stopwatch import Stopwatch
 from asyncrl.actors.vector_env import VectorAgent, VectorStepper
 from asyncrl.actors.watchdog import Watchdog
@@ -102,7 +105,7 @@ class LoopRunner:
                 envs.start, envs.step, seeds.derive(seed, "env", envs.start), render
             )
             with excused():
-                pools = spec.source.make_pools(request, len(envs))
+                pools = self.steppers[0].make_pools(request, len(envs))
             for stepper, pool, index in zip(self.steppers, pools, envs, strict=True):
                 stepper.adopt(pool, index)
         else:
@@ -122,6 +125,15 @@ class LoopRunner:
         if spec.timeout:
             self._watchdog = Watchdog(self.steppers, spec.timeout)
 
+    def load_wrappers(self, states: dict[int, Any]) -> None:
+        """They are by env number. An env that has none takes another's."""
+        for stepper, index, other in zip(
+            self.steppers, self._envs, itertools.cycle(states.values())
+        ):
+            stepper.wrappers.load_state_dict(
+                copy.deepcopy(states.get(index, other)), self._training
+            )
+
     async def close(self) -> None:
         """Close every env, even if some raise."""
         if self._watchdog:
@@ -134,15 +146,18 @@ class LoopRunner:
         self, number: int, progress: Callable[[], int], lacking: str, for_ever: bool = False
     ) -> None:
         """Run a Loop's episodes until `progress` changes. `lacking` is what it would then lack."""
-        loop, before, idle = self.loops[number], progress(), 0
+        loop, stepper, before, idle = self.loops[number], self.steppers[number], progress(), 0
         while idle < _MOST_IDLE_EPISODES:
             try:
-                await loop.run_episode()
+                with contextlib.suppress(Broken):
+                    await loop.run_episode()
             except (Exception, SystemExit) as error:
                 await self._recover(number, error)
+            if caught := stepper.failure:
+                await self._recover(number, caught)
             if (task := asyncio.current_task()) and task.cancelling():
                 raise asyncio.CancelledError  # The Loop has swallowed it.
-            self.steppers[number].end_episode()
+            stepper.end_episode()
             loop.agent.start_episode()
             if progress() == before:
                 idle += 1
@@ -168,6 +183,7 @@ class LoopRunner:
         stepper.drop_episode()  # A service that died is its supervisor's fault to count.
         self.loops[number].agent.start_episode()
         limit, place = stepper.max_steps, f"env {stepper.request.number}"
+        learned = stepper.wrappers.state_dict()
         while own:
             try:
                 faults.spend(place, describe(error), "The env is rebuilt.")
@@ -176,6 +192,7 @@ class LoopRunner:
             await stepper.discard()
             try:
                 await stepper.open(stepper.request)
+                stepper.wrappers.load_state_dict(learned, self._training)
             except Exception as again:
                 error = again
                 continue
@@ -184,7 +201,10 @@ class LoopRunner:
 
     async def run_vector(self, number: int) -> NoReturn:
         try:
-            await self.loops[number].run()
+            with contextlib.suppress(Broken):
+                await self.loops[number].run()
+            if caught := self.steppers[number].failure:
+                raise caught
         except Exception as error:
             # Its envs keep in step, so the whole process is replaced.
             broken = self.steppers[number].owns(error) or isinstance(error, Unavailable)

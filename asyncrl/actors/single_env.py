@@ -33,7 +33,7 @@ class SingleAgent(AgentCore):
             self._buffer: RolloutBuffer = self._buffers[DEFAULT_MODULE]
             self._rewards = self._buffer.steps["reward"][:, self._lane]
 
-    async def act(self, step: Step) -> Nest:
+    async def _act(self, step: Step) -> Nest:
         self._client.show(self._lane, step)
         if self._acted is not None:
             self._acted = None  # This `act` overwrites its row, even if it is then cancelled.
@@ -104,6 +104,7 @@ class SingleStepper(Stepper[SingleAgent]):
         self._next_life: Step | None = None
 
     async def reset(self, options: dict[str, Any] | None) -> Step:
+        self._go_on()
         self.end_episode()
         self._agent.start_episode()
         step, self._next_life = self._next_life or await self._reset_env(options), None
@@ -124,7 +125,7 @@ class SingleStepper(Stepper[SingleAgent]):
             self.calls += 1
             began = perf_counter()
             try:
-                result = self.env.step(action)
+                result = self._plainly(self.env.step, action)
             except (Exception, SystemExit) as error:
                 self._blame(error)
                 raise
@@ -136,12 +137,12 @@ class SingleStepper(Stepper[SingleAgent]):
         step = self._count(result)
         return await self._adjust(step) if self._adjusts else step
 
-    def end_episode(self) -> None:
+    def end_episode(self, whole: bool = False) -> None:
         """Count the episode in play, if it has had a step and its game is not going on."""
         self._playing = False
         if self._length and not self._next_life:
             self._agent.episodes.append((self._return, self._length))
-            self._return, self._length = 0.0, 0
+            self._return, self._length, self.whole = 0.0, 0, whole
 
     def drop_episode(self) -> None:
         self._return, self._length, self._playing, self._next_life = 0.0, 0, False, None
@@ -160,13 +161,12 @@ class SingleStepper(Stepper[SingleAgent]):
             if type(reward) is not float or not isfinite(reward):
                 reward = contract.read_reward(reward)
         except contract.Breach as breach:
-            raise EnvError(f"{self.place()}: {breach}.") from None
+            raise self._breach(f"{self.place()}: {breach}.") from None
         self._return += self._scorekeeper.take() if self._scorekeeper else reward
         self._length += 1
-        if self._length == self.max_steps:
-            truncated = True
-        if terminated or truncated:
-            self.end_episode()
+        if (cut := self._length == self.max_steps) or terminated or truncated:
+            self.end_episode(terminated or truncated or self._length == self._own_limit)
+            truncated = truncated or cut
         return _new_tuple(Step, (obs, reward, terminated, truncated, info))
 
     async def _reset_env(self, options: dict[str, Any] | None) -> Step:
@@ -191,7 +191,7 @@ class SingleStepper(Stepper[SingleAgent]):
                 )
             step = Step(self._read_obs(result[0]), 0.0, False, False, result[1])
         except contract.Breach as breach:
-            raise EnvError(f"{self.place()}, on reset: {breach}.") from None
+            raise self._breach(f"{self.place()}, on reset: {breach}.") from None
         self._lives = step.info.get("lives", 0)
         await self._film()
         return step

@@ -23,6 +23,7 @@ class ActorSpec:
     players: dict[str, list[Any]]
     """The agents that each policy can play, if the env has several."""
     frozen: set[str]
+    bounds_lag: bool = True
 
     @property
     def model(self) -> ModelSpec:

@@ -2,6 +2,7 @@
 
 import contextlib
 import inspect
+import operator
 from collections.abc import Callable, Mapping
 from time import perf_counter
 from typing import Any, Generic
@@ -17,12 +18,21 @@ from asyncrl.data import Nest
 from asyncrl.envs import contract
 from asyncrl.envs.backends import EnvRequest
 from asyncrl.envs.contract import Breach
+from asyncrl.envs.wrapper_state import WrapperState
 from asyncrl.errors import EnvError
 from asyncrl.launch.heartbeat import excused
-from asyncrl.rpc.worker import Worker
+from asyncrl.rpc.worker import OwnLoop, Worker
 from asyncrl.tally import Tally
 
 A = TypeVar("A", bound=AgentCore)
+
+
+_MOST_FAILED_CALLS = 10
+"""In a row. A Loop may catch an env's exception and try again, but not for ever."""
+
+
+class Broken(BaseException):
+    """Ends a Loop that has caught its env's failure. `except Exception` does not stop this."""
 
 
 class Stepper(Generic[A]):
@@ -39,12 +49,19 @@ class Stepper(Generic[A]):
         """Odd while the env is being called."""
         self._raised: BaseException | None = None
         """The env's own latest exception, which a new env might not raise."""
+        self._failure: tuple[BaseException | None, int, int] = None, -1, 0
+        """The latest error, `calls` after it, and how many calls in a row had failed."""
+        self.whole = True
+        """Whether the latest episode was ended by the env or by its own limit."""
         self.max_steps: int | None = None
         self.on_frame: Any = None
         """If set, it gets a picture of the env, or of the first of them, after each call."""
         self._source, self._spaces = spec.source, spec.model.spaces
         self._agent, self._stopwatch = agent, stopwatch
         self._thread = Worker() if spec.source.config.threads else None
+        self._plainly: Callable[..., Any] = (
+            operator.call if spec.source.is_async else OwnLoop().call
+        )
         self._index = self._steps = 0
         self._scale, self._clip = spec.source.config.reward_scale, spec.source.clip_reward
         self._life_terminal = training and spec.source.life_terminal
@@ -60,6 +77,7 @@ class Stepper(Generic[A]):
         with contextlib.suppress(Exception):
             await self._call(self.env.close)
         self.env = self._raised = None
+        self._failure = None, -1, 0
 
     def place(self, row: int = 0) -> str:
         return f"{self._source.name} (env {self._index + row}) at step {self._steps}"
@@ -72,11 +90,16 @@ class Stepper(Generic[A]):
     async def open(self, request: EnvRequest) -> None:
         self._index = request.number
         # On its thread, if it has one: rendering contexts and connections are tied to theirs.
-        worker = self._thread or Worker(threaded=False)
-        self.request = request
+        self.request, make = request, self._source.make
         with excused():
-            self.env, self._scorekeeper = await worker.run(self._source.make, request)
-        self.max_steps = self._source.backend.max_steps
+            made = (
+                await self._thread.run(make, request)
+                if self._thread
+                else self._plainly(make, request)
+            )
+        self.env, self._scorekeeper = made
+        self.wrappers = WrapperState(self.env)
+        self.max_steps = self._own_limit = self._source.backend.max_steps
         self._check_spaces()
 
     def _reset_arguments(self, options: dict[str, Any] | None) -> dict[str, Any]:
@@ -107,7 +130,11 @@ class Stepper(Generic[A]):
         self.calls += 1
         began = perf_counter()
         try:
-            result = self._thread.run(function, *args) if self._thread else function(*args)
+            result = (
+                self._thread.run(function, *args)
+                if self._thread
+                else self._plainly(function, *args)
+            )
             self._stopwatch.seconds["env"] += perf_counter() - began
             while inspect.isawaitable(result):
                 self._stopwatch.wait("env")
@@ -122,6 +149,19 @@ class Stepper(Generic[A]):
         finally:
             self.calls += 1
 
+    @property
+    def failure(self) -> BaseException | None:
+        """What the env's latest call raised, or what was wrong with its answer."""
+        return self._failure[0] if self._failure[1] == self.calls else None
+
+    def _go_on(self) -> None:
+        if self.failure:
+            raise Broken
+
+    def _breach(self, message: str) -> EnvError:
+        self._failure = (error := EnvError(message)), self.calls, 0
+        return error
+
     def owns(self, error: BaseException) -> bool:
         """Whether the env raised it. A coroutine turns a StopIteration into a RuntimeError."""
         stopped = isinstance(error.__cause__, StopIteration)
@@ -131,3 +171,7 @@ class Stepper(Generic[A]):
         error.add_note(f"Raised by {self.place()}.")
         if not isinstance(error, Breach):
             self._raised = error
+        _, calls, count = self._failure
+        self._failure = error, self.calls + 1, count + 1 if calls == self.calls - 1 else 1
+        if self._failure[2] == _MOST_FAILED_CALLS:
+            raise Broken from None

@@ -10,8 +10,9 @@ from asyncrl.actors.agent import AgentCore
 from asyncrl.actors.stepper import Stepper
 from asyncrl.data import Nest, Step, assign, leaves, map_nest, take
 from asyncrl.envs import contract
+from asyncrl.envs.backends import EnvRequest
 from asyncrl.envs.pools import Pool
-from asyncrl.errors import EnvError
+from asyncrl.envs.wrapper_state import WrapperState
 from asyncrl.models.model import DEFAULT_MODULE
 
 
@@ -22,7 +23,7 @@ class VectorAgent(AgentCore):
     """Whether `restart` has been called since the latest `act`."""
     _ended: np.ndarray
 
-    async def act(self, step: Step) -> Nest:
+    async def _act(self, step: Step) -> Nest:
         lanes = self._lane
         self._client.show_rows(lanes, step)
         self._acted = None
@@ -76,9 +77,14 @@ class VectorAgent(AgentCore):
 
 
 class VectorStepper(Stepper[VectorAgent]):
+    def make_pools(self, request: EnvRequest, groups: int) -> list[Pool]:
+        """For itself and the other steppers of its process."""
+        return self._plainly(self._source.make_pools, request, groups)
+
     def adopt(self, pool: Pool, index: int) -> None:
         self.env, self._pool, self._index = pool.env, pool, index
         self._check_spaces()
+        self.wrappers = WrapperState(self.env)
         self.on_episode = lambda row, episode: self._agent.episodes.append(episode)
         width = (pool.width,)
         self._read_obs = contract.reader(self._spaces.observation, "obs", width)
@@ -106,7 +112,7 @@ class VectorStepper(Stepper[VectorAgent]):
         reward = np.where(played, self._column(reward, "reward", np.float64), 0.0)
         if not np.isfinite(reward).all():
             row = int(np.argmin(np.isfinite(reward)))
-            raise EnvError(f"{self.place(row)}: reward is {reward[row]}, but must be finite.")
+            raise self._breach(f"{self.place(row)}: reward is {reward[row]}, but must be finite.")
         terminated = self._column(terminated, "terminated", bool) & played
         truncated = self._column(truncated, "truncated", bool) & played
         self._over = terminated | truncated
@@ -132,6 +138,7 @@ class VectorStepper(Stepper[VectorAgent]):
         return Step(obs, step.reward, step.terminated & waiting, waiting & ~step.terminated, info)
 
     def _enter(self, phase: str, then: str) -> None:
+        self._go_on()
         if phase != self._phase:
             raise RuntimeError(
                 f"A VectorLoop called self.{phase} where self.{self._phase} is due. "
@@ -147,6 +154,7 @@ class VectorStepper(Stepper[VectorAgent]):
             rows = np.flatnonzero(ended)
             scores = zip(self._returns[rows].tolist(), self._lengths[rows].tolist(), strict=True)
             for row, episode in zip(rows.tolist(), scores, strict=True):
+                self.whole = bool(self._over[row])
                 self.on_episode(row, episode)
             self._returns[rows] = self._lengths[rows] = 0
 
@@ -154,14 +162,16 @@ class VectorStepper(Stepper[VectorAgent]):
         try:
             return self._read_obs(obs)
         except contract.Breach as breach:
-            raise EnvError(f"{self.place(breach.row)}: {breach}.") from None
+            raise self._breach(f"{self.place(breach.row)}: {breach}.") from None
 
     def _column(self, values: Any, field: str, dtype: DTypeLike) -> np.ndarray:
         column = np.asarray(values, dtype)
         if dtype is bool and (column != values).any():
-            raise EnvError(f"{self.place()}: {field} is {values}, but must be bools.")
+            raise self._breach(f"{self.place()}: {field} is {values}, but must be bools.")
         if column.shape != self._over.shape:
-            raise EnvError(f"{self.place()}: {field} has shape {column.shape}, not a row per env.")
+            raise self._breach(
+                f"{self.place()}: {field} has shape {column.shape}, not a row per env."
+            )
         return column
 
     def _vet(self, action: Nest) -> Nest:

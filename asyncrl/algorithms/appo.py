@@ -19,7 +19,7 @@ class APPO(IMPALA[C, M]):
     class Config(IMPALA.Config):
         batch_size: int = setting(512, "Env steps per batch.", ge=1)
         rollout: int = setting(32, "Steps of one env in a fragment.", ge=1)
-        epochs: int = setting(2, "Passes over each batch.", ge=1)
+        epochs: int = setting(2, "Passes over each batch.", ge=1, le=10_000)
         trace_lambda: float = setting(0.95, "0 for one-step returns, 1 for whole ones.", ge=0, le=1)
         entropy_coef: float = setting(0.003, "Weight of the entropy bonus.", ge=0)
         clip: float = setting(0.2, "How far from 1 the probability ratio may gain.", gt=0)

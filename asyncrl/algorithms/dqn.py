@@ -44,7 +44,7 @@ class QNetwork(OffPolicyModel):
         """Each env's chance of a random action. Those of evaluation share the last one's."""
         rank = (env / (self.env_count - 1).clamp_min(1)).clamp_max(self.env_count > 1)
         final = self.algo.epsilon ** (1 + self.algo.epsilon_spread * rank)
-        return self.anneal(1.0, final, self.algo.epsilon_steps)
+        return self.anneal(final if self.starts_trained else 1.0, final, self.algo.epsilon_steps)
 
     def act(self, inputs: Batch, deterministic: bool) -> dict[str, Tensor]:
         scores = self(inputs.obs)
@@ -77,7 +77,9 @@ class DQN(OffPolicyLearner[C, M]):
         double: bool = setting(True, "The online network picks the next action.")
         dueling: bool = setting(True, "Learn a state's value and each action's advantage.")
         epsilon: float = setting(0.05, "The final chance of a random action.", ge=0, le=1)
-        epsilon_steps: int = setting(10_000, "Env steps over which it falls from 1.", ge=1)
+        epsilon_steps: int = setting(
+            10_000, "Env steps over which it falls from 1, if not `init_from`.", ge=1
+        )
         epsilon_spread: float = setting(
             0.0, "Env i of n has `epsilon ** (1 + spread * i / (n - 1))`. Ape-X has 7.", ge=0
         )

@@ -24,7 +24,7 @@ class PPO(OnPolicyLearner[C, M]):
     class Config(OnPolicyLearner.Config):
         lr: float = setting(1e-3, "Learning rate.", ge=0)
         batch_size: int = setting(1024, "Env steps per batch.", ge=1)
-        epochs: int = setting(10, "Passes over each batch.", ge=1)
+        epochs: int = setting(10, "Passes over each batch.", ge=1, le=10_000)
         gae_lambda: float = setting(0.95, "0 for one-step returns, 1 for whole ones.", ge=0, le=1)
         clip: float = setting(0.2, "How far from 1 the probability ratio may gain.", gt=0)
         clip_schedule: Literal["constant", "linear"] = setting("constant", "As `lr_schedule`.")

@@ -1,5 +1,6 @@
 """The commands that look after runs that are under way."""
 
+import shutil
 import sys
 import time
 from argparse import Namespace
@@ -38,7 +39,8 @@ def run_logs(arguments: Namespace) -> None:
     if not (run.dir / "jobs.json").exists():
         raise ConfigError(f"{run.dir} was not submitted to SLURM. Its logs are in {run.dir}/logs.")
     while True:
-        going = arguments.follow and jobs.live(run.dir)
+        going = arguments.follow and not all(map(slurm.has_left, jobs.ids(run.dir)))
+        going = going and shutil.which("squeue")
         for _ in range(_POLLS_PER_SQUEUE if going else 1):
             for path in jobs.log_files(run.dir):
                 with path.open("rb") as file:

@@ -39,7 +39,7 @@ def run_train(arguments: Namespace) -> None:
     composer = Composer(arguments.config_dir, arguments.config_name)
     if arguments.cfg:
         configs = [schema.unparse(*schema.parse(composer.compose(trial))) for trial in trials]
-        print(yaml.safe_dump_all(configs, sort_keys=False), end="")
+        print(yaml.safe_dump_all(configs, sort_keys=False, allow_unicode=True), end="")
     elif arguments.multirun:
         run_sweep(composer, trials, lambda session: _start(arguments, session))
     else:

@@ -71,7 +71,10 @@ def join(run: Run, launcher: Launcher, processes: int, interface: str | None = N
         network.interface, numbers = interface, list(itertools.islice(_claim(attempt), processes))
         attempt = dataclasses.replace(attempt, faults=Faults(run.dir, attempt.faults.budget))
         makers, joined = Wiring(attempt).actors(numbers, on_another_machine=True), True
-        print(f"Joining {run.dir} as {', '.join(makers)}. Ctrl-C leaves it.", flush=True)
+        print(
+            f"Joining {run.dir} as {', '.join(f'actor-{x}' for x in numbers)}. Ctrl-C leaves it.",
+            flush=True,
+        )
         _attend(attempt, launcher, makers)
     if not joined:
         raise ConfigError(f"{run.dir} is not being trained now, so there is nothing to join.")

@@ -10,10 +10,11 @@ from asyncrl.cluster import rendezvous
 from asyncrl.cluster.join import serve_node
 from asyncrl.config.trust import using
 from asyncrl.launch import slurm
-from asyncrl.launch.launcher import STOP_SIGNALS, Interrupt
+from asyncrl.launch.launcher import Interrupt
 from asyncrl.launch.local import LocalLauncher
+from asyncrl.launch.signals import STOP_SIGNALS, WARNING
 from asyncrl.runs import Run, snapshot
-from asyncrl.runs.folder import write_summary
+from asyncrl.runs.folder import mark_failed
 from asyncrl.training.display import Display
 from asyncrl.training.session import Session
 
@@ -31,7 +32,7 @@ def main(folder: Path, kind: str) -> None:
         Interrupt(signals=() if follows else STOP_SIGNALS) as interrupt,
     ):
         warned = threading.Event()
-        for number in (signal.SIGTERM, signal.SIGUSR2) if follows else ():
+        for number in {*STOP_SIGNALS} - {signal.SIGINT} if follows else ():
             signal.signal(number, lambda *_: warned.set())
         try:
             if kind == "actors":
@@ -48,16 +49,22 @@ def main(folder: Path, kind: str) -> None:
             print(f"Interrupted. {str(stop).partition(' To go on')[0]}", flush=True)
         if interrupt.requested:
             interrupt.requested = False
-            if not node and slurm.requeue_unless_cancelled():
-                print("The job has been requeued.", flush=True)
+            if not node:
+                _requeue(run, warned=WARNING in interrupt.heard)
+
+
+def _requeue(run: Run, warned: bool) -> None:
+    try:
+        if slurm.requeue_unless_cancelled(warned):
+            print("The job has been requeued.", flush=True)
+    except slurm.NoAnswer as error:
+        print(f"error: The job was not requeued. {error}\nTo go on: asyncrl resume {run.dir}")
 
 
 def _train(run: Run, launcher: LocalLauncher) -> None:
     try:
         session = Session.resumed(run, [], "last", in_job=True)
     except Exception as error:
-        (run.dir / "logs").mkdir(exist_ok=True)
-        (run.dir / "logs" / "error.log").write_text(f"{error}\n")
-        write_summary(run.dir, run.summary | {"status": "failed"})
+        mark_failed(run.dir, run.summary, error)
         raise
     session.run(launcher, Display(), rendezvous.host)

@@ -1,8 +1,8 @@
 """`launcher=slurm`: from checked sessions to queued jobs."""
 
-import dataclasses
 import functools
 import shlex
+import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -38,7 +38,8 @@ def submit(sessions: Sequence[Session], say: Say, root: Path | None = None) -> l
         for kind, parameters in _kinds(session.plan).items():
             kinds[kind] = max(kinds[kind], parameters, key=lambda x: x["cpus_per_task"])
     logs = root or sessions[0].folder or absolute(plan.config.run.dir or "runs/NEW")
-    scripts = [slurm.batch_script(logs / "slurm", x, len(sessions)) for x in kinds.values()]
+    examples = [_retrying(x, kind, [logs]) for kind, x in kinds.items()]
+    scripts = [slurm.batch_script(logs / "slurm", x, len(sessions)) for x in examples]
     if plan.config.slurm.dry_run:
         print(*scripts, sep="\n")
         return []
@@ -53,7 +54,7 @@ def submit(sessions: Sequence[Session], say: Say, root: Path | None = None) -> l
     try:
         for kind, parameters in kinds.items():
             work = [functools.partial(node.main, run.dir, kind) for run in runs]
-            ids.append(slurm.submit(logs, parameters, work))
+            ids.append(slurm.submit(logs, _retrying(parameters, kind, [x.dir for x in runs]), work))
     except BaseException:
         for job in (job for each in ids for job in each):
             slurm.cancel(job)
@@ -72,27 +73,31 @@ def submit(sessions: Sequence[Session], say: Say, root: Path | None = None) -> l
     return runs
 
 
+def _retrying(parameters: dict[str, Any], kind: str, runs: list[Path]) -> dict[str, Any]:
+    judge = [sys.executable, "-P", "-m", "asyncrl.cluster.lost_node", kind, *map(str, runs)]
+    return slurm.retrying(parameters, judge)
+
+
 def _kinds(plan: Plan) -> dict[str, dict[str, Any]]:
     """The parameters of the run's job, and of its actors' if they are apart."""
     config, own = plan.config, plan.config.slurm
     actors = 0 if plan.offline else config.actors.processes
     beside = 0 if plan.actors_apart else -(-actors // own.nodes)
-    on_gpu = own.gpus and config.device != "cpu"
+    gpus = own.gpus_per_node
+    on_gpu = gpus and config.device != "cpu"
     served = config.inference == "server" or (
         config.inference == "auto" and (on_gpu or config.model_servers > 1)
     )
     servers = len(config.services) + config.replay.server
     servers += config.model_servers * len(plan.spec.models) if served and actors else 0
     ranks = -(-config.learners.count // own.nodes)
-    if (config.device != "auto" or own.gpus) and own.gpus < ranks and config.device != "cpu":
+    if (config.device != "auto" or gpus) and gpus < ranks and config.device != "cpu":
         raise ConfigError(f"{ranks} learners on a node need a GPU each. Set slurm.gpus={ranks}.")
     cpus = own.cpus or beside + servers + ranks * (config.learners.threads or 1)
     kinds = {"run": own.parameters(plan.name, cpus)}
     if plan.actors_apart:
-        apart = dataclasses.replace(
-            own, partition=own.actor_partition, nodes=own.actor_nodes, gpus=0
-        )
-        kinds["actors"] = apart.parameters(f"{plan.name}-actors", -(-actors // own.actor_nodes))
+        name, cpus = f"{plan.name}-actors", -(-actors // own.actor_nodes)
+        kinds["actors"] = own.for_actors().parameters(name, cpus)
     return kinds
 
 

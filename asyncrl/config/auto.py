@@ -28,10 +28,11 @@ class Compiling(NamedTuple):
     acting: bool
 
 
-def choose_device(wanted: str, parameters: int, learners: int) -> str:
+def choose_device(wanted: str, parameters: int, learners: int, allotted: bool = False) -> str:
+    """`allotted` says that the run's job has asked for GPUs."""
     if wanted == "auto":
-        large = parameters > _PARAMETERS_FOR_GPU
-        return "cuda" if large and devices.count_of("cuda") >= learners else "cpu"
+        worthwhile = allotted or parameters > _PARAMETERS_FOR_GPU
+        return "cuda" if worthwhile and devices.count_of("cuda") >= learners else "cpu"
     if wanted == "cpu":
         return wanted
     kind, _, index = wanted.partition(":")

@@ -1,10 +1,12 @@
 """`asyncrl check`: plays an env at random, with the checks of training and some more."""
 
 import asyncio
+import contextlib
 import dataclasses
 import random
 import time
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -63,7 +65,9 @@ class _Trace:
 def check(values: Mapping[str, Any], steps: int = 5000) -> Verdict:
     plan = make_plan(values, for_training=False)
     try:
-        trace, again = (uvloop.run(_play(plan, n)) for n in (steps, _REPLAYED_STEPS * plan.width))
+        with contextlib.chdir(Path.cwd()):
+            lengths = steps, _REPLAYED_STEPS * plan.width
+            trace, again = (uvloop.run(_play(plan, n)) for n in lengths)
     except (EnvError, ConfigError) as error:
         return Verdict(plan, [str(error)], [], [])
     except Exception as error:

@@ -1,8 +1,10 @@
 """A run's settings from Hydra's config groups, tuned presets and overrides."""
 
+import contextlib
 import importlib.resources
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import is_dataclass
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -29,7 +31,7 @@ _PRIMARY = "asyncrl"
 
 
 class Composer:
-    """Later wins: defaults, then `tuned/ALGO/ENV.yaml`, then config files, then overrides.
+    """Later wins: defaults, `tuned/ALGO/ENV.yaml`, a subclass's defaults, config files, overrides.
 
     It has a loader of its own, so it also works inside a user's `@hydra.main`.
     """
@@ -68,7 +70,7 @@ class Composer:
             )
         dotted = [Override(key, values.pop(key)) for key in list(values) if "." in str(key)]
         for group in ("algo", "env"):
-            if isinstance(name := values.get(group), str):  # A file said `env: cartpole`.
+            if isinstance(name := values.get(group) or chosen.get(group), str):  # `env: cartpole`
                 if name in self._options(group):
                     values[group], chosen[group] = self._load(None, {group: name})[0][group], name
                 else:
@@ -76,11 +78,12 @@ class Composer:
         # Choices of `algo` and `env` come first, wherever they were typed.
         changes = sorted(overrides, key=lambda override: override.key not in ("algo", "env"))
         changes = [x for each in changes if not self._is_choice(each) for x in self._expand(each)]
-        values = apply({k: x for k, x in values.items() if k != "algo" or x is not None}, dotted)
+        values = apply(_drop_empty(values), dotted)
         before = apply(values, [x for x in changes if not x.delete])
         values = apply(values, replace_env(changes))
         values = merge({"algo": {"_target_": "asyncrl.PPO"}}, values)
-        algorithm = find_algorithm(values["algo"].get("_target_"))
+        with contextlib.chdir(Path.cwd()):  # Its module may go elsewhere as it is imported.
+            algorithm = find_algorithm(values["algo"].get("_target_"))
         below = merge(settings.plain(algorithm.defaults), self._tuned(algorithm, chosen.get("env")))
         if deletions := [x for x in changes if x.delete]:
             _check_deletions(deletions, merge(merge(_defaults(algorithm), below), before))
@@ -150,11 +153,13 @@ class Composer:
             ) from None
 
     def _tuned(self, algorithm: type, env: str | None) -> dict[str, Any]:
-        """A subclass with no settings of its own for `env` gets those of its parent."""
+        """A subclass with no settings of its own for `env` gets its parent's, less its defaults."""
         for cls in algorithm.__mro__ if env else ():
             for folder in self._folders:
                 if (path := folder / "tuned" / cls.__name__.lower() / f"{env}.yaml").is_file():
-                    return read_yaml(path)
+                    tuned = _drop_empty(read_yaml(path))
+                    declared = _declared(algorithm, above=cls)
+                    return apply(tuned, [Override(key, None, delete=True) for key in declared])
         return {}
 
 
@@ -163,6 +168,28 @@ def replace_env(overrides: list[Override]) -> list[Override]:
     if any(override.key in ("env.id", "env.factory") for override in overrides):
         return [Override("env.id", None), Override("env.factory", None), *overrides]
     return overrides
+
+
+def _drop_empty(values: dict[str, Any]) -> dict[str, Any]:
+    kept = settings.without_empty_groups(Config, values)
+    return {key: x for key, x in kept.items() if key != "algo" or x is not None}
+
+
+def _declared(algorithm: Any, above: Any) -> Iterator[str]:
+    """The keys that the user's classes give defaults to, in `Config` or in `defaults`."""
+
+    def own(cls: type, base: type) -> list[Any]:
+        newer = [x for x in cls.__mro__ if x not in base.__mro__]
+        return [x for x in newer if not x.__module__.startswith("asyncrl.")]
+
+    for config in filter(is_dataclass, own(algorithm.Config, above.Config)):
+        yield from (f"algo.{name}" for name in settings.declared_fields(config))
+    if any("defaults" in vars(cls) for cls in own(algorithm, above)):
+        shipped = [x for x in algorithm.__mro__ if x not in own(algorithm, above)]
+        inherited = [x for cls in shipped for x in vars(cls).get("defaults", {}).values()]
+        for group, values in algorithm.defaults.items():
+            if not any(values is x for x in inherited):
+                yield from flatten({group: values})
 
 
 def _defaults(algorithm: type[Learner]) -> dict[str, Any]:

@@ -6,16 +6,18 @@ from asyncrl.config.dataset import open_dataset
 from asyncrl.config.plan import Plan
 from asyncrl.errors import ConfigError
 from asyncrl.launch.network import MOOLIB_WARNING, check_transport
-from asyncrl.launch.slurm import SlurmConfig
+from asyncrl.launch.slurm_config import SlurmConfig
 from asyncrl.models.config import ModelConfig
 from asyncrl.replay import memory
 from asyncrl.replay.config import ReplayConfig
 from asyncrl.rpc.directory import own_address
 from asyncrl.spaces import blank
 
+_LARGEST_USUAL_BATCH = 10_000_000
+
 
 def check_feasible(plan: Plan, here: bool) -> None:
-    """Memory and addresses are checked only if the run is to be `here`."""
+    """Unless the run is to be `here`, its memory is what its job asks for."""
     config, spec = plan.config, plan.spec
     if config.launcher != "slurm" and config.slurm.dry_run:
         raise ConfigError("slurm.dry_run needs launcher=slurm. To see the settings, use --cfg.")
@@ -35,13 +37,16 @@ def check_feasible(plan: Plan, here: bool) -> None:
     if config.model.cnn != ModelConfig.cnn and not plan.sees_images:
         plan.notes.append("model.cnn has no effect: no observation is an image of 36x36 or more.")
     changed = [key for key, x in vars(config.replay).items() if x != getattr(ReplayConfig, key)]
+    changed = [key for key in changed if key != "save"]
     if changed and not plan.off_policy:
         raise ConfigError(
             f"{plan.algorithm.__name__} is {'offline' if plan.offline else 'on-policy'} and keeps "
             f"no replay buffer. Remove replay.{changed[0]}."
         )
+    limit = memory.total() if here else config.slurm.memory_bytes
+    _check_batch(plan, limit)
     if plan.offline:
-        _check_dataset(plan, here)
+        _check_dataset(plan, limit)
         return
     if (servers := config.model_servers) > 1 and plan.inference == "local":
         plan.notes.append("model_servers has no effect with inference=local.")
@@ -51,7 +56,7 @@ def check_feasible(plan: Plan, here: bool) -> None:
             f"actors.processes={config.actors.processes}. Lower the first or raise the second."
         )
     if plan.off_policy:
-        _check_replay(plan, here)
+        _check_replay(plan, limit)
         _note_idle_settings(plan)
     size = plan.fragments_per_batch * config.algo.rollout * plan.width
     if size != (wanted := getattr(config.algo, plan.round_key)):
@@ -70,6 +75,18 @@ def check_feasible(plan: Plan, here: bool) -> None:
             taken.update(agents)
 
 
+def _check_batch(plan: Plan, limit: int | None) -> None:
+    algo, most = plan.config.algo, max(plan.config.stop.steps or 0, _LARGEST_USUAL_BATCH)
+    for key in ("batch_size", "rollout", "train_every"):
+        if limit:
+            memory.check_fits(getattr(algo, key, 0), step_bytes(plan), f"algo.{key}", limit)
+        if getattr(algo, key, 0) > most:
+            raise ConfigError(
+                f"algo.{key}={getattr(algo, key):,} is more than {_LARGEST_USUAL_BATCH:,} and more "
+                "than stop.steps. Lower it, or raise stop.steps."
+            )
+
+
 def _note_idle_settings(plan: Plan) -> None:
     config, sde = plan.config, getattr(plan.config.algo, "sde", False)
     used = {
@@ -86,7 +103,7 @@ def _note_idle_settings(plan: Plan) -> None:
             plan.notes.append(f"{key} has no effect with these settings.")
 
 
-def _check_dataset(plan: Plan, here: bool) -> None:
+def _check_dataset(plan: Plan, limit: int | None) -> None:
     config, spec, name = plan.config, plan.spec, plan.algorithm.__name__
     refusals = {
         f"an env with one agent, and {spec.source.name} has several": spec.source.agents,
@@ -96,15 +113,15 @@ def _check_dataset(plan: Plan, here: bool) -> None:
     for need in (need for need, lacking in refusals.items() if lacking):
         raise ConfigError(f"{name} needs {need}.")
     dataset = open_dataset(config.algo.dataset, spec.model.spaces, spec.source.name)
-    if here and dataset.total_steps * (each := step_bytes(plan)) > memory.total():
+    if limit and dataset.total_steps * (each := step_bytes(plan)) > limit:
         raise ConfigError(
             f"The dataset needs {dataset.total_steps * each / 1e9:,.1f} GB of memory, but there "
-            f"are {memory.total() / 1e9:,.1f} GB. Take a part of it with minari.split_dataset."
+            f"are {limit / 1e9:,.1f} GB. Take a part of it with minari.split_dataset."
         )
     plan.notes.append(f"{dataset.total_steps:,} steps in {dataset.total_episodes:,} episodes.")
 
 
-def _check_replay(plan: Plan, here: bool) -> None:
+def _check_replay(plan: Plan, limit: int | None) -> None:
     config, algo, capacity = plan.config, plan.config.algo, plan.capacity
     if algo.learning_starts > capacity:
         raise ConfigError(
@@ -120,8 +137,8 @@ def _check_replay(plan: Plan, here: bool) -> None:
         )
     advice = " If observations are stacks, let env.frame_stack make them."
     advice *= plan.sees_images and not _stacks(plan)
-    if here:
-        memory.check_fits(capacity, step_bytes(plan), "replay.capacity", advice)
+    if limit:
+        memory.check_fits(capacity, step_bytes(plan), "replay.capacity", limit, advice)
     if config.stop.steps and config.stop.steps <= algo.learning_starts:
         plan.notes.append(
             "Little or nothing will be learned: stop.steps is within "

@@ -1,10 +1,12 @@
 """Changes to a config, as typed in Hydra's grammar or passed as Python values."""
 
 import itertools
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import RangeSweep
 from hydra.errors import HydraException
 
 from asyncrl import settings
@@ -12,6 +14,8 @@ from asyncrl.errors import ConfigError
 
 # Paths and names, which stay as typed even if they look like numbers or lists.
 _TEXT_KEYS = ("run.dir", "run.name", "init_from", "algo.dataset")
+
+MOST_TRIALS = 10_000
 
 
 class Override(NamedTuple):
@@ -23,7 +27,9 @@ class Override(NamedTuple):
 def parse(words: Sequence[str], multirun: bool = False) -> list[list[Override]]:
     """The overrides of each trial. There is one trial unless `multirun` allows sweeps."""
     parser = OverridesParser.create()
-    return [list(x) for x in itertools.product(*(_options(parser, w, multirun) for w in words))]
+    options = [_options(parser, word, multirun) for word in words]
+    _check_trials(math.prod(map(len, options)), "This sweep")
+    return [list(x) for x in itertools.product(*options)]
 
 
 def from_values(values: Mapping[str, Any], prefix: str = "") -> list[Override]:
@@ -92,7 +98,18 @@ def _options(parser: OverridesParser, word: str, multirun: bool) -> list[Overrid
         )
     if not (parsed.is_choice_sweep() or parsed.is_range_sweep()):
         raise ConfigError(f"{word} cannot be swept. List the values, or use range(start,stop).")
+    if isinstance(values := parsed.value(), RangeSweep):
+        if not values.step:
+            raise ConfigError(f"{word} has a step of 0, so it would never end.")
+        _check_trials((values.stop - values.start) / values.step, word)
     return [_options(parser, f"{key}={x}", False)[0] for x in parsed.sweep_string_iterator()]
+
+
+def _check_trials(count: float, what: str) -> None:
+    if count > MOST_TRIALS:
+        raise ConfigError(
+            f"{what} has {count:,.0f} trials, and the limit is {MOST_TRIALS:,}. Sweep fewer values."
+        )
 
 
 def changes_of(overrides: dict[str, Any]) -> list[Override]:

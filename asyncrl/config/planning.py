@@ -1,5 +1,6 @@
 """Makes a plan. Whatever can be refused is refused here, before any work starts."""
 
+import contextlib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -33,11 +34,16 @@ from asyncrl.spaces import Spaces
 def make_plan(
     values: Mapping[str, Any], *, for_training: bool = True, in_job: bool = False
 ) -> Plan:
+    with contextlib.chdir(home := Path.cwd()):  # The user's code may go elsewhere.
+        return _make_plan(values, home, for_training, in_job)
+
+
+def _make_plan(values: Mapping[str, Any], home: Path, for_training: bool, in_job: bool) -> Plan:
     algorithm, config = parse(values)
     here = for_training and (in_job or config.launcher != "slurm")  # Or its hardware is unknown.
     source = EnvSource(config.env)
     try:
-        spaces = source.probe(render=config.eval.video)
+        spaces = source.probe(home, render=config.eval.video)
     except ConfigError:
         raise
     except Exception as error:
@@ -57,7 +63,10 @@ def make_plan(
             raise ConfigError(
                 f"{model_spec.cls.__name__} has no state, so it needs model.recurrent=false."
             )
-        models[policy] = model_spec._replace(policy=policy, state_size=model.state_size)
+        given = starts_trained(values, policy)
+        models[policy] = model_spec._replace(
+            policy=policy, state_size=model.state_size, starts_trained=given
+        )
         parameters = max(parameters, sum(parameter.numel() for parameter in model.parameters()))
     named = config.policies if isinstance(config.policies, dict) else {}
     spec = ActorSpec(
@@ -68,15 +77,18 @@ def make_plan(
         config.faults.timeout if config.launcher != "inline" else None,
         players,
         {name for name, policy in named.items() if policy.frozen},
+        getattr(config.algo, "max_lag", None) is not None,
     )
     count = -(-config.learners.count // (config.slurm.nodes if in_job else 1))
-    device = choose_device(config.device, parameters, count) if here else "cpu"
+    allotted = in_job and config.slurm.gpus_per_node > 0
+    device = choose_device(config.device, parameters, count, allotted) if here else "cpu"
     inference = config.inference
     if inference == "auto":
         inference = "server" if device != "cpu" or config.model_servers > 1 else "local"
     on_cpu = here and device == "cpu"
     groups = config.actors.groups or _choose_groups(config, source, inference, on_cpu)
-    config.actors.groups = groups  # Into config.yaml: a resumed run must have the same Loops.
+    if here or not for_training:
+        config.actors.groups = groups  # Into config.yaml: a resumed run must have the same Loops.
     width = _choose_width(config.actors.loops, groups, source)
     most = max(cpu.cores() // count, 1)
     threads = config.learners.threads or choose_threads(
@@ -99,9 +111,16 @@ def make_plan(
         unparse(algorithm, config),
         list(source.notes),
     )
+    if allotted and device == "cpu" and config.device == "auto":
+        plan.notes.append(f"The job has GPUs, but torch {torch.__version__} finds too few to use.")
     if for_training:
         check_feasible(plan, here)
     return plan
+
+
+def starts_trained(values: Mapping[str, Any], policy: str) -> bool:
+    named = values["policies"] if isinstance(values.get("policies"), Mapping) else {}
+    return bool(values.get("init_from") or (named.get(policy) or {}).get("init_from"))
 
 
 def _check_actions(algorithm: type[Learner], space: Any, owner: str) -> None:

@@ -13,7 +13,7 @@ from asyncrl.config.subclasses import check_overrides
 from asyncrl.envs.config import EnvConfig
 from asyncrl.errors import ConfigError
 from asyncrl.launch.program import check_name
-from asyncrl.launch.slurm import SlurmConfig
+from asyncrl.launch.slurm_config import SlurmConfig
 from asyncrl.learners import Learner, OfflineLearner, OffPolicyLearner, OnPolicyLearner
 from asyncrl.loops import Loop, MultiAgentLoop, VectorLoop
 from asyncrl.models.config import ModelConfig
@@ -46,9 +46,13 @@ class LearnersConfig:
 
 @dataclass
 class FaultsConfig:
-    restarts: int = setting(3, "Faults repaired between one checkpoint and the next.", ge=0)
+    restarts: int = setting(
+        3, "Faults of each env or part that are repaired between two checkpoints.", ge=0
+    )
     timeout: float | None = setting(
-        300.0, "Seconds before an env call or a silent part counts as dead.", gt=0
+        300.0,
+        "Seconds before a call to an env or a service, or a silent part, counts as dead.",
+        gt=0,
     )
 
 
@@ -115,7 +119,7 @@ class Config:
     device: str = setting(
         "auto",
         "Of learners and model servers: `cpu`, `cuda` to deal out the GPUs, or one such as "
-        "`cuda:1`. `auto` uses a GPU for large models.",
+        "`cuda:1`. `auto` uses a GPU for large models, and in a job that asks for one.",
     )
     compile: Literal["auto"] | bool = setting(
         "auto", "Compile the train and act steps. `auto` does if the run is long enough to gain."

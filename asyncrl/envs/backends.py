@@ -1,5 +1,6 @@
 """The libraries that make envs. Each checks its id at once, and travels to where envs are made."""
 
+import contextlib
 import ctypes.util
 import dataclasses
 import importlib.util
@@ -11,12 +12,13 @@ from typing import Any, NamedTuple
 
 import gymnasium
 
+from asyncrl import seeds
 from asyncrl.envs.config import EnvConfig
 from asyncrl.envs.dm_control import ControlEnv
 from asyncrl.envs.old_gym import OldGym
 from asyncrl.errors import ConfigError, suggest
 from asyncrl.extras import require
-from asyncrl.internals import find_env_spec
+from asyncrl.internals import changing_envpool_options, find_env_spec
 from asyncrl.naming import check_arguments, locate, name_of, parameters_of
 
 AnyEnv = Any
@@ -66,13 +68,17 @@ class Factory(Backend):
         super().__init__(config)
         assert config.factory
         self._factory = config.factory
+        self._gives_envpool = False
+        """Known once the first env, which only shows its spaces, has been made."""
         self.name = name_of(self._factory)
         asks = "num_envs" in parameters_of(self._factory)
         self.takes_width = asks and "num_envs" not in config.kwargs
         check_arguments(self._factory, self._kwargs(EnvRequest(0)), "env.kwargs")
 
     def make(self, request: EnvRequest) -> AnyEnv:
-        env = self._factory(**self._kwargs(request))
+        with _seeding_envpools(request.seed) if self._gives_envpool else contextlib.nullcontext():
+            env = self._factory(**self._kwargs(request))
+        self._gives_envpool = hasattr(getattr(env, "unwrapped", env), "all_env_ids")
         from_gym = type(getattr(env, "action_space", None)).__module__.startswith("gym.")
         return OldGym(env) if from_gym or self.config.backend == "gym" else env
 
@@ -80,6 +86,16 @@ class Factory(Backend):
         offered = {"index": request.number, "num_envs": request.width} | super()._kwargs(request)
         asked = parameters_of(self._factory)
         return {key: x for key, x in offered.items() if key in asked} | self.config.kwargs
+
+
+def _seeding_envpools(seed: int) -> contextlib.AbstractContextManager[Any]:
+    """envpool takes a seed only as it is made. One that a factory gives is mixed with ours."""
+
+    def seeded(options: dict[str, Any]) -> dict[str, Any]:
+        theirs = repr([options.pop(key, None) for key in ("seed", "env_seed")])
+        return options | {"seed": seeds.derive(seed, theirs) % 2**30}
+
+    return changing_envpool_options(seeded)
 
 
 class Gymnasium(Backend):
@@ -157,6 +173,7 @@ class EnvPool(Backend):
         if self.steps_at_once:  # Waking a thread takes longer than many of these steps.
             options["num_threads"] = -(-request.width // _QUICK_ENVS_PER_THREAD)
         if self.atari:
+            options["repeat_action_probability"] = 0.25  # It is part of what a v5 id means.
             options |= {"frame_skip": config.frame_skip, "stack_num": config.frame_stack}
             options |= dict(zip(("img_height", "img_width"), config.resize or (), strict=False))
         options = {key: x for key, x in options.items() if x is not None} | self._kwargs(request)

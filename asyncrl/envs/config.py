@@ -18,10 +18,14 @@ class EnvConfig:
     threads: bool = setting(False, "Give each env a thread, for envs that block on I/O.")
     max_steps: int | None = setting(None, "Truncate at this length, not the id's own limit.", ge=1)
     wrappers: list[Any] = setting([], "Wrapper classes, each alone or as `_target_` and arguments.")
-    frame_skip: int | None = setting(None, "Env steps for each action; null is 4 on Atari.", ge=1)
+    frame_skip: int | None = setting(
+        None, "Env steps for each action; null is 4 on Atari.", ge=1, le=10_000
+    )
     pixels: bool = setting(False, "Observe rendered images in place of the state.")
     resize: list[int] | None = setting(None, "Height and width of images, as in [84,84].", ge=1)
-    frame_stack: int | None = setting(None, "Observations to stack; null is 4 on Atari.", ge=1)
+    frame_stack: int | None = setting(
+        None, "Observations to stack; null is 4 on Atari.", ge=1, le=1000
+    )
     reward_scale: float = setting(1.0, "Multiplies the rewards that are trained on.", gt=0)
     clip_reward: bool | None = setting(None, "Train on rewards in [-1, 1]; null is on for Atari.")
     life_terminal: bool | None = setting(

@@ -2,8 +2,10 @@
 
 import asyncio
 import inspect
+import os
 import re
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import Any
 
 import gymnasium
@@ -14,8 +16,10 @@ from asyncrl.envs.backends import AnyEnv, EnvPool, EnvRequest, choose_backend
 from asyncrl.envs.config import EnvConfig
 from asyncrl.envs.games import is_game
 from asyncrl.envs.pools import Pool, split
-from asyncrl.envs.wrappers import Scorekeeper, normalizes, wrap
+from asyncrl.envs.wrapper_state import WrapperState, check_reachable
+from asyncrl.envs.wrappers import Scorekeeper, wrap
 from asyncrl.errors import ConfigError
+from asyncrl.rpc.worker import OwnLoop
 from asyncrl.spaces import Spaces
 
 
@@ -34,8 +38,18 @@ class EnvSource:
         """Of a vector env whose size is not ours to choose."""
         self.agents: dict[Any, Spaces] = {}
         """Of an env with several."""
+        self.is_async = False
+        self.stateful = False
+        """Whether its wrappers may have state to save."""
+        self.code: list[tuple[str, str]] = []
+        """The module and the name of each class or function that makes it."""
+        self._folder = Path.cwd()
+        self._moves = False
+        """Whether its code changes the current folder. Each env then starts where the first did."""
 
     def make(self, request: EnvRequest) -> tuple[Any, Scorekeeper | None]:
+        if self._moves:
+            os.chdir(self._folder)
         return wrap(self.backend.make(request), self.backend)
 
     def make_pools(self, request: EnvRequest, groups: int) -> list[Pool]:
@@ -48,8 +62,14 @@ class EnvSource:
         ]
         return [pool for each in requests for pool in split(self.make(each)[0])]
 
-    def probe(self, render: bool = False) -> Any:
-        """Make one env to learn its spaces, and refuse what cannot be trained on."""
+    def probe(self, home: Path, render: bool = False) -> Any:
+        """Make one env to learn its spaces, and refuse what cannot be trained on.
+
+        `home` was the current folder before any of the user's code was imported.
+        """
+        return OwnLoop().call(self._probe, home, render)
+
+    def _probe(self, home: Path, render: bool) -> Any:
         try:
             env, _ = self.make(EnvRequest(0, render=render))
         except (gymnasium.error.Error, ImportError) as error:
@@ -58,6 +78,7 @@ class EnvSource:
             if not re.search(r"unexpected keyword|required .* argument", str(error)):
                 raise
             raise ConfigError(f"{self.name} does not fit env.kwargs: {error}") from None
+        self._moves = {self._folder, Path.cwd()} != {home}
         try:
             if isinstance(env, VectorEnv):
                 self._learn_vector(env)
@@ -66,7 +87,7 @@ class EnvSource:
                 self._learn_game(spaces)
             else:
                 spaces.check(self.name)
-            self._note_surprises(env)
+            self._learn_kind(env)
             if render:
                 self._check_draws(env)
         finally:
@@ -98,13 +119,20 @@ class EnvSource:
             self.config.frame_skip or 1
         )
 
-    def _note_surprises(self, env: AnyEnv) -> None:
-        if normalizes(env):
-            self.notes.append(
-                "NormalizeObservation's statistics are not saved, so evaluation will see other "
-                "inputs. Remove it: model.normalize_obs does the same and is saved."
-            )
-        if callable(getattr(getattr(env, "unwrapped", env), "action_masks", None)):
+    def _learn_kind(self, env: AnyEnv) -> None:
+        check_reachable(env)
+        base = getattr(env, "unwrapped", env)
+        self.stateful = bool(WrapperState(env))
+        methods = (getattr(x, name, None) for x in (env, base) for name in ("reset", "step"))
+        self.is_async = any(map(inspect.iscoroutinefunction, methods))
+        wrappers = [wrapper.cls for wrapper in self.config.wrappers]
+        self.code = [
+            (x.__module__, x.__qualname__)
+            for x in (type(base), *wrappers, self.config.factory)
+            if hasattr(x, "__qualname__")
+        ]
+        unwrappable = self.is_async or not isinstance(env, gymnasium.Env) or self.vector
+        if unwrappable and callable(getattr(base, "action_masks", None)):
             self.notes.append("action_masks() is not called. Put the mask in info['action_mask'].")
 
     def _check_draws(self, env: AnyEnv) -> None:

@@ -8,6 +8,7 @@ from gymnasium import wrappers
 from gymnasium.spaces import Box
 
 from asyncrl.data import Nest
+from asyncrl.envs import masks
 from asyncrl.envs.backends import AnyEnv, Backend, Control
 from asyncrl.envs.config import EnvConfig
 from asyncrl.errors import ConfigError
@@ -32,6 +33,21 @@ class Scorekeeper(gymnasium.Wrapper[Any, Any, Any, Any]):
         return float(earned)
 
 
+class MaskInInfo(gymnasium.Wrapper[Any, Any, Any, Any]):
+    """For an env with the `action_masks()` that sb3-contrib calls."""
+
+    def reset(self, **arguments: Any) -> tuple[Any, Any]:
+        obs, info = self.env.reset(**arguments)
+        return obs, self._with_mask(info)
+
+    def step(self, action: Nest) -> tuple[Any, ...]:
+        *rest, info = self.env.step(action)
+        return *rest, self._with_mask(info)
+
+    def _with_mask(self, info: Any) -> dict[str, Any]:
+        return {masks.KEY: self.env.get_wrapper_attr("action_masks")(), **info}
+
+
 def wrap(env: AnyEnv, backend: Backend) -> tuple[Any, Scorekeeper | None]:
     """In the order of `_WRAPPING`, leaving out what the backend has already done."""
     config, keeper = backend.config, None
@@ -48,21 +64,13 @@ def wrap(env: AnyEnv, backend: Backend) -> tuple[Any, Scorekeeper | None]:
         env = keeper = Scorekeeper(env)
     for wrapper in config.wrappers:
         env = wrapper.cls(env, **wrapper.kwargs)
+    if config.action_mask and env.has_wrapper_attr("action_masks"):
+        env = MaskInInfo(env) if callable(env.get_wrapper_attr("action_masks")) else env
     if not backend.atari:
         env = _skip_and_draw(env, config, draws=isinstance(backend, Control))
     if (stack := config.frame_stack or (4 if backend.atari else 1)) > 1:
         env = wrappers.FrameStackObservation(env, stack)
     return env, keeper
-
-
-def normalizes(env: AnyEnv) -> bool:
-    """Whether a wrapper keeps running statistics of the observations, which are not saved."""
-    kinds = wrappers.NormalizeObservation, wrappers.vector.NormalizeObservation
-    while isinstance(env, gymnasium.Wrapper | gymnasium.vector.VectorWrapper):
-        if isinstance(env, kinds) and env.update_running_mean:
-            return True
-        env = env.env
-    return False
 
 
 def _skip_and_draw(env: AnyEnv, config: EnvConfig, draws: bool) -> Any:

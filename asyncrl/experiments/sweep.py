@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 from asyncrl.cluster.submission import submit
 from asyncrl.config.compose import Composer
-from asyncrl.config.overrides import Override
+from asyncrl.config.overrides import Override, apply
 from asyncrl.errors import ConfigError, PartFailed
 from asyncrl.runs import Run, jobs
 from asyncrl.runs.files import absolute
@@ -53,7 +53,9 @@ def _submit_unfinished(sessions: list[Session]) -> None:
             due.append(session)
             continue
         run, values = Run(folder), session.plan.values
-        if changed := [k for k, x in run.config.items() if x != values[k] and k not in _FREE]:
+        # Its node has chosen the groups.
+        had = apply(run.config, [Override("actors.groups", values["actors"]["groups"])])
+        if changed := [k for k, x in had.items() if x != values[k] and k not in _FREE]:
             raise ConfigError(
                 f"{folder} has other {changed[0]} settings than trial {number} of this sweep. "
                 "Give the same command as before, or choose another run.dir."

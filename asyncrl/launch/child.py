@@ -26,7 +26,7 @@ import zmq
 from asyncrl.errors import Unavailable
 from asyncrl.launch import heartbeat
 from asyncrl.launch.network import Network
-from asyncrl.launch.part import Host, failed
+from asyncrl.launch.part import Host, Stuck, failed
 from asyncrl.rpc.client import Client
 
 _M_ARENA_MAX = -8  # From glibc's malloc.h.
@@ -67,6 +67,7 @@ class _Reporter:
 
     def fail(self, error: BaseException, kind: Failure = Failure.RAISED) -> None:
         kind = Failure.LOST if isinstance(error, Unavailable) else kind
+        kind = Failure.DIED if isinstance(error, Stuck) else kind
         self.send("failed", (kind, str(failed(self._name, error))))
 
 

@@ -2,11 +2,10 @@
 
 It never runs user code, so it has no threads and no CUDA context to fork, and children never
 re-run `__main__`, as those of multiprocessing's forkserver do. It also outlives a launcher that
-is killed, to end that launcher's processes and remove its sockets.
+is killed, to stop that launcher's processes in order, keep their logs and remove their sockets.
 """
 
 import contextlib
-import functools
 import gc
 import importlib
 import os
@@ -18,10 +17,11 @@ import sys
 import time
 from collections.abc import Sequence
 from multiprocessing.connection import Connection, wait
-from typing import Any
+from pathlib import Path
+from typing import Any, BinaryIO, NamedTuple
 
-_ORPHAN_GRACE = 6.0
-"""Seconds for children to save and exit after their launcher has gone."""
+from asyncrl.launch.launcher import ORPHAN_GRACE
+from asyncrl.launch.signals import STOP_SIGNALS, in_forks
 
 _DEFAULT_ENVIRONMENT = {
     # numpy's OpenBLAS would start a thread per CPU in every child.
@@ -32,13 +32,30 @@ _DEFAULT_ENVIRONMENT = {
     "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
     "MALLOC_TRIM_THRESHOLD_": str(256 << 20),
     "MALLOC_TOP_PAD_": str(64 << 20),
+    # macOS would end a forked child that first used a system framework.
+    "OBJC_DISABLE_INITIALIZE_FORK_SAFETY": "YES",
 }
 
 _START = (
     "import signal, sys\n"
-    "for number in signal.SIGTERM, signal.SIGUSR2: signal.signal(number, signal.SIG_IGN)\n"
+    "for number in {signals}: signal.signal(number, signal.SIG_IGN)\n"
     "sys.path[:] = {path!r}; from asyncrl.launch.forkserver import serve; serve{args!r}"
 )
+
+
+class Request(NamedTuple):
+    name: str
+    log: Path | None
+    lead_seconds: float
+    """For a lead, how long it may take to stop once the launcher has gone. Otherwise 0."""
+
+
+class _Child(NamedTuple):
+    """With copies of the launcher's ends, so that the child does not hear of its death at once."""
+
+    request: Request
+    control: BinaryIO
+    output: BinaryIO
 
 
 class Forkserver:
@@ -49,6 +66,7 @@ class Forkserver:
         self.events = Connection(os.dup(self._socket.fileno()))
         with theirs:
             code = _START.format(
+                signals=list(map(int, STOP_SIGNALS)),
                 path=[str(entry) for entry in sys.path],
                 args=(theirs.fileno(), list(preload), folder),
             )
@@ -62,10 +80,10 @@ class Forkserver:
                 env=_DEFAULT_ENVIRONMENT | os.environ,
             )
 
-    def fork(self, name: str, control: int, output: int) -> None:
-        """Ask for a child that takes its orders from `control` and prints to `output`."""
-        socket.send_fds(self._socket, [b"\0"], [control, output])
-        self.events.send(name)
+    def fork(self, request: Request, theirs: list[int], ours: list[int]) -> None:
+        """Each list has one end of the child's control socket, and one of its output's pipe."""
+        socket.send_fds(self._socket, [b"\0"], theirs + ours)
+        self.events.send(request)
 
     def close(self) -> None:
         """For use once the children have gone."""
@@ -84,7 +102,7 @@ def kill_group(pid: int) -> None:
 def serve(fd: int, preload: list[str], folder: str) -> None:
     """The forkserver's whole life."""
     # Children inherit this: when a whole job is signalled, its launcher stops them in order.
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR2):
+    for number in STOP_SIGNALS:
         signal.signal(number, lambda *_: None)
     gc.disable()
     for module in ["asyncrl.launch.child", *preload]:
@@ -104,7 +122,7 @@ class _Server:
     def __init__(self, fd: int) -> None:
         self._socket = socket.socket(fileno=fd)
         self._launcher = Connection(os.dup(fd))
-        self._children: dict[int, str] = {}
+        self._children: dict[int, _Child] = {}
         self._signals, self._wakeup = socket.socketpair()
         self._wakeup.setblocking(False)
         signal.set_wakeup_fd(self._wakeup.fileno(), warn_on_full_buffer=False)
@@ -118,22 +136,41 @@ class _Server:
                 for name, code in self._reap():
                     self._launcher.send(("exited", name, code))
             if self._socket in ready:
-                _, fds, _, _ = socket.recv_fds(self._socket, 1, 2)
-                name = self._launcher.recv()
-                pid = self._fork(*fds)
-                self._children[pid] = name
-                self._launcher.send(("forked", name, pid))
+                _, fds, _, _ = socket.recv_fds(self._socket, 1, 4)
+                request = self._launcher.recv()
+                ends: list[BinaryIO] = [os.fdopen(fd, "rb", 0) for fd in fds[2:]]
+                pid = self._fork(fds[0], fds[1], ends)
+                self._children[pid] = _Child(request, *ends)
+                self._launcher.send(("forked", request.name, pid))
 
     def end_children(self) -> None:
-        deadline = time.monotonic() + _ORPHAN_GRACE
-        while self._children and time.monotonic() < deadline:
-            time.sleep(0.02)
-            self._reap()
-        for pid in self._children:
-            kill_group(pid)
-            os.waitpid(pid, 0)
+        """The leads first, so that they can call the others as they save."""
+        leads = {pid: x.request.lead_seconds for pid, x in self._children.items()}
+        self._end({pid for pid, seconds in leads.items() if seconds}, max([0, *leads.values()]))
+        self._end(set(self._children), ORPHAN_GRACE)
 
-    def _fork(self, control: int, output: int) -> int:
+    def _end(self, pids: set[int], seconds: float) -> None:
+        for pid in pids:
+            self._children[pid].control.close()  # This tells it to stop.
+        deadline = time.monotonic() + seconds
+        while pids & self._children.keys():
+            time.sleep(0.02)
+            self._drain()
+            for pid in pids & self._children.keys() if time.monotonic() > deadline else ():
+                kill_group(pid)
+            self._reap()
+
+    def _drain(self) -> None:
+        """A child would block on a full pipe."""
+        for request, control, output in self._children.values():
+            with contextlib.suppress(OSError):
+                if not control.closed and wait([control.fileno()], 0):
+                    control.read(1 << 20)
+                if (text := output.read(1 << 20)) and request.log:
+                    with request.log.open("ab") as log:
+                        log.write(text)
+
+    def _fork(self, control: int, output: int, ends: list[BinaryIO]) -> int:
         pid = os.fork()
         if pid == 0:
             try:
@@ -141,9 +178,10 @@ class _Server:
                 signal.set_wakeup_fd(-1)
                 signal.signal(signal.SIGCHLD, signal.SIG_DFL)
                 # What a part forks, such as a vector env's workers, must stay easy to end.
-                reset = functools.partial(signal.signal, signal.SIGTERM, signal.SIG_DFL)
-                os.register_at_fork(after_in_child=reset)
+                in_forks[signal.SIGTERM] = signal.SIG_DFL
+                in_forks[signal.SIGINT] = signal.default_int_handler
                 inherited: list[Any] = [self._socket, self._launcher, self._signals, self._wakeup]
+                inherited += [*ends, *(x for child in self._children.values() for x in child[1:])]
                 for each in inherited:
                     each.close()
                 sys.modules["asyncrl.launch.child"].main(control, output)
@@ -161,5 +199,8 @@ class _Server:
             reaped, status = os.waitpid(pid, os.WNOHANG)
             if reaped:
                 kill_group(pid)
-                ended.append((self._children.pop(pid), os.waitstatus_to_exitcode(status)))
+                request, *ends = self._children.pop(pid)
+                for end in ends:
+                    end.close()
+                ended.append((request.name, os.waitstatus_to_exitcode(status)))
         return ended

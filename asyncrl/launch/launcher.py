@@ -10,6 +10,7 @@ from typing import Any, ClassVar, Protocol
 from asyncrl.errors import PartFailed
 from asyncrl.launch.network import Network
 from asyncrl.launch.part import Part
+from asyncrl.launch.signals import STOP_SIGNALS, in_forks
 
 TICK = 0.05
 """Seconds between a launcher's looks at `Interrupt` and its calls to `Job.on_tick`."""
@@ -17,12 +18,11 @@ TICK = 0.05
 FAILURE_GRACE = 4.0
 """Seconds that each stage of stopping may take after a failure."""
 
+ORPHAN_GRACE = 6.0
+"""The same after the launcher has been killed."""
+
 STOP_GRACE = 120.0
 """The same after an ordinary end or Ctrl-C, when a large checkpoint may be on its way."""
-
-
-STOP_SIGNALS = signal.SIGINT, signal.SIGTERM, signal.SIGUSR2
-"""SLURM warns with USR2, and may send it and TERM to every process of a job."""
 
 
 def silence_limit(timeout: float | None) -> float | None:
@@ -46,6 +46,8 @@ class Job:
     """Given a dead part's name and what happened, it gives a replacement or raises `PartFailed`."""
     timeout: float | None = None
     """Of a part's silence."""
+    orphan_seconds: float = ORPHAN_GRACE
+    """That the leads get to stop in, if the launcher is killed."""
     transport: str = "zeromq"
     network: Network | None = None
     """If other machines take part."""
@@ -72,6 +74,7 @@ class Interrupt:
 
     def __init__(self, signals: Sequence[int] = STOP_SIGNALS) -> None:
         self.requested = False
+        self.heard: set[int] = set()
         self._signals = signals
         self._previous: dict[int, Any] = {}
         self._shared = self
@@ -84,12 +87,14 @@ class Interrupt:
         if threading.current_thread() is threading.main_thread():
             self._shared = Interrupt._outermost = Interrupt._outermost or self
             for number in self._signals if self._shared is self else ():
-                self._previous[number] = signal.signal(number, self._handle)
+                self._previous[number] = signal.signal(number, self._handle) or signal.SIG_DFL
+            in_forks.update(self._previous)
         return self._shared
 
     def __exit__(self, kind: object, *_: object) -> None:
         for number, handler in self._previous.items():
-            signal.signal(number, handler or signal.SIG_DFL)
+            signal.signal(number, handler)
+            in_forks.pop(number, None)
         if Interrupt._outermost is self:
             Interrupt._outermost = None
         if self._shared.requested and kind is None:
@@ -99,3 +104,4 @@ class Interrupt:
         if self.requested and number == signal.SIGINT:
             raise KeyboardInterrupt
         self.requested = True
+        self.heard.add(number)

@@ -5,6 +5,8 @@ import sys
 from collections import deque
 from pathlib import Path
 
+from asyncrl.errors import writing
+
 
 class Output:
     """The reading end of a child's stdout and stderr."""
@@ -42,8 +44,10 @@ class Output:
         if not data:
             return
         if self._log:
-            with self._log.open("ab") as file:
+            log, self._log = self._log, None  # After one failure, the parts must still be stopped.
+            with writing(log), log.open("ab") as file:
                 file.write(data)
+            self._log = log
         text = data.decode(errors="replace")
         self.last_lines.extend(text.splitlines())
         sys.stdout.write(text)

@@ -8,14 +8,16 @@ from dataclasses import dataclass
 from typing import Any
 
 from asyncrl.errors import PartFailed
-from asyncrl.launch.heartbeat import excused
+from asyncrl.launch.heartbeat import excused, is_excused
 from asyncrl.rpc.server import Server
-from asyncrl.rpc.tasks import together
+from asyncrl.rpc.tasks import cancel, together
 from asyncrl.rpc.tracebacks import describe
 from asyncrl.rpc.transport import Transport
 from asyncrl.rpc.worker import Worker
 
 Task = asyncio.Task[Any]
+
+_LOOKS_PER_TIMEOUT = 10
 
 
 @dataclass
@@ -28,6 +30,12 @@ class Part:
     served: bool
     state: Any = None
     """Given to the new object's `load_state_dict` before its first call."""
+    timeout: float | None = None
+    """Of one call on the object's thread."""
+
+
+class Stuck(TimeoutError):
+    """A call has hung, which it might not in a new process."""
 
 
 class Host:
@@ -38,14 +46,29 @@ class Host:
         self._worker = Worker(threaded)
         self._server: Server | None = None
         self.failure: asyncio.Future[None] = asyncio.get_running_loop().create_future()
-        """Fails if the served object tries to end its process."""
+        """Fails if the served object tries to end its process, or hangs."""
         self.work: Task = asyncio.create_task(self._work())
         """The part's function or `main`."""
+        self._watch = asyncio.create_task(self._fail_if_stuck(threaded))
 
     async def close(self) -> None:
+        await cancel(self._watch)
         if self._server:
             await self._server.close()
         self._worker.close()
+
+    async def _fail_if_stuck(self, threaded: bool) -> None:
+        timeout = self._part.timeout if threaded else None
+        # Looks are counted, not timed, so that a suspended machine is no fault on waking.
+        calls = looks = 0
+        while timeout and not self.failure.done():
+            if looks == _LOOKS_PER_TIMEOUT:
+                message = f"A call has not returned for {timeout:g} s. If it is only slow, raise "
+                message += f"faults.timeout. It is now at:\n{self._worker.stack()}"
+                return self.failure.set_exception(Stuck(message))
+            await asyncio.sleep(timeout / _LOOKS_PER_TIMEOUT)
+            before, calls = calls, self._worker.calls
+            looks = looks + 1 if calls == before and calls % 2 and not is_excused() else 0
 
     async def _work(self) -> Any:
         self._worker.adopt()

@@ -1,63 +1,47 @@
 """Jobs on SLURM: submitting them through submitit, and asking after them."""
 
+import contextlib
 import importlib
 import os
 import re
+import shlex
 import shutil
 import subprocess
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+import time
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from asyncrl.errors import ConfigError
 from asyncrl.internals import sbatch_script
-from asyncrl.settings import setting
+
+_TRIES = 4
+_SECONDS_PER_TRY = 30
+_OF_AN_ALLOCATION = re.compile(
+    r"(SLURM|SLURMD|SRUN|PMI|PMIX)_.*|SUBMITIT_(EXECUTOR|FOLDER)|(CUDA|ROCR)_VISIBLE_DEVICES"
+)
+_OF_THE_CLUSTER = "SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_CLUSTERS", "SLURM_JWT"
 
 
-@dataclass
-class SlurmConfig:
-    partition: str | None = setting(None, "null is the cluster's default.")
-    account: str | None = setting(None, "To charge.")
-    nodes: int = setting(1, "Learners and actors are spread over them.", ge=1)
-    cpus: int | None = setting(None, "On each node; null is one per actor, server and rank.", ge=1)
-    memory_gb: float | None = setting(None, "On each node; null is the cluster's default.", gt=0)
-    gpus: int = setting(0, "On each node. Each learner there takes one.", ge=0)
-    minutes: int = setting(1440, "The job's time limit. It is requeued until the run ends.", ge=1)
-    warning_seconds: int = setting(
-        120, "It saves so long before that, or halfway.", ge=1, le=65_535
-    )
-    setup: list[str] = setting([], "Shell lines that run first, as in ['module load cuda'].")
-    options: dict[str, Any] = setting({}, "More options for sbatch, as in +slurm.options.qos=low.")
-    actor_partition: str | None = setting(None, "Put the actors there, in a job with no GPUs.")
-    actor_nodes: int = setting(1, "The nodes of that job.", ge=1)
-    max_parallel: int = setting(16, "Trials of a sweep that run at once.", ge=1)
-    dry_run: bool = setting(False, "Print the batch script, and submit nothing.")
+class NoAnswer(ConfigError):
+    """SLURM's controller is busy or down."""
 
-    def parameters(self, name: str, cpus: int) -> dict[str, Any]:
-        """submitit's, for one task on each node."""
-        parameters = {
-            "job_name": re.sub(r"[^\w.-]+", "-", name),
-            "partition": self.partition,
-            "account": self.account,
-            "nodes": self.nodes,
-            "ntasks_per_node": 1,
-            "cpus_per_task": cpus,
-            "mem": self.memory_gb and f"{round(self.memory_gb * 1024)}MB",
-            "gpus_per_node": self.gpus or None,
-            "time": self.minutes,
-            "signal_delay_s": min(self.warning_seconds, self.minutes * 30),
-            "setup": self.setup,
-            "array_parallelism": self.max_parallel,
-            "stderr_to_stdout": True,
-            "additional_parameters": {"requeue": True} | self.options,
-            # Some versions of srun do not inherit the job's CPUs.
-            "srun_args": ["--kill-on-bad-exit=1", f"--cpus-per-task={cpus}"],
-        }
-        for key, value in (parameters | self.options).items():
-            if key != "setup" and "\n" in f"{key}{value}":
-                raise ConfigError(f"slurm's {key}={value!r} has a line break. Remove it.")
-        return {key: value for key, value in parameters.items() if value is not None}
+
+@contextlib.contextmanager
+def _outside_any_job() -> Iterator[None]:
+    """A new job inherits the environment, and would take this one's sizes for its own."""
+    names = filter(_OF_AN_ALLOCATION.fullmatch, list(os.environ) * ("SLURM_JOB_ID" in os.environ))
+    hidden = {name: os.environ.pop(name) for name in names if name not in _OF_THE_CLUSTER}
+    try:
+        yield
+    finally:
+        os.environ.update(hidden)
+
+
+def retrying(parameters: dict[str, Any], judge: Sequence[str]) -> dict[str, Any]:
+    """If a task dies, all of them start again in the same job, as long as `judge` exits with 0."""
+    again = f'srun() {{ until command srun "$@"; do {shlex.join(judge)} || return; done; }}'
+    return parameters | {"setup": [*parameters["setup"], again]}
 
 
 def _submitit() -> Any:
@@ -93,7 +77,8 @@ def submit(
     executor = submitit.SlurmExecutor(folder)
     executor.update_parameters(**parameters)
     try:
-        return [job.job_id for job in executor.submit_array(work)]
+        with _outside_any_job():
+            return [job.job_id for job in executor.submit_array(work)]
     except submitit.core.utils.FailedJobError as error:
         raise _rejected(str(error)) from None
 
@@ -105,7 +90,9 @@ def check_accepted(script: str) -> None:
             "launcher=slurm needs sbatch, which is not on the PATH. Submit from a login node, or "
             "see the script with slurm.dry_run=true."
         )
-    result = subprocess.run(["sbatch", "--test-only"], input=script, capture_output=True, text=True)
+    with _outside_any_job():
+        command = ["sbatch", "--test-only"]
+        result = subprocess.run(command, input=script, capture_output=True, text=True)
     if result.returncode:
         raise _rejected(result.stderr)
 
@@ -114,12 +101,17 @@ def state(job: str) -> str | None:
     """Such as `PENDING (Priority)` or `RUNNING (node1)`. None once it has left the queue."""
     if not shutil.which("squeue"):
         return None
-    result = _call("squeue", "--noheader", "--array", f"--jobs={job}", "--format=%T %R")
-    if result.returncode and "Invalid job id" not in result.stderr:
-        raise ConfigError(f"SLURM cannot say whether job {job} is live: {result.stderr.strip()}")
-    if not (words := result.stdout.strip().partition("\n")[0].split(maxsplit=1)):
+    listed = _insist("squeue", "--noheader", "--array", f"--jobs={job}", "--format=%T %R")
+    if not (words := listed.strip().partition("\n")[0].split(maxsplit=1)):
         return None
     return f"{words[0]} ({words[-1].strip('()')})"
+
+
+def has_left(job: str) -> bool:
+    """True only if SLURM says so."""
+    with contextlib.suppress(NoAnswer):
+        return bool(shutil.which("squeue")) and not state(job)
+    return False
 
 
 def cancel(job: str) -> None:
@@ -127,25 +119,67 @@ def cancel(job: str) -> None:
         raise ConfigError(f"Job {job} cannot be cancelled: {result.stderr.strip()}")
 
 
-def requeue_unless_cancelled() -> bool:
-    """For the job that this runs in, once a signal has stopped its work."""
-    job = os.environ["SLURM_JOB_ID"]
-    if task := os.environ.get("SLURM_ARRAY_TASK_ID"):
-        job = f"{os.environ['SLURM_ARRAY_JOB_ID']}_{task}"  # One task has the whole array's id.
-    facts = _call("scontrol", "show", "job", job).stdout.split()
-    wanted = "JobState=RUNNING" in facts or "Reason=TimeLimit" in facts
-    return wanted and not _call("scontrol", "requeue", job).returncode
+def own_job() -> str:
+    if task := os.environ.get("SLURM_ARRAY_TASK_ID"):  # One task has the whole array's id.
+        return f"{os.environ['SLURM_ARRAY_JOB_ID']}_{task}"
+    return os.environ["SLURM_JOB_ID"]
+
+
+def allocated_bytes() -> int:
+    """The memory that the job that this runs in has on this node. 0 if it has no limit."""
+    node, each, cpus = (
+        int(x) if (x := os.environ.get(f"SLURM_{name}", "")).isdigit() else 0
+        for name in ("MEM_PER_NODE", "MEM_PER_CPU", "CPUS_ON_NODE")
+    )
+    return (node or each * cpus) << 20
+
+
+def requeue_unless_cancelled(warned: bool) -> bool:
+    """For the job that this runs in, once a signal has stopped its work.
+
+    `warned` says that it was the one before a time limit, which no cancellation sends.
+    """
+    try:
+        facts = _insist("scontrol", "show", "job", own_job()).split()
+    except NoAnswer:
+        facts = [] if warned else [f"JobState={(state(own_job()) or '').partition(' ')[0]}"]
+    if "JobState=PENDING" in facts or _restarts(facts) > int(
+        os.environ.get("SLURM_RESTART_COUNT", 0)
+    ):
+        return True  # SLURM has requeued it.
+    preempted = any(re.fullmatch(r"PreemptTime=\d.*|JobState=PREEMPTED", x) for x in facts)
+    if (
+        wanted := preempted
+        or not facts
+        or bool({"JobState=RUNNING", "Reason=TimeLimit"} & {*facts})
+    ):
+        _insist("scontrol", "requeue", own_job())
+    return wanted
+
+
+def _restarts(facts: list[str]) -> int:
+    return max((int(x[9:]) for x in facts if re.fullmatch(r"Restarts=\d+", x)), default=0)
+
+
+def _insist(*command: str) -> str:
+    """Its output, which is empty for a job that SLURM has forgotten."""
+    for attempt in range(_TRIES):
+        time.sleep(attempt)
+        if not (result := _call(*command)).returncode or "Invalid job id" in result.stderr:
+            return result.stdout
+    raise NoAnswer(f"`{shlex.join(command)}` failed {_TRIES} times: {result.stderr.strip()}")
 
 
 def _call(*command: str) -> subprocess.CompletedProcess[str]:
-    return subprocess.run(command, capture_output=True, text=True)
+    try:
+        return subprocess.run(command, capture_output=True, text=True, timeout=_SECONDS_PER_TRY)
+    except (OSError, subprocess.TimeoutExpired) as error:
+        return subprocess.CompletedProcess(command, 1, "", str(error))
 
 
 def _rejected(output: str) -> ConfigError:
     reason = "; ".join(output.strip().splitlines())
-    choices = (
-        _call("sinfo", "--noheader", "--format=%R").stdout.split() if shutil.which("sinfo") else []
-    )
+    choices = _call("sinfo", "--noheader", "--format=%R").stdout.split()
     return ConfigError(
         f"SLURM rejected the job: {reason}. Check the slurm settings."
         + (f" The partitions are: {', '.join(choices)}." if choices else "")

@@ -9,7 +9,6 @@ import time
 from collections.abc import Callable
 from multiprocessing import Pipe
 from multiprocessing.connection import wait
-from pathlib import Path
 from typing import Any
 
 import cloudpickle
@@ -17,7 +16,7 @@ import psutil
 
 from asyncrl.errors import ConfigError, PartFailed
 from asyncrl.launch.child import Failure, PartSpec
-from asyncrl.launch.forkserver import Forkserver, kill_group
+from asyncrl.launch.forkserver import Forkserver, Request, kill_group
 from asyncrl.launch.launcher import FAILURE_GRACE, STOP_GRACE, TICK, Interrupt, Job, silence_limit
 from asyncrl.launch.output import Output
 from asyncrl.launch.part import Part, stop_order
@@ -39,13 +38,14 @@ def pickled(part: Part) -> bytes:
 class _Child:
     """What the supervisor knows of one process."""
 
-    def __init__(self, spec: PartSpec, forkserver: Forkserver, logs: Path | None) -> None:
+    def __init__(self, spec: PartSpec, forkserver: Forkserver, job: Job) -> None:
         self.spec = spec
         self.control, their_control = Pipe()
         read, write = os.pipe()
-        self.output = Output(read, logs and logs / f"{spec.name}.log")
+        self.output = Output(read, log := job.logs and job.logs / f"{spec.name}.log")
+        request = Request(spec.name, log, job.orphan_seconds * (spec.name in job.leads))
         with their_control, contextlib.suppress(ConnectionError):
-            forkserver.fork(spec.name, their_control.fileno(), write)
+            forkserver.fork(request, [their_control.fileno(), write], [self.control.fileno(), read])
         os.close(write)
         self.pid: int | None = None
         self.working = self.alive = self.excused = True
@@ -80,7 +80,7 @@ class Supervisor:
         self._looked = time.monotonic()
 
     def start(self, spec: PartSpec) -> None:
-        self._children[spec.name] = _Child(spec, self._forkserver, self._job.logs)
+        self._children[spec.name] = _Child(spec, self._forkserver, self._job)
 
     def run(self, interrupt: Interrupt) -> dict[str, Any]:
         job = self._job

@@ -3,7 +3,7 @@ whose step cannot be part of a larger graph.
 """
 
 from collections.abc import Iterable
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,59 +13,21 @@ from asyncrl.internals import foreach_add_, fused_adam_
 _BETAS = 0.9, 0.999
 
 
-class Optimizer(Protocol):
-    """The part of `torch.optim.Optimizer` that a Learner uses."""
-
-    @property
-    def param_groups(self) -> list[dict[str, Any]]: ...
-
-    def step(self) -> object: ...
-
-    def zero_grad(self) -> None: ...
-
-    def state_dict(self) -> dict[str, Any]: ...
-
-    def load_state_dict(self, state: dict[str, Any], /) -> None: ...
-
-
-class Several:
-    """The optimisers of one module, as one."""
-
-    def __init__(self, optimizers: Iterable[Optimizer]) -> None:
-        self.each = list(optimizers)
-
-    @property
-    def param_groups(self) -> list[dict[str, Any]]:
-        return [group for optimizer in self.each for group in optimizer.param_groups]
-
-    def step(self) -> None:
-        for optimizer in self.each:
-            optimizer.step()
-
-    def zero_grad(self) -> None:
-        for optimizer in self.each:
-            optimizer.zero_grad()
-
-    def state_dict(self) -> dict[str, Any]:
-        return {"each": [optimizer.state_dict() for optimizer in self.each]}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        for optimizer, saved in zip(self.each, state["each"], strict=True):
-            optimizer.load_state_dict(saved)
-
-
 class Adam:
     def __init__(self, parameters: Iterable[Tensor], lr: float, eps: float = 1e-5) -> None:
         self._parameters = list(parameters)
         device = self._parameters[0].device
-        # A rate that is a tensor can change without a new graph.
-        rate = torch.full((), lr, device=device)
-        self.param_groups: list[dict[str, Any]] = [{"params": self._parameters, "lr": rate}]
+        self.param_groups: list[dict[str, Any]] = [{"params": self._parameters, "lr": lr}]
+        self._rate = torch.full((), lr, device=device)  # A tensor changes without a new graph.
         self._eps = eps
         self._means = [torch.zeros_like(p) for p in self._parameters]
         self._squares = [torch.zeros_like(p) for p in self._parameters]
         self._steps = torch.zeros(len(self._parameters), device=device)
         self._each_step = list(self._steps)
+
+    def scale_rate(self, factor: float) -> None:
+        """Steps now go at this share of the group's rate."""
+        self._rate.fill_(self.param_groups[0]["lr"] * factor)
 
     @torch.no_grad()
     def step(self) -> None:
@@ -77,12 +39,16 @@ class Adam:
             parameter.grad = None
 
     def state_dict(self) -> dict[str, Any]:
-        return {"exp_avg": self._means, "exp_avg_sq": self._squares, "step": self._each_step}
+        return self._moments() | {"lr": self.param_groups[0]["lr"]}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        for name, tensors in self.state_dict().items():
+        self.param_groups[0]["lr"] = state.get("lr", self.param_groups[0]["lr"])
+        for name, tensors in self._moments().items():
             for tensor, saved in zip(tensors, state[name], strict=True):
                 tensor.copy_(saved)
+
+    def _moments(self) -> dict[str, Any]:
+        return {"exp_avg": self._means, "exp_avg_sq": self._squares, "step": self._each_step}
 
     def _step_fused(self, used: list[int]) -> None:
         """What torch.optim.Adam(fused=True) calls, after sorting that one device does not need."""
@@ -102,7 +68,7 @@ class Adam:
             squares,
             [],
             steps,
-            lr=self.param_groups[0]["lr"],
+            lr=self._rate,
             beta1=_BETAS[0],
             beta2=_BETAS[1],
             weight_decay=0.0,
@@ -116,7 +82,7 @@ class Adam:
         flags = [float(i in used) for i in range(len(self._parameters))]
         self._steps.add_(1 if all(flags) else self._steps.new_tensor(flags))
         first, second = (1 - beta ** self._steps.double() for beta in _BETAS)
-        rates, scales = (self.param_groups[0]["lr"] / first).float(), second.rsqrt().float()
+        rates, scales = (self._rate / first).float(), second.rsqrt().float()
         # A strided view has the compiler store them, and not work them out for every element.
         rates, scales = (x.as_strided(x.shape, x.stride()) for x in (rates, scales))
         for i in used:

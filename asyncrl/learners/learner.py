@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import itertools
 import math
+import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Generic, Literal, cast
@@ -13,6 +14,7 @@ import torch
 from torch import Tensor, nn
 from typing_extensions import TypeVar
 
+from asyncrl.attributes import Attributes, load_optimizer, settings_of
 from asyncrl.compute import devices
 from asyncrl.compute.compiled import Compiled
 from asyncrl.compute.transfers import download_shared, true_rows, upload, upload_batch
@@ -20,13 +22,14 @@ from asyncrl.data import Batch, leaves
 from asyncrl.errors import suggest
 from asyncrl.internals import foreach_mul_, foreach_norm
 from asyncrl.lazy import Deferred, LazyBatch, as_stored
-from asyncrl.learners.adam import Adam, Optimizer, Several
+from asyncrl.learners.adam import Adam
 from asyncrl.learners.metrics import Metrics, Row
+from asyncrl.learners.optimizers import Optimizer, Several, schedule_adams, step_scheduled
 from asyncrl.learners.running_return import RunningReturn
 from asyncrl.learners.solo import Solo, size_of
 from asyncrl.models import ActorCritic
 from asyncrl.models.model import DEFAULT_MODULE
-from asyncrl.settings import build, setting
+from asyncrl.settings import build, declared_fields, setting
 
 _WEIGHTS, _ZERO = "norms of the weights", torch.zeros(())
 """They come back with the metrics, so that looking for a NaN costs no wait of its own."""
@@ -80,8 +83,10 @@ class Learner(Generic[C, M]):
 
     Model: ClassVar[Any] = ActorCritic
     defaults: ClassVar[dict[str, Any]] = {}
-    """Settings outside `algo` that suit this algorithm. Presets and overrides win over them."""
+    """Settings outside `algo` that suit this algorithm. Overrides win over them."""
     _scales_rewards = False
+    _inner_names: frozenset[str] = frozenset()
+    """The attributes that are not a subclass's own."""
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
@@ -90,7 +95,7 @@ class Learner(Generic[C, M]):
             raise TypeError(f"{config.__qualname__} must be a subclass of {parent.__qualname__}.")
         if "__dataclass_fields__" not in vars(config):
             dataclass(config)
-        typed = vars(config).get("__annotations__", {})
+        typed = declared_fields(config)
         for field in dataclasses.fields(config):
             if field.name in vars(config) and field.name not in typed:
                 raise TypeError(
@@ -106,6 +111,7 @@ class Learner(Generic[C, M]):
     ) -> None:
         """`modules` is one model, or a dict of them by id."""
         named = modules if isinstance(modules, Mapping) else {DEFAULT_MODULE: modules}
+        earlier = set(vars(self))
         if config is None or isinstance(config, Mapping):
             config = cast(C, build(self.Config, config or {}, "config"))
         self.config: C = config
@@ -120,7 +126,10 @@ class Learner(Generic[C, M]):
         self.module_id: str | None = None
         """The id of the module that is being worked on."""
         self._running_returns: dict[str | None, RunningReturn] = {}
-        self._base_rates: dict[str, list[float]] = {}
+        self._first_settings: dict[str, list[dict[str, Any]]] = {}
+        """Of each optimiser."""
+        self._rate_factor = 1.0
+        self._attributes: Attributes | None = None
         self._metrics = Metrics(self.device)
         self._precision = devices.resolve_precision("auto", self.device.type)
         self._compiled: Compiled | None = None
@@ -129,6 +138,7 @@ class Learner(Generic[C, M]):
         self._ranks = Solo()
         self._shares: dict[Any, float] = {}
         """This rank's part of each module's batch."""
+        self._inner_names |= vars(self).keys() - earlier | {"_inner_names"}
         for key, model in named.items():
             self._attach(key, model)
 
@@ -147,7 +157,10 @@ class Learner(Generic[C, M]):
         return bool(self._compiled and self._compiled.abandon())
 
     def make_optimizer(self, model: M) -> Optimizer | Sequence[Optimizer]:
-        """Any `torch.optim` optimiser, or a list of them. The schedule scales their rates."""
+        """Any `torch.optim` optimiser, or a list of them.
+
+        `algo.lr_schedule` multiplies their rates, on top of any torch scheduler that you step.
+        """
         return Adam(model.parameters(), self.config.lr)
 
     def prepare(self, model: M, batch: Batch) -> Batch:
@@ -203,6 +216,7 @@ class Learner(Generic[C, M]):
         Arrays may be numpy's. `abort` is asked after each optimiser step.
         """
         self._metrics.clear()
+        self._own_attributes()
         with devices.using(self.device, self._precision):
             self._update(self._tensors(batches), abort)
             weights = [p.data for model in self.modules.values() for p in model.parameters()]
@@ -250,11 +264,13 @@ class Learner(Generic[C, M]):
             self.modules[key].load_state_dict(weights[key])
 
     def state_dict(self) -> dict[str, Any]:
-        """Everything that `resume` needs. A subclass adds its own keys."""
+        """Everything that `resume` needs, with whatever a subclass holds in its attributes."""
         return {
             "modules": {key: dict(model.state_dict()) for key, model in self.modules.items()},
             "optimizers": {key: each.state_dict() for key, each in self.optimizers.items()},
+            "optimizer_settings": self._first_settings,
             "updates": self.updates,
+            "attributes": self._own_attributes().state_dict() | {"config": self._config_digest()},
         } | ({"frozen": sorted(self.frozen)} if self.frozen else {})
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -262,9 +278,14 @@ class Learner(Generic[C, M]):
             raise ValueError(f"The state has no module {min(missing)!r}. Remove that one first.")
         for key in self.modules:
             self._check_shapes(key, state["modules"][key])
+        if own := state.get("attributes"):
+            # With other settings, a constant that the constructor made is meant to differ.
+            constant = own["constant"] if own["config"] == self._config_digest() else {}
+            self._own_attributes().load(constant | own["changed"])
         for key, model in self.modules.items():
             model.load_state_dict(state["modules"][key])
-            self.optimizers[key].load_state_dict(state["optimizers"][key])
+            before, now = state.get("optimizer_settings", {}).get(key), self._first_settings[key]
+            load_optimizer(self.optimizers[key], state["optimizers"][key], before, now)
             if (key in self.frozen) != (frozen := key in state.get("frozen", ())):
                 self.freeze_module(key, frozen)
         self.updates = state["updates"]
@@ -275,10 +296,18 @@ class Learner(Generic[C, M]):
         self.module_id, self.modules[key] = earlier, model
         self.optimizers[key] = Several(made) if isinstance(made, Sequence) else made
         self._running_returns[key] = RunningReturn(self.config.gamma)
-        self._base_rates[key] = [float(group["lr"]) for group in self.optimizers[key].param_groups]
+        self._first_settings[key] = settings_of(self.optimizers[key])
+
+    def _own_attributes(self) -> Attributes:
+        """Made at the first use, when a subclass's constructor has ended."""
+        self._attributes = self._attributes or Attributes(self, self._inner_names, self.device)
+        return self._attributes
+
+    def _config_digest(self) -> int:
+        return zlib.crc32(repr(vars(self.config)).encode())
 
     def _detach(self, key: str) -> None:
-        del self.modules[key], self.optimizers[key], self._base_rates[key]
+        del self.modules[key], self.optimizers[key], self._first_settings[key]
         self.frozen.discard(key)
 
     def _check_shapes(self, key: str, weights: Mapping[str, Tensor]) -> None:
@@ -347,6 +376,7 @@ class Learner(Generic[C, M]):
                     key: self.prepare(model, self._scale_rewards(model, batch))
                     for key, model, batch in self._each(given)
                 }
+            self._own_attributes().load_pending()
             self._optimise(prepared, abort)
         with torch.no_grad():
             for _, model, batch in self._each(prepared):
@@ -355,16 +385,14 @@ class Learner(Generic[C, M]):
             for _, model, batch in self._each(whole):
                 self._measure_observations(model, batch)
             ranks.copy_buffers(self.modules)
+        self._own_attributes().load_pending()
 
     def _optimise(self, prepared: dict[str, Batch], abort: Callable[[], bool]) -> None:
-        factor = self.schedule(self.config.lr_schedule)
-        for key, rates in self._base_rates.items():
-            for group, rate in zip(self.optimizers[key].param_groups, rates, strict=True):
-                if isinstance(group["lr"], Tensor):
-                    group["lr"].fill_(rate * factor)
-                else:
-                    group["lr"] = rate * factor
-        self.log("lr", self.config.lr * factor)
+        self._rate_factor = factor = self.schedule(self.config.lr_schedule)
+        for optimizer in self.optimizers.values():
+            schedule_adams(optimizer, factor)
+        for key in [key for key in self.optimizers if key not in self.frozen][:1]:
+            self.log("lr", self.optimizers[key].param_groups[0]["lr"] * factor)
         self._shares = {key: self._ranks.share(key) for key in prepared}
         sources = {key: iter(self.minibatches(x, batch)) for key, x, batch in self._each(prepared)}
         while True:
@@ -392,6 +420,7 @@ class Learner(Generic[C, M]):
         if not whole:
             self._apply_gradients(fed)
         self.updates += 1
+        self._own_attributes().load_pending()
 
     @contextlib.contextmanager
     def _gathered(self, minibatches: dict[str, Batch]) -> Iterator[None]:
@@ -424,4 +453,7 @@ class Learner(Generic[C, M]):
         for key, model, each in self._each(parameters):
             if gradients := [p.grad for p in each if p.grad is not None]:
                 self.process_gradients(model, gradients)
-                self.optimizers[key].step()
+                if type(optimizer := self.optimizers[key]) is Adam:
+                    optimizer.step()
+                else:
+                    step_scheduled(optimizer, self._rate_factor)

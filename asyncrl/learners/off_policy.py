@@ -15,8 +15,9 @@ from typing_extensions import TypeVar
 from asyncrl.compute.transfers import download
 from asyncrl.data import Batch, map_nest, take
 from asyncrl.internals import foreach_copy_, foreach_lerp_
-from asyncrl.learners.adam import Adam, Optimizer
+from asyncrl.learners.adam import Adam
 from asyncrl.learners.learner import Learner
+from asyncrl.learners.optimizers import Optimizer
 from asyncrl.learners.solo import size_of
 from asyncrl.models import OffPolicyModel
 from asyncrl.settings import setting
@@ -57,7 +58,9 @@ class OffPolicyLearner(Learner[C, M]):
         updates_per_step: float = setting(1.0, "Optimiser steps per env step.", gt=0, le=10_000)
         learning_starts: int = setting(1000, "Steps in replay before the first update.", ge=0)
         random_steps: int | None = setting(
-            None, "Env steps of random actions; null is `learning_starts`.", ge=0
+            None,
+            "Env steps of random actions; null is `learning_starts`, or 0 with `init_from`.",
+            ge=0,
         )
         rollout: int = setting(8, "Steps of one env in a fragment.", ge=1)
         train_every: int = setting(32, "Env steps per round of updates and new weights.", ge=1)
@@ -75,6 +78,7 @@ class OffPolicyLearner(Learner[C, M]):
         "actors": {"loops": 4},
     }
     _scales_rewards = True
+    _inner_names = frozenset({"targets", "_pairs", "_errors", "_step_errors"})
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         self.targets: dict[str, Any] = {}

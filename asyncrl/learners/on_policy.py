@@ -1,9 +1,9 @@
 """What on-policy algorithms share: fragments, epochs of minibatches, and normalisation."""
 
-import contextlib
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -14,7 +14,10 @@ from asyncrl.data import Batch, Nest, length, map_nest, take
 from asyncrl.lazy import Deferred, LazyBatch
 from asyncrl.learners.learner import Learner
 from asyncrl.models import ActorCritic, Model
+from asyncrl.models.modes import in_mode
 from asyncrl.settings import setting
+
+_MEASURED_ROWS = 512
 
 C = TypeVar("C", bound="OnPolicyLearner.Config", default="OnPolicyLearner.Config")
 M = TypeVar("M", bound=Model, default=ActorCritic)
@@ -24,19 +27,22 @@ class OnPolicyLearner(Learner[C, M]):
     """`prepare` sees `[time, batch]`. `loss` sees shuffled rows of what `prepare` returned.
 
     With `sequences`, or a recurrent model, `loss` sees whole columns: `[time, fewer]`. Those can
-    hold steps that are not `valid`, which `batch.mean(values)` leaves out.
+    hold steps that are not `valid`, which `batch.mean(values)` leaves out. The model is in
+    evaluation mode throughout, as it was when it acted.
     """
 
     @dataclass
     class Config(Learner.Config):
         rollout: int = setting(64, "Steps of one env in a fragment.", ge=1)
         max_lag: int = setting(1, "Batches between an action and its training, at most.", ge=0)
-        epochs: int = setting(1, "Passes over each batch.", ge=1)
+        epochs: int = setting(1, "Passes over each batch.", ge=1, le=10_000)
         minibatch_size: int = setting(256, "Steps per optimiser step, at most.", ge=1)
         normalize_reward: bool = setting(True, "Scale rewards so that returns are about 1.")
 
     sequences = False
     _scales_rewards = True
+    _inner_names = frozenset({"_learning_layers"})
+    _learning_layers: dict[Any, list[nn.Module]]
 
     def values(self, model: M, batch: Batch) -> tuple[Tensor, Tensor]:
         """The model's value of each `obs` and of each `next_obs`, as `[time, batch]`."""
@@ -84,21 +90,40 @@ class OnPolicyLearner(Learner[C, M]):
         """In pieces, which with no gradients need about the memory of a minibatch."""
         size = 2 * max(self.config.minibatch_size, 256)
         starts = range(0, length(rows), size)
-        with contextlib.nullcontext() if torch.is_grad_enabled() else _evaluating(model):
-            return torch.cat([model.value(Batch(take(rows, slice(i, i + size)))) for i in starts])
+        return torch.cat([model.value(Batch(take(rows, slice(i, i + size)))) for i in starts])
+
+    def _update(self, *args: Any) -> None:
+        # As the actors have them. Dropout or a batch's own statistics would make another policy.
+        self._learning_layers = {key: _learning_layers(x) for key, x in self.modules.items()}
+        with in_mode(False, *self.modules.values()):
+            super()._update(*args)
+
+    def _measure_observations(self, model: M, batch: Batch) -> None:
+        """Layers such as batch norm learn their statistics as the normaliser does."""
+        super()._measure_observations(model, batch)
+        if not (layers := self._learning_layers[self.module_id]):
+            return
+        rows = Batch({key: batch[key] for key in ("obs", "state", "action_mask") if key in batch})
+        choices = true_rows(batch.get("valid", torch.ones_like(batch.terminated)).flatten())
+        chosen = choices[torch.randperm(len(choices), device=self.device)[:_MEASURED_ROWS]]
+        if len(chosen) > 1:
+            rows = rows.map(lambda x: x.flatten(0, 1).index_select(0, chosen))
+            with in_mode(True, *layers):
+                model.act(rows, True)
+                if type(model).value not in (Model.value, ActorCritic.value):
+                    model.value(rows)
 
 
-@contextlib.contextmanager
-def _evaluating(model: nn.Module) -> Iterator[None]:
-    """Targets must have no dropout, and must not move a batch norm's statistics."""
-    training = [module for module in model.modules() if module.training]
-    for module in training:
-        vars(module)["training"] = False
-    try:
-        yield
-    finally:
-        for module in training:
-            vars(module)["training"] = True
+def _learning_layers(model: nn.Module) -> list[nn.Module]:
+    """Those in training mode that keep statistics, other than our own normalisers."""
+    return [
+        layer
+        for layer in model.modules()
+        if layer.training
+        and not isinstance(layer, Model)
+        and not type(layer).__module__.startswith("asyncrl.")
+        and next(layer.buffers(recurse=False), None) is not None
+    ]
 
 
 def _ends(terminated: Tensor, truncated: Tensor) -> Tensor:

@@ -101,6 +101,10 @@ class ModelSpec(NamedTuple):
     state_size: int = 0
     algo: Any = None
     """The algorithm's settings, if the model is an `OffPolicyModel`."""
+    starts_trained: bool = False
 
     def build(self) -> Model:
-        return self.cls(*self.spaces, self.config, *[self.algo] * bool(self.algo))
+        model = self.cls(*self.spaces, self.config, *[self.algo] * bool(self.algo))
+        if self.algo:
+            model.starts_trained = self.starts_trained
+        return model

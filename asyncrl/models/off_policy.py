@@ -20,6 +20,8 @@ class OffPolicyModel(Model):
     env_steps: Tensor
     """Of the run so far. Like `env_count`, it travels with the weights."""
     env_count: Tensor
+    starts_trained = False
+    """Whether the run took its weights from another, so that they are worth acting with."""
 
     def __init__(
         self,
@@ -36,8 +38,11 @@ class OffPolicyModel(Model):
     @property
     def warming_up(self) -> Tensor:
         """Whether exploration should still be uniformly random. A tensor, so `act` can compile."""
-        steps = self.algo.random_steps
-        return self.env_steps < (self.algo.learning_starts if steps is None else steps)
+        steps, usual = (
+            self.algo.random_steps,
+            0 if self.starts_trained else self.algo.learning_starts,
+        )
+        return self.env_steps < (usual if steps is None else steps)
 
     def anneal(self, start: Any, end: Any, steps: int) -> Tensor:
         """A value that moves in a line from `start` to `end` over the run's first `steps`."""

@@ -26,7 +26,7 @@ from asyncrl.runs import Run, checkpoints, modules, tracking
 from asyncrl.runs.checkpoints import Checkpoint
 from asyncrl.runs.faults import Faults
 from asyncrl.runs.files import PathLike, absolute
-from asyncrl.runs.record import Kind, env_label
+from asyncrl.runs.record import Kind
 
 EVALUATION = "evaluation"
 
@@ -66,7 +66,7 @@ class Evaluation:
         for name, origin in origins.items():
             weights_of(self._saved)[name] = weights_of(checkpoints.read(origin.path))[origin.policy]
         own = tracking.checkpoint_input(self._path, "evaluated")
-        self.inputs = own or [tracking.as_input(run.dir, "evaluated")]
+        self.inputs = own or [tracking.as_input(run.dir, "evaluated", self._path)]
         self.inputs += lineage.weights_inputs(self.plan, origins)
         for name, path in modules.find(self.plan.values).items():
             kept = run.dir / modules.FOLDER / name
@@ -74,12 +74,8 @@ class Evaluation:
                 print(
                     f"warning: this uses {name}, which has changed since {kept}.", file=sys.stderr
                 )
-        self._data = {
-            name: path
-            for root in (run.dir / modules.FOLDER, Path())
-            for pattern in self.plan.config.run.include
-            for name, path in modules.included(pattern, root).items()
-        }
+        self._data = modules.data_files(self.plan.config.run.include, run.dir)
+        self._used = [self._path, *(origin.path for origin in origins.values())]
 
     def run(self) -> dict[str, Any]:
         with self.tracked("evaluation") as result:
@@ -89,9 +85,10 @@ class Evaluation:
     def tracked(self, kind: Kind) -> Iterator[dict[str, Any]]:
         """Gives the result while its run is still open, for more files to be added."""
         plan, progress = self.plan, self._saved["progress"]
-        label = tracking.Label(kind, plan.name, env_label(plan.values["env"]), self.inputs)
+        label = lineage.label_of(plan, kind, self.inputs, self._data)
         with tracking.side_run(label, plan.values) as (self.folder, summary):
             modules.save(modules.find(plan.values) | self._data, self.folder)
+            tracking.keep_used(self.folder, self._used)
             result = self._play() | {"env_steps": progress["env_steps"]}
             summary |= result | {"seconds": progress["seconds"]}
             if self._video:
@@ -102,19 +99,27 @@ class Evaluation:
         with contextlib.closing(open_launcher("inline")) as launcher, seeds.keeping_globals():
             seeds.seed_globals(seeds.derive(self.plan.config.seed, EVALUATION))
             plan, saved, call = self.plan, self._saved, Handle("evaluator", Evaluator).evaluate
-            parts = [service_part(plan, key, saved) for key in plan.config.services]
-            arguments = weights_of(saved), saved["loops"], self._video
-            parts += [evaluator_part(plan, None), Part(EVALUATION, call, arguments, {}, False)]
+            arguments = weights_of(saved), states_of(saved), self._video
+            parts = [evaluator_part(plan, None), Part(EVALUATION, call, arguments, {}, False)]
             return launcher.run(Job(parts, {EVALUATION}))[EVALUATION]
 
 
 def service_part(plan: Plan, key: str, saved: Checkpoint, *_: object) -> Part:
     cls, kwargs = plan.config.services[key]
     state = saved.get("services", {}).get(key)
-    return Part(service_name(key), cls, (), kwargs, served=True, state=state)
+    return Part(
+        service_name(key), cls, (), kwargs, served=True, state=state, timeout=plan.spec.timeout
+    )
+
+
+def states_of(saved: Checkpoint) -> dict[str, Any]:
+    """What an evaluator needs of a checkpoint, beside the weights."""
+    services = {service_name(key): state for key, state in saved["services"].items()}
+    return {"loops": saved["loops"], "wrappers": saved["wrappers"], "services": services}
 
 
 def evaluator_part(plan: Plan, faults: Faults | None) -> Part:
+    services = [service_part(plan, key, {}) for key in plan.config.services]
     places = plan.env_count, plan.envs_per_actor
-    arguments = plan.spec, plan.config.eval, *places, plan.config.seed, faults
+    arguments = plan.spec, plan.config.eval, *places, plan.config.seed, services, faults
     return Part("evaluator", Evaluator, arguments, {}, served=True)

@@ -6,12 +6,19 @@ from pathlib import Path
 from asyncrl.config.dataset import find_dataset
 from asyncrl.config.plan import Plan
 from asyncrl.policy.weights import Origin
-from asyncrl.runs import Run, index, tracking
-from asyncrl.runs.record import Input
+from asyncrl.runs import Run, env_code, index, tracking
+from asyncrl.runs.record import Input, Kind, env_label
+from asyncrl.runs.tracking import Label
 
 _DATASET = "dataset"
 _MAKER = "asyncrl-run.txt"
 """In a recorded dataset's folder, with the id of its recording."""
+
+
+def label_of(plan: Plan, kind: Kind, inputs: list[Input], data: dict[str, Path]) -> Label:
+    """`data` are the files of `run.include`."""
+    code = env_code.digest(plan.spec.source.code, data)
+    return Label(kind, plan.name, env_label(plan.values["env"], code), inputs)
 
 
 def inputs_of(plan: Plan, origins: dict[str, Origin]) -> list[Input]:

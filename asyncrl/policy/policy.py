@@ -8,7 +8,7 @@ import torch
 
 from asyncrl import settings
 from asyncrl.config.overrides import merge
-from asyncrl.config.planning import build_quietly, specify_model
+from asyncrl.config.planning import build_quietly, specify_model, starts_trained
 from asyncrl.config.schema import find_algorithm
 from asyncrl.config.trust import check_trained, check_trusted, using
 from asyncrl.data import Nest, stack
@@ -16,9 +16,11 @@ from asyncrl.envs import contract, masks
 from asyncrl.envs.backends import EnvRequest
 from asyncrl.envs.config import EnvConfig
 from asyncrl.envs.source import EnvSource
+from asyncrl.envs.wrapper_state import WrapperState
 from asyncrl.models import Model, OffPolicyModel
 from asyncrl.models.config import ModelConfig
 from asyncrl.models.inference import Inference
+from asyncrl.models.modes import in_mode
 from asyncrl.policy.weights import Origin, choose_policy, load_weights, spaces_of
 from asyncrl.runs import Run, checkpoints
 from asyncrl.runs.files import PathLike
@@ -41,7 +43,9 @@ class Policy:
         self._seeks_mask = False
         self._spaces = Spaces(model.observation_space, model.action_space)
         self._read = contract.reader(model.observation_space, "obs")
-        self._inference = {each: Inference(model, deterministic=each) for each in (True, False)}
+        device = str(model.returns.mean.device)
+        with in_mode(False, model):  # It may be in training, and must stay as it is.
+            self._inference = {x: Inference(model, device, x) for x in (True, False)}
         self.reset()
 
     def reset(self) -> None:
@@ -54,7 +58,8 @@ class Policy:
 
     def act(self, obs: Nest, deterministic: bool = True, *, info: Any = None) -> Nest:
         """An action that the env accepts."""
-        outputs = self._inference[bool(deterministic)](self._inputs(obs, info, self.masked))
+        with in_mode(False, self.model):
+            outputs = self._inference[bool(deterministic)](self._inputs(obs, info, self.masked))
         if "state" in self._memory:
             self._memory["state"] = outputs["next_state"]
         if "episode_step" in self._memory:
@@ -65,7 +70,7 @@ class Policy:
         """The expected discounted return, in the units of the rewards that the Loop gave."""
         # A value that is the best of the actions' must leave out the illegal ones.
         inputs = self._inputs(obs, info, self.masked and isinstance(self.model, OffPolicyModel))
-        with torch.inference_mode():
+        with torch.inference_mode(), in_mode(False, self.model):
             value = self.model.value(self._inference[True].tensors(inputs))
         return value.item() / self.model.reward_scale.item()
 
@@ -82,12 +87,20 @@ class Policy:
         return inputs
 
 
-def make_env(run: PathLike, render: bool = False, *, trust: bool = False) -> Any:
-    """One env as the run saw it, with its wrappers. A vector backend gives a vector of one."""
+def make_env(
+    run: PathLike, render: bool = False, *, checkpoint: str | int = "last", trust: bool = False
+) -> Any:
+    """One env as the run saw it, with its wrappers as they were at that checkpoint.
+
+    A vector backend gives a vector of one.
+    """
     check_trained(run := Run(run))
     with using(run, trust):
         source = EnvSource(settings.build(EnvConfig, reveal(run.config["env"]), "env"))
         env, _ = source.make(EnvRequest(0, render=render))
+    if (wrappers := WrapperState(env)) and (saved := checkpoints.Checkpoints(run.dir)).by_step():
+        for state in list(checkpoints.read(saved.find(checkpoint))["wrappers"].values())[:1]:
+            wrappers.load_state_dict(state, training=False)
     plain = isinstance(env, gymnasium.Env) and not isinstance(env, gymnasium.vector.VectorEnv)
     limit = source.backend.max_steps
     return gymnasium.wrappers.TimeLimit(env, limit) if plain and limit else env
@@ -119,7 +132,9 @@ def _load(run: Run, checkpoint: str | int, policy: str | None, trust: bool) -> P
         values = {key: x for key, x in saved["config"]["algo"].items() if key != "_target_"}
         algo = settings.build(algorithm.Config, values, "algo")
     spaces = spaces_of(saved, policy)
-    model = build_quietly(specify_model(algorithm, spaces, config, algo))
+    model_spec = specify_model(algorithm, spaces, config, algo)
+    given = starts_trained(saved["config"], policy)
+    model = build_quietly(model_spec._replace(starts_trained=given)).eval()
     load_weights(model, saved, Origin(path, policy))
     loaded = Policy(model, policy in (masked := saved["progress"]["masked"]))
     if policy in saved["learner"].get("frozen", ()) and named["env"]["action_mask"]:

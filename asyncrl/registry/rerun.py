@@ -48,7 +48,7 @@ class Rerun:
                 config = apply(self._config(first), [Override("run.dir", None)])
                 config = apply(config, replace_env(list(self.changes)))
                 session = Session.new(config, root=self.run.dir / modules.FOLDER)
-                session.inputs.append(link)
+                session.inputs += [*self._lost_inputs(first, session.inputs), link]
                 new = train(session)
         if new and not self.quiet and new.summary["status"] != "running":
             print(*differences(first, new.record), sep="\n")
@@ -60,14 +60,15 @@ class Rerun:
             external.check_run(trained, self.trust)
             changes = [*from_values(self.run.config), *self.changes]
             return external.evaluate(trained, changes, None, [link])[1]
-        if not used.file:
+        if not (used.file or used.sha256):
             raise ConfigError(f"Run {first.id} evaluated a checkpoint that was in no run's folder.")
         with using(self.run, self.trust, saved_code=True):
             changes = [*self.changes, *RAW * (first.kind == "recording")]
             evaluation = Evaluation(
                 trained, str(self._file_of(used)), changes, None, self._config(first)
             )
-            evaluation.inputs.append(link)
+            evaluation.inputs[0] = used
+            evaluation.inputs += [*self._lost_inputs(first, evaluation.inputs), link]
             if first.kind == "recording":  # Its dataset is kept only in its run's folder.
                 with TemporaryDirectory() as x, mock.patch.dict(os.environ, MINARI_DATASETS_PATH=x):
                     record_with(evaluation, "rerun-v0")
@@ -82,6 +83,11 @@ class Rerun:
         paths = [Override(x.role, str(self._file_of(x))) for x in named if x.role not in given]
         return apply(config_of(self.run), paths)
 
+    def _lost_inputs(self, first: Record, found: list[Input]) -> list[Input]:
+        """The run's own copy of some weights does not say which run they came from."""
+        roles = {x.role for x in found} | {change.key for change in self.changes}
+        return [x for x in first.inputs if x.sha256 and x.role not in roles]
+
     def _folder_of(self, used: Input) -> Path:
         if not (folder := index.find(used.id, self.run.dir)):
             raise ConfigError(
@@ -91,8 +97,12 @@ class Rerun:
         return folder
 
     def _file_of(self, used: Input) -> Path:
+        if (kept := tracking.used_file(self.run.dir, used.sha256)).is_file():
+            return kept
         path = self._folder_of(used) / (used.file or "")
-        if not path.exists() or (used.sha256 and artifacts.describe(path).sha256 != used.sha256):
+        if not (used.file and path.exists()) or (
+            used.sha256 and artifacts.describe(path).sha256 != used.sha256
+        ):
             raise ConfigError(
                 f"{self.run.dir} used {used.file} of the run {used.id}, which has since trained on "
                 "and no longer has those weights."

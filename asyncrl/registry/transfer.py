@@ -1,6 +1,7 @@
 """`publish` and `pull`: runs and all that they depend on, between folders and registries."""
 
 import os
+import sys
 import tempfile
 import warnings
 from collections.abc import Iterator
@@ -15,7 +16,8 @@ from asyncrl.registry.repos.outputs import check_version
 from asyncrl.runs import Run, artifacts, index, jobs, record, tracking
 from asyncrl.runs.files import FORMAT, PathLike, absolute
 from asyncrl.runs.folder import check_unused
-from asyncrl.runs.record import Artifact, Record
+from asyncrl.runs.record import Artifact, Head, Record
+from asyncrl.runs.run import heads
 from asyncrl.runs.secrets import scrub, secrets
 
 _LARGEST_SEARCHED = 20 * 10**6
@@ -31,7 +33,7 @@ def publish(
     notes: str = "",
     allow_missing: bool = False,
 ) -> str:
-    """Send a run and all its inputs to a YAML file or a registry's URL, and give its id.
+    """Send a run, its inputs and its evaluations to a YAML file or a registry's URL, and give its id.
 
     `run` is a folder or an id; with `source`, an id in that file or registry. `version` is
     `AGENT:VERSION`, for `get_agent`. `allow_missing` leaves out inputs that cannot be found.
@@ -61,6 +63,7 @@ def send(
                 f"{run} depends on the run {id}, which cannot be found. If it has moved, show "
                 "where with: asyncrl runs list FOLDER. To go without it, add --allow-missing."
             )
+    records[-1:-1] = _evaluations(records, origin)
     return records, target.add(records, origin)
 
 
@@ -125,6 +128,9 @@ class _Folders:
                 raise ConfigError(f"{folder / path} holds the secret in {name}. Take it out first.")
         return own
 
+    def heads(self, limit: int) -> list[Head]:
+        return [head for head, _ in heads()][:limit]
+
     def read(self, artifact: Artifact) -> Iterator[bytes]:
         return store.chunks_of(self._files[artifact])
 
@@ -155,6 +161,18 @@ def _closure(root: Record, source: store.Source) -> tuple[list[Record], list[str
             else:
                 missing.append(id)
     return records[::-1], missing
+
+
+def _evaluations(records: list[Record], source: store.Store | _Folders) -> list[Record]:
+    """The finished ones of the last of these, unless they would bring in yet other runs."""
+    known, found = {x.id for x in records}, list[Record]()
+    for head in reversed(source.heads(sys.maxsize)):
+        used, finished = head.input("evaluated"), head.outcome.status == "finished"
+        own = head.kind == "evaluation" and used and used.id == records[-1].id
+        if own and finished and head.id not in known and {x.id for x in head.inputs} <= known:
+            found.append(_get(source, head.id))
+            known.add(head.id)
+    return found
 
 
 def _download(own: Record, source: store.Source, folder: Path) -> None:

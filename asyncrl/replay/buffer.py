@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 
 from asyncrl.data import Batch, Nest, leaves, map_nest, take
 from asyncrl.replay import memory
-from asyncrl.replay.storage import REQUIRED, Storage
+from asyncrl.replay.storage import REQUIRED, Storage, example_of
 from asyncrl.replay.sum_tree import SumTree
 
 _LEAST_PRIORITY = 1e-6
@@ -34,7 +34,8 @@ class Buffer:
         self._device = device
         self.capacity, self._n_step, self._gamma, self._alpha = capacity, n_step, gamma, alpha
         self._random = np.random.default_rng(seed)
-        self._ids_used = 0
+        self.inserted = 0
+        """The steps so far, which is the next one's id."""
         self.clear()
 
     def __len__(self) -> int:
@@ -60,15 +61,11 @@ class Buffer:
         if self._storage is None:
             step = take(dict(steps), (0, 0))
             others = {key: x for key, x in step.items() if key not in ("obs", "next_obs")}
-            memory.check_fits(
-                self.capacity, memory.step_bytes(step["obs"], others, True), "capacity"
-            )
-            self._open(Storage(self.capacity, step, self._ids_used, self._device))
+            size = memory.step_bytes(step["obs"], others, True)
+            memory.check_fits(self.capacity, size, "capacity", memory.total())
+            self._open(Storage(self.capacity, step, self.inserted, self._device))
         assert self._storage is not None
-        slots = self._storage.add(dict(steps))
-        self._ids_used += len(slots)
-        if self._tree:
-            self._tree.set(slots, self._greatest**self._alpha)
+        self._count(self._storage.add(dict(steps)))
 
     def sample(self, *shape: int, beta: float = 1.0) -> Batch:
         """Transitions with these leading axes, each with its `id` and its importance `weight`.
@@ -103,25 +100,34 @@ class Buffer:
             self._greatest = kept.max(initial=self._greatest)
             self._tree.set(slots[slots >= 0], kept**self._alpha)
 
-    def state_dict(self) -> dict[str, Any]:
-        if not self._storage:
-            return {}
-        state = self._storage.state_dict()
-        if self._tree:
-            state["priority"] = self._tree.weights[self._storage.oldest_first()] ** (
-                1 / self._alpha
-            )
-        return state
+    def state_dict(self, count: int | None = None) -> dict[str, Any]:
+        """A copy of the newest `count` steps, or of all."""
+        count = len(self) if count is None else min(count, len(self))
+        return self._storage.state_dict(count) if self._storage and count else {}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.clear()
+    def extend(self, state: dict[str, Any]) -> None:
+        """With the steps of a `state_dict`, which follow those of the last one."""
         if state:
-            self._open(Storage.restore(self.capacity, state, self._ids_used, self._device))
-            self._ids_used += len(self)
-            if self._tree:
-                priority = state.get("priority", np.ones(len(self)))[-len(self) :]
-                self._greatest = max(1.0, priority.max())
-                self._tree.set(np.arange(len(self)), priority**self._alpha)
+            if self._storage is None:
+                self._open(Storage(self.capacity, example_of(state), self.inserted, self._device))
+            assert self._storage is not None
+            self._count(self._storage.extend(state))
+
+    def priorities(self) -> np.ndarray:
+        """Oldest first, or none if sampling is uniform."""
+        if not (self._tree and self._storage):
+            return np.zeros(0)
+        return self._tree.weights[self._storage.oldest_first()] ** (1 / self._alpha)
+
+    def set_priorities(self, priorities: np.ndarray) -> None:
+        """Of the newest steps, oldest first."""
+        kept = priorities[max(len(priorities) - len(self), 0) :]
+        self.update_priorities(np.arange(self.inserted - len(kept), self.inserted), kept)
+
+    def _count(self, slots: np.ndarray) -> None:
+        self.inserted += len(slots)
+        if self._tree:
+            self._tree.set(slots, self._greatest**self._alpha)
 
     def _open(self, storage: Storage) -> None:
         self._storage = storage

@@ -15,4 +15,4 @@ class ReplayConfig:
     beta: float = setting(0.4, "The power of importance weights. It rises to 1.", ge=0, le=1)
     prefetch: int = setting(8, "Minibatches sampled at once, ahead of their use.", ge=1, le=1024)
     server: bool = setting(False, "Keep it in a process of its own, not the learner's.")
-    save: bool = setting(False, "Keep its contents in the run folder, for `resume`.")
+    save: bool = setting(True, "Keep its contents in the run folder, for `resume`.")

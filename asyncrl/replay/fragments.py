@@ -36,6 +36,8 @@ class Fragment(NamedTuple):
     columns: range
     finals: Nest = None
     """The `next_obs` at each of the `boundaries` of `steps`, which has none of its own."""
+    env_steps: int = 0
+    """Of a MultiAgentLoop's, whose rows do not show it."""
 
 
 class Joined(LazyBatch):

@@ -102,18 +102,20 @@ class Frames:
         self._release(np.unique(loose[self._users[loose] == 0]))
 
     def state_dict(self, slots: np.ndarray) -> dict[str, np.ndarray]:
-        """A view of the pool, which can be most of the memory. It holds until the next `store`."""
-        places = self.places[slots]
-        return {"places": places, "pool": self._pool[: places.max() + 1]}
+        used, places = np.unique(self.places[slots], return_inverse=True)
+        places = places.astype(np.int32).reshape(-1, *self.places.shape[1:])
+        return {"places": places, "pool": self._pool[used]}
 
-    def load_state_dict(self, state: dict[str, np.ndarray], rows: slice) -> None:
-        """Fill an empty pool's first slots."""
+    def load(
+        self, state: dict[str, np.ndarray], rows: slice, slots: np.ndarray, filled: int
+    ) -> None:
+        """Give those rows to `slots`, of which the ones below `filled` were in use."""
         used, numbers = np.unique(state["places"][rows], return_inverse=True)
         places = self._allocate(len(used))
         for start in range(0, len(used), 1024):
             self._write(places[start : start + 1024], state["pool"][used[start : start + 1024]])
         held = places[numbers].reshape(-1, *self.places.shape[1:])
-        self.hold(np.arange(len(held)), held, np.ones(len(held), bool), filled=0)
+        self.hold(slots, held, np.ones(len(held), bool), filled)
 
     def _write(self, places: np.ndarray, frames: np.ndarray) -> None:
         self._pool[places] = frames

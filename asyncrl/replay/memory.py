@@ -1,6 +1,7 @@
 """Whether a replay buffer fits in memory."""
 
 import contextlib
+import math
 from pathlib import Path
 
 import numpy as np
@@ -8,6 +9,7 @@ import psutil
 
 from asyncrl.data import Nest, leaves
 from asyncrl.errors import ConfigError
+from asyncrl.launch import slurm
 from asyncrl.replay.frames import depth
 
 _BOOKKEEPING = 64
@@ -23,8 +25,8 @@ def step_bytes(obs: Nest, others: Nest, stacked: bool) -> int:
     return size
 
 
-def check_fits(capacity: int, each: int, key: str, advice: str = "") -> None:
-    if (needed := capacity * each) > (limit := total()):
+def check_fits(capacity: int, each: int, key: str, limit: int, advice: str = "") -> None:
+    if (needed := capacity * each) > limit:
         raise ConfigError(
             f"{key}={capacity:,} needs {needed / 1e9:,.1f} GB, at {each:,} bytes a step, but there "
             f"are {limit / 1e9:,.1f} GB of memory. Lower it to well under {limit // each:,}."
@@ -33,8 +35,8 @@ def check_fits(capacity: int, each: int, key: str, advice: str = "") -> None:
 
 
 def total() -> int:
-    """The machine's, or the container's if that is less."""
-    limit = psutil.virtual_memory().total
+    """The machine's, or that of the container or the SLURM job if it is less."""
+    limit = min(psutil.virtual_memory().total, slurm.allocated_bytes() or math.inf)
     with contextlib.suppress(OSError, ValueError):
-        return min(limit, int(Path("/sys/fs/cgroup/memory.max").read_text()))
-    return limit
+        limit = min(limit, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    return int(limit)

@@ -106,32 +106,40 @@ class Storage:
     def oldest_first(self) -> np.ndarray:
         return self.slots(np.arange(self._next - len(self), self._next))
 
-    def state_dict(self) -> dict[str, Any]:
-        """Oldest first, so that a ring of any capacity can load it."""
-        slots = self.oldest_first()
-        following = self._following[slots]
+    def state_dict(self, count: int) -> dict[str, Any]:
+        """The newest steps, oldest first, so that a ring of any capacity can load them.
+
+        `ahead` is how many steps on each one's episode goes on, or 0. It starts early enough to
+        cover the older steps that these go on from.
+        """
+        held = self.oldest_first()
+        slots, following = held[-count:], self._following[held]
+        ahead = np.where(following >= 0, (following - held) % self.capacity, 0)
+        leads_here = np.arange(len(held)) + ahead >= len(held) - count
         return {
             "obs": map_nest(lambda x: x.read(slots[:1], False, on_host=True), self._frames),
             "frames": [frames.state_dict(slots) for _, frames in leaves(self._frames)],
             "fields": take(self._fields, slots),
-            "ahead": np.where(following >= 0, (following - slots) % self.capacity, 0),
+            "ahead": ahead[leads_here.argmax() :].astype(np.int32),
         }
 
-    @classmethod
-    def restore(
-        cls, capacity: int, state: dict[str, Any], first: int, device: str | None
-    ) -> "Storage":
-        """With the newest steps that fit. No later step will continue their episodes."""
-        example = take({"obs": state["obs"], "next_obs": state["obs"], **state["fields"]}, 0)
-        storage, rows = cls(capacity, example, first, device), np.s_[-capacity:]
-        ahead = state["ahead"][rows]
-        slots = np.arange(len(ahead))
-        for (_, frames), saved in zip(leaves(storage._frames), state["frames"], strict=True):
-            frames.load_state_dict(saved, rows)
-        assign(storage._fields, slots, take(state["fields"], rows))
-        storage._following[slots] = np.where(ahead > 0, slots + ahead, -1)
-        storage._next += len(slots)
-        return storage
+    def extend(self, state: dict[str, Any]) -> np.ndarray:
+        """With the newest steps that fit. Gives their slots. No `add` continues their episodes."""
+        count, rows = len(state["fields"]["reward"]), np.s_[-self.capacity :]
+        filled, self._next = len(self), self._next + min(count, self.capacity)
+        slots = self.oldest_first()[-count:]
+        for (_, frames), saved in zip(leaves(self._frames), state["frames"], strict=True):
+            frames.load(saved, rows, slots, filled)
+        assign(self._fields, slots, take(state["fields"], rows))
+        ahead = state["ahead"][-len(self) :]
+        linked = self.oldest_first()[-len(ahead) :]
+        self._following[linked] = np.where(ahead > 0, (linked + ahead) % self.capacity, -1)
+        return slots
+
+
+def example_of(state: dict[str, Any]) -> dict[str, Nest]:
+    """One step with the form of those in a `state_dict`."""
+    return take({"obs": state["obs"], "next_obs": state["obs"], **state["fields"]}, 0)
 
 
 def form(step: Mapping[str, Nest]) -> dict[str, str]:

@@ -11,7 +11,7 @@ from asyncrl.runs.record import Artifact
 PULLED = "pulled.json"
 
 _LOCAL = {record.NAME, PULLED, index.INPUTS, "code", "jobs.json", "logs", "replay.npz", "slurm"}
-_LOCAL |= {"sweep.json", "tensorboard"}
+_LOCAL |= {"replay", "sweep.json", "tensorboard"}
 
 
 def travels(path: str) -> bool:

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from asyncrl.errors import ConfigError, suggest
-from asyncrl.runs.files import check_format, replacing
+from asyncrl.runs.files import absolute, check_format, replacing
 from asyncrl.runs.migrations import migrate
 
 Checkpoint = dict[str, Any]
@@ -61,7 +61,7 @@ class Checkpoints:
         if (self._folder / "best.pt").exists():
             known["best"] = self._folder / "best.pt"
         name = str(choice).replace("_", "").lstrip("0") or "0"
-        files = [self._folder / str(choice), self._folder / f"{choice}.pt", Path(str(choice))]
+        files = [self._folder / str(choice), self._folder / f"{choice}.pt", absolute(str(choice))]
         if path := known.get(name) or next((file for file in files if file.is_file()), None):
             return path
         if not known:

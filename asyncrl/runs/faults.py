@@ -9,6 +9,7 @@ from pathlib import Path
 import msgspec
 
 from asyncrl.errors import PartFailed
+from asyncrl.rpc.directory import short_name
 from asyncrl.runs.checkpoints import Checkpoints
 from asyncrl.runs.files import FORMAT, replacing
 
@@ -24,14 +25,14 @@ class Faults:
     run: Path
     budget: int
     scope: str = field(default_factory=lambda: uuid.uuid4().hex[:8])
-    """Faults share a budget if they have the same scope and the same latest checkpoint."""
+    """Faults share a budget if they have the same part, scope and latest checkpoint."""
 
     def spend(self, part: str, message: str, remedy: str) -> None:
         """Log a fault that the caller will now repair, or else raise `PartFailed`."""
         if not self.budget:
             raise PartFailed(message)
         folder, step = self.run / "logs" / "faults", max(Checkpoints(self.run).by_step(), default=0)
-        kind = f"{self.scope}-{step}.json"
+        kind = f"{short_name(part)}-{self.scope}-{step}.json"
         if len(earlier := sorted(folder.glob(f"*-{kind}"))) >= self.budget:
             first = msgspec.json.decode(earlier[0].read_bytes())["message"]
             raise PartFailed(

@@ -11,7 +11,7 @@ from typing import Any, BinaryIO
 import filelock
 import yaml
 
-from asyncrl.errors import ConfigError
+from asyncrl.errors import ConfigError, writing
 
 PathLike = str | os.PathLike[str]
 
@@ -27,19 +27,19 @@ def replacing(path: Path, *, durable: bool = True, shared: bool = False) -> Iter
     """
     partial = path.with_name(f".{uuid.uuid4().hex if shared else path.name}.partial")
     try:
-        with partial.open("wb") as file:
+        with writing(path), partial.open("wb") as file:
             yield file
             if durable:
                 file.flush()
                 os.fsync(file.fileno())
         partial.replace(path)
     except OSError as error:
-        if shared or error.errno not in (errno.ENOSPC, errno.EDQUOT):
+        if shared or error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
             raise
         raise OSError(
             error.errno,
             f"{error.strerror}, so {path} was not written. Earlier checkpoints are whole: "
-            "free some space, and use asyncrl resume",
+            "make room for it, and use asyncrl resume",
         ) from None
     finally:
         partial.unlink(missing_ok=True)

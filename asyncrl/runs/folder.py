@@ -26,6 +26,14 @@ def write_summary(folder: Path, summary: dict[str, Any]) -> None:
         file.write(msgspec.json.format(msgspec.json.encode({"format": FORMAT, **summary})) + b"\n")
 
 
+def mark_failed(folder: Path, summary: dict[str, Any], cause: Exception) -> None:
+    with contextlib.suppress(OSError):  # A full disk must not hide the cause.
+        (folder / "logs").mkdir(exist_ok=True)
+        (folder / "logs" / "error.log").write_text(f"{cause}\n")
+    with contextlib.suppress(OSError):
+        write_summary(folder, summary | {"status": "failed"})
+
+
 def check_unused(folder: Path, key: str = "run.dir") -> None:
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         resumable = key == "run.dir" and (folder / "config.yaml").exists()
@@ -70,3 +78,8 @@ def locked(
         raise ConfigError(f"{folder} cannot be written to: {error.strerror}.") from None
     with held:
         yield
+
+
+def saving(folder: Path) -> filelock.BaseFileLock:
+    """A learner holds this. It outlives a launcher that is killed, for as long as it saves."""
+    return filelock.FileLock(folder / ".saving")

@@ -26,9 +26,14 @@ def mark_sweep(root: Path) -> None:
     (root / "sweep.json").write_bytes(msgspec.json.encode({"format": FORMAT}))
 
 
+def ids(run: Path) -> list[str]:
+    """The job with its learner is the first."""
+    return _read(run)["ids"]
+
+
 def live(run: Path) -> dict[str, str]:
     """The state of each of its jobs that is queued or running."""
-    return {job: state for job in _read(run)["ids"] if (state := slurm.state(job))}
+    return {job: state for job in ids(run) if (state := slurm.state(job))}
 
 
 def are_ending(states: dict[str, str]) -> bool:
@@ -37,7 +42,7 @@ def are_ending(states: dict[str, str]) -> bool:
 
 def is_abandoned(run: Path) -> bool:
     """Whether the job with its learner has left the queue, as after a plain `scancel`."""
-    return any(not slurm.state(job) for job in _read(run)["ids"][:1])
+    return any(map(slurm.has_left, ids(run)[:1]))
 
 
 def log_files(run: Path) -> list[Path]:

@@ -5,7 +5,7 @@ from typing import Any
 
 import msgspec
 
-from asyncrl.errors import ConfigError
+from asyncrl.errors import ConfigError, writing
 from asyncrl.runs.files import replacing
 
 Row = dict[str, Any]
@@ -18,7 +18,7 @@ class MetricsFile:
 
     def append(self, row: Row) -> None:
         """A NaN is written as null, which any JSON reader accepts."""
-        with self._path.open("ab") as file:
+        with writing(self._path), self._path.open("ab") as file:
             file.write(msgspec.json.encode(row) + b"\n")
 
     def read_new(self) -> list[Row]:

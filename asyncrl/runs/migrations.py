@@ -6,6 +6,8 @@ from typing import Any
 import asyncrl
 
 _SECOND_NAMES = {"._readers.": ".cnns.0.", "._parts.": ".parts.0.", "._heads.": ".heads.0."}
+_MUJOCO = {"Ant", "HalfCheetah", "Hopper", "Humanoid", "HumanoidStandup", "InvertedPendulum"}
+_MUJOCO |= {"InvertedDoublePendulum", "Pusher", "Reacher", "Swimmer", "Walker2d"}
 
 
 def migrate(checkpoint: dict[str, Any]) -> dict[str, Any]:
@@ -16,18 +18,36 @@ def migrate(checkpoint: dict[str, Any]) -> dict[str, Any]:
         progress = checkpoint.get("progress", {})
         if isinstance(masked := progress.get("masked", False), bool):
             progress["masked"] = ["default"] * masked
-    return checkpoint | {"config": migrate_config(checkpoint.get("config"))}
+    return {"wrappers": {}} | checkpoint | {"config": migrate_config(checkpoint.get("config"))}
 
 
 def migrate_config(values: Any) -> Any:
-    """Format 1 has `env.in_a_row`, and names a shipped class by its file, not as `asyncrl.NAME`."""
+    """Format 1 has `env.in_a_row`, and no sticky actions on envpool unless it asks for them.
+
+    It names a shipped class by its file, not as `asyncrl.NAME`.
+    """
     if not isinstance(values, dict):
         return values
-    if "life_terminal" in values:
+    if "life_terminal" in values and "in_a_row" in values:
         values = {key: x for key, x in values.items() if key != "in_a_row"}
+        if values.get("backend") == "envpool" and _is_atari(values.get("id")):
+            values["kwargs"] = {"repeat_action_probability": 0.0} | values.get("kwargs", {})
     old = re.fullmatch(r"asyncrl\.[\w.]+\.(\w+)", str(values.get("_target_")))
     renamed = {"_target_": f"asyncrl.{old[1]}"} if old and old[1] in dir(asyncrl) else {}
     return {key: migrate_config(x) for key, x in values.items()} | renamed
+
+
+def _is_atari(name: object) -> bool:
+    """envpool's other ids of this version are MuJoCo's."""
+    found = re.fullmatch(r"(?:ALE/)?(\w+)-v5", str(name))
+    return bool(found and found[1] not in _MUJOCO)
+
+
+def migrate_replay(index: dict[str, Any], name: str) -> dict[str, Any]:
+    """Format 1 has all the steps in the index's own file, which has that name."""
+    if index["format"] > 1:
+        return index
+    return index | {"parts": [{"file": name, "steps": {}, "env_steps": index["env_steps"]}]}
 
 
 def _drop_second_names(weights: dict[str, Any]) -> None:

@@ -47,7 +47,7 @@ def connect(uri: str) -> Any:
 
 def sync(client: Any, folder: Path) -> None:
     """Send what the server lacks. An experiment is an env."""
-    from mlflow.entities import Metric, Param
+    from mlflow.entities import Metric
 
     own = (run := Run(folder)).record
     config, rows = scrub(flatten(run.config)), run.metrics
@@ -59,25 +59,26 @@ def sync(client: Any, folder: Path) -> None:
     experiment = known.experiment_id if known else client.create_experiment(name, tags=_KIND)
     began = int(datetime.datetime.fromisoformat(own.created).timestamp() * 1000)
     theirs = next(iter(client.search_runs([experiment], f"tags.`asyncrl.id` = '{own.id}'")), None)
-    sent, basis = (theirs.data.tags.get("asyncrl.sent", "0 ") if theirs else "0 ").split(" ")
-    if theirs and basis != _digest([config, rows[: int(sent)]]):
-        # A resume has changed settings or taken back rows, and MLflow can do neither.
-        client.delete_run(theirs.info.run_id)
-        theirs, sent = None, "0"
-    if not theirs:
-        theirs = client.create_run(experiment, began, _tags(own), own.name[:250])
-        params = [Param(_key(key), str(x)[:6000]) for key, x in config.items()]
-        client.log_batch(theirs.info.run_id, params=params)
+    sent = int(theirs.data.tags.get("asyncrl.sent", "0").split()[0]) if theirs else 0
+    if sent and theirs.data.metrics.get("seconds") not in [
+        x.get("seconds") for x in rows[sent - 1 :]
+    ]:
+        # A resume has taken back rows, which MLflow cannot. Their run is kept, as checkpoints are.
+        client.update_run(theirs.info.run_id, "KILLED", f"{own.name[:230]} (superseded)")
+        client.set_tag(theirs.info.run_id, "asyncrl.id", f"superseded-{own.id}")
+        theirs, sent = None, 0
+    theirs = theirs or client.create_run(experiment, began, _tags(own), own.name[:250])
     id = theirs.info.run_id
-    if len(rows) > int(sent) or "asyncrl.sent" not in theirs.data.tags:
+    _send_settings(client, theirs, {_key(key): str(x)[:6000] for key, x in config.items()})
+    if len(rows) > sent or "asyncrl.sent" not in theirs.data.tags:
         metrics = [
             Metric(_key(key), x, began + int(1000 * row.get("seconds", 0)), row["env_steps"])
-            for row in rows[int(sent) :]
+            for row in rows[sent:]
             for key, x in row.items()
             if isinstance(x, int | float)
         ]
         client.log_batch(id, metrics)
-        client.set_tag(id, "asyncrl.sent", f"{len(rows)} {_digest([config, rows])}")
+        client.set_tag(id, "asyncrl.sent", len(rows))
     status = _STATUS.get(own.outcome.status, "FAILED")
     if status != "RUNNING" and theirs.data.tags.get("asyncrl.files") != _digest(own):
         own.artifacts = own.artifacts or tracking.hashed(folder).artifacts
@@ -90,6 +91,18 @@ def sync(client: Any, folder: Path) -> None:
     elif status != theirs.info.status:
         took = 0 if own.kind == "evaluation" else own.outcome.seconds or 0
         client.set_terminated(id, status, began + int(1000 * took))
+
+
+def _send_settings(client: Any, theirs: Any, settings: dict[str, str]) -> None:
+    """MLflow never changes a parameter, so one that a resume has changed becomes a tag."""
+    from mlflow.entities import Param, RunTag
+
+    first, tags = theirs.data.params, theirs.data.tags
+    new = [Param(key, x) for key, x in settings.items() if key not in first]
+    now = {key: tags.get(_key(f"now.{key}"), x) for key, x in first.items()}
+    changed = [RunTag(_key(f"now.{k}"), x) for k, x in settings.items() if now.get(k, x) != x]
+    if new or changed:
+        client.log_batch(theirs.info.run_id, params=new, tags=changed)
 
 
 @contextlib.contextmanager

@@ -6,7 +6,7 @@ import importlib.util
 import re
 import sys
 import sysconfig
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -43,8 +43,11 @@ def is_own(path: Path) -> bool:
 
 def find(config: Mapping[str, Any]) -> dict[str, Path]:
     """By path within an import root: those that it names, and all that they import in turn."""
-    names = [str(value).partition(":")[0] for _, value in named_code(config)]
-    files: dict[str, Path] = {}
+    return closure(str(value).partition(":")[0] for _, value in named_code(config))
+
+
+def closure(first: Iterable[str]) -> dict[str, Path]:
+    names, files = list(first), dict[str, Path]()
     seen = set[str]()
     while names:
         if (name := names.pop()) not in seen:
@@ -52,7 +55,8 @@ def find(config: Mapping[str, Any]) -> dict[str, Path]:
             for relative, path in _files_of(name):
                 if relative not in files:
                     files[relative] = path
-                    names += _imports(path, Path(relative).parent.parts)
+                    with contextlib.suppress(SyntaxError, ValueError):
+                        names += imports(ast.parse(path.read_bytes()), Path(relative).parent.parts)
     return files
 
 
@@ -63,6 +67,12 @@ def included(pattern: str, root: Path) -> dict[str, Path]:
     found = [x for match in root.glob(pattern) for x in (match, *match.rglob("*"))]
     files = {str(x.relative_to(root)): x.absolute() for x in found if x.is_file()}
     return {name: x for name, x in files.items() if "/." not in f"/{name}"}
+
+
+def data_files(patterns: Sequence[str], run: Path) -> dict[str, Path]:
+    """Those of the current folder, or else the run's copies."""
+    found = (included(pattern, root) for root in (run / FOLDER, Path()) for pattern in patterns)
+    return {name: path for files in found for name, path in files.items()}
 
 
 def save(files: Mapping[str, Path], run: Path) -> None:
@@ -99,14 +109,13 @@ def _files_of(name: str) -> Iterator[tuple[str, Path]]:
                 yield "/".join([top, *inner]) if inner else place.name, file
 
 
-def _imports(path: Path, package: Sequence[str]) -> Iterator[str]:
-    with contextlib.suppress(SyntaxError, ValueError):
-        for node in ast.walk(ast.parse(path.read_bytes())):
-            if isinstance(node, ast.Import):
-                yield from (alias.name for alias in node.names)
-            elif isinstance(node, ast.ImportFrom):
-                base = package[: len(package) + 1 - node.level] if node.level else ()
-                module = [*base, *filter(None, [node.module])]
-                yield from (".".join([*module, alias.name]) for alias in node.names)
-            elif isinstance(node, ast.Constant) and (x := _ENTRY_POINT.fullmatch(str(node.value))):
-                yield x[1]
+def imports(tree: ast.AST, package: Sequence[str]) -> Iterator[str]:
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            base = package[: len(package) + 1 - node.level] if node.level else ()
+            module = [*base, *filter(None, [node.module])]
+            yield from (".".join([*module, alias.name]) for alias in node.names)
+        elif isinstance(node, ast.Constant) and (x := _ENTRY_POINT.fullmatch(str(node.value))):
+            yield x[1]

@@ -117,14 +117,16 @@ def parse(content: Any, where: object) -> Record:
         raise ConfigError(f"{where} holds a run that cannot be read: {error}.") from None
 
 
-_SHAPING = "kwargs", "max_steps", "wrappers", "pixels"
+_SHAPING = "kwargs", "max_steps", "wrappers", "pixels", "frame_skip"
 """The env settings that make two scores of one env id unlike."""
 
 
-def env_label(env: dict[str, Any]) -> str:
-    """What its leaderboard is called."""
+def env_label(env: dict[str, Any], code: str | None = None) -> str:
+    """What its leaderboard is called. `code` is a digest of the user's own, if that makes it."""
     changes = {key: env[key] for key in _SHAPING if env.get(key)}
     changes = changes.pop("kwargs", {}) | changes
     changes = {k: x for k, x in changes.items() if k not in ("num_threads", "batch_size")}
-    words = " ".join(f"{key}={x}" for key, x in sorted(changes.items(), key=str))
+    changes |= {"action_mask": False} if env.get("action_mask") is False else {}
+    each = [f"{key}={x}" for key, x in sorted(changes.items(), key=str)]
+    words = " ".join(each + [f"code {code}"] * bool(code))
     return f"{env.get('id') or env.get('factory')}" + f" ({words})" * bool(words)

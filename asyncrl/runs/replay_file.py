@@ -1,6 +1,11 @@
-"""A run's saved replay buffer. It can fill most of the memory, so it is never copied whole."""
+"""A run's saved replay. Each save adds a file with the new steps, so none of them takes long.
 
+`replay.npz` lists the files in `replay/`, oldest first, and holds the priorities.
+"""
+
+import uuid
 import zipfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -8,15 +13,86 @@ import msgspec
 import numpy as np
 
 from asyncrl.errors import ConfigError
-from asyncrl.runs.files import FORMAT, check_format, replacing
-from asyncrl.runs.migrations import migrate_config
+from asyncrl.runs.files import check_format, replacing
+from asyncrl.runs.migrations import migrate_config, migrate_replay
 
-NAME = "replay.npz"
-_SOURCES = "env", "loop"
-"""The settings that decide what a step holds."""
+NAME, FOLDER = "replay.npz", "replay"
+FORMAT = 2
+
+Part = dict[str, Any]
+"""A `file`, its `steps` by policy, and the `env_steps` of the first checkpoint that it served."""
 
 
-def write(run: Path, env_steps: int, config: dict[str, Any], state: Any) -> None:
+class ReplayFiles:
+    """Nothing that was saved is changed until the first `commit`."""
+
+    def __init__(self, run: Path, config: dict[str, Any], env_steps: int) -> None:
+        """For a run that goes on from that step with that config."""
+        self._run, self._sources = run, _sources(config)
+        self._parts: list[Part] = []
+        self.objection: str | None = None
+        """Why none of it can be used."""
+        if not (run / NAME).exists():
+            self.objection = "none was saved" + ", as replay.save=true would have done" * (
+                not config["replay"]["save"]
+            )
+            return
+        index = migrate_replay(_read(run / NAME, arrays=False), NAME)
+        self._parts = [part for part in index["parts"] if part["env_steps"] <= env_steps]
+        self._is_latest = self._parts == index["parts"]
+        if not self._parts:
+            self.objection = f"{NAME} is from after this checkpoint"
+        for key, values in _sources(migrate_config(index["sources"])).items():
+            if values != self._sources[key]:
+                self.objection, self._parts = f"{NAME} was filled with other {key} settings", []
+        for part in self._parts:
+            _read(run / part["file"], arrays=False)
+
+    def read(self) -> Iterator[dict[str, Any]]:
+        """Each part's steps by policy. Those that are in the index itself are yet to be `add`ed."""
+        for part in self._parts:
+            yield _read(self._run / part["file"])["state"]
+        self._parts = [part for part in self._parts if part["file"] != NAME]
+
+    def saved_steps(self, policy: str) -> int:
+        return sum(part["steps"].get(policy, 0) for part in self._parts)
+
+    def priorities(self) -> dict[str, np.ndarray]:
+        """Of the newest steps, by policy. Those of a later checkpoint would be of other steps."""
+        if self.objection or not self._is_latest:
+            return {}
+        state = _read(self._run / NAME)["state"]
+        return {policy: x["priority"] for policy, x in state.items() if "priority" in x}
+
+    def add(self, state: dict[str, Any], steps: dict[str, int]) -> None:
+        (self._run / FOLDER).mkdir(exist_ok=True)
+        _write(self._run / (name := f"{FOLDER}/{uuid.uuid4().hex[:16]}.npz"), {}, state)
+        self._parts.append({"file": name, "steps": steps, "env_steps": None})
+
+    def commit(self, env_steps: int, held: dict[str, int], priorities: dict[str, Any]) -> None:
+        """List what was added, and remove the files that hold none of the newest `held` steps."""
+        kept, lacking = list[Part](), dict(held)
+        for part in reversed(self._parts):
+            if any(count > 0 for count in lacking.values()):
+                kept.append(
+                    {"env_steps": env_steps} | {k: x for k, x in part.items() if x is not None}
+                )
+                lacking = {key: x - part["steps"].get(key, 0) for key, x in lacking.items()}
+        self._parts = kept[::-1]
+        state = {policy: {"priority": x} for policy, x in priorities.items()}
+        _write(self._run / NAME, {"sources": self._sources, "parts": self._parts}, state)
+        listed = {self._run / part["file"] for part in kept}
+        for path in set((self._run / FOLDER).glob("*")) - listed:
+            path.unlink()
+
+
+def _sources(config: dict[str, Any]) -> dict[str, Any]:
+    """The settings that decide what a step holds."""
+    env = {key: x for key, x in config["env"].items() if key != "threads"}
+    return msgspec.json.decode(msgspec.json.encode({"env": env, "loop": config.get("loop")}))
+
+
+def _write(path: Path, index: dict[str, Any], state: Any) -> None:
     """`state` is arrays in dicts, tuples and lists. `index` is JSON that says how they nest."""
     arrays: dict[str, Any] = {}
 
@@ -28,42 +104,28 @@ def write(run: Path, env_steps: int, config: dict[str, Any], state: Any) -> None
         arrays[name := str(len(arrays))] = value
         return ["array", name]
 
-    index = {"format": FORMAT, "env_steps": env_steps, "state": describe(state)}
-    index["sources"] = {key: config.get(key) for key in _SOURCES}
-    with replacing(run / NAME) as file:
-        np.savez(file, index=np.frombuffer(msgspec.json.encode(index), np.uint8), **arrays)
+    text = msgspec.json.encode(index | {"format": FORMAT, "state": describe(state)})
+    with replacing(path) as file:
+        np.savez(file, index=np.frombuffer(text, np.uint8), **arrays)
 
 
-def objection(run: Path, env_steps: int, config: dict[str, Any]) -> str | None:
-    """Why a run with this config cannot go on from that step with saved replay, if it cannot."""
-    if not (run / NAME).exists():
-        return "none was saved, as replay.save=true would have done"
-    if (saved := _load(run, "env_steps")) > env_steps:
-        return f"{NAME} is from the later step {saved:,}"
-    for key, values in migrate_config(_load(run, "sources")).items():
-        if values != msgspec.json.decode(msgspec.json.encode(config.get(key))):
-            return f"{NAME} was filled with other {key} settings"
-    return None
-
-
-def read(run: Path) -> Any:
-    return _load(run, "state")
-
-
-def _load(run: Path, key: str) -> Any:
+def _read(path: Path, arrays: bool = True) -> dict[str, Any]:
     def rebuild(kind: str, content: Any) -> Any:
         if kind == "dict":
             return {key: rebuild(*x) for key, x in content}
-        return tuple(rebuild(*x) for x in content) if kind == "tuple" else arrays[content]
+        return tuple(rebuild(*x) for x in content) if kind == "tuple" else archive[content]
 
     try:
-        with np.load(run / NAME) as arrays:
-            index = msgspec.json.decode(arrays["index"].tobytes())
-            check_format(index, run / NAME)
-            return rebuild(*index[key]) if key == "state" else index[key]
+        with np.load(path) as archive:
+            index = msgspec.json.decode(archive["index"].tobytes())
+            check_format(index, path, FORMAT)
+            return index | {"state": rebuild(*index["state"]) if arrays else None}
     except ConfigError:
         raise
-    except (zipfile.BadZipFile, ValueError, KeyError, EOFError):
-        raise ConfigError(
-            f"{run / NAME} is damaged. Remove it, and the run will refill its replay buffer."
-        ) from None
+    except (zipfile.BadZipFile, ValueError, KeyError, EOFError, FileNotFoundError):
+        what = (
+            "is damaged. Remove it"
+            if path.name == NAME
+            else f"is damaged or missing. Remove {NAME}"
+        )
+        raise ConfigError(f"{path} {what}, and the run will refill its replay buffer.") from None

@@ -13,7 +13,7 @@ import msgspec
 from asyncrl.errors import ConfigError, suggest
 from asyncrl.runs import index
 from asyncrl.runs.artifacts import PULLED
-from asyncrl.runs.files import PathLike, absolute, check_format, read_yaml
+from asyncrl.runs.files import FORMAT, PathLike, absolute, check_format, read_yaml
 from asyncrl.runs.metrics import MetricsFile
 from asyncrl.runs.migrations import migrate_config
 from asyncrl.runs.record import H, Head, Outcome, Record, env_label, read
@@ -52,7 +52,9 @@ class Run:
         try:
             summary = msgspec.json.decode(path.read_bytes())
         except (OSError, msgspec.DecodeError) as error:
-            raise ConfigError(f"{path} cannot be read: {error}") from None
+            if isinstance(error, PermissionError) or not (self.dir / "checkpoints").is_dir():
+                raise ConfigError(f"{path} cannot be read: {error}") from None
+            return self._rebuilt_summary()
         check_format(summary, path)
         return summary
 
@@ -88,6 +90,12 @@ class Run:
         uses = [(x.input("evaluated"), folder) for x, folder in heads() if x.kind == "evaluation"]
         wanted = self.id
         return [Run(folder) for used, folder in reversed(uses) if used and used.id == wanted]
+
+    def _rebuilt_summary(self) -> dict[str, Any]:
+        """A power cut can leave the file empty. Nothing is written."""
+        last = {"env_steps": 0, "updates": 0, "episodes": 0, "return_mean": None}
+        last |= {k: x for row in self.metrics[-1:] for k, x in row.items() if "/" not in k}
+        return {"format": FORMAT, "name": self.dir.name, "status": "interrupted", **last}
 
     def _read(self, kind: type[H]) -> H:
         try:

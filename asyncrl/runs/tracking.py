@@ -1,6 +1,7 @@
 """Keeps a run's record: from its first start, to the hashes of what it leaves."""
 
 import contextlib
+import hashlib
 import secrets
 import tempfile
 import warnings
@@ -9,10 +10,13 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from asyncrl.runs import artifacts, index, provenance, record
+from asyncrl.runs.files import replacing
 from asyncrl.runs.folder import write_config, write_summary
 from asyncrl.runs.record import Code, Input, Kind, Record
 from asyncrl.runs.run import Run
 from asyncrl.runs.secrets import scrub
+
+_USED = "used"
 
 
 class Label(NamedTuple):
@@ -69,7 +73,22 @@ def as_input(folder: Path, role: str, file: Path | None = None) -> Input:
     if file is None:
         return Input(id, role)
     digest = artifacts.describe(file).sha256 if file.is_file() else None
-    return Input(id, role, str(file.relative_to(folder)), digest)
+    inner = str(file.relative_to(folder)) if file.parent.parent == folder else None
+    return Input(id, role, inner, digest)
+
+
+def keep_used(folder: Path, checkpoints: Sequence[Path]) -> None:
+    """Copies for a re-run, since the runs that they are from keep only their latest."""
+    for path in dict.fromkeys(checkpoints):
+        with contextlib.suppress(FileNotFoundError):  # A live run has just removed it.
+            content = path.read_bytes()
+            (folder / _USED).mkdir(exist_ok=True)
+            with replacing(used_file(folder, hashlib.sha256(content).hexdigest())) as file:
+                file.write(content)
+
+
+def used_file(folder: Path, sha256: str | None) -> Path:
+    return folder / _USED / f"{sha256}.pt"
 
 
 def checkpoint_input(path: Path, role: str) -> list[Input]:

@@ -1,15 +1,26 @@
 """Where actors hand in fragments, and the learner takes batches."""
 
 import asyncio
-from typing import Any
+from typing import Any, NoReturn
 
 from asyncrl.launch.launcher import silence_limit
 from asyncrl.models.model import DEFAULT_MODULE
 from asyncrl.replay import fragments, ragged
 from asyncrl.replay.queue import FragmentQueue
-from asyncrl.rpc import Remote, remote
+from asyncrl.rpc import Handle, Remote, remote
+from asyncrl.rpc.tasks import persistently
 from asyncrl.tally import Tally
 from asyncrl.training.attempt import Attempt
+
+_LEASE_SECONDS = 10.0
+_SECONDS_PER_RENEWAL = 0.5
+
+
+async def keep_leases(source: Handle, actors: list[str]) -> NoReturn:
+    """In a process of its own, so that no slow env can make its machine seem dead."""
+    while True:
+        await persistently(source.source, "stay", actors)
+        await asyncio.sleep(_SECONDS_PER_RENEWAL)
 
 
 class BatchSource(Remote):
@@ -17,13 +28,13 @@ class BatchSource(Remote):
 
     def __init__(self, attempt: Attempt) -> None:
         plan, progress = attempt.plan, attempt.progress
-        self._lease = silence_limit(plan.spec.timeout)
+        self._lease = min(silence_limit(plan.spec.timeout) or _LEASE_SECONDS, _LEASE_SECONDS)
         self._members: dict[str, str] = {}
         """The token of the process that is now each actor. Any other has been replaced."""
         self._expiries: dict[str, asyncio.TimerHandle] = {}
         patient = plan.config.algo.max_lag is not None
         self._queue = FragmentQueue(plan.fragments_per_batch, plan.lead, progress.version, patient)
-        self._rollout, self._ragged = plan.config.algo.rollout, bool(plan.spec.source.agents)
+        self._ragged = bool(plan.spec.source.agents)
         self._tally = Tally()
         self._actor_seconds: dict[str, dict[str, float]] = {}
         self._started = asyncio.Event()
@@ -35,19 +46,16 @@ class BatchSource(Remote):
             raise ValueError(f"{method} is not for actors to call.")
         return await getattr(self, method)(*args)
 
-    async def enter(self, actor: str, token: str) -> None:
+    async def enter(self, actor: str, token: str, on_lease: bool = False) -> None:
         await self.leave(actor, self._members.get(actor, ""))
         self._members[actor] = token
+        if on_lease:
+            self._renew(actor)
 
-    async def stay(self, actor: str, token: str) -> bool:
-        """An actor on another machine calls this often. Nobody else would hear of its death."""
-        if member := self._members.get(actor) == token:
-            if expiry := self._expiries.pop(actor, None):
-                expiry.cancel()
-            if self._lease:
-                loop = asyncio.get_running_loop()
-                self._expiries[actor] = loop.call_later(self._lease, self._expire, actor)
-        return member
+    async def stay(self, actors: list[str]) -> None:
+        """Another machine calls this often, for its actors. Nobody else would hear of its death."""
+        for actor in self._expiries.keys() & actors:
+            self._renew(actor)
 
     async def leave(self, actor: str, token: str) -> None:
         if self._members.get(actor) == token:
@@ -66,7 +74,9 @@ class BatchSource(Remote):
             return
         if self._ragged:
             pairs = zip(labels, steps, strict=True)
-            shipment = [fragments.Fragment(a, b, rows, range(0)) for (a, b), rows in pairs]
+            shipment = [
+                fragments.Fragment(a, b, rows, range(0), env_steps=n) for (a, b), (n, rows) in pairs
+            ]
         else:
             shipment = fragments.unpack(steps, labels)
         await self._keep(shipment)
@@ -82,7 +92,7 @@ class BatchSource(Remote):
     async def take(self) -> dict[str, Any]:
         taken = await self._queue.get()
         if self._ragged:
-            batches, count = ragged.join([x.steps for x in taken]), len(taken) * self._rollout
+            batches, count = ragged.join([x.steps for x in taken]), sum(x.env_steps for x in taken)
         else:
             batches = {DEFAULT_MODULE: fragments.join(taken)}
             count = fragments.count_steps(batches[DEFAULT_MODULE])
@@ -100,6 +110,12 @@ class BatchSource(Remote):
 
     async def _keep(self, shipment: list[fragments.Fragment]) -> None:
         pass
+
+    def _renew(self, actor: str) -> None:
+        if expiry := self._expiries.get(actor):
+            expiry.cancel()
+        loop = asyncio.get_running_loop()
+        self._expiries[actor] = loop.call_later(self._lease, self._expire, actor)
 
     def _expire(self, actor: str) -> None:
         def unless_renewed(expiry: asyncio.TimerHandle = self._expiries[actor]) -> None:

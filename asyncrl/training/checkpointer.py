@@ -3,12 +3,14 @@
 import asyncio
 import contextlib
 from pathlib import Path
+from time import perf_counter
 from typing import Any, NamedTuple
 
 from asyncrl.config.plan import Plan
 from asyncrl.errors import Unavailable
 from asyncrl.launch.heartbeat import excused
 from asyncrl.learners import Learner, LearnerGroup
+from asyncrl.policy.evaluation import states_of
 from asyncrl.policy.weights import weights_of
 from asyncrl.rpc.tasks import persistently, together
 from asyncrl.runs.checkpoints import Checkpoint, Checkpoints, snapshot
@@ -17,6 +19,11 @@ from asyncrl.training.progress import Progress
 
 _LAST_SECONDS = 30.0
 """While a run stops, a dead part is not replaced."""
+_DISTANT_SECONDS = 5.0
+"""For actors on other machines, which may be queued or gone."""
+_SECONDS_PER_FALLBACK = 1.0
+_FALLBACK_SHARE = 0.01
+"""Of a run's time, the most that goes to copying its state for an interruption."""
 
 
 class Peers(NamedTuple):
@@ -42,7 +49,12 @@ class Checkpointer:
         tally: Tally,
         saved: Checkpoint,
     ) -> None:
-        self._services, self._loops = saved.get("services", {}), saved.get("loops", {})
+        self._states = {key: saved.get(key, {}) for key in ("services", "loops", "wrappers")}
+        self._distant = plan.actors_apart or plan.nodes > 1
+        self._replayed = plan.off_policy and plan.config.replay.save
+        self._fallback: Checkpoint = {}
+        """The latest snapshot, for when a batch is cut short."""
+        self._fallback_due = 0.0
         self._config, self._peers, self._learner = plan.config, peers, learner
         self._progress, self._tally = progress, tally
         self._constant = {"config": plan.values, "spaces": plan.spec.model.spaces.to_plain()}
@@ -70,6 +82,8 @@ class Checkpointer:
         due = bool(every and progress.env_steps // every > self._evaluated_at // every)
         if due and not self._evaluating:
             self._start_evaluation()
+        if perf_counter() >= self._fallback_due:
+            self._snapshot()
 
     async def finish(self) -> None:
         """Save, and evaluate the final weights."""
@@ -83,30 +97,53 @@ class Checkpointer:
     async def save(self) -> None:
         await self._save(self._snapshot(), last=True)
 
+    async def save_earlier(self) -> None:
+        """In the middle of a batch, go back to before it, so that none counts as partly trained."""
+        earlier = self._fallback["progress"] | {"best_score": self._progress.best_score}
+        vars(self._progress).update(earlier)
+        await self._save(self._fallback, last=True)
+
     def _start_evaluation(self) -> None:
         self._evaluating, self._evaluated_at = True, self._progress.env_steps
         self._to_evaluate.put_nowait(self._snapshot())
 
     def _snapshot(self) -> Checkpoint:
+        began = perf_counter()
         state = {"progress": vars(self._progress), "learner": self._learner.state_dict()}
-        return self._constant | snapshot(state)
+        self._fallback = self._constant | snapshot(state)
+        pause = (perf_counter() - began) / _FALLBACK_SHARE
+        self._fallback_due = began + max(pause, _SECONDS_PER_FALLBACK)
+        return self._fallback
 
     async def _complete(self, checkpoint: Checkpoint, seconds: float | None = None) -> Checkpoint:
         """A part that is dead, or silent for `seconds`, keeps the state that it last gave."""
         for name, service in self._peers.services.items():
             with contextlib.suppress(Unavailable, TimeoutError):
-                self._services[name] = await asyncio.wait_for(service.state_dict(), seconds)
-        for actor in self._peers.actors:
-            with contextlib.suppress(Unavailable, TimeoutError):
-                self._loops |= await asyncio.wait_for(actor.loop_states(), seconds)
-        return checkpoint | {"services": dict(self._services), "loops": dict(self._loops)}
+                self._states["services"][name] = await asyncio.wait_for(
+                    service.state_dict(), seconds
+                )
+        if replies := [actor.saved_states.start() for actor in self._peers.actors]:
+            for reply in replies:
+                reply.add_done_callback(self._keep_states)  # A late one serves the next checkpoint.
+            done, _ = await asyncio.wait(
+                replies, timeout=_DISTANT_SECONDS if self._distant else seconds
+            )
+            for reply in done:
+                with contextlib.suppress(Unavailable):
+                    reply.result()
+        return checkpoint | {key: dict(sorted(x.items())) for key, x in self._states.items()}
+
+    def _keep_states(self, reply: asyncio.Future[Any]) -> None:
+        if not (reply.cancelled() or reply.exception()):
+            for key, states in reply.result().items():
+                self._states[key] |= states
 
     async def _save(self, checkpoint: Checkpoint, last: bool = False) -> None:
         checkpoint = await self._complete(checkpoint, _LAST_SECONDS if last else None)
         with excused():
             self._checkpoints.save(checkpoint, self._config.checkpoint.keep)
-        if self._config.replay.save:
-            await self._peers.source.save(checkpoint["progress"]["env_steps"], last)
+        if self._replayed:
+            await self._peers.source.save(checkpoint["progress"]["env_steps"])
 
     async def _keep_saving(self) -> None:
         while True:
@@ -122,7 +159,7 @@ class Checkpointer:
                 f"{self._folder}/videos/step-{steps:09d}.mp4" if self._config.eval.video else None
             )
             result = await persistently(
-                self._peers.evaluator.evaluate, weights_of(checkpoint), checkpoint["loops"], video
+                self._peers.evaluator.evaluate, weights_of(checkpoint), states_of(checkpoint), video
             )
             figures = {k: x for k, x in result.items() if k.startswith(("return_", "length_"))}
             figures["env_steps"] = steps

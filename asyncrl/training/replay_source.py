@@ -3,7 +3,6 @@
 import asyncio
 import math
 from collections.abc import AsyncGenerator
-from time import perf_counter
 from typing import Any, NoReturn
 
 import torch
@@ -20,12 +19,12 @@ from asyncrl.models.model import DEFAULT_MODULE
 from asyncrl.replay import Replay, fragments, ragged
 from asyncrl.rpc import remote
 from asyncrl.rpc.worker import offload
-from asyncrl.runs import replay_file
+from asyncrl.runs.replay_file import ReplayFiles
 from asyncrl.training.attempt import Attempt
 from asyncrl.training.batch_source import BatchSource
 
-_SAVING_SHARE = 0.05
-"""Of a run's time, the most that goes to saving replay before the end."""
+_UNSAVED_BYTES = 32e6
+"""New steps are written once there are this many, so that little is left for a preemption."""
 _DEVICE_SHARE = 0.4
 """Of a device's free memory, the most for replay. A pool that grows is there twice for a moment."""
 
@@ -44,11 +43,18 @@ class ReplaySource(BatchSource):
             seed = seeds.derive(plan.config.seed, "replay", policy, progress.env_steps)
             self._replays[policy] = Replay(plan.capacity, seed=seed, **options)
         self._buffers = {policy: x.buffer for policy, x in self._replays.items()}
-        self._folder, self._values, self._next_save = folder, plan.values, 0.0
-        if not replay_file.objection(folder, progress.env_steps, plan.values):
-            saved = replay_file.read(folder)
+        self._files = ReplayFiles(folder, plan.values, progress.env_steps)
+        for state in self._files.read():
             for policy, buffer in self._buffers.items():
-                buffer.load_state_dict(saved.pop(policy, {}))
+                buffer.extend(state.get(policy, {}))
+        for policy, priorities in self._files.priorities().items():
+            if policy in self._buffers:
+                self._buffers[policy].set_priorities(priorities)
+        self._saved = {
+            k: min(self._files.saved_steps(k), x.inserted) for k, x in self._buffers.items()
+        }
+        """How many of each buffer's inserted steps are in files."""
+        self._most_unsaved = _UNSAVED_BYTES / step_bytes(plan) if replay.save else math.inf
         self._restored = min(map(len, self._buffers.values()))
 
     @remote
@@ -73,12 +79,23 @@ class ReplaySource(BatchSource):
             await self._replays[policy].update_priorities(ids, priorities)
 
     @remote
-    async def save(self, env_steps: int, last: bool) -> None:
-        if any(self._buffers.values()) and (last or perf_counter() >= self._next_save):
-            began, state = perf_counter(), {k: x.state_dict() for k, x in self._buffers.items()}
+    async def save(self, env_steps: int) -> None:
+        if any(self._buffers.values()):
+            self._save_new_steps()
+            held = {policy: len(buffer) for policy, buffer in self._buffers.items()}
+            priorities = {k: x.priorities().astype("float32") for k, x in self._buffers.items()}
             with excused():
-                replay_file.write(self._folder, env_steps, self._values, state)
-            self._next_save = began + (perf_counter() - began) / _SAVING_SHARE
+                self._files.commit(env_steps, held, priorities)
+
+    def _unsaved(self) -> dict[str, int]:
+        return {k: min(x.inserted - self._saved[k], len(x)) for k, x in self._buffers.items()}
+
+    def _save_new_steps(self) -> None:
+        if any((counts := self._unsaved()).values()):
+            state = {key: self._buffers[key].state_dict(count) for key, count in counts.items()}
+            with excused():
+                self._files.add(state, counts)
+            self._saved = {policy: buffer.inserted for policy, buffer in self._buffers.items()}
 
     async def _keep(self, shipment: list[fragments.Fragment]) -> None:
         if self._ragged:
@@ -87,6 +104,8 @@ class ReplaySource(BatchSource):
                     await self._replays[policy].insert(block)
         else:
             await self._replays[DEFAULT_MODULE].insert(Batch(fragments.join(shipment)))
+        if max(self._unsaved().values()) > self._most_unsaved:
+            self._save_new_steps()
 
 
 def _frames_device(plan: Plan) -> str | None:

@@ -22,11 +22,10 @@ from asyncrl.policy.weights import Origin, check_fits, find_origins, swapped_pol
 from asyncrl.runs import Run, checkpoints, jobs, mlflow, modules, replay_file, tracking
 from asyncrl.runs.checkpoints import Checkpoint, Checkpoints
 from asyncrl.runs.faults import Faults, count_faults
-from asyncrl.runs.folder import locked, new_folder, write_config, write_summary
+from asyncrl.runs.folder import locked, mark_failed, new_folder, saving, write_config, write_summary
 from asyncrl.runs.metrics import MetricsFile, Row
-from asyncrl.runs.record import Input, env_label
+from asyncrl.runs.record import Input
 from asyncrl.runs.tensorboard import TensorBoardWriter
-from asyncrl.runs.tracking import Label
 from asyncrl.seeds import keeping_globals
 from asyncrl.training.attempt import Attempt, Restart, going_live
 from asyncrl.training.display import Display
@@ -83,6 +82,9 @@ class Session:
                     f"A resumed run keeps its {override.key}. To change that, start a new run "
                     f"from its weights: asyncrl train init_from={run.dir} ..."
                 )
+        if not jobs.is_held(run.dir):
+            with saving(run.dir):
+                pass
         run.summary  # noqa: B018 - Refuses a format that this version cannot write.
         values = apply(config_of(run), replace_env(list(overrides)))
         values = apply(values, [Override("run.dir", str(run.dir))])
@@ -133,6 +135,7 @@ class Session:
             self.track(folder)
             write_summary(folder, summarise(folder, plan.name, "running", progress))
             write_config(folder, plan.values)
+            stack.enter_context(_present(folder))
             stack.enter_context(mlflow.mirroring(folder, config.run.mlflow))
             stack.callback(tracking.seal, folder)
             (folder / "logs").mkdir(exist_ok=True)
@@ -156,8 +159,9 @@ class Session:
 
     def track(self, folder: Path) -> None:
         plan = self.plan
-        label = Label("training", plan.name, env_label(plan.values["env"]), self.inputs)
-        tracking.begin(folder, label)
+        data = modules.data_files(plan.config.run.include, folder) | self.data
+        tracking.begin(folder, lineage.label_of(plan, "training", self.inputs, data))
+        tracking.keep_used(folder, [origin.path for origin in self.origins.values()])
         modules.save(modules.find(plan.values) | self.data, folder)
 
     def rewind(self) -> tuple[Progress, list[Row]]:
@@ -184,6 +188,7 @@ class Session:
         display.start(plan, folder, earlier)
 
         def follow() -> None:
+            (folder / "config.yaml").stat()  # The run ends as soon as its folder has gone.
             for row in metrics.read_new():
                 tensorboard.add(row)
                 display.show(row)
@@ -208,9 +213,23 @@ class Session:
 
 def _replay_note(run: Run, session: Session) -> str:
     plan, steps = session.plan, session.saved["progress"]["env_steps"]
-    if reason := replay_file.objection(run.dir, steps, plan.values):
+    if reason := replay_file.ReplayFiles(run.dir, plan.values, steps).objection:
         return f"Replay refills for {plan.config.algo.learning_starts:,} steps first: {reason}."
     return f"The replay buffer starts from {replay_file.NAME}."
+
+
+@contextlib.contextmanager
+def _present(folder: Path) -> Iterator[None]:
+    """Whatever fails first for the lack of the folder, this names the cause."""
+    try:
+        yield
+    except Exception:
+        if (folder / "config.yaml").exists():
+            raise
+        raise PartFailed(
+            f"The run folder {folder} vanished: it was moved or deleted during the run. "
+            "If it was moved, go on from its last checkpoint with: asyncrl resume NEW_FOLDER"
+        ) from None
 
 
 @contextlib.contextmanager
@@ -224,12 +243,7 @@ def _recording_status(run: Run) -> Iterator[None]:
         at = f"Saved at step {max(saved):,}" if saved else "Nothing was trained yet"
         raise KeyboardInterrupt(f"{at}. To go on: asyncrl resume {_quote(run)}") from None
     except Exception as error:
-        with contextlib.suppress(OSError):  # A full disk must not hide the cause.
-            (run.dir / "logs" / "error.log").write_text(f"{error}\n")
-        with contextlib.suppress(OSError):
-            write_summary(
-                run.dir, run.summary | {"status": "failed", "restarts": count_faults(run.dir)}
-            )
+        mark_failed(run.dir, run.summary | {"restarts": count_faults(run.dir)}, error)
         raise
 
 

@@ -20,9 +20,10 @@ from asyncrl.models import OffPolicyModel
 from asyncrl.policy.weights import load_weights
 from asyncrl.rpc import Remote, remote
 from asyncrl.rpc.codec import lend
-from asyncrl.rpc.tasks import until_done
+from asyncrl.rpc.tasks import cancel, until_done
 from asyncrl.rpc.worker import offload
 from asyncrl.runs import checkpoints
+from asyncrl.runs.folder import saving
 from asyncrl.training.attempt import Attempt
 from asyncrl.training.batch_source import BatchSource
 from asyncrl.training.checkpointer import Checkpointer, Peers
@@ -32,6 +33,7 @@ from asyncrl.training.progress import fraction_done
 from asyncrl.training.replay_source import ReplayPrefetcher, ReplaySource
 
 _A_YEAR = 365 * 86_400.0
+_SECONDS_TO_END_A_BATCH = 1.0
 
 
 def _make_learner(attempt: Attempt, saved: checkpoints.Checkpoint) -> Any:
@@ -77,9 +79,12 @@ class Trainer(Remote):
         torch.set_num_threads(plan.threads)
         self._device = torch.device(devices.deal(plan.device, 0))
         devices.select(self._device)
-        seeds.seed_globals(seeds.derive(config.seed, "learner", progress.env_steps))
+        # The same at each start, so that a constructor's random constants are.
+        seeds.seed_globals(seeds.derive(config.seed, "learner", 0))
         saved = checkpoints.read(attempt.start) if isinstance(attempt.start, Path) else {}
         self._learner = _make_learner(attempt, saved)
+        if progress.env_steps:
+            seeds.seed_globals(seeds.derive(config.seed, "learner", progress.env_steps))
         self._stop, self._progress = config.stop, progress
         source: Any = (
             ReplaySource if plan.off_policy else DatasetSource if plan.offline else BatchSource
@@ -99,20 +104,40 @@ class Trainer(Remote):
         self._published = asyncio.Event()
         self._compiling, self._precision = plan.compiling, plan.precision
         self._aborted = threading.Event()
+        self._folder, self._stopping = folder, False
+        self._between_batches = asyncio.Event()
+        self._between_batches.set()
         self._lap_began = 0.0
 
     async def main(self) -> None:
+        self._update_in_hand = asyncio.ensure_future(asyncio.sleep(0, dict[str, float]()))
         beside = [part.run() for part in (self._checkpointer, self._prefetcher) if part]
-        try:
-            reason = await until_done(self._train(), *beside)
-        except asyncio.CancelledError:
-            self._logger.write("interrupted")
-            await self._checkpointer.save()
-            raise
-        finally:
+        work = asyncio.ensure_future(until_done(self._train(), *beside))
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(saving(self._folder))
             if isinstance(self._learner, LearnerGroup):
-                self._learner.close()
-        self._logger.write("finished", reason)
+                stack.callback(self._learner.close)
+            try:
+                self._logger.write("finished", await asyncio.shield(work))
+            except asyncio.CancelledError:
+                await self._stop_early(work)
+                raise
+
+    async def _stop_early(self, work: asyncio.Future[Any]) -> None:
+        """A batch is trained on whole or not at all."""
+        self._stopping = True
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(self._between_batches.wait(), _SECONDS_TO_END_A_BATCH)
+        whole = self._between_batches.is_set()
+        self._aborted.set()
+        await cancel(work)
+        if not work.cancelled():
+            work.result()
+        await (self._checkpointer.save if whole else self._checkpointer.save_earlier)()
+        self._logger.write("interrupted")
+        while not (self._update_in_hand.done() or self._learner.abandon_compiling()):
+            await asyncio.wait([self._update_in_hand], timeout=0.1)
+        self._update_in_hand.cancel()
 
     @remote
     async def source(self, method: str, *args: Any) -> Any:
@@ -145,10 +170,18 @@ class Trainer(Remote):
                 continue
             finally:
                 self._lap("waiting")
+            await self._halt_if_stopping()
+            self._between_batches.clear()
             await self._learn(taken)
+            self._between_batches.set()
+            await self._halt_if_stopping()
             await self._source.advance()
         await self._checkpointer.finish()
         return reason
+
+    async def _halt_if_stopping(self) -> None:
+        if self._stopping:
+            await asyncio.Future()  # `_stop_early` cancels this.
 
     async def _learn(self, taken: dict[str, Any]) -> None:
         progress, batches = self._progress, {k: _as_batch(x) for k, x in taken["batches"].items()}
@@ -161,16 +194,11 @@ class Trainer(Remote):
         if (start := self._compiling.from_update) is not None and progress.updates >= start:
             self._compiling = self._compiling._replace(from_update=None)
             self._learner.accelerate(True, self._precision)
-        try:
-            if self._prefetcher:
-                await self._replay(self._prefetcher, taken | {"batches": batches})
-            else:
-                await self._update(as_given(batches))
-            weights = await offload(self._weights_to_send)
-        except asyncio.CancelledError:
-            self._count(taken)
-            self._lap("update")
-            raise
+        if self._prefetcher:
+            await self._replay(self._prefetcher, taken | {"batches": batches})
+        else:
+            await self._update(as_given(batches))
+        weights = await offload(self._weights_to_send)
         self._count(taken)
         self._weights = weights
         self._published.set()
@@ -186,21 +214,12 @@ class Trainer(Remote):
             self._logger.tally.merge({"updates_per_step": [done, steps]})
 
     async def _update(self, batch: Any) -> None:
-        update = asyncio.ensure_future(offload(self._learner.update, batch, self._aborted.is_set))
-        try:
-            await asyncio.shield(update)
-        finally:
-            # If cancelled, wait for the optimiser step in hand, so that what is saved is whole.
-            if not update.done():
-                self._aborted.set()
-            while not (update.done() or self._learner.abandon_compiling()):
-                await asyncio.wait([update], timeout=0.1)
-            self._logger.compiled, seconds = self._learner.compile_status()
-            self._discount("update", seconds)
-            if update.done():
-                for name, value in update.result().items():
-                    self._logger.tally.add(f"learner/{name}", value)
-            update.cancel()
+        update = offload(self._learner.update, batch, self._aborted.is_set)
+        self._update_in_hand = asyncio.ensure_future(update)
+        for name, value in (await asyncio.shield(self._update_in_hand)).items():
+            self._logger.tally.add(f"learner/{name}", value)
+        self._logger.compiled, seconds = self._learner.compile_status()
+        self._discount("update", seconds)
 
     def _weights_to_send(self) -> dict[str, dict[str, Any]]:
         """Ready to go, so that the event loop copies nothing for any of those who ask."""

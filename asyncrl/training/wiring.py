@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,7 @@ from asyncrl.actors.evaluator import Evaluator
 from asyncrl.compute import devices
 from asyncrl.config.planning import service_name
 from asyncrl.config.schema import NetworkConfig
-from asyncrl.launch.launcher import Job
+from asyncrl.launch.launcher import STOP_GRACE, Job
 from asyncrl.launch.part import Part
 from asyncrl.learners import LearnerGroup
 from asyncrl.models import ModelServer
@@ -27,6 +27,7 @@ from asyncrl.runs import checkpoints
 from asyncrl.runs.checkpoints import Checkpoint, Checkpoints
 from asyncrl.runs.faults import count_faults
 from asyncrl.training.attempt import Attempt, Restart
+from asyncrl.training.batch_source import keep_leases
 from asyncrl.training.checkpointer import Peers
 from asyncrl.training.replay_source import ReplaySource
 from asyncrl.training.trainer import Trainer
@@ -68,14 +69,18 @@ class Wiring:
                 makers[f"{LEARNER}-{rank}"] = functools.partial(self._rank, rank)
         return makers if node else makers | {LEARNER: self._trainer}
 
-    def actors(self, numbers: Iterable[int], on_another_machine: bool) -> dict[str, Maker]:
-        return {
+    def actors(self, numbers: Sequence[int], on_another_machine: bool) -> dict[str, Maker]:
+        makers: dict[str, Maker] = {
             f"actor-{i}": functools.partial(self._actor, i, on_another_machine) for i in numbers
         }
+        if on_another_machine and makers:
+            name, arguments = f"lease-{min(numbers)}", (self._replay or self._learner, list(makers))
+            makers[name] = lambda *_: Part(name, keep_leases, arguments, {}, served=False)
+        return makers
 
     def job(self, makers: dict[str, Maker], saved: Checkpoint | None = None) -> Job:
         attempt = self._attempt
-        saved = self._last_saved() if saved is None else saved
+        saved = saved or self._last_saved()
 
         def recover(name: str, message: str) -> Part:
             if name.startswith((LEARNER, "replay")):
@@ -93,7 +98,7 @@ class Wiring:
         parts = [make(saved, self._seed(0)) for make in makers.values()]
         job = Job(parts, {LEARNER} & makers.keys(), attempt.run / "logs", recover=recover)
         job.timeout, job.network = self._plan.spec.timeout, attempt.network
-        job.transport = self._plan.config.transport
+        job.transport, job.orphan_seconds = self._plan.config.transport, STOP_GRACE
         return job
 
     def _seed(self, faults: int) -> int:
@@ -101,7 +106,15 @@ class Wiring:
 
     def _last_saved(self) -> Checkpoint:
         paths = list(Checkpoints(self._attempt.run).by_step().values())
-        return checkpoints.read(paths[-1]) if paths else {}
+        saved = checkpoints.read(paths[-1]) if paths else {}
+        if (
+            not saved
+            and self._plan.spec.source.stateful
+            and not isinstance(self._attempt.start, Path)
+        ):
+            for origin in list(self._attempt.start.values())[:1]:  # They shaped its inputs.
+                saved["wrappers"] = checkpoints.read(origin.path)["wrappers"]
+        return saved
 
     def _model_server(self, number: int, _: Checkpoint, seed: int) -> Part:
         plan, model = self._plan, self._plan.spec.models[self._servers[number]]
@@ -109,7 +122,14 @@ class Wiring:
         device = devices.deal(plan.device, plan.learners_per_node + number)
         options = {"compile": plan.compiling.acting, "precision": plan.precision}
         arguments = model, self._learner, device, threads, seed + number
-        return Part(_server_part(number), ModelServer, arguments, options, served=True)
+        return Part(
+            _server_part(number),
+            ModelServer,
+            arguments,
+            options,
+            served=True,
+            timeout=plan.spec.timeout,
+        )
 
     def _servers_of(self, actor: int) -> dict[str, Handle]:
         """Always the same ones, because they keep the exploration noise of its envs."""
@@ -121,6 +141,10 @@ class Wiring:
     def _actor(self, number: int, on_another_machine: bool, saved: Checkpoint, seed: int) -> Part:
         plan, name = self._plan, f"actor-{number}"
         envs = range(number * plan.envs_per_actor, (number + 1) * plan.envs_per_actor, plan.width)
+        learned = saved.get("wrappers", {})
+        loops, wrappers = (
+            {i: x[i] for i in envs if i in x} for x in (saved.get("loops", {}), learned)
+        )
         actor = functools.partial(
             Actor,
             name=name,
@@ -133,7 +157,7 @@ class Wiring:
             source=self._replay or self._learner,
             servers=self._servers_of(number),
             groups=plan.groups,
-            states={i: state for i, state in saved.get("loops", {}).items() if i in envs},
+            states={"loops": loops, "wrappers": wrappers or dict(list(learned.items())[:1])},
             faults=self._attempt.faults,
             on_another_machine=on_another_machine,
             compile=plan.compiling.acting,
@@ -151,7 +175,7 @@ class Wiring:
 
     def _trainer(self, *_: object) -> Part:
         plan, config = self._plan, self._plan.config
-        saving = has_state(plan.spec.loop.cls) and not plan.actors_apart
+        saving = has_state(plan.spec.loop.cls) or plan.spec.source.stateful
         peers = Peers(
             {k: plan.spec.services[k] for k, x in config.services.items() if has_state(x.cls)},
             [Handle(f"actor-{number}", Actor) for number in self._actors if saving],

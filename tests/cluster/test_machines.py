@@ -12,9 +12,7 @@ pytestmark = [pytest.mark.cluster, pytest.mark.timeout(400)]
 
 def test_actors_join_from_another_machine_outlast_a_cut_link_and_leave(shell, tmp_path):
     words = "env=tests.probes.Counter loop=tests.probes.Signing algo.batch_size=256 algo.rollout=8"
-    words += (
-        " algo.epochs=1 network.listen=true network.interface=link faults.timeout=3 run.dir=run"
-    )
+    words += " algo.epochs=1 network.listen=true network.interface=link run.dir=run"
     with two_machines() as (here, there, cut):
         head = shell.start(
             *here, "asyncrl", "train", *words.split(), "stop.steps=1e9", "compile=false"

@@ -2,17 +2,21 @@
 
 import json
 import os
+import re
+import shutil
 import subprocess
 
 import numpy as np
+import psutil
 import pytest
 
 import asyncrl
+from asyncrl.runs import checkpoints
 
 pytestmark = [pytest.mark.cluster, pytest.mark.timeout(600)]
 
 ENV = """
-import pathlib, time
+import pathlib, time, asyncrl
 from gymnasium.envs.classic_control import CartPoleEnv
 
 class Pole(CartPoleEnv):
@@ -20,6 +24,13 @@ class Pole(CartPoleEnv):
         if pathlib.Path("hold").exists():
             time.sleep(0.002)
         return super().step(action)
+
+class Counting(asyncrl.Loop):
+    def state_dict(self):
+        return self.index
+
+    def load_state_dict(self, state):
+        pass
 
 class Picky(CartPoleEnv):
     def __init__(self, fuss=0):
@@ -74,9 +85,7 @@ def test_a_preempted_job_on_two_nodes_is_requeued_and_finishes_as_one_run(cluste
     logs = cluster("asyncrl", "logs", "run", "--follow").stdout
     assert f"Going on from step {saved:,}" in logs and "run: finished" in logs
     assert [row["env_steps"] for row in run.metrics] == list(range(1024, 60_000 + 1024, 1024))
-    updates = np.diff([0, *(row["updates"] for row in run.metrics)]).tolist()
-    assert 0 < updates.pop(saved // 1024 - 1) <= 40  # A signal cuts the batch in hand short.
-    assert set(updates) == {40}
+    assert set(np.diff([0, *(row["updates"] for row in run.metrics)])) == {40}
     assert run.summary["restarts"] == 0 and run.summary["return_mean"] > 150
 
 
@@ -150,3 +159,119 @@ def test_a_folder_that_the_nodes_cannot_see_is_explained(cluster):
         asyncrl train env=cartpole launcher=slurm run.dir=private/run &&
         asyncrl logs private/run --follow"""
     assert "cannot see this folder" in cluster("unshare", "--mount", "sh", "-c", script).stdout
+
+
+def submit(shell, words):
+    shell("asyncrl", "train", "env=own.Pole", "run.dir=run", "launcher=slurm", *words.split())
+    run = asyncrl.Run(shell.folder / "run")
+    return run, json.loads((run.dir / "jobs.json").read_text())["ids"]
+
+
+def wait_for_another_start(shell, run):
+    starts = len(run.record.starts)
+    shell.wait_until(lambda: len(run.record.starts) > starts, 200)
+    wait_for_steps(shell, run, run.summary["env_steps"] + 1)
+
+
+def failing(shell, program, condition="true"):
+    """A busy controller: the real program, but for the calls that meet a condition."""
+    (folder := shell.folder / ".busy").mkdir(exist_ok=True)
+    refusal = f"echo >>{folder}/refused; echo Socket timed out on send/recv operation >&2; exit 1"
+    script = f'#!/bin/sh\nif {condition}; then {refusal}; fi\nexec {shutil.which(program)} "$@"\n'
+    (folder / program).write_text(script)
+    (folder / program).chmod(0o755)
+    shell.env["PATH"] = f"{folder}:{shell.env['PATH']}"
+    return folder / "refused"
+
+
+def test_the_actors_job_outlasts_a_busy_controller(cluster):
+    refused = failing(cluster, "squeue")
+    run, _ = submit(
+        cluster,
+        "slurm.actor_partition=cpu slurm.options.begin=now+3600 +slurm.actor_options.begin=now",
+    )
+    cluster.wait_until(lambda: refused.exists() and len(refused.read_text()) > 4, 120)
+    assert sorted(queue()) == ["PENDING", "RUNNING"] and run.summary["status"] == "running"
+
+
+def test_another_warning_signal_requeues_a_job_though_scontrol_cannot_show_it(cluster):
+    failing(cluster, "scontrol", '[ "$1" = show ]')
+    cluster.env["SUBMITIT_PREEMPT_SIGNAL"] = "USR1"
+    run, (job,) = submit(cluster, "actors.processes=2 slurm.nodes=2")
+    wait_for_steps(cluster, run, 1000)
+    cluster("scancel", "--signal=USR1", job)
+    wait_for_another_start(cluster, run)
+    assert (
+        not run.summary["restarts"]
+        and "has been requeued" in cluster("asyncrl", "logs", "run").stdout
+    )
+
+
+def test_a_job_that_preemption_cancels_is_queued_again(cluster):
+    run, _ = submit(cluster, "slurm.partition=spot slurm.cpus=8")
+    wait_for_steps(cluster, run, 1000)
+    cluster(
+        "sbatch",
+        "--partition=urgent",
+        "--nodes=2",
+        "--exclusive",
+        "--output=/dev/null",
+        "--wrap=true",
+    )
+    wait_for_another_start(cluster, run)
+    assert "Going on from step" in cluster("asyncrl", "logs", "run").stdout
+
+
+def test_a_job_outlives_the_death_of_each_of_its_nodes(cluster):
+    run, (job,) = submit(cluster, "learners.count=2 slurm.nodes=2 checkpoint.seconds=1")
+    wait_for_steps(cluster, run, 1000)
+    for node in "10":
+        for process in psutil.process_iter(["cmdline", "environ"]):
+            ours = (process.info["environ"] or {}).get("SLURM_JOB_ID") == job
+            task = ours and process.info["environ"].get("SLURM_PROCID") == node
+            if task and "submitit.core._submit" in process.info["cmdline"][:4]:
+                process.kill()
+        wait_for_another_start(cluster, run)
+    assert "Restarts=0" in cluster("scontrol", "show", "job", job).stdout
+    assert run.summary["restarts"] >= 2
+    cluster("scontrol", "update", "nodename=node2", "state=down", "reason=test")
+    cluster("scontrol", "update", "nodename=node2", "state=resume")
+    wait_for_another_start(cluster, run)
+
+
+def test_a_job_that_is_submitted_within_another_takes_nothing_from_it(cluster, tmp_path):
+    words = "asyncrl train env=own.Pole stop.steps=1000 run.dir=run launcher=slurm slurm.cpus=2"
+    cluster(
+        "srun",
+        "--nodes=1",
+        "--mem-per-cpu=50",
+        "--nodelist=node2",
+        *words.split(),
+        "slurm.setup=['env >env']",
+    )
+    cluster.wait_until(lambda: not queue(), 200)
+    assert asyncrl.Run(tmp_path / "run").summary["status"] == "finished"
+    assert not re.search(r"SLURM_(STEP_ID|MEM_PER_CPU|CPU_BIND)", (tmp_path / "env").read_text())
+
+
+def test_the_learners_job_alone_has_the_gpu_and_plans_on_its_node(cluster):
+    words = "+slurm.options.gres=gpu:1 +slurm.options.constraint=big slurm.memory_gb=4"
+    run, jobs = submit(
+        cluster, f"{words} slurm.actor_partition=cpu loop=own.Counting stop.steps=3000"
+    )
+    assert run.config["actors"]["groups"] is None
+    learner, actors = (cluster("scontrol", "show", "job", x).stdout for x in jobs)
+    assert all(x in learner and x not in actors for x in ("gpu:1", "Features=big", "Node=4G"))
+    cluster.wait_until(lambda: not queue(), 200)
+    assert run.summary["status"] == "finished" and run.config["actors"]["groups"] == 2
+    assert "The job has GPUs, but torch" in cluster("asyncrl", "logs", "run").stdout
+    assert len(checkpoints.read(checkpoints.Checkpoints(run.dir).find())["loops"]) == 16
+
+
+def test_replay_is_checked_against_the_memory_that_the_job_gets(cluster):
+    words = "algo=dqn replay.capacity=5e6 slurm.cpus=2"
+    command = ["asyncrl", "train", "env=own.Pole", "launcher=slurm", "slurm.memory_gb=0.25"]
+    assert "there are 0.3 GB" in cluster(*command, *words.split(), code=2).stderr
+    run, _ = submit(cluster, f"{words} +slurm.options.mem-per-cpu=100")
+    cluster.wait_until(lambda: not queue(), 200)
+    assert "there are 0.2 GB" in (run.dir / "logs/error.log").read_text()

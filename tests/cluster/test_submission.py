@@ -7,6 +7,8 @@ import pytest
 import asyncrl
 from asyncrl import ConfigError
 from asyncrl.cluster import submission
+from asyncrl.compute import devices
+from asyncrl.config.planning import make_plan
 from asyncrl.runs import snapshot
 from asyncrl.training.session import Session
 from tests.conftest import ROOT
@@ -96,3 +98,16 @@ assert "SUBMITIT_LOG_LEVEL" not in os.environ
 def test_a_script_keeps_its_own_log_after_it_has_made_a_job(shell, tmp_path):
     shell(sys.executable, "-c", LOGGING)
     assert (tmp_path / "own.log").read_text() == "before\nafter\n"
+
+
+@pytest.mark.parametrize(
+    "asked",
+    [{"gpus": 2}, *({"options": x} for x in [{"gres": "nvme:9,gpu:a100:2"}, {"gpus_per_task": 2}])],
+)
+def test_a_small_model_uses_the_gpus_that_its_job_asks_for_in_any_way(asked, monkeypatch, capsys):
+    values = {"env": {"id": "Pendulum-v1"}, "launcher": "slurm", "learners": {"count": 2}}
+    asyncrl.train("sac", **values, device="cuda", slurm=asked | {"dry_run": True})
+    assert "#SBATCH" in capsys.readouterr().out
+    monkeypatch.setattr(devices, "count_of", lambda kind: 2)
+    values |= {"algo": {"_target_": "asyncrl.SAC"}, "slurm": asked}
+    assert make_plan(values, in_job=True).device == "cuda"

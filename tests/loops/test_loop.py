@@ -336,3 +336,20 @@ def test_a_run_ends_though_its_loops_swallow_their_cancellation(train, inference
                 self.missed = True
 
     assert train(env=Counter, loop=Deaf, inference=inference).summary["status"] == "finished"
+
+
+@pytest.mark.parametrize("inference", ["local", "server"])
+def test_acts_that_are_gathered_each_get_their_own_action(train, inference):
+    class Echo(asyncrl.ActorCritic):
+        def act(self, inputs, deterministic):
+            return super().act(inputs, deterministic) | {"action": inputs.obs[:, 0].long() % 2}
+
+    class Comparing(asyncrl.Loop):
+        async def run_episode(self):
+            step = await self.reset()
+            asked = [self.agent.act(step._replace(obs=step.obs + i)) for i in (1, 0, 1, 0)]
+            assert await asyncio.gather(*asked) == [1, 0, 1, 0]
+            await self.agent.observe(0, await self.step(0))
+
+    algorithm = type("Echoing", (asyncrl.PPO,), {"Model": Echo})
+    assert train(algorithm, env=Counter, loop=Comparing, inference=inference).summary["episodes"]

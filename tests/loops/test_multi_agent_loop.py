@@ -255,3 +255,33 @@ def test_a_frozen_policy_obeys_a_mask_in_info_once_loaded(train):
         assert policy.act([1, 1], info={"action_mask": np.arange(3) == legal}) == legal
     with pytest.raises(ValueError, match="needs its action mask"):
         policy.act([1, 1])
+
+
+class Endless(Turns):
+    def step(self, action):
+        super().step(action)
+        self.t %= 4
+
+
+@pytest.mark.parametrize("max_lag", [0, 1])
+@pytest.mark.parametrize("env", [Turns, Endless])
+def test_no_move_of_a_turn_based_game_is_older_than_the_lag_allows(record, env, max_lag):
+    run, batches = record(env=env, algo={"max_lag": max_lag}, stop={"steps": 1500})
+    lags = [number - batch.version.min() for number, batch in enumerate(batches)]
+    assert max(lags) == max(row["policy_lag_max"] for row in run.metrics) == max_lag
+    moves, steps = len(trained(batches, "reward")), run.summary["env_steps"]
+    assert moves == steps if env is Turns else 0.98 * steps < moves < steps
+    assert env is Endless or steps / len(batches) == pytest.approx(32, abs=1)
+
+
+class Duel(Opposites):
+    def step(self, actions):
+        obs, rewards, *rest = super().step(actions)
+        return obs, {"left": int(rewards["left"]), "right": -int(rewards["left"])}, *rest
+
+
+def test_the_score_of_a_zero_sum_game_is_that_of_the_policy_that_is_trained(train):
+    policies, stop = {"left": {}, "right": {"frozen": True}}, {"score": 0.9, "steps": 5000}
+    run = train(env=Duel, policies=policies, algo={"lr": 0.01}, stop=stop, eval={"every": 1000})
+    assert run.summary["stopped_by"] == "stop.score" and run.summary["best_eval_return"] == 1
+    assert run.summary["return_mean"] == run.summary["return_mean/left"]

@@ -109,11 +109,16 @@ def test_a_rerun_uses_the_saved_code_and_reports_what_differs(maze, capsys):
     assert __import__("sys").modules["prizes.table"] is prizes.table
 
 
-def test_an_evaluation_whose_checkpoint_has_gone_is_not_repeated_on_another(train):
-    asyncrl.evaluate(run := train(env="cartpole", checkpoint={"keep": 1}), 1)
+def test_an_evaluation_and_a_fine_tuning_are_repeated_once_their_checkpoint_has_gone(train):
+    first = asyncrl.evaluate(run := train(env="cartpole", checkpoint={"keep": 1}), 3)
+    tuned = train(env="cartpole", init_from=run.dir)
     asyncrl.resume(run, stop={"steps": 256}, quiet=True)
-    with pytest.raises(asyncrl.ConfigError, match="no longer has those weights"):
-        asyncrl.rerun(run.evaluations[0])
+    again = asyncrl.rerun(run.evaluations[0], quiet=True)
+    assert (again.summary["returns"], again.summary["env_steps"]) == (first["returns"], 128)
+    assert again.head.inputs[0] == run.evaluations[0].head.inputs[0]
+    again = asyncrl.rerun(tuned, quiet=True)
+    assert again.head.inputs[0] == tuned.head.inputs[0]
+    torch.testing.assert_close(*(asyncrl.load(x).model.state_dict() for x in (tuned, again)))
     with pytest.raises(asyncrl.ConfigError, match="holds no policy"):
         asyncrl.resume(run.evaluations[0])
 

@@ -7,7 +7,7 @@ from asyncrl import ConfigError
 from asyncrl.data import take
 from asyncrl.replay.buffer import Buffer
 from asyncrl.replay.sum_tree import SumTree
-from asyncrl.runs import replay_file
+from asyncrl.runs.replay_file import ReplayFiles
 from tests.probes import counted
 
 
@@ -100,11 +100,14 @@ def test_samples_equal_a_naive_reference_also_after_saving(
     for envs, time in inserts:
         steps = play([games[i] for i in sorted(envs)], time)
         order += zip(steps["env"][steps["valid"]], steps["action"][steps["valid"]], strict=True)
+        before = buffer.inserted
         buffer.insert(steps)
         check_against_the_logs(buffer.sample(10), games, n_step, 0.9)
-    replay_file.write(folder := tmp_path_factory.mktemp("run"), 0, {}, buffer.state_dict())
-    loaded = Buffer(smaller, n_step, 0.9, 0.5, seed=0)
-    loaded.load_state_dict(replay_file.read(folder))
+        files.add({"own": buffer.state_dict(count := buffer.inserted - before)}, {"own": count})
+    files.commit(0, {"own": len(buffer)}, {})
+    loaded = Buffer(min(smaller, capacity), n_step, 0.9, 0.5, seed=0)
+    for part in ReplayFiles(folder, config, 0).read():
+        loaded.extend(part["own"])
     for each, size in [(buffer, capacity), (loaded, min(capacity, smaller))]:
         batch = each.sample(2000)
         assert set(zip(batch.env, batch.action, strict=True)) == set(order[-size:])
@@ -187,7 +190,8 @@ def test_priorities_set_the_chances_and_the_weights_undo_them():
     buffer.insert(counted(1, start=3))
     assert shares(buffer) == pytest.approx([1 / 6, 1 / 6, 1 / 3, 1 / 3], abs=0.01)
     loaded = Buffer(4, alpha=1, seed=0)
-    loaded.load_state_dict(buffer.state_dict())
+    loaded.extend(buffer.state_dict())
+    loaded.set_priorities(buffer.priorities())
     assert shares(loaded) == pytest.approx(shares(buffer), abs=0.02)
 
 

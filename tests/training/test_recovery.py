@@ -1,9 +1,11 @@
 """Faults within the budget, in real processes."""
 
+import contextlib
 import ctypes
 import json
 import os
 import signal
+import time
 from pathlib import Path
 
 import psutil
@@ -264,3 +266,84 @@ def test_a_fault_after_the_last_checkpoint_is_counted_too(train):
     settings = {"actors": {"loops": 1}, "run": {"dir": run_dir}}
     run = train(env=lambda index: Late() if run_dir.exists() else Counter(), **settings)
     assert run.summary["restarts"] == count_faults(run.dir) == 1
+
+
+def test_each_env_has_a_budget_of_its_own(train):
+    env = {"factory": Faulty, "kwargs": {"fault": "raise", "at": 12}}
+    run = train(env=env, faults={"restarts": 1}, actors={"loops": 40}, stop={"steps": 640})
+    assert run.summary["restarts"] >= 30
+
+
+class HangingTab(SavedTab):
+    @asyncrl.remote
+    def add(self):
+        if self.count == 100 and once(self.flag):
+            time.sleep(3600)
+        self.count += 1
+        return self.count
+
+
+def test_a_service_whose_plain_method_hangs_is_replaced(survive, tmp_path):
+    services = {"tab": {"_target_": HangingTab, "flag": tmp_path / "hung"}}
+    (fault,) = faults_of(survive(loop=Adding, services=services))
+    assert fault["part"] == "services.tab" and "time.sleep(3600)" in fault["message"]
+
+
+class Spoiling(Counter):
+    """Once it has broken it stays so, though it still resets."""
+
+    def step(self, action):
+        if self.total == 20:
+            raise OSError("the simulator is gone")
+        return super().step(action)
+
+
+class Forgiving(asyncrl.Loop):
+    def __init__(self, for_ever):
+        self.for_ever = for_ever
+
+    async def run_episode(self):
+        while True:
+            with contextlib.suppress(Exception):
+                await super().run_episode()
+            if not self.for_ever:
+                return
+
+
+@pytest.mark.parametrize("for_ever", [False, True])
+def test_an_env_is_rebuilt_though_its_loop_catches_the_exception(train, for_ever):
+    loop = {"_target_": Forgiving, "for_ever": for_ever}
+    run = train(env=Spoiling, loop=loop, faults={"restarts": 3})
+    assert run.summary["restarts"] >= 4 and run.summary["return_mean"] == 3
+    with pytest.raises(PartFailed, match="reward is nan"):
+        train(env={"factory": Faulty, "kwargs": {"fault": "nan reward", "at": 5}}, loop=loop)
+
+
+def test_a_loop_may_try_a_step_again(train):
+    class Stumbling(Counter):
+        stumbled = False
+
+        def step(self, action):
+            self.stumbled = not self.stumbled
+            if self.stumbled:
+                raise TimeoutError
+            return super().step(action)
+
+    class Patient(asyncrl.Loop):
+        async def step(self, action):
+            with contextlib.suppress(TimeoutError):
+                return await super().step(action)
+            return await super().step(action)
+
+    assert train(env=Stumbling, loop=Patient).summary["return_mean"] == 3
+
+
+@pytest.mark.parametrize("launcher", ["inline", "local"])
+def test_periodic_evaluation_calls_a_copy_of_a_service(train, launcher, tmp_path):
+    (tmp_path / "spent").touch()
+    services = {"tab": {"_target_": SavedTab, "flag": tmp_path / "spent"}}
+    settings = {"eval": {"every": 32, "episodes": 100}, "algo": {"max_lag": 0}}
+    run = train(env=Counter, loop=Adding, services=services, launcher=launcher, **settings)
+    count = checkpoints.read(checkpoints.Checkpoints(run.dir).find())["services"]["tab"]["count"]
+    assert 128 <= count <= 128 + 32
+    assert run.metrics[-1]["eval/count"] == pytest.approx(count + 150, abs=33)

@@ -10,11 +10,18 @@ import torch
 import asyncrl
 from asyncrl import ConfigError
 from asyncrl.runs import checkpoints
+from asyncrl.runs.replay_file import ReplayFiles
+from asyncrl.training import replay_source
 from tests.probes import MODES, Counter, Masked, Match, continuous, replayed, vector
 
 
 def saved(run):
     return checkpoints.read(checkpoints.Checkpoints(run.dir).find())
+
+
+def replayed_steps(run):
+    files = ReplayFiles(run.dir, run.config, run.summary["env_steps"])
+    return np.concatenate([x["default"]["fields"]["version"] for x in files.read()])
 
 
 class Tallied(Counter):
@@ -160,19 +167,18 @@ def test_resume_restores_the_learner_and_refills_unless_replay_was_saved(
     assert run.summary["updates"] == 256 - (32 if save else 64)
 
 
-def test_replay_from_after_the_checkpoint_or_a_damaged_file_is_not_used(replay_train):
-    run = replay_train(
-        "dqn", env=Counter, replay={"save": True}, checkpoint={"seconds": 0, "keep": 9}
-    )
+def test_an_earlier_checkpoint_has_its_own_replay_and_a_damaged_file_is_named(replay_train):
+    run = replay_train("dqn", env=Counter, checkpoint={"seconds": 0, "keep": 9})
     asyncrl.resume(run, checkpoint=64, stop={"steps": 112}, quiet=True)
-    assert run.summary["updates"] == 32 + 16
+    assert run.summary["updates"] == 112 - 32
+    assert len(replayed_steps(run)) <= 112 + 2 * 32  # Actors lead by up to 32 at each stop.
     (run.dir / "replay.npz").write_bytes((run.dir / "replay.npz").read_bytes()[:-50])
     with pytest.raises(ConfigError, match=r"replay\.npz is damaged\. Remove it"):
         asyncrl.resume(run, stop={"steps": 200})
 
 
 def test_ctrl_c_saves_a_replay_server(shell, tmp_path):
-    words = "algo=dqn env=CartPole-v1 replay.server=true replay.save=true compile=false run.dir=run"
+    words = "algo=dqn env=CartPole-v1 replay.server=true compile=false run.dir=run"
     process = shell.start("asyncrl", "train", *words.split())
     metrics = tmp_path / "run/metrics.jsonl"
     shell.wait_until(lambda: metrics.exists() and "learner/loss" in metrics.read_text())
@@ -184,7 +190,7 @@ def test_ctrl_c_saves_a_replay_server(shell, tmp_path):
     assert asyncrl.Run(tmp_path / "run").summary["updates"] == before["updates"] + 16
 
 
-def test_a_new_run_from_weights_has_them_in_its_target_and_explores_afresh(replay_train):
+def test_a_new_run_from_weights_has_them_in_its_target_and_counts_afresh(replay_train):
     first = replay_train("dqn", env=Counter)
     second = saved(replay_train("dqn", env=Counter, init_from=first.dir, stop={"steps": 16}))
     trained = saved(first)["learner"]["modules"]["default"]["head.bias"]
@@ -252,3 +258,27 @@ def test_a_changed_action_that_the_mask_forbids_is_refused(replay_train):
 
     with pytest.raises(asyncrl.PartFailed, match="which the action_mask forbids"):
         replay_train("dqn", env=Masked, loop=Cheating)
+
+
+@pytest.mark.parametrize("name", ["dqn", "td3"])
+def test_a_run_from_weights_acts_with_them_from_its_first_step(replay_train, name):
+    env = {"factory": Match, "kwargs": {"continuous": name == "td3"}}
+    first = replay_train(name, env=env, algo={"lr": 0.01}, stop={"steps": 400})
+    untrained = {"env": env, "algo": {"learning_starts": 1000}, "init_from": first.dir}
+    assert replay_train(name, **untrained).summary["return_mean"] > 0.75
+    untrained["algo"]["random_steps"] = 1000
+    assert replay_train(name, **untrained).summary["return_mean"] < 0.65
+
+
+def test_each_save_writes_only_new_steps_and_drops_those_that_are_gone(replay_train, monkeypatch):
+    monkeypatch.setattr(replay_source, "_UNSAVED_BYTES", 3000)
+    run = replay_train("dqn", env=Counter, replay={"capacity": 200})
+    first = {x: x.stat().st_mtime_ns for x in (run.dir / "replay").iterdir()}
+    assert len(first) > 2, "Parts are written between checkpoints too."
+    asyncrl.resume(run, stop={"steps": 144}, quiet=True)
+    assert run.summary["updates"] == 144 - 32
+    assert (
+        first.items() <= {x: x.stat().st_mtime_ns for x in (run.dir / "replay").iterdir()}.items()
+    )
+    asyncrl.resume(run, stop={"steps": 640}, quiet=True)
+    assert not any(x.exists() for x in first) and 200 <= len(replayed_steps(run)) < 260

@@ -146,7 +146,9 @@ def evaluate(
         played = [
             _play(agent, env, config, i, None if i else film) for i in range(config.eval.episodes)
         ]
-        result = config.eval.summarise(played) | {"env_steps": trained.outcome.env_steps}
+        result = config.eval.summarise(played, sum(not x[2] for x in played)) | {
+            "env_steps": trained.outcome.env_steps
+        }
         summary |= result | {"seconds": trained.outcome.seconds}
         if video is not None:
             shutil.copyfile(absolute(video), folder / f"video{Path(video).suffix}")
@@ -210,7 +212,8 @@ def _stamps(folder: Path) -> dict[Path, tuple[int, int]]:
 
 def _play(
     agent: HostedPolicy, env: HostedEnv, config: _Scoring, number: int, film: Video | None
-) -> tuple[float, int]:
+) -> tuple[float, int, bool]:
+    """Its return and length, and whether the env ended it."""
     agent.reset()
     (obs, _), total, length, done = env.reset(seed=seeds.derive(config.seed, number)), 0.0, 0, False
     try:
@@ -225,4 +228,4 @@ def _play(
     finally:
         if film:
             film.close(keep=done)
-    return total, length
+    return total, length, bool(terminated or truncated)

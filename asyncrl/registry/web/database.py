@@ -10,11 +10,15 @@ import msgspec
 
 from asyncrl.errors import ConfigError
 from asyncrl.registry import store
+from asyncrl.registry.web import ranking
 from asyncrl.runs import index
-from asyncrl.runs.files import FORMAT, check_format
+from asyncrl.runs.files import check_format
 from asyncrl.runs.record import Artifact, Head, Record
 
-_SCHEMA = f"""
+FORMAT = 2
+"""Format 1 has the same tables, with scores that should not be ranked."""
+
+_SCHEMA = """
 PRAGMA journal_mode = WAL;
 CREATE TABLE IF NOT EXISTS runs (
     id TEXT PRIMARY KEY, created TEXT NOT NULL, env TEXT,
@@ -27,7 +31,7 @@ CREATE TABLE IF NOT EXISTS versions (version TEXT PRIMARY KEY, id TEXT NOT NULL)
 CREATE TABLE IF NOT EXISTS inputs (input TEXT, id TEXT, PRIMARY KEY (input, id));
 CREATE INDEX IF NOT EXISTS by_time ON runs (created, id);
 CREATE INDEX IF NOT EXISTS by_env ON runs (env, subject, created, score, id);
-PRAGMA user_version = {FORMAT};
+CREATE INDEX IF NOT EXISTS by_subject ON runs (subject);
 """
 
 # One row for each trained run: its latest evaluation, or else its own training return.
@@ -48,10 +52,15 @@ class Database:
         self._artifacts.mkdir(parents=True, exist_ok=True)
         try:
             with self._connection() as db:
-                check_format(
-                    {"format": db.execute("PRAGMA user_version").fetchone()[0]}, self._path
-                )
+                (found,) = db.execute("PRAGMA user_version").fetchone()
+                check_format({"format": found}, self._path, FORMAT)
                 db.executescript(_SCHEMA)
+                if found < FORMAT:
+                    db.execute("BEGIN IMMEDIATE")
+                    for (subject,) in db.execute("SELECT DISTINCT subject FROM runs").fetchall():
+                        self._rank(db, subject)
+                    db.execute(f"PRAGMA user_version = {FORMAT}")
+                    db.execute("COMMIT")
         except sqlite3.DatabaseError as error:
             raise ConfigError(f"{self._path} cannot be opened: {error}.") from None
 
@@ -100,11 +109,9 @@ class Database:
                 raise ConfigError(f"The artifact {artifact.sha256} has not been uploaded.")
             for own in changes:
                 used = own.input("evaluated")
-                ranked = own.outcome.status != "failed" and own.kind != "recording"
                 content = msgspec.json.encode(own)
                 head = msgspec.json.encode(msgspec.json.decode(content, type=Head))
-                score = own.outcome.return_mean if ranked else None
-                row = own.id, own.created, own.env, used.id if used else own.id, score, head
+                row = own.id, own.created, own.env, used.id if used else own.id, None, head
                 db.execute("REPLACE INTO runs VALUES (?, ?, ?, ?, ?, ?)", row)
                 db.execute("REPLACE INTO records VALUES (?, ?)", (own.id, content))
                 for table, keys in (
@@ -114,18 +121,23 @@ class Database:
                     db.executemany(
                         f"REPLACE INTO {table} VALUES (?, ?)", [(x, own.id) for x in keys]
                     )
-            for own in changes:
-                self._retire_evaluations(db, (own.input("evaluated") or own).id)
+            for subject in {(own.input("evaluated") or own).id for own in changes}:
+                self._rank(db, subject)
             db.execute("COMMIT")
         return [own.id for own in changes]
 
-    def _retire_evaluations(self, db: sqlite3.Connection, subject: str) -> None:
-        """Those from before a run was last resumed are not of the policy that it has now."""
-        row = db.execute("SELECT record FROM records WHERE id = ?", [subject]).fetchone()
-        if row and len(starts := (own := msgspec.json.decode(row[0], type=Record)).starts) > 1:
-            older = "env = ? AND subject = ? AND id != subject AND created < ?"
-            values = own.env, subject, starts[-1].time
-            db.execute(f"UPDATE runs SET score = NULL WHERE {older}", values)
+    def _rank(self, db: sqlite3.Connection, subject: str) -> None:
+        """Set the score of a trained run, and those of its evaluations."""
+        query = "SELECT id, record FROM records JOIN runs USING (id) WHERE subject = ?"
+        found = {id: msgspec.json.decode(x, type=Record) for id, x in db.execute(query, [subject])}
+        for id, own in found.items():
+            score = ranking.score_of(own, found.get(subject), self._content)
+            db.execute("UPDATE runs SET score = ? WHERE id = ?", (score, id))
+
+    def _content(self, own: Record, name: str) -> bytes:
+        artifact = own.artifacts[name]
+        fits = artifact.size <= store.LARGEST_RECORDS
+        return self.path(artifact.sha256).read_bytes() if fits else b""
 
     def _changes(self, db: sqlite3.Connection, records: Sequence[Record]) -> list[Record]:
         changes, owners = dict[str, Record](), dict[str, str]()

@@ -1,0 +1,79 @@
+"""What an env's wrappers have learned, such as the statistics of `NormalizeObservation`."""
+
+import itertools
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorWrapper
+
+from asyncrl.attributes import Attributes, is_users
+from asyncrl.envs.backends import AnyEnv
+from asyncrl.errors import ConfigError
+from asyncrl.rpc.remote import has_state
+
+
+class WrapperState:
+    """A wrapper's own `state_dict` if it has one, and otherwise the attributes that have changed.
+
+    Of a library's wrapper, only running statistics count.
+    """
+
+    def __init__(self, env: AnyEnv) -> None:
+        """`env` must be newly made."""
+        self._wrappers: dict[str, tuple[Any, Attributes | None]] = {}
+        counts = Counter[str]()
+        for wrapper in _wrappers_of(env):
+            cls, names = type(wrapper), vars(wrapper)
+            kept = [k for k, x in names.items() if type(x).__name__ == "RunningMeanStd"]
+            own = is_users(cls) and not cls.__module__.startswith(("asyncrl.", "gymnasium."))
+            if has_state(cls) or own or kept:
+                left_out = {"env"} if own else names.keys() - kept
+                counts[cls.__name__] += 1
+                attributes = None if has_state(cls) else Attributes(wrapper, left_out)
+                self._wrappers[f"{cls.__name__} {counts[cls.__name__]}"] = wrapper, attributes
+        base = getattr(env, "unwrapped", env)
+        self._inner = list(map(WrapperState, base.envs)) if isinstance(base, SyncVectorEnv) else []
+
+    def __bool__(self) -> bool:
+        return bool(self._wrappers) or any(self._inner)
+
+    def state_dict(self) -> dict[str, Any]:
+        own = {
+            name: attributes.state_dict()["changed"] if attributes else wrapper.state_dict()
+            for name, (wrapper, attributes) in self._wrappers.items()
+        }
+        return {"wrappers": own, "envs": [x.state_dict() for x in self._inner if x]}
+
+    def load_state_dict(self, state: dict[str, Any], training: bool) -> None:
+        """Unless `training`, Gymnasium's normalisers then stay as they are."""
+        for name in self._wrappers.keys() & state["wrappers"].keys():
+            (wrapper, attributes), saved = self._wrappers[name], state["wrappers"][name]
+            if attributes:  # A vector env of another size has other arrays by row.
+                attributes.load(saved, same_shapes=isinstance(wrapper, VectorWrapper))
+            else:
+                wrapper.load_state_dict(saved)
+            if not training and hasattr(type(wrapper), "update_running_mean"):
+                wrapper.update_running_mean = False
+        for inner, saved in zip(self._inner, itertools.cycle(state["envs"])):
+            inner.load_state_dict(saved, training)
+
+
+def check_reachable(env: AnyEnv) -> None:
+    base = getattr(env, "unwrapped", env)
+    if isinstance(base, AsyncVectorEnv) and any(base.call("has_wrapper_attr", "obs_rms")):
+        raise ConfigError(
+            "NormalizeObservation is inside an AsyncVectorEnv, where its statistics cannot be "
+            "saved. Wrap the whole in gymnasium.wrappers.vector.NormalizeObservation, or remove "
+            "it: model.normalize_obs does the same."
+        )
+
+
+def _wrappers_of(env: AnyEnv) -> Iterator[Any]:
+    """Of Gymnasium, gym or PettingZoo, outermost first."""
+    while "env" in getattr(env, "__dict__", ()):
+        if any("Wrapper" in cls.__name__ for cls in type(env).__mro__):
+            yield env
+        elif not type(env).__module__.startswith(("asyncrl.", "pettingzoo.")):
+            return
+        env = env.env

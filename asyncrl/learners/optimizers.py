@@ -1,0 +1,63 @@
+"""A module's optimisers, and the schedule on top of their own rates."""
+
+from collections.abc import Iterable
+from typing import Any, Protocol
+
+from asyncrl.learners.adam import Adam
+
+
+class Optimizer(Protocol):
+    """The part of `torch.optim.Optimizer` that a Learner uses."""
+
+    @property
+    def param_groups(self) -> list[dict[str, Any]]: ...
+
+    def step(self) -> object: ...
+
+    def zero_grad(self) -> None: ...
+
+    def state_dict(self) -> dict[str, Any]: ...
+
+    def load_state_dict(self, state: dict[str, Any], /) -> None: ...
+
+
+class Several:
+    """The optimisers of one module, as one."""
+
+    def __init__(self, optimizers: Iterable[Optimizer]) -> None:
+        self.each = list(optimizers)
+
+    @property
+    def param_groups(self) -> list[dict[str, Any]]:
+        return [group for optimizer in self.each for group in optimizer.param_groups]
+
+    def step(self) -> None:
+        for optimizer in self.each:
+            optimizer.step()
+
+    def zero_grad(self) -> None:
+        for optimizer in self.each:
+            optimizer.zero_grad()
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"each": [optimizer.state_dict() for optimizer in self.each]}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        for optimizer, saved in zip(self.each, state["each"], strict=True):
+            optimizer.load_state_dict(saved)
+
+
+def schedule_adams(optimizer: Optimizer, factor: float) -> None:
+    for each in optimizer.each if isinstance(optimizer, Several) else [optimizer]:
+        if isinstance(each, Adam):
+            each.scale_rate(factor)
+
+
+def step_scheduled(optimizer: Optimizer, factor: float) -> None:
+    """The rates are scaled for the step only, so that a torch scheduler finds its own."""
+    rates = [(group, group["lr"]) for group in optimizer.param_groups if factor != 1]
+    for group, rate in rates:
+        group["lr"] = rate * factor
+    optimizer.step()
+    for group, rate in rates:
+        group["lr"] = rate
