@@ -33,7 +33,7 @@ def publish(
     notes: str = "",
     allow_missing: bool = False,
 ) -> str:
-    """Send a run, its inputs and its evaluations to a YAML file or a registry's URL, and give its id.
+    """Send a run, its inputs and its evaluations to a YAML file or a URL, and give its id.
 
     `run` is a folder or an id; with `source`, an id in that file or registry. `version` is
     `AGENT:VERSION`, for `get_agent`. `allow_missing` leaves out inputs that cannot be found.

@@ -96,7 +96,8 @@ def test_samples_equal_a_naive_reference_also_after_saving(
 ):
     random, buffer = np.random.default_rng(0), Buffer(capacity, n_step, 0.9, alpha, seed=0)
     games = [Game(i, random, ending, tampering=tampering, resets=resets) for i in range(3)]
-    order = []
+    folder, config = tmp_path_factory.mktemp("run"), {"env": {}, "replay": {"save": True}}
+    order, files = [], ReplayFiles(folder, config, 0)
     for envs, time in inserts:
         steps = play([games[i] for i in sorted(envs)], time)
         order += zip(steps["env"][steps["valid"]], steps["action"][steps["valid"]], strict=True)
