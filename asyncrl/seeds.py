@@ -15,6 +15,11 @@ def derive(seed: int, *path: int | str) -> int:
     return random.Random(repr((seed, *path))).getrandbits(31)
 
 
+def seed_torch(seed: int, device: torch.device) -> None:
+    """`torch.manual_seed` visits every kind of device, which takes as long as a forward pass."""
+    (torch.default_generator.manual_seed if device.type == "cpu" else torch.manual_seed)(seed)
+
+
 def seed_globals(seed: int) -> None:
     """The generators that models, and envs that ignore their own, draw from."""
     random.seed(seed)

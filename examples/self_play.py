@@ -3,7 +3,6 @@
 python self_play.py [tictactoe | connect_four] [STEPS]
 """
 
-import random
 import sys
 
 import asyncrl
@@ -34,15 +33,16 @@ class SelfPlayLoop(asyncrl.MultiAgentLoop):
 
     async def run_episode(self):
         steps = await self.reset()
-        ours, theirs = random.sample(self.env.possible_agents, 2)
-        opponent = random.choice(["first", *PAST])
+        ours, theirs = self.np_random.permutation(self.env.possible_agents).tolist()
+        opponent = str(self.np_random.choice(["first", *PAST]))
         self.agent.assign(ours, "main")
         self.agent.assign(theirs, opponent if self.training else "first")
         while not steps.done:
             if self.training or theirs not in steps:
                 actions = await self.agent.act(steps)
             else:
-                actions = {theirs: random.choice(steps[theirs].obs["action_mask"].nonzero()[0])}
+                legal = steps[theirs].obs["action_mask"].nonzero()[0]
+                actions = {theirs: self.np_random.choice(legal)}
             steps = await self.step(actions)
             await self.agent.observe(actions, steps)
         rival = ("first" if opponent == "first" else "past") if self.training else "random"

@@ -11,8 +11,10 @@ from asyncrl import seeds
 from asyncrl.actors.fragment_sender import FragmentSender
 from asyncrl.actors.rollout_buffer import RaggedRolloutBuffer, RolloutBuffer
 from asyncrl.actors.runner import LoopRunner
+from asyncrl.actors.scheduled_sender import ScheduledSender
 from asyncrl.actors.spec import ActorSpec
-from asyncrl.models.inference import Inference
+from asyncrl.models.repeatable import Blocks, make_inference
+from asyncrl.replay.schedule import Schedule
 from asyncrl.rpc import Handle, Remote, remote
 from asyncrl.rpc.remote import has_state
 from asyncrl.rpc.tasks import together
@@ -39,6 +41,9 @@ class Actor(Remote):
     faults: Faults
     on_another_machine: bool
     compile: bool
+    schedule: Schedule | None
+    """Of a repeatable run, like the `blocks` of each policy."""
+    blocks: dict[str, Blocks]
 
     def __post_init__(self) -> None:
         self._ready = asyncio.Event()
@@ -48,7 +53,10 @@ class Actor(Remote):
         seeds.seed_globals(seeds.derive(self.seed, self.name))
         spec, vector = self.spec, self.spec.source.vector
         own = {} if self.servers else spec.models
-        local = {policy: Inference(x.build(), compile=self.compile) for policy, x in own.items()}
+        local = {
+            policy: make_inference(x.build(), self.blocks.get(policy), compile=self.compile)
+            for policy, x in own.items()
+        }
         runner = LoopRunner(spec, self.envs, self.servers or local, True, self.faults, self.groups)
         self._runner = runner
         buffer = RaggedRolloutBuffer if spec.source.agents else RolloutBuffer
@@ -58,8 +66,11 @@ class Actor(Remote):
             )
             for x in spec.trained
         }
-        sender = FragmentSender(
-            self.name, self.source, buffers, runner.clients, runner.tally, runner.stopwatch
+        shared = self.name, self.source, buffers, runner.clients, runner.tally, runner.stopwatch
+        sender = (
+            ScheduledSender(self.schedule, self.envs, *shared)
+            if self.schedule
+            else FragmentSender(*shared)
         )
         try:
             await runner.open(self.seed, sender)

@@ -10,6 +10,7 @@ from asyncrl.actors.fragment_sender import FragmentSender
 from asyncrl.actors.inference_client import InferenceClient
 from asyncrl.actors.spec import ActorSpec
 from asyncrl.data import Nest, leaves
+from asyncrl.models.repeatable import Stamp
 from asyncrl.replay.fragments import Episode
 
 _MOST_UNOBSERVED = 10_000
@@ -40,6 +41,8 @@ class AgentCore:
         self._t = self._unobserved = 0
         self._acted: Any = None
         """What an `act` that waits for its `observe` was given."""
+        self._stamp: Stamp | None = None
+        """Of the next `act`, in a repeatable run."""
         self._acting = False
         self._turn: asyncio.Event | None = None
         """Made when a second `act` first has to wait, as under `asyncio.gather`."""
@@ -66,11 +69,15 @@ class AgentCore:
 
     async def _hold_ticket(self) -> None:
         if self._sender and self._ticket is None:
-            asked = self._asked = self._asked or self._sender.ask()
+            asked = self._asked = self._asked or self._sender.ask(self._lane)
             self._ticket = asked.result() if asked.done() else await self._sender.wait(asked)
-            self._asked = None
+            self._asked, self._stamp = None, self._sender.first_stamp(self._ticket)
         if self._sender and self._t == self._rollout - 1 and not self._asked:
-            self._asked = self._sender.ask()  # A step ahead, which hides the round trip.
+            self._asked = self._sender.ask(self._lane)  # A step ahead, which hides the round trip.
+
+    def _take_stamp(self, stamp: Stamp) -> Stamp:
+        self._stamp = stamp[0], stamp[1], stamp[2] + 1
+        return stamp
 
     def _hand_over(self, content: Sequence[Any]) -> None:
         assert self._sender and self._ticket is not None

@@ -96,6 +96,7 @@ class Evaluator(Remote):
         """
         for policy, inference in self._inferences.items():
             inference.load(0, weights[policy])
+            inference.stream = itertools.count(seeds.derive(self._seed, policy))
         self._saved, self._cut_off = saved, 0
         copies = [replace(x, state=saved["services"].get(x.name)) for x in self._services]
         return await with_private(copies, self._evaluate(video), threaded=bool(self._spec.timeout))

@@ -10,10 +10,11 @@ from time import perf_counter
 from typing import Any, NoReturn
 
 from asyncrl.actors.inference_client import InferenceClient
-from asyncrl.actors.rollout_buffer import RolloutBuffer
+from asyncrl.actors.rollout_buffer import Lanes, RolloutBuffer
 from asyncrl.actors.stopwatch import Stopwatch
 from asyncrl.data import map_nest
 from asyncrl.errors import Unavailable
+from asyncrl.models.repeatable import Stamp
 from asyncrl.replay.fragments import Episode
 from asyncrl.rpc import Handle
 from asyncrl.rpc.codec import lend
@@ -54,8 +55,7 @@ class FragmentSender:
     async def run(self, on_lease: bool) -> None:
         """`on_lease`, the learner frees this actor's places if its machine goes silent."""
         try:
-            await self._source("enter", *self._who, on_lease)
-            await together(self._admit_in_turn(), self._failure)
+            await together(self._admit(on_lease), self._failure)
         except asyncio.CancelledError:
             if on_lease:
                 with contextlib.suppress(Unavailable, TimeoutError):
@@ -67,13 +67,16 @@ class FragmentSender:
             for ticket in self._waiting:
                 ticket.cancel()
 
-    def ask(self) -> asyncio.Future[int]:
+    def ask(self, lane: Lanes) -> asyncio.Future[int]:
         """The ticket for one more fragment, once that can be trained on in time."""
         if self._stopped:
             raise asyncio.CancelledError
         self._waiting.append(self._loop.create_future())
         self._asked.set()
         return self._waiting[-1]
+
+    def first_stamp(self, ticket: int) -> Stamp | None:
+        return None
 
     async def wait(self, ticket: asyncio.Future[int]) -> int:
         self._stopwatch.wait("waiting")
@@ -94,7 +97,8 @@ class FragmentSender:
         self._send()  # First, because a lane's next fragment overwrites its last.
         buffer.record(*forward_pass)
 
-    async def _admit_in_turn(self) -> NoReturn:
+    async def _admit(self, on_lease: bool) -> NoReturn:
+        await self._source("enter", *self._who, on_lease)
         started = False
         while True:
             await self._asked.wait()

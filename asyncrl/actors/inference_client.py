@@ -17,6 +17,7 @@ from asyncrl.envs import masks
 from asyncrl.envs.contract import Breach
 from asyncrl.errors import EnvError, Unavailable
 from asyncrl.models.inference import Inference
+from asyncrl.models.repeatable import Stamp
 from asyncrl.rpc import Handle
 from asyncrl.rpc.tasks import persistently
 from asyncrl.spaces import blank, unstack
@@ -29,10 +30,12 @@ class _Pass(NamedTuple):
     lanes: Any
     futures: tuple[asyncio.Future[Any], ...]
     inputs: dict[str, Nest]
+    place: tuple[Any, ...]
+    """In a repeatable run, its stamp and the numbers of its lanes."""
 
 
 class PendingActions:
-    """The lanes that ask in one pass of the event loop. Await it, and then take your action."""
+    """The lanes that ask in one pass of the event loop. Await it, and take your action or ask again."""
 
     __await__: Any = (None,).__iter__  # What `asyncio.sleep(0)` does, with no frame.
 
@@ -59,6 +62,9 @@ class InferenceClient:
         """`numbers` are those of its lanes in the run. `place` names a Loop's env, for errors."""
         self.record: Callable[..., None] = lambda times, lanes, inputs, outputs: None
         """Told of each forward pass."""
+        self.stamps: dict[int, Stamp] = {}
+        """Of each lane's latest request, in a repeatable run. A pass serves only one stamp."""
+        self._numbers = np.array(numbers)
         model_spec, self._seats = spec.models[policy], spec.seats(policy)
         self._spaces, self._place, self._stopwatch = model_spec.spaces, place, stopwatch
         self._obs = blank(self._spaces.observation, len(numbers))
@@ -166,12 +172,23 @@ class InferenceClient:
     def _flush(self) -> None:
         requests = [request for request in self._requests if not request[2].cancelled()]
         self._requests = []
+        if requests and self.stamps:
+            first = min(self.stamps[lane] for _, lane, _ in requests)
+            self._requests = [x for x in requests if self.stamps[x[1]] != first]
+            requests = [x for x in requests if self.stamps[x[1]] == first]
         if requests:
             times, lanes, futures = zip(*requests, strict=True)
             self._start(np.array(times), np.array(lanes), futures)
+        if self._requests:  # Those that are behind get the time to catch up.
+            self._loop.call_soon(self._loop.call_soon, self._flush_if_current, self._requests)
+
+    def _pass(self, times: Lanes, lanes: Lanes, futures: tuple[asyncio.Future[Any], ...]) -> _Pass:
+        first = lanes.start if isinstance(lanes, slice) else lanes[0]
+        place = (self.stamps[first], self._numbers[lanes]) if self.stamps else ()
+        return _Pass(times, lanes, futures, take(self._inputs, lanes), place)
 
     def _start(self, times: Lanes, lanes: Lanes, futures: tuple[asyncio.Future[Any], ...]) -> None:
-        forward = _Pass(times, lanes, futures, take(self._inputs, lanes))
+        forward = self._pass(times, lanes, futures)
         try:
             self._submit(forward)
         except Exception as error:
@@ -179,7 +196,7 @@ class InferenceClient:
 
     def _take_in(self, forward: _Pass, outputs: dict[str, Nest]) -> Nest:
         """Record the outputs, and give the env actions."""
-        times, lanes, _, inputs = forward
+        times, lanes, _, inputs, _ = forward
         actions, state = outputs.pop("env_action"), outputs.get("next_state")
         for _, array in leaves(actions):
             if array.dtype.kind == "f" and np.isnan(array).any():
@@ -224,19 +241,21 @@ class LocalInference(InferenceClient):
         self._stopwatch.seconds["inference"] += perf_counter() - began
 
     def _infer(self, forward: _Pass) -> dict[str, Nest]:
-        outputs = self._inference(forward.inputs)
+        outputs = self._inference.act(forward.inputs, *forward.place)
         self.compile_seconds = self._inference.compile_seconds
         return outputs
 
     def _answer(self) -> None:
         pending, self._pending, began = self._pending, PendingActions(), perf_counter()
-        lanes, times = (np.fromiter(x, np.intp) for x in (pending.times, pending.times.values()))
-        forward = _Pass(times, lanes, (), take(self._inputs, lanes))
+        served, stamps = pending.times, self.stamps
+        if stamps and len(found := set(map(stamps.__getitem__, served))) > 1:
+            first = min(found)  # Those that are ahead wait, so that later passes are shared.
+            served = {lane: t for lane, t in served.items() if stamps[lane] == first}
+        lanes, times = (np.fromiter(x, np.intp) for x in (served, served.values()))
+        forward = self._pass(times, lanes, ())
         try:
             actions = self._take_in(forward, self._infer(forward))
-            pending.actions = dict(
-                zip(pending.times, unstack(self._spaces.action, actions), strict=True)
-            )
+            pending.actions = dict(zip(served, unstack(self._spaces.action, actions), strict=True))
         except Exception as error:
             pending.error = error
         self._stopwatch.seconds["inference"] += perf_counter() - began
@@ -258,7 +277,7 @@ class ServerInference(InferenceClient):
     def _submit(self, forward: _Pass) -> None:
         began = perf_counter()
         # A Loop has one request at a time, which bounds these calls.
-        reply = self._server.act.start(forward.inputs)
+        reply = self._server.act.start(forward.inputs, *forward.place)
         reply.add_done_callback(functools.partial(self._on_reply, forward, began))
         self._stopwatch.seconds["rpc"] += perf_counter() - began
         self._stopwatch.wait("inference", self._loops_in(forward))

@@ -67,6 +67,10 @@ class MultiAgent(AgentCore):
                 seats[agent] = seat
         self._count_unobserved()
         await self._hold_ticket()
+        if self._stamp:
+            stamp = self._take_stamp(self._stamp)
+            for policy, lane in seats.values():
+                self._clients[policy].stamps[lane] = stamp
         asked = [self._clients[x[0]].request(x[1], self._counts.get(x, 0)) for x in seats.values()]
         actions = dict(zip(seats, await asyncio.gather(*asked), strict=True))
         self.issued.update({agent: fingerprint(action) for agent, action in actions.items()})

@@ -7,6 +7,8 @@ import itertools
 from collections.abc import Callable, Mapping
 from typing import Any, NoReturn
 
+import numpy as np
+
 from asyncrl import seeds
 from asyncrl.actors.fragment_sender import FragmentSender
 from asyncrl.actors.inference_client import InferenceClient, LocalInference, ServerInference
@@ -101,9 +103,7 @@ class LoopRunner:
         agents = [agent_kind(spec, self.clients, lane, sender) for lane in self.lanes]
         self.steppers = [kind(spec, x, self._training, self.tally, self.stopwatch) for x in agents]
         if spec.source.vector:
-            request = EnvRequest(
-                envs.start, envs.step, seeds.derive(seed, "env", envs.start), render
-            )
+            request = EnvRequest(envs.start, envs.step, self._env_seed(envs.start), render)
             with excused():
                 pools = self.steppers[0].make_pools(request, len(envs))
             for stepper, pool, index in zip(self.steppers, pools, envs, strict=True):
@@ -114,11 +114,12 @@ class LoopRunner:
                 *(x.open(request) for x, request in zip(self.steppers, requests, strict=True))
             )
         for stepper, agent, index in zip(self.steppers, agents, envs, strict=True):
-            stepper.seed = seeds.derive(seed, "env", index)
+            stepper.seed = self._env_seed(index)
             loop = spec.loop.cls.__new__(spec.loop.cls)
             loop.env, loop.agent, loop._stepper = stepper.env, agent, stepper
             loop.services = _Services(spec.services)
             loop.index, loop.training = index, self._training
+            loop.np_random = np.random.default_rng(seeds.derive(seed, "loop", index))
             with excused():
                 loop.__init__(**spec.loop.kwargs)
             self.loops.append(loop)
@@ -170,6 +171,12 @@ class LoopRunner:
             f"{type(loop).__name__}.run_episode returned {_MOST_IDLE_EPISODES} times in a row "
             f"without a call to {lacking}."
         )
+
+    def _env_seed(self, index: int) -> int:
+        """A vector env counts on from its first env's, so in training each has one at any width."""
+        if self._spec.source.vector and self._training:
+            return seeds.derive(self._seed, "env") + index
+        return seeds.derive(self._seed, "env", index)
 
     def _place(self, lane: int | slice) -> str:
         return self.steppers[self.lanes.index(lane)].place()

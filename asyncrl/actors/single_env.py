@@ -45,11 +45,14 @@ class SingleAgent(AgentCore):
             self._hand_over([self._lane])
         if self._ticket is None or self._t == self._rollout - 1:
             await self._hold_ticket()
-        if pending := self._client.join(self._lane, self._t):
+        if self._stamp:
+            self._client.stamps[self._lane] = self._take_stamp(self._stamp)
+        while pending := self._client.join(self._lane, self._t):
             await pending
             if pending.error:
                 raise pending.error
-            action = pending.actions[self._lane]
+            if (action := pending.actions.get(self._lane)) is not None:
+                break
         else:
             action = await self._client.request(self._lane, self._t)
         self.issued = action if type(action) is int else fingerprint(action)

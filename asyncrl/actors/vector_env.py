@@ -1,6 +1,8 @@
 """The agent and the stepper behind a VectorLoop."""
 
 import asyncio
+import bisect
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -14,6 +16,7 @@ from asyncrl.envs.backends import EnvRequest
 from asyncrl.envs.pools import Pool
 from asyncrl.envs.wrapper_state import WrapperState
 from asyncrl.models.model import DEFAULT_MODULE
+from asyncrl.replay.fragments import Episode
 
 
 class VectorAgent(AgentCore):
@@ -22,6 +25,16 @@ class VectorAgent(AgentCore):
     restarted = False
     """Whether `restart` has been called since the latest `act`."""
     _ended: np.ndarray
+
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        self._rows: list[int] = []
+        """The env of each of `episodes`."""
+
+    def add_episode(self, row: int, episode: Episode) -> None:
+        """They are kept by env, as single envs would give them, whatever the width."""
+        self.episodes.insert(place := bisect.bisect(self._rows, row), episode)
+        self._rows.insert(place, row)
 
     async def _act(self, step: Step) -> Nest:
         lanes = self._lane
@@ -33,8 +46,11 @@ class VectorAgent(AgentCore):
             info = {key: x for key, x in (step.info or {}).items() if key != "final_info"}
             following = step._replace(info=info)
             self._buffers[DEFAULT_MODULE].set_next(self._t - 1, lanes, following, ~self._ended)
+            self._rows = []
             self._hand_over(range(lanes.start, lanes.stop))
         await self._hold_ticket()
+        if self._stamp:
+            self._client.stamps[lanes.start] = self._take_stamp(self._stamp)
         action = await self._client.request_rows(lanes, self._t)
         self._acted, self.issued, self.restarted = step, map_nest(np.copy, action), False
         return action
@@ -85,7 +101,7 @@ class VectorStepper(Stepper[VectorAgent]):
         self.env, self._pool, self._index = pool.env, pool, index
         self._check_spaces()
         self.wrappers = WrapperState(self.env)
-        self.on_episode = lambda row, episode: self._agent.episodes.append(episode)
+        self.on_episode: Callable[..., None] = self._agent.add_episode
         width = (pool.width,)
         self._read_obs = contract.reader(self._spaces.observation, "obs", width)
         self._returns, self._lengths = np.zeros(width), np.zeros(width, int)

@@ -66,6 +66,8 @@ def join(run: Run, launcher: Launcher, processes: int, interface: str | None = N
     for attempt in _attempts(run, over):
         if attempt.plan.offline:
             raise ConfigError(f"{run.dir} learns from a dataset, and has no use for actors.")
+        if not attempt.plan.unrepeatable:
+            raise ConfigError(f"{run.dir} has fixed actors. Resume it with repeatable=false.")
         network = attempt.plan.config.network
         own_address(interface := interface or network.interface)
         network.interface, numbers = interface, list(itertools.islice(_claim(attempt), processes))

@@ -127,7 +127,7 @@ def _prepare(session: Session, code: list[list[Path]]) -> Run:
         if not session.folder or Run(folder).pulled_id:
             session.track(folder)
         progress = Progress(**session.saved.get("progress", {}))
-        write_summary(folder, summarise(folder, plan.name, "running", progress))
+        write_summary(folder, summarise(folder, plan, "running", progress))
         write_config(folder, plan.values)
         if not (folder / "code").exists():
             snapshot.save_code(code, folder / "code")

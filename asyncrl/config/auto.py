@@ -1,4 +1,4 @@
-"""What `auto` means for the device, the threads and compiling. No clock has a say in it."""
+"""What `auto` means for the device, threads, compiling and repeating. No clock has a say in it."""
 
 import math
 from typing import NamedTuple
@@ -7,6 +7,7 @@ import torch
 
 from asyncrl.compute import devices
 from asyncrl.config.schema import Config
+from asyncrl.envs.source import EnvSource
 from asyncrl.errors import ConfigError
 from asyncrl.learners import Learner, OffPolicyLearner, OnPolicyLearner
 
@@ -68,6 +69,29 @@ def choose_compiling(config: Config, envs_per_pass: int) -> Compiling:
     if stop.score is not None:  # It may end at any time, so it first has to last.
         return Compiling(_UPDATES_TO_REPAY, False)
     return Compiling(0, steps / envs_per_pass >= _FORWARD_PASSES_TO_REPAY)
+
+
+def objection_to_repeating(config: Config, source: EnvSource) -> str | None:
+    """Why the run is not repeatable. Such a run waits for its slowest env, and has fixed actors."""
+    if config.repeatable is True and config.network.listen:
+        raise ConfigError(
+            "repeatable=true fixes which envs fill each batch, so no machine can join. Remove it "
+            "or network.listen."
+        )
+    if config.repeatable != "auto":
+        return None if config.repeatable else "repeatable=false"
+    slurm = config.launcher == "slurm" and (config.slurm.nodes > 1 or config.slurm.actor_partition)
+    reasons = {
+        "its envs are async": source.is_async,
+        "its envs are threaded": config.env.threads,
+        "machines can join it": config.network.listen or slurm,
+    }
+    return next((reason for reason, holds in reasons.items() if holds), None)
+
+
+def choose_block(images: bool, parameters: int) -> int:
+    """The most rows of a repeatable pass. Padding costs a large model more than passes do."""
+    return 16 if images or parameters > _PARAMETERS_FOR_THREADS else 64
 
 
 def _updates_per_step(algo: Learner.Config) -> float:

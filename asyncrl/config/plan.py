@@ -4,11 +4,14 @@ import math
 from dataclasses import dataclass, field
 from typing import Any
 
+from asyncrl import seeds
 from asyncrl.actors.spec import ActorSpec
 from asyncrl.compute import devices
 from asyncrl.config.auto import Compiling
 from asyncrl.config.schema import Config
 from asyncrl.learners import Learner, OfflineLearner, OffPolicyLearner
+from asyncrl.models.repeatable import Blocks
+from asyncrl.replay.schedule import Schedule
 
 
 @dataclass
@@ -26,6 +29,9 @@ class Plan:
     threads: int
     """Of torch."""
     compiling: Compiling
+    unrepeatable: str | None
+    """Why, if it is."""
+    block: int
     values: dict[str, Any]
     """The content of config.yaml. Only the process that was given the classes can name them."""
     notes: list[str] = field(default_factory=list)
@@ -51,6 +57,18 @@ class Plan:
         """Rounds that actors may be ahead. Unless set, enough for two fragments from each Loop."""
         enough = math.ceil(2 * self.env_count / self.width / self.fragments_per_batch)
         return enough if self.config.algo.max_lag is None else self.config.algo.max_lag
+
+    def schedule(self, first_version: int) -> Schedule | None:
+        if self.unrepeatable or self.offline:
+            return None
+        loops = self.env_count // self.width
+        return Schedule(loops, self.fragments_per_batch, self.lead, first_version)
+
+    def blocks(self, seed: int) -> dict[str, Blocks]:
+        """By policy, in a repeatable run."""
+        lanes = {x: self.env_count * self.spec.seats(x) for x in self.spec.models}
+        found = {k: Blocks(min(x, self.block), seeds.derive(seed, k)) for k, x in lanes.items()}
+        return {} if self.unrepeatable else found
 
     @property
     def offline(self) -> bool:

@@ -12,7 +12,13 @@ from asyncrl import cpu
 from asyncrl.actors.runner import loop_kind
 from asyncrl.actors.spec import ActorSpec
 from asyncrl.actors.video import check_can_write
-from asyncrl.config.auto import choose_compiling, choose_device, choose_threads
+from asyncrl.config.auto import (
+    choose_block,
+    choose_compiling,
+    choose_device,
+    choose_threads,
+    objection_to_repeating,
+)
 from asyncrl.config.feasibility import check_feasible
 from asyncrl.config.plan import Plan
 from asyncrl.config.policies import choose_players
@@ -108,6 +114,8 @@ def _make_plan(values: Mapping[str, Any], home: Path, for_training: bool, in_job
         device,
         threads,
         choose_compiling(config, envs_per_pass),
+        objection_to_repeating(config, source),
+        choose_block(spec.sees_images, parameters),
         unparse(algorithm, config),
         list(source.notes),
     )

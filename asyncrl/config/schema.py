@@ -124,6 +124,11 @@ class Config:
     compile: Literal["auto"] | bool = setting(
         "auto", "Compile the train and act steps. `auto` does if the run is long enough to gain."
     )
+    repeatable: Literal["auto"] | bool = setting(
+        "auto",
+        "One seed gives the same weights on any layout. `auto` is on unless envs are async or "
+        "threaded, or machines can join.",
+    )
     precision: devices.Precision = setting(
         "auto", "Of learners and model servers. `auto` is `float32` on a CPU and `tf32` on a GPU."
     )

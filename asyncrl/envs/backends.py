@@ -93,7 +93,7 @@ def _seeding_envpools(seed: int) -> contextlib.AbstractContextManager[Any]:
 
     def seeded(options: dict[str, Any]) -> dict[str, Any]:
         theirs = repr([options.pop(key, None) for key in ("seed", "env_seed")])
-        return options | {"seed": seeds.derive(seed, theirs) % 2**30}
+        return options | {"seed": (seed + seeds.derive(0, theirs)) % 2**30}
 
     return changing_envpool_options(seeded)
 

@@ -3,6 +3,8 @@
 from collections.abc import Coroutine, Mapping
 from typing import Any
 
+import numpy as np
+
 from asyncrl.data import Nest, Step
 from asyncrl.loops.agent import Agent
 
@@ -22,6 +24,8 @@ class BaseLoop:
     """The env's number in the run. Those of evaluation come after those of training."""
     training: bool
     """False in evaluation, where the agent stores nothing."""
+    np_random: np.random.Generator
+    """Seeded for this Loop alone, so that what it draws repeats on any layout."""
 
     _stepper: Any
 

@@ -1,11 +1,13 @@
 """A copy of the model for acting: numpy in and out, with versioned weights."""
 
 import asyncio
+from collections.abc import Iterator
 from typing import Any, NoReturn
 
 import numpy as np
 import torch
 
+from asyncrl import seeds
 from asyncrl.compute import devices
 from asyncrl.compute.compiled import Compiled
 from asyncrl.compute.transfers import download, upload
@@ -27,7 +29,10 @@ class Inference:
         precision: str = "float32",
     ) -> None:
         self.model = model.to(device).eval()
-        self.version = -1
+        self.version = self.newest = -1
+        """The one that the model has, and the latest that has arrived."""
+        self.stream: Iterator[int] | None = None
+        """If set, it seeds each pass."""
         self._device, self._deterministic = torch.device(device), deterministic
         self._precision = precision
         step = Compiled(self._act_step, "The act step", lambda: [model])
@@ -41,6 +46,8 @@ class Inference:
     def __call__(self, inputs: dict[str, Nest]) -> dict[str, Nest]:
         """The model's outputs for some rows, with each row's `env_action` and `version`."""
         rows = length(inputs["obs"])
+        if self.stream:
+            seeds.seed_torch(next(self.stream), self._device)
         if self._device.type == "cpu":
             outputs = self._forward(inputs, rows)
         else:
@@ -52,6 +59,10 @@ class Inference:
         outputs["version"] = np.full(rows, self.version)
         return outputs
 
+    def act(self, inputs: dict[str, Nest], *place: Any) -> dict[str, Nest]:
+        """For actors. Only a repeatable run says when and for whom it is."""
+        return self(inputs)
+
     def tensors(self, inputs: dict[str, Nest]) -> Batch:
         return Batch(map_nest(lambda array: upload(array, self._device), inputs))
 
@@ -60,19 +71,24 @@ class Inference:
             self.model.load_state_dict(map_nest(lambda x: upload(x, self._device), weights))
         self.version = version
 
+    def receive(self, version: int, weights: Weights, oldest: int) -> None:
+        """No action is still wanted from a version before the `oldest`."""
+        self.load(version, weights)
+        self.newest = version
+
     async def follow(self, learner: Handle, policy: str, run: Any = None) -> NoReturn:
         """Load each newer version. `run` is how, if forward passes are on another thread."""
         while True:
-            update = await learner.weights(self.version, policy)
+            update = await learner.weights(self.newest, policy)
             if run:
-                await run(self.load, *update)
+                await run(self.receive, *update)
             else:
-                self.load(*update)
+                self.receive(*update)
             self._arrived.set()
             self._arrived.clear()
 
     async def wait_for(self, version: int) -> None:
-        while self.version < version:
+        while self.newest < version:
             await self._arrived.wait()
 
     def _act_step(self, inputs: Batch) -> dict[str, Nest]:

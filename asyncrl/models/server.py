@@ -2,17 +2,24 @@
 
 import asyncio
 import time
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 
 from asyncrl.compute import devices
 from asyncrl.data import Nest, concatenate, length, take
-from asyncrl.models.inference import Inference
 from asyncrl.models.model import ModelSpec
+from asyncrl.models.repeatable import Blocks, Stamp, make_inference
 from asyncrl.rpc import Handle, Remote, remote
 from asyncrl.rpc.tasks import together
 from asyncrl.rpc.worker import offload
+
+
+class _Request(NamedTuple):
+    inputs: dict[str, Nest]
+    stamp: Stamp | None
+    lanes: Any
+    reply: asyncio.Future[Any]
 
 
 class ModelServer(Remote):
@@ -25,25 +32,29 @@ class ModelServer(Remote):
         device: str,
         threads: int,
         seed: int,
+        blocks: Blocks | None = None,
         **options: Any,
     ) -> None:
-        """`options` are `compile` and `precision`."""
+        """A repeatable run has `blocks`. `options` are `compile` and `precision`."""
         devices.select(torch.device(device))
         torch.set_num_threads(threads)
         torch.manual_seed(seed)
-        self._inference = Inference(model.build(), device, **options)
+        self._inference = make_inference(model.build(), blocks, device, **options)
         self._learner, self._policy = learner, model.policy
-        self._requests: asyncio.Queue[tuple[Nest, asyncio.Future[Any]]] = asyncio.Queue()
+        self._requests: asyncio.Queue[_Request] = asyncio.Queue()
 
     async def main(self) -> None:
         await together(self._inference.follow(self._learner, self._policy, offload), self._serve())
 
     @remote
-    async def act(self, inputs: dict[str, Nest]) -> tuple[dict[str, Nest], float, float]:
+    async def act(
+        self, inputs: dict[str, Nest], stamp: Stamp | None = None, lanes: Any = None
+    ) -> tuple[dict[str, Nest], float, float]:
         """The outputs for these rows, the seconds that they spent here, and all spent compiling."""
         began = time.perf_counter()
         reply = asyncio.get_running_loop().create_future()
-        self._requests.put_nowait((inputs, reply))
+        await self._inference.wait_for(stamp[0] if stamp else 0)  # It may have replaced another.
+        self._requests.put_nowait(_Request(inputs, stamp, lanes, reply))
         return await reply, time.perf_counter() - began, self._inference.compile_seconds
 
     @remote
@@ -52,15 +63,19 @@ class ModelServer(Remote):
         await self._inference.wait_for(version)
 
     async def _serve(self) -> NoReturn:
-        await self._inference.wait_for(0)  # A server that replaces another is called at once.
         while True:
             requests = [await self._requests.get()]
             while not self._requests.empty():
                 requests.append(self._requests.get_nowait())
-            outputs = await offload(self._inference, concatenate([x for x, _ in requests]))
-            start = 0
-            for inputs, reply in requests:
-                rows = slice(start, start + length(inputs["obs"]))
-                start = rows.stop
-                if not reply.cancelled():
-                    reply.set_result(take(outputs, rows))
+            for stamp in sorted({request.stamp or () for request in requests}):
+                await self._answer([x for x in requests if (x.stamp or ()) == stamp])
+
+    async def _answer(self, requests: list[_Request]) -> None:
+        inputs, stamp = concatenate([x.inputs for x in requests]), requests[0].stamp
+        place = (stamp, concatenate([x.lanes for x in requests])) if stamp else ()
+        outputs, start = await offload(self._inference.act, inputs, *place), 0
+        for request in requests:
+            rows = slice(start, start + length(request.inputs["obs"]))
+            start = rows.stop
+            if not request.reply.cancelled():
+                request.reply.set_result(take(outputs, rows))

@@ -120,6 +120,6 @@ def states_of(saved: Checkpoint) -> dict[str, Any]:
 
 def evaluator_part(plan: Plan, faults: Faults | None) -> Part:
     services = [service_part(plan, key, {}) for key in plan.config.services]
-    places = plan.env_count, plan.envs_per_actor
+    places = plan.env_count, plan.env_count
     arguments = plan.spec, plan.config.eval, *places, plan.config.seed, services, faults
     return Part("evaluator", Evaluator, arguments, {}, served=True)

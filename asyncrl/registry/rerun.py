@@ -16,7 +16,7 @@ from asyncrl.errors import ConfigError
 from asyncrl.policy.evaluation import Evaluation
 from asyncrl.policy.recording import RAW, record_with
 from asyncrl.registry.repos import external
-from asyncrl.runs import Run, artifacts, index, modules, tracking
+from asyncrl.runs import Run, artifacts, digests, index, jobs, modules, tracking
 from asyncrl.runs.files import PathLike
 from asyncrl.runs.record import Input, Record
 from asyncrl.training.display import Display
@@ -51,7 +51,9 @@ class Rerun:
                 session.inputs += [*self._lost_inputs(first, session.inputs), link]
                 new = train(session)
         if new and not self.quiet and new.summary["status"] != "running":
-            print(*differences(first, new.record), sep="\n")
+            opening, *rest = differences(first, new.record)
+            weights = [_compare_weights(self.run, new)] if first.kind == "training" else []
+            print(opening, *weights, *rest, sep="\n")
         return new
 
     def _evaluate(self, first: Record, used: Input, link: Input) -> Path:
@@ -110,6 +112,34 @@ class Rerun:
         return path
 
 
+def _compare_weights(first: Run, second: Run) -> str:
+    if not (digest := first.summary.get("weights_digest")):
+        return "Weights: the first run has no digest of them."
+    if digest == second.summary.get("weights_digest"):
+        return f"Weights: they match, with the digest {digest}."
+    old, new = digests.read(first.dir), digests.read(second.dir)
+    both = sorted(old.keys() & new.keys())
+    if (parted := next((n for n in both if old[n] != new[n]), None)) is None:
+        where = f"agree up to update {max(both, default=0):,}, the last that both runs reached"
+    elif agreed := [n for n in both if n < parted]:
+        where = f"part at update {agreed[-1] + 1:,}"
+        where += f" or later in its batch, which ends at {parted:,}" * (parted > agreed[-1] + 1)
+    else:
+        where = "part at update 0" if 0 in both and not parted else "have no batch in common"
+    causes = {
+        " One of them was not repeatable.": not all(
+            x.summary.get("repeatable") for x in (first, second)
+        ),
+        " One of them was resumed, or had a fault.": any(
+            x.summary.get("restarts") or len(x.record.starts) > 1 + bool(jobs.ids(x.dir))
+            for x in (first, second)
+        ),
+    }
+    return f"Weights: they differ. They {where}." + "".join(
+        x for x, holds in causes.items() if holds
+    )
+
+
 def differences(first: Record, second: Record) -> Iterator[str]:
     yield f"Run {second.id} is a re-run of {first.id}."
     before, after = first.outcome.return_mean, second.outcome.return_mean
@@ -133,7 +163,7 @@ def differences(first: Record, second: Record) -> Iterator[str]:
 def rerun(run: PathLike, /, *, trust: bool = False, quiet: bool = False, **overrides: Any) -> Run:
     """Do a run again with its own config and code, as a new run that is linked to it.
 
-    Unless `quiet`, this prints how the packages and the score differ.
+    Unless `quiet`, this prints how the weights, the score and the packages differ.
     """
     again = Rerun(Run(run), changes_of(overrides), trust, quiet)
     return again.do(lambda session: start(session, Display(quiet)))

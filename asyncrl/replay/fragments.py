@@ -5,6 +5,7 @@ side by side. Within an episode `next_obs` is the following `obs`, so only the o
 So it is with `next_action_mask`.
 """
 
+import itertools
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -74,12 +75,10 @@ def unpack(steps: dict[str, Any], labels: list[tuple[int, list[Episode]]]) -> li
 
 
 def join(fragments: list[Fragment]) -> Batch:
-    """Fragments side by side, with one slice of each shipment that they came in."""
-    shipments: dict[int, tuple[Fragment, list[int]]] = {}
-    for fragment in fragments:
-        shipments.setdefault(id(fragment.steps), (fragment, []))[1].extend(fragment.columns)
+    """Fragments side by side and in order, with one slice for neighbours that came together."""
     parts, finals, ends, start = [], [], [], 0
-    for fragment, columns in shipments.values():
+    for _, (fragment, *others) in itertools.groupby(fragments, lambda x: id(x.steps)):
+        columns = [column for each in (fragment, *others) for column in each.columns]
         times, among = np.nonzero(boundaries(fragment.steps))
         places = np.full(fragment.steps.reward.shape[1], -1)
         places[columns] = start + np.arange(len(columns))
@@ -90,7 +89,7 @@ def join(fragments: list[Fragment]) -> Batch:
         chosen = slice(columns[0], columns[-1] + 1) if in_a_row else columns
         parts.append(take(fragment.steps, np.s_[:, chosen]))
     try:
-        steps = concatenate(parts, 1) if parts[1:] else map_nest(np.ascontiguousarray, parts[0])
+        steps = map_nest(np.ascontiguousarray, concatenate(parts, 1) if parts[1:] else parts[0])
     except ValueError as error:
         raise ValueError(f"Every step must have extras of the same form: {error}") from None
     next_obs = Deferred(_following, steps["obs"], concatenate(ends), concatenate(finals))

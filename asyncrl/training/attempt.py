@@ -32,6 +32,9 @@ class Attempt:
     seed: int
     name: str = field(default_factory=lambda: uuid.uuid4().hex[:12])
 
+    def __post_init__(self) -> None:
+        self.schedule = self.plan.schedule(self.progress.version)
+
     @property
     def folder(self) -> Path:
         return self.run / LIVE / self.name

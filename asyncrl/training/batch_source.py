@@ -7,6 +7,7 @@ from asyncrl.launch.launcher import silence_limit
 from asyncrl.models.model import DEFAULT_MODULE
 from asyncrl.replay import fragments, ragged
 from asyncrl.replay.queue import FragmentQueue
+from asyncrl.replay.schedule import ScheduledQueue
 from asyncrl.rpc import Handle, Remote, remote
 from asyncrl.rpc.tasks import persistently
 from asyncrl.tally import Tally
@@ -34,15 +35,18 @@ class BatchSource(Remote):
         self._expiries: dict[str, asyncio.TimerHandle] = {}
         patient = plan.config.algo.max_lag is not None
         self._queue = FragmentQueue(plan.fragments_per_batch, plan.lead, progress.version, patient)
+        self._scheduled = attempt.schedule and ScheduledQueue(attempt.schedule)
+        """In a repeatable run it takes the place of the queue."""
         self._ragged = bool(plan.spec.source.agents)
+        self._loops = plan.env_count // plan.width
         self._tally = Tally()
         self._actor_seconds: dict[str, dict[str, float]] = {}
         self._started = asyncio.Event()
 
     @remote
     async def source(self, method: str, *args: Any) -> Any:
-        """Actors call `enter`, `stay`, `leave`, `admit` and `put` so, here or in the learner."""
-        if method not in ("enter", "stay", "leave", "admit", "put"):
+        """Actors call the methods below so, here or in the learner."""
+        if method not in ("enter", "stay", "leave", "admit", "turns", "put"):
             raise ValueError(f"{method} is not for actors to call.")
         return await getattr(self, method)(*args)
 
@@ -67,6 +71,11 @@ class BatchSource(Remote):
         member = self._members.get(actor) == token
         return await self._queue.admit(wanted, actor) if member else (0, 0)
 
+    async def turns(self, loops: list[int]) -> list[int]:
+        assert self._scheduled
+        self._started.set()
+        return self._scheduled.turns(loops)
+
     async def put(
         self, steps: Any, labels: Any, metrics: Any, seconds: Any, actor: str, token: str
     ) -> None:
@@ -79,8 +88,11 @@ class BatchSource(Remote):
             ]
         else:
             shipment = fragments.unpack(steps, labels)
-        await self._keep(shipment)
-        self._queue.put(shipment, actor)
+        if self._scheduled:
+            self._scheduled.put(shipment)
+        else:
+            await self._keep(shipment)
+            self._queue.put(shipment, actor)
         self._tally.merge(metrics, "loop/")
         self._actor_seconds[actor] = seconds
 
@@ -90,7 +102,9 @@ class BatchSource(Remote):
 
     @remote
     async def take(self) -> dict[str, Any]:
-        taken = await self._queue.get()
+        taken = await (self._scheduled or self._queue).get()
+        for start in range(0, len(taken), self._loops) if self._scheduled else ():
+            await self._keep(taken[start : start + self._loops])  # No env is there twice.
         if self._ragged:
             batches, count = ragged.join([x.steps for x in taken]), sum(x.env_steps for x in taken)
         else:

@@ -37,7 +37,10 @@ class Peers(NamedTuple):
 
 
 class Checkpointer:
-    """An evaluation that falls due while another runs waits for the first batch after that one."""
+    """An evaluation that falls due while another runs waits for the first batch after that one.
+
+    A repeatable run evaluates the weights of the moment in any case.
+    """
 
     def __init__(
         self,
@@ -50,6 +53,8 @@ class Checkpointer:
         saved: Checkpoint,
     ) -> None:
         self._states = {key: saved.get(key, {}) for key in ("services", "loops", "wrappers")}
+        self._repeatable = not plan.unrepeatable
+        self._evaluation_began = asyncio.Event()
         self._distant = plan.actors_apart or plan.nodes > 1
         self._replayed = plan.off_policy and plan.config.replay.save
         self._fallback: Checkpoint = {}
@@ -80,10 +85,15 @@ class Checkpointer:
             self._saving, self._saved_at = True, progress.seconds
             self._to_save.put_nowait(self._snapshot())
         due = bool(every and progress.env_steps // every > self._evaluated_at // every)
-        if due and not self._evaluating:
+        if due and (self._repeatable or not self._evaluating):
             self._start_evaluation()
         if perf_counter() >= self._fallback_due:
             self._snapshot()
+
+    async def let_evaluation_keep_up(self) -> None:
+        while self._to_evaluate.qsize() > 1:
+            self._evaluation_began.clear()
+            await self._evaluation_began.wait()
 
     async def finish(self) -> None:
         """Save, and evaluate the final weights."""
@@ -153,7 +163,9 @@ class Checkpointer:
 
     async def _keep_evaluating(self) -> None:
         while True:
-            checkpoint = await self._complete(await self._to_evaluate.get())
+            checkpoint = await self._to_evaluate.get()
+            self._evaluation_began.set()
+            checkpoint = await self._complete(checkpoint)
             steps = checkpoint["progress"]["env_steps"]
             video = (
                 f"{self._folder}/videos/step-{steps:09d}.mp4" if self._config.eval.video else None

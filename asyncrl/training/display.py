@@ -35,6 +35,7 @@ class Display:
             f"{acting}{learners}device={plan.device}{precision} launcher={config.launcher} "
             f"seed={config.seed}"
         )
+        self.say(_repeating(plan))
         if (update := plan.compiling.from_update) is not None:
             steps = "train and act steps" if plan.compiling.acting else "train step"
             when = f" after {update:,} updates" if update else ""
@@ -77,3 +78,12 @@ class Display:
             left = datetime.timedelta(seconds=round(row["seconds"] * (1 - done) / done))
             words.append(f"{left} left")
         return "  ".join(words)
+
+
+def _repeating(plan: Plan) -> str:
+    config = plan.config
+    if plan.unrepeatable:
+        return f"This run is not repeatable: {plan.unrepeatable}."
+    unless = ["the order of calls changes a service's answers"] * bool(config.services)
+    unless += ["stop.seconds ends it or sets a schedule"] * bool(config.stop.seconds)
+    return "This run is repeatable" + f", unless {' or '.join(unless)}" * bool(unless) + "."

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from asyncrl.config.plan import Plan
 from asyncrl.runs.faults import count_faults
 from asyncrl.runs.folder import write_summary
 from asyncrl.runs.metrics import MetricsFile
@@ -13,11 +14,11 @@ from asyncrl.training.progress import Progress
 
 
 class MetricsLogger:
-    def __init__(self, folder: Path, name: str, interval: float | None, progress: Progress) -> None:
+    def __init__(self, folder: Path, plan: Plan, progress: Progress) -> None:
         self.tally = Tally()
         self.learner_seconds: defaultdict[str, float] = defaultdict(float)
         self.actor_seconds: dict[str, dict[str, float]] = {}
-        self._folder, self._name, self._interval = folder, name, interval
+        self._folder, self._plan, self._interval = folder, plan, plan.config.run.log_seconds
         self._progress = progress
         self._file = MetricsFile(folder)
         self._written = progress.env_steps, progress.seconds
@@ -51,26 +52,28 @@ class MetricsLogger:
             actors.update(seconds | {"waiting": waiting})
         del actors["compiling"]
         time = {"actors": _shares(actors), "learner": _shares(self.learner_seconds)}
-        summary = summarise(self._folder, self._name, status, progress, reason, time)
+        summary = summarise(self._folder, self._plan, status, progress, reason, time)
         summary |= {"compiled": self.compiled, "compile_seconds": compiling}
         write_summary(self._folder, summary)
 
 
 def summarise(
     folder: Path,
-    name: str,
+    plan: Plan,
     status: str,
     progress: Progress,
     reason: str | None = None,
     time: dict[str, Any] | None = None,
 ) -> dict[str, Any]:
     return {
-        "name": name,
+        "name": plan.name,
         "status": status,
         "stopped_by": reason,
         **progress.figures(),
         "best_eval_return": progress.best_score,
         "restarts": count_faults(folder),
+        "repeatable": not plan.unrepeatable,
+        "weights_digest": progress.weights_digest,
         "compiled": False,
         "compile_seconds": 0.0,
         "time": time or {},

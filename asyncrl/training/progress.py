@@ -21,6 +21,7 @@ class Progress:
     best_score: float | None = None
     masked: list[str] = field(default_factory=list)
     """The policies that have been trained with action masks."""
+    weights_digest: str | None = None
 
     def add(self, steps: int, episodes: list[Episode], window: int) -> None:
         self.env_steps += steps

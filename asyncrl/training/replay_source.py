@@ -14,14 +14,13 @@ from asyncrl.config.plan import Plan
 from asyncrl.data import Batch
 from asyncrl.launch.heartbeat import excused
 from asyncrl.learners import OffPolicyLearner
-from asyncrl.learners.learner import as_given
 from asyncrl.models.model import DEFAULT_MODULE
 from asyncrl.replay import Replay, fragments, ragged
 from asyncrl.rpc import remote
-from asyncrl.rpc.worker import offload
 from asyncrl.runs.replay_file import ReplayFiles
 from asyncrl.training.attempt import Attempt
 from asyncrl.training.batch_source import BatchSource
+from asyncrl.training.progress import fraction_done
 
 _UNSAVED_BYTES = 32e6
 """New steps are written once there are this many, so that little is left for a preemption."""
@@ -124,44 +123,60 @@ def _frames_device(plan: Plan) -> str | None:
 
 
 class ReplayPrefetcher:
-    """While `run` runs, each `take` is followed by all of its `updates`."""
+    """While `run` runs, each `take` is followed by all of its `updates`.
+
+    It alone changes and samples replay, in an order that does not depend on the learner's speed.
+    """
 
     def __init__(
         self, plan: Plan, source: ReplaySource, learner: OffPolicyLearner, env_steps: int
     ) -> None:
         self._plan, self._source, self._learner, self._env_steps = plan, source, learner, env_steps
         self._fetched: asyncio.Queue[Any] = asyncio.Queue(1)
+        self._errors: asyncio.Queue[Any] = asyncio.Queue()
+        self._unanswered = 0
+        """Lots whose priorities have yet to be updated."""
 
     async def run(self) -> NoReturn:
         algo, replay = self._plan.config.algo, self._plan.config.replay
         paying, done = min(await self._source.restored() - algo.learning_starts, 0), 0
+        env_steps, stop = self._env_steps, self._plan.config.stop
         while True:
             taken = await self._source.take()
+            progress = fraction_done(stop, env_steps, 0) if stop.steps else self._learner.progress
+            env_steps += taken["env_steps"]
             paying += taken["env_steps"]
             # From the totals, so that fractions of an update add up exactly.
             due = math.floor(max(paying, 0) * algo.updates_per_step + 1e-9) - done
             done += due
             await self._fetched.put(taken | {"updates": due})
             for start in range(0, due, replay.prefetch):
-                beta = replay.beta + (1 - replay.beta) * self._learner.progress
+                await self._update_priorities()
+                beta = replay.beta + (1 - replay.beta) * progress
                 count = min(replay.prefetch, due - start)
                 await self._fetched.put(await self._source.sample(count, algo.batch_size, beta))
+
+    async def _update_priorities(self) -> None:
+        """With the errors of the lot before last, while the learner trains on the last."""
+        self._unanswered += self._plan.config.replay.prioritized
+        if self._unanswered > 2:
+            await self._source.update_priorities(await self._errors.get())
+            self._unanswered -= 1
 
     async def take(self) -> dict[str, Any]:
         return await self._fetched.get()
 
     async def updates(self, taken: dict[str, Any]) -> AsyncGenerator[dict[str, Batch], None]:
         replay = self._plan.config.replay
-        await offload(self._learner.observe, as_given(taken["batches"]))
         self._env_steps += taken["env_steps"]
         for policy in self._plan.spec.trained:  # Its schedules go by the env's steps, not its own.
             self._learner.modules[policy].env_steps.fill_(self._env_steps)
         for _ in range(0, taken["updates"], replay.prefetch):
             batches = {key: Batch(batch) for key, batch in (await self._fetched.get()).items()}
             yield batches
-            if replay.prioritized and batches:
-                if not (errors := self._learner.take_priorities()):
+            if replay.prioritized:
+                if not (errors := self._learner.take_priorities()) and batches:
                     raise RuntimeError(
                         "replay.prioritized needs errors, but the loss never called self.regress."
                     )
-                await self._source.update_priorities(errors)
+                self._errors.put_nowait(errors)

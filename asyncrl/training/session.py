@@ -19,7 +19,7 @@ from asyncrl.extras import check_installed
 from asyncrl.launch.launcher import Interrupt, Job, Launcher
 from asyncrl.policy import lineage
 from asyncrl.policy.weights import Origin, check_fits, find_origins, swapped_policies
-from asyncrl.runs import Run, checkpoints, jobs, mlflow, modules, replay_file, tracking
+from asyncrl.runs import Run, checkpoints, digests, jobs, mlflow, modules, replay_file, tracking
 from asyncrl.runs.checkpoints import Checkpoint, Checkpoints
 from asyncrl.runs.faults import Faults, count_faults
 from asyncrl.runs.folder import locked, mark_failed, new_folder, saving, write_config, write_summary
@@ -133,7 +133,7 @@ class Session:
         with locked(folder), going_live(folder), contextlib.ExitStack() as stack:
             previous = None if fresh else Run(folder).config
             self.track(folder)
-            write_summary(folder, summarise(folder, plan.name, "running", progress))
+            write_summary(folder, summarise(folder, plan, "running", progress))
             write_config(folder, plan.values)
             stack.enter_context(_present(folder))
             stack.enter_context(mlflow.mirroring(folder, config.run.mlflow))
@@ -169,6 +169,7 @@ class Session:
         assert self.folder
         progress = Progress(**self.saved.get("progress", {}))
         earlier = MetricsFile(self.folder).rewind(progress.env_steps)
+        digests.rewind(self.folder, progress.updates)
         progress.best_score = Checkpoints(self.folder).rewind(progress.env_steps)
         return progress, earlier
 
@@ -177,7 +178,7 @@ class Session:
     ) -> bool:
         """False if it must be made again, from the last checkpoint."""
         plan, folder, (progress, earlier) = self.plan, faults.run, self.rewind()
-        write_summary(folder, summarise(folder, plan.name, "running", progress))
+        write_summary(folder, summarise(folder, plan, "running", progress))
         # Another seed after a resume or a fault, or the envs would replay the same episodes.
         seed = seeds.derive(
             plan.config.seed, progress.env_steps, *filter(None, [count_faults(folder)])

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import os
 import threading
+from collections.abc import Callable
 from pathlib import Path
 from time import perf_counter
 from typing import Any
@@ -13,16 +14,15 @@ import torch
 
 from asyncrl import seeds
 from asyncrl.compute import devices
-from asyncrl.data import Batch, map_nest
+from asyncrl.data import Batch
 from asyncrl.learners import LearnerGroup
 from asyncrl.learners.learner import as_given
 from asyncrl.models import OffPolicyModel
 from asyncrl.policy.weights import load_weights
 from asyncrl.rpc import Remote, remote
-from asyncrl.rpc.codec import lend
 from asyncrl.rpc.tasks import cancel, until_done
 from asyncrl.rpc.worker import offload
-from asyncrl.runs import checkpoints
+from asyncrl.runs import checkpoints, digests
 from asyncrl.runs.folder import saving
 from asyncrl.training.attempt import Attempt
 from asyncrl.training.batch_source import BatchSource
@@ -30,6 +30,7 @@ from asyncrl.training.checkpointer import Checkpointer, Peers
 from asyncrl.training.dataset_source import DatasetSource
 from asyncrl.training.metrics_logger import MetricsLogger
 from asyncrl.training.progress import fraction_done
+from asyncrl.training.publisher import Publisher, Weights, ready_to_send
 from asyncrl.training.replay_source import ReplayPrefetcher, ReplaySource
 
 _A_YEAR = 365 * 86_400.0
@@ -90,7 +91,7 @@ class Trainer(Remote):
             ReplaySource if plan.off_policy else DatasetSource if plan.offline else BatchSource
         )
         self._source = peers.source or source(attempt)
-        self._logger = MetricsLogger(folder, plan.name, config.run.log_seconds, progress)
+        self._logger = MetricsLogger(folder, plan, progress)
         tally, peers = self._logger.tally, peers._replace(source=self._source)
         self._prefetcher = None
         if plan.off_policy:
@@ -100,14 +101,15 @@ class Trainer(Remote):
         self._checkpointer = Checkpointer(
             plan, folder, peers, self._learner, progress, tally, saved
         )
-        self._weights = self._weights_to_send()
-        self._published = asyncio.Event()
+        self._publisher = Publisher(attempt.schedule)
+        self._seed, self._threads = config.seed, plan.threads
         self._compiling, self._precision = plan.compiling, plan.precision
         self._aborted = threading.Event()
         self._folder, self._stopping = folder, False
         self._between_batches = asyncio.Event()
         self._between_batches.set()
         self._lap_began = 0.0
+        self._publish(*self._take_weights())
 
     async def main(self) -> None:
         self._update_in_hand = asyncio.ensure_future(asyncio.sleep(0, dict[str, float]()))
@@ -145,11 +147,8 @@ class Trainer(Remote):
         return await getattr(self._source, method)(*args)
 
     @remote
-    async def weights(self, have: int, policy: str) -> tuple[int, dict[str, Any]]:
-        """The latest version, once it is newer than the one that the caller has."""
-        while self._progress.version <= have:
-            await self._published.wait()
-        return self._progress.version, self._weights[policy]
+    async def weights(self, have: int, policy: str) -> tuple[int, dict[str, Any], int]:
+        return await self._publisher.next(have, policy)
 
     async def _train(self) -> str:
         progress = self._progress
@@ -160,6 +159,7 @@ class Trainer(Remote):
         while not (reason := progress.reason_to_stop(self._stop)):
             self._logger.write_if_due()
             self._checkpointer.start_what_is_due()
+            await self._checkpointer.let_evaluation_keep_up()
             self._lap("logging")
             try:
                 async with asyncio.timeout(self._seconds_left()):
@@ -198,14 +198,13 @@ class Trainer(Remote):
             await self._replay(self._prefetcher, taken | {"batches": batches})
         else:
             await self._update(as_given(batches))
-        weights = await offload(self._weights_to_send)
+        weights = await offload(self._take_weights)
         self._count(taken)
-        self._weights = weights
-        self._published.set()
-        self._published.clear()
+        self._publish(*weights)
         self._lap("update")
 
     async def _replay(self, prefetcher: ReplayPrefetcher, taken: dict[str, Any]) -> None:
+        await offload(self._repeatably, self._learner.observe, as_given(taken["batches"]))
         async with contextlib.aclosing(prefetcher.updates(taken)) as updates:
             async for each in updates:
                 await self._update(as_given(each))
@@ -214,18 +213,33 @@ class Trainer(Remote):
             self._logger.tally.merge({"updates_per_step": [done, steps]})
 
     async def _update(self, batch: Any) -> None:
-        update = offload(self._learner.update, batch, self._aborted.is_set)
+        update = offload(self._repeatably, self._learner.update, batch, self._aborted.is_set)
         self._update_in_hand = asyncio.ensure_future(update)
         for name, value in (await asyncio.shield(self._update_in_hand)).items():
             self._logger.tally.add(f"learner/{name}", value)
         self._logger.compiled, seconds = self._learner.compile_status()
         self._discount("update", seconds)
 
-    def _weights_to_send(self) -> dict[str, dict[str, Any]]:
-        """Ready to go, so that the event loop copies nothing for any of those who ask."""
+    def _repeatably(self, work: Callable[..., Any], *args: Any) -> Any:
+        """Inline, the other parts share torch's generator and its threads."""
+        seed = seeds.derive(self._seed, "update", self._learner.updates)
+        seeds.seed_torch(seed, self._device)
+        if (theirs := torch.get_num_threads()) == self._threads:
+            return work(*args)
+        torch.set_num_threads(self._threads)
+        try:
+            return work(*args)
+        finally:
+            torch.set_num_threads(theirs)
+
+    def _take_weights(self) -> tuple[Weights, str]:
         weights = self._learner.get_weights()
-        lent = {id(x): lend(x) for each in weights.values() for x in each.values()}
-        return map_nest(lambda x: lent[id(x)], weights)
+        return ready_to_send(weights), digests.of(weights)
+
+    def _publish(self, weights: Weights, digest: str) -> None:
+        self._publisher.publish(self._progress.version, weights)
+        self._progress.weights_digest = digest
+        digests.append(self._folder, self._progress.updates, digest)
 
     def _seconds_left(self) -> float | None:
         if not self._stop.seconds or (self._compiling.acting and not self._logger.actor_seconds):

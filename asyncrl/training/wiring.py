@@ -120,8 +120,9 @@ class Wiring:
         plan, model = self._plan, self._plan.spec.models[self._servers[number]]
         threads = max(plan.threads // plan.config.model_servers, 1)
         device = devices.deal(plan.device, plan.learners_per_node + number)
+        blocks = plan.blocks(self._attempt.seed).get(model.policy)
         options = {"compile": plan.compiling.acting, "precision": plan.precision}
-        arguments = model, self._learner, device, threads, seed + number
+        arguments = model, self._learner, device, threads, seed + number, blocks
         return Part(
             _server_part(number),
             ModelServer,
@@ -161,6 +162,8 @@ class Wiring:
             faults=self._attempt.faults,
             on_another_machine=on_another_machine,
             compile=plan.compiling.acting,
+            schedule=self._attempt.schedule,
+            blocks=plan.blocks(self._attempt.seed),
         )
         return _served(name, actor)
 
