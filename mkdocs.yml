@@ -89,6 +89,7 @@ nav:
       - faults.md
       - cluster.md
       - speed.md
+      - repeating.md
       - sizing.md
   - Algorithms:
       - Overview: algorithms.md

@@ -35,7 +35,7 @@ class _Pass(NamedTuple):
 
 
 class PendingActions:
-    """The lanes that ask in one pass of the event loop. Await it, and take your action or ask again."""
+    """The lanes that ask in one pass of the event loop. Await it, then take yours or ask again."""
 
     __await__: Any = (None,).__iter__  # What `asyncio.sleep(0)` does, with no frame.
 

@@ -1,4 +1,4 @@
-"""Admission in a repeatable run: a Loop starts its next fragment once the weights for it are here."""
+"""Admission in a repeatable run: a Loop starts its next fragment once its weights are here."""
 
 import asyncio
 from collections import deque

@@ -5,9 +5,19 @@ import statistics
 
 import figures
 from standings import Results, Standings
-from workloads import MEMORY, SB3, STOCK, SUBCLASS, TASKS, WORKLOADS, Target, memory_side
+from workloads import (
+    MEMORY,
+    SB3,
+    STOCK,
+    SUBCLASS,
+    TASKS,
+    WORKLOADS,
+    Target,
+    memory_side,
+    repeating_side,
+)
 
-RPC_RATIO, REPLAY_RATIO, ATARI_BYTES = 1.5, 2.0, 7500
+RPC_RATIO, REPLAY_RATIO, ATARI_BYTES, REPEATING_RATIO = 1.5, 2.0, 7500, 0.9
 
 Row = list[str]
 
@@ -16,7 +26,8 @@ def speeds(results: Results) -> str:
     header = ["workload", "subclass", "stock", "compared with", "ratio", "must", "aim"]
     races = [Standings(name, results) for name, x in WORKLOADS.items() if x.must]
     rows = [_race(x) for x in races if {SUBCLASS, STOCK} <= x.runs.keys()]
-    notes = [f"Not run: `{x.name}`." for x in races if x.name not in results]
+    lacking = ", ".join(f"`{x.name}`" for x in races if x.name not in results)
+    notes = [f"Not run: {lacking}."] * bool(lacking)
     notes += [
         f"Failed in `{x.name}`: {side}, `{reasons[-1].replace('`', '')}`."
         for x in races
@@ -28,7 +39,7 @@ def speeds(results: Results) -> str:
 
 
 def costs(results: Results) -> str:
-    rows = [*_memory(results), *_replay(results), *_rpc(results, "rpc")]
+    rows = [*_repeating(results), *_memory(results), *_replay(results), *_rpc(results, "rpc")]
     header = ["what", "asyncrl", "compared with", "ratio", "target"]
     return table(header, rows + _rpc(results, "rpc-moolib"))
 
@@ -84,6 +95,24 @@ def _both_meet(standings: Standings, target: Target) -> bool:
 
 def _verdict(target: float, met: bool) -> str:
     return f"{target:,.4g}" + ("" if met else " **missed**")
+
+
+def _repeating(results: Results) -> list[Row]:
+    """The ratio is the median of those of neighbouring runs, which drift hits alike."""
+    rows, runs = [], Standings("repeatable", results).runs
+    for name in MEMORY:
+        on, off = (
+            [x["steps_per_second"] for x in runs.get(repeating_side(name, y), [])]
+            for y in (True, False)
+        )
+        if on and off:
+            ratio = statistics.median(a / b for a, b in zip(on, off, strict=False))
+            own, other = (number(statistics.median(x)) for x in (on, off))
+            verdict = _verdict(REPEATING_RATIO, ratio >= REPEATING_RATIO)
+            rows.append(
+                [f"`{name}`, repeatable, steps/s", own, f"not, {other}", number(ratio, 2), verdict]
+            )
+    return rows
 
 
 def _memory(results: Results) -> list[Row]:

@@ -228,6 +228,22 @@ MEMORY = {
 }
 
 
+def repeating_side(name: str, repeatable: bool) -> str:
+    return f"{name}, repeatable={str(repeatable).lower()}"
+
+
+def repeating() -> Workload:
+    return Workload(
+        {
+            repeating_side(name, x): ours(
+                f"{subclassed(job.algorithm)} {overrides} repeatable={x}", job
+            )
+            for name, (overrides, job) in MEMORY.items()
+            for x in (True, False)
+        }
+    )
+
+
 def memory_side(source: str, compiled: bool) -> str:
     return f"{source}, compile={str(compiled).lower()}"
 
@@ -319,6 +335,7 @@ WORKLOADS = {
     "ppo-pong": ppo_atari("Pong"),
     "ppo-breakout": ppo_atari("Breakout", peers_from="ppo-pong"),
     "sac-cheetah": sac_cheetah(),
+    "repeatable": repeating(),
     "memory": memory(),
     "replay": alone("replay.py", runs=1),
     "rpc": alone("rpc.py", runs=5),
