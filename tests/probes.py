@@ -168,6 +168,11 @@ class Signing(asyncrl.Loop):
         self.log(f"actor_{self.index // 16}", 1)
 
 
+class Quitting(asyncrl.Loop):
+    async def run_episode(self):
+        await self.step(await self.agent.act(await self.reset()))
+
+
 class Recorder(asyncrl.PPO):
     """Under `launcher=inline`, keeps each batch as the Loops made it."""
 

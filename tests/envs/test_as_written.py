@@ -74,7 +74,7 @@ def test_it_is_trained_evaluated_checked_and_recorded(train, env, launcher, tmp_
     (tmp_path / "assets").mkdir()
     (tmp_path / "assets/map").touch()
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("MINARI_DATASETS_PATH", "datasets")
+    monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path / "datasets"))
     run = train(env=env, launcher=launcher, run={"dir": "run"}, eval={"every": 64, "episodes": 2})
     assert run.dir == tmp_path / "run" and run.summary["best_eval_return"] == 3
     assert asyncrl.evaluate(run, 2)["returns"] == [3, 3]

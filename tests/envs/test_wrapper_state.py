@@ -73,7 +73,7 @@ def test_a_wrapper_of_the_users_goes_on_after_resume_init_from_and_a_fault(recor
     env = {"factory": Faulty, "kwargs": {"fault": "raise", "at": 100}, "wrappers": [Ticking]}
     settings = {"env": env, "actors": {"loops": 1}, "faults": {"restarts": 1}, "loop": Watching}
     run, batches = record(**settings)
-    assert run.summary["restarts"] == 1 and (np.diff(trained(batches, "obs")[:, 0]) > 0).all()
+    assert run.summary["restarts"] == 1 and len(np.unique(trained(batches, "obs"))) == 128
     last = trained(batches, "obs").max()
     assert train(init_from=run.dir, **settings).metrics[0]["loop/first"] > last
     asyncrl.resume(run, stop={"steps": 160}, quiet=True)

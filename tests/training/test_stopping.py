@@ -44,7 +44,8 @@ def saved(run):
 def live(shell, tmp_path):
     def start(words):
         (tmp_path / "own.py").write_text(OWN)
-        command = f"asyncrl train env=CartPole-v1 stop.steps=1e9 compile=false run.dir=run {words}"
+        env = "env=CartPole-v1" * ("env." not in words)
+        command = f"asyncrl train {env} stop.steps=1e9 compile=false run.dir=run {words}"
         process = shell.start("sh", "-c", f"exec {command} >output")
         metrics = tmp_path / "run/metrics.jsonl"
         shell.wait_until(lambda: metrics.exists() and "learner/loss" in metrics.read_text())
@@ -56,7 +57,7 @@ def live(shell, tmp_path):
 @pytest.mark.parametrize(
     "words",
     [
-        "algo=own.Printing env=own.Chatty services.counts=own.Counts learners.count=2",
+        "algo=own.Printing env.factory=own.Chatty services.counts=own.Counts learners.count=2",
         "algo=dqn replay.server=true inference=server actors.processes=2 eval.every=500",
         pytest.param("", marks=pytest.mark.slow),
         pytest.param("algo=dqn learners.count=2", marks=pytest.mark.slow),
@@ -95,7 +96,7 @@ def test_an_interrupted_batch_is_finished_or_else_taken_back(train, tmp_path, pa
 
 @pytest.mark.parametrize("how", ["moved", "deleted"])
 def test_a_folder_that_vanishes_is_named(live, tmp_path, how):
-    process, run = live("env=own.Chatty")
+    process, run = live("env.factory=own.Chatty")
     run.dir.rename(tmp_path / "elsewhere")
     if how == "deleted":
         shutil.rmtree(tmp_path / "elsewhere", ignore_errors=True)

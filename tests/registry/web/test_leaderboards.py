@@ -8,17 +8,12 @@ import asyncrl
 from asyncrl.registry.web.database import Database
 from asyncrl.runs.record import Input
 from tests import sharing
-from tests.probes import Counter
+from tests.probes import Counter, Quitting
 
 
 def board(registry, env):
     rows = httpx.get(f"{registry}/api/v1/leaderboard", params={"env": env}).json()
     return [(row["id"], row["outcome"]["return_mean"]) for row in rows]
-
-
-class Quitting(asyncrl.Loop):
-    async def run_episode(self):
-        await self.step(await self.agent.act(await self.reset()))
 
 
 def test_a_row_is_the_latest_whole_evaluation_of_the_last_checkpoint(train, registry):
