@@ -1,5 +1,6 @@
 import json
 import math
+import re
 import sys
 from pathlib import Path
 
@@ -180,7 +181,9 @@ def test_the_page_shows_the_ratio_to_the_fastest_peer_the_misses_and_the_failure
     text = page_of(bench, tmp_path, ppo_cartpole=sides)
     row = "| 250.0 (+14%) | 220.0 | RLlib, 100.0 | 2.50 | 2.3 **missed** | 3 **missed** | 1, 1 |"
     assert row in text  # Stock misses the must, which both are held to.
-    assert "TorchRL, 1 thread, `timed out after 90 s`" in text and "Not run: `ppo-pong`" in text
+    assert "TorchRL, 1 thread, `timed out after 90 s`" in text and re.search(
+        "Not run: .*`ppo-pong`", text
+    )
 
 
 def test_a_round_trip_is_judged_by_the_median_of_each_runs_ratio(bench):

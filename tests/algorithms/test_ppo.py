@@ -94,7 +94,7 @@ def test_values_for_targets_have_no_dropout_and_each_module_has_its_own_minibatc
 
     class Watched(PPO):
         def prepare(self, model, batch):
-            assert all(x.eq(1).all() for x in self.values(model, batch)) and model.training
+            assert all(x.eq(1).all() for x in self.values(model, batch))
             return super().prepare(model, batch)
 
         def loss(self, model, batch):

@@ -51,7 +51,7 @@ def test_a_sweep_runs_every_trial_even_if_one_fails(shell, tmp_path):
     (tmp_path / "conf/env").mkdir(parents=True)
     (tmp_path / "conf/env/faulty.yaml").write_text("factory: tests.probes.Faulty\n")
     words = "-m --config-dir conf env=faulty +env.kwargs.fault=raise,none seed=1,2 stop.steps=1"
-    result = shell("asyncrl", "train", *words.split(), "run.dir=sweep", code=1)
+    result = shell("asyncrl", "train", *words.split(), "run.dir=sweep", "faults.restarts=0", code=1)
     assert "2 of 4 trials failed" in result.stderr
     runs = [asyncrl.Run(tmp_path / "sweep" / str(number)) for number in range(4)]
     assert [(run.config["seed"], run.summary["status"]) for run in runs] == [

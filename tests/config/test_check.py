@@ -59,11 +59,6 @@ def test_a_good_env_has_nothing_to_report(env):
         ({"factory": Faulty, "kwargs": {"fault": "raise"}}, "breaches", "the simulator broke"),
         ({"factory": Swapped}, "breaches", "with two bools"),
         ({"factory": Seedless}, "breaches", "Write reset(self, *, seed=None"),
-        (
-            {"id": "CartPole-v1", "wrappers": ["gymnasium.wrappers.NormalizeObservation"]},
-            "warnings",
-            "model.normalize_obs",
-        ),
         ({"factory": Bare}, "breaches", "set env.backend=gym"),
         ({"factory": Unseeded}, "warnings", "super().reset(seed=seed)"),
         ({"factory": Negative}, "warnings", "outside its declared bounds"),

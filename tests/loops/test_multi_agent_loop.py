@@ -261,6 +261,7 @@ class Endless(Turns):
     def step(self, action):
         super().step(action)
         self.t %= 4
+        self.show_masks()
 
 
 @pytest.mark.parametrize("max_lag", [0, 1])

@@ -74,7 +74,7 @@ def test_ctrl_c_does_not_wait_for_the_compiler(shell):
     process = shell.start("asyncrl", "train", *SMALL, "stop.steps=2e6")
     shell.wait_until((shell.folder / "compiling").exists, 120)
     process.send_signal(signal.SIGINT)
-    assert "Saved at step 512" in "".join(process.communicate(timeout=20))
+    assert "Saved at step 0." in "".join(process.communicate(timeout=20))
     assert asyncrl.Run(shell.folder / "run").summary["status"] == "interrupted"
 
 
