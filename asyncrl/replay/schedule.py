@@ -1,6 +1,7 @@
 """A repeatable run's queue, in which neither a batch nor its weights depend on what comes first."""
 
 import asyncio
+import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -48,6 +49,11 @@ class ScheduledQueue:
             turn, loop = divmod(fragment.ticket, self._schedule.loops)
             self._ready[fragment.ticket], self._turns[loop] = fragment, turn + 1
         self._arrived.set()
+
+    def late_loop(self) -> int | None:
+        """The first that the next batch lacks, if others have handed in."""
+        lacking = (x for x in itertools.count(self._next) if x not in self._ready)
+        return next(lacking) % self._schedule.loops if self._ready else None
 
     async def get(self) -> list[Fragment]:
         numbers = range(self._next, self._next + self._schedule.per_batch)

@@ -13,6 +13,7 @@ from asyncrl.rpc.tasks import persistently
 from asyncrl.tally import Tally
 from asyncrl.training.attempt import Attempt
 
+_PATIENCE = 30.0
 _LEASE_SECONDS = 10.0
 _SECONDS_PER_RENEWAL = 0.5
 
@@ -38,7 +39,8 @@ class BatchSource(Remote):
         self._scheduled = attempt.schedule and ScheduledQueue(attempt.schedule)
         """In a repeatable run it takes the place of the queue."""
         self._ragged = bool(plan.spec.source.agents)
-        self._loops = plan.env_count // plan.width
+        self._loops, self._width = plan.env_count // plan.width, plan.width
+        self._explained = False
         self._tally = Tally()
         self._actor_seconds: dict[str, dict[str, float]] = {}
         self._started = asyncio.Event()
@@ -102,9 +104,7 @@ class BatchSource(Remote):
 
     @remote
     async def take(self) -> dict[str, Any]:
-        taken = await (self._scheduled or self._queue).get()
-        for start in range(0, len(taken), self._loops) if self._scheduled else ():
-            await self._keep(taken[start : start + self._loops])  # No env is there twice.
+        taken = await (self._in_order(self._scheduled) if self._scheduled else self._queue.get())
         if self._ragged:
             batches, count = ragged.join([x.steps for x in taken]), sum(x.env_steps for x in taken)
         else:
@@ -121,6 +121,25 @@ class BatchSource(Remote):
     @remote
     async def advance(self) -> None:
         self._queue.advance()
+
+    async def _in_order(self, queue: ScheduledQueue) -> list[fragments.Fragment]:
+        def explain() -> None:
+            if (loop := queue.late_loop()) is not None and not self._explained:
+                self._explained = True
+                print(
+                    f"A batch has waited {_PATIENCE:g} s for the Loop of env {loop * self._width}. "
+                    "With repeatable=false, other envs may take its place.",
+                    flush=True,
+                )
+
+        timer = asyncio.get_running_loop().call_later(_PATIENCE, explain)
+        try:
+            taken = await queue.get()
+        finally:
+            timer.cancel()
+        for start in range(0, len(taken), self._loops):
+            await self._keep(taken[start : start + self._loops])  # No env is there twice.
+        return taken
 
     async def _keep(self, shipment: list[fragments.Fragment]) -> None:
         pass

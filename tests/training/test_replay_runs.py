@@ -11,7 +11,7 @@ import asyncrl
 from asyncrl import ConfigError
 from asyncrl.runs import checkpoints
 from asyncrl.runs.replay_file import ReplayFiles
-from asyncrl.training import replay_source
+from asyncrl.training import batch_source, replay_source
 from tests.probes import MODES, Counter, Masked, Match, continuous, replayed, vector
 
 
@@ -63,14 +63,20 @@ def test_actors_wait_for_a_slow_learner(replay_train, max_lag, most):
     assert max_lag is None or max(row["policy_lag_max"] for row in run.metrics) <= max_lag
 
 
-def test_a_stalled_loop_holds_up_nothing(replay_train):
+def test_a_stalled_loop_holds_up_only_a_repeatable_run_which_says_so(
+    replay_train, monkeypatch, capsys
+):
     class Stalling(asyncrl.Loop):
         async def run_episode(self):
             await super().run_episode()
             if not self.index:
                 await asyncio.Event().wait()
 
-    assert replay_train("dqn", env=Counter, loop=Stalling, stop={"steps": 400}).summary["updates"]
+    settings = {"env": Counter, "loop": Stalling}
+    assert replay_train("dqn", repeatable=False, stop={"steps": 400}, **settings).summary["updates"]
+    monkeypatch.setattr(batch_source, "_PATIENCE", 0.5)
+    assert not replay_train("dqn", stop={"seconds": 2}, **settings).summary["updates"]
+    assert "waited 0.5 s for the Loop of env 0. With repeatable=false" in capsys.readouterr().out
 
 
 class Overruling(asyncrl.Loop):
