@@ -19,6 +19,7 @@ from asyncrl.envs import contract
 from asyncrl.envs.backends import EnvRequest
 from asyncrl.envs.contract import Breach
 from asyncrl.envs.wrapper_state import WrapperState
+from asyncrl.envs.wrappers import Scorekeeper
 from asyncrl.errors import EnvError
 from asyncrl.launch.heartbeat import excused
 from asyncrl.rpc.worker import OwnLoop, Worker
@@ -42,6 +43,7 @@ class Stepper(Generic[A]):
         self, spec: ActorSpec, agent: A, training: bool, tally: Tally, stopwatch: Stopwatch
     ) -> None:
         self.env: Any = None
+        self._scorekeeper: Scorekeeper | None = None
         self.tally = tally
         self.seed: int | None = None
         """For the next reset only."""

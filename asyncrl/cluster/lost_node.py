@@ -19,7 +19,7 @@ def repair(run: Run, kind: str) -> bool:
             pass
     job = slurm.own_job()
     ended = run.summary["status"] in ("finished", "failed")
-    if ended or not (slurm.state(job) or "").startswith("RUNNING"):
+    if ended or not slurm.is_running():
         return False
     message = f"A task of job {job} died. If nobody killed it, the job may have too little memory."
     try:

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import signal
+import sys
 import threading
 from pathlib import Path
 
@@ -55,8 +56,10 @@ def main(folder: Path, kind: str) -> None:
 
 def _requeue(run: Run, warned: bool) -> None:
     try:
-        if slurm.requeue_unless_cancelled(warned):
+        if slurm.requeue_if_ending(warned):
             print("The job has been requeued.", flush=True)
+        elif slurm.is_running():
+            sys.exit(1)  # Only its tasks were stopped, and its batch script starts them again.
     except slurm.NoAnswer as error:
         print(f"error: The job was not requeued. {error}\nTo go on: asyncrl resume {run.dir}")
 

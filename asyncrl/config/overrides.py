@@ -6,7 +6,6 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import RangeSweep
 from hydra.errors import HydraException
 
 from asyncrl import settings
@@ -98,7 +97,8 @@ def _options(parser: OverridesParser, word: str, multirun: bool) -> list[Overrid
         )
     if not (parsed.is_choice_sweep() or parsed.is_range_sweep()):
         raise ConfigError(f"{word} cannot be swept. List the values, or use range(start,stop).")
-    if isinstance(values := parsed.value(), RangeSweep):
+    if parsed.is_range_sweep():
+        values: Any = parsed.value()
         if not values.step:
             raise ConfigError(f"{word} has a step of 0, so it would never end.")
         _check_trials((values.stop - values.start) / values.step, word)

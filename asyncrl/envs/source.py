@@ -125,12 +125,8 @@ class EnvSource:
         self.stateful = bool(WrapperState(env))
         methods = (getattr(x, name, None) for x in (env, base) for name in ("reset", "step"))
         self.is_async = any(map(inspect.iscoroutinefunction, methods))
-        wrappers = [wrapper.cls for wrapper in self.config.wrappers]
-        self.code = [
-            (x.__module__, x.__qualname__)
-            for x in (type(base), *wrappers, self.config.factory)
-            if hasattr(x, "__qualname__")
-        ]
+        makers: Any = type(base), self.config.factory, *(x.cls for x in self.config.wrappers)
+        self.code = [(x.__module__, x.__qualname__) for x in makers if hasattr(x, "__qualname__")]
         unwrappable = self.is_async or not isinstance(env, gymnasium.Env) or self.vector
         if unwrappable and callable(getattr(base, "action_masks", None)):
             self.notes.append("action_masks() is not called. Put the mask in info['action_mask'].")

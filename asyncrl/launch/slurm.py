@@ -134,31 +134,30 @@ def allocated_bytes() -> int:
     return (node or each * cpus) << 20
 
 
-def requeue_unless_cancelled(warned: bool) -> bool:
-    """For the job that this runs in, once a signal has stopped its work.
+def is_running() -> bool:
+    """Whether the job that this runs in still has its nodes, as far as is known."""
+    with contextlib.suppress(NoAnswer):
+        return (state(own_job()) or "").startswith("RUNNING")
+    return True
 
-    `warned` says that it was the one before a time limit, which no cancellation sends.
+
+def requeue_if_ending(warned: bool) -> bool:
+    """For the job that this runs in, if a preemption or its time limit has sent a signal.
+
+    `warned` says that it was the signal before a time limit, which no cancellation sends.
     """
     try:
-        facts = _insist("scontrol", "show", "job", own_job()).split()
+        shown = _insist("scontrol", "show", "job", own_job())
     except NoAnswer:
-        facts = [] if warned else [f"JobState={(state(own_job()) or '').partition(' ')[0]}"]
-    if "JobState=PENDING" in facts or _restarts(facts) > int(
-        os.environ.get("SLURM_RESTART_COUNT", 0)
-    ):
+        shown = "JobState=" + ("RUNNING" if warned else state(own_job()) or "")
+        warned = True  # It may be a preemption, and waiting in the queue loses nothing.
+    restarts = max(map(int, re.findall(r"\bRestarts=(\d+)", shown)), default=0)
+    if "JobState=PENDING" in shown or restarts > int(os.environ.get("SLURM_RESTART_COUNT", 0)):
         return True  # SLURM has requeued it.
-    preempted = any(re.fullmatch(r"PreemptTime=\d.*|JobState=PREEMPTED", x) for x in facts)
-    if (
-        wanted := preempted
-        or not facts
-        or bool({"JobState=RUNNING", "Reason=TimeLimit"} & {*facts})
-    ):
+    ending = re.search(r"\b(PreemptTime=\d|JobState=PREEMPTED|Reason=TimeLimit)", shown)
+    if wanted := bool(ending or (warned and "JobState=RUNNING" in shown)):
         _insist("scontrol", "requeue", own_job())
     return wanted
-
-
-def _restarts(facts: list[str]) -> int:
-    return max((int(x[9:]) for x in facts if re.fullmatch(r"Restarts=\d+", x)), default=0)
 
 
 def _insist(*command: str) -> str:

@@ -102,8 +102,8 @@ class Frames:
         self._release(np.unique(loose[self._users[loose] == 0]))
 
     def state_dict(self, slots: np.ndarray) -> dict[str, np.ndarray]:
-        used, places = np.unique(self.places[slots], return_inverse=True)
-        places = places.astype(np.int32).reshape(-1, *self.places.shape[1:])
+        used, numbers = np.unique(self.places[slots], return_inverse=True)
+        places = numbers.astype(np.int32).reshape(-1, *self.places.shape[1:])
         return {"places": places, "pool": self._pool[used]}
 
     def load(

@@ -58,7 +58,9 @@ def sync(client: Any, folder: Path) -> None:
     known = client.get_experiment_by_name(name)
     experiment = known.experiment_id if known else client.create_experiment(name, tags=_KIND)
     began = int(datetime.datetime.fromisoformat(own.created).timestamp() * 1000)
-    theirs = next(iter(client.search_runs([experiment], f"tags.`asyncrl.id` = '{own.id}'")), None)
+    theirs: Any = next(
+        iter(client.search_runs([experiment], f"tags.`asyncrl.id` = '{own.id}'")), None
+    )
     sent = int(theirs.data.tags.get("asyncrl.sent", "0").split()[0]) if theirs else 0
     if sent and theirs.data.metrics.get("seconds") not in [
         x.get("seconds") for x in rows[sent - 1 :]

@@ -116,7 +116,14 @@ def test_actors_on_another_partition_serve_a_job_through_its_warning_until_cance
     words = (
         "algo=dqn env=own.Pole model.hidden=[16] replay.server=true inference=server run.dir=run"
     )
-    cluster("asyncrl", "train", *words.split(), "launcher=slurm", "slurm.actor_partition=cpu")
+    cluster(
+        "asyncrl",
+        "train",
+        *words.split(),
+        "launcher=slurm",
+        "slurm.actor_partition=cpu",
+        "compile=false",
+    )
     run = asyncrl.Run(tmp_path / "run")
     wait_for_steps(cluster, run, 1500)
     job, _ = json.loads((run.dir / "jobs.json").read_text())["ids"]
@@ -130,7 +137,7 @@ def test_actors_on_another_partition_serve_a_job_through_its_warning_until_cance
 
 
 def test_every_node_leaves_by_itself_when_a_job_is_cancelled(cluster, tmp_path):
-    words = "train env=own.Pole run.dir=run actors.processes=2 launcher=slurm slurm.nodes=2"
+    words = "train env=own.Pole run.dir=run actors.processes=2 launcher=slurm slurm.nodes=2 compile=false"
     cluster("asyncrl", *words.split())
     wait_for_steps(cluster, asyncrl.Run(tmp_path / "run"), 1000)
     cluster("asyncrl", "cancel", "run")
@@ -162,7 +169,15 @@ def test_a_folder_that_the_nodes_cannot_see_is_explained(cluster):
 
 
 def submit(shell, words):
-    shell("asyncrl", "train", "env=own.Pole", "run.dir=run", "launcher=slurm", *words.split())
+    shell(
+        "asyncrl",
+        "train",
+        "env=own.Pole",
+        "run.dir=run",
+        "launcher=slurm",
+        "compile=false",
+        *words.split(),
+    )
     run = asyncrl.Run(shell.folder / "run")
     return run, json.loads((run.dir / "jobs.json").read_text())["ids"]
 
