@@ -82,7 +82,7 @@ class Desk(BatchSource, Timed):
     """A learner without its update."""
 
     def __init__(self, plan: Plan) -> None:
-        super().__init__(SimpleNamespace(plan=plan, progress=Progress()))
+        super().__init__(SimpleNamespace(plan=plan, progress=Progress(), schedule=None))
         self._weights = dict(plan.spec.model.build().state_dict())
 
     async def main(self) -> None:
@@ -94,7 +94,7 @@ class Desk(BatchSource, Timed):
     async def weights(self, have: int, policy: str) -> Any:
         if have >= 0:
             await asyncio.Event().wait()
-        return 0, self._weights
+        return 0, self._weights, 0
 
 
 def cost_of(work: Callable[[], Any]) -> float:
@@ -154,7 +154,7 @@ async def measure_costs(plan: Plan, server: Any, desk: Any) -> Costs:
 
 
 def costs_of(model: str) -> Costs:
-    (trial,) = overrides.parse(f"{WAITING} {model} algo.max_lag={QUEUED}".split())
+    (trial,) = overrides.parse(f"{WAITING} {MODELS[model]} algo.max_lag={QUEUED}".split())
     plan, program = make_plan(Composer().compose(trial)), asyncrl.Program()
     desk = program.serve("desk", Desk, plan)
     program.spawn("caller", measure_costs, plan, program.serve("server", Server, plan, desk), desk)
