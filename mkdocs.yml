@@ -96,13 +96,22 @@ nav:
       - algorithms/ppo.md
       - algorithms/impala.md
       - algorithms/appo.md
+      - algorithms/mappo.md
+      - algorithms/pqn.md
       - algorithms/dqn.md
       - algorithms/ddpg.md
       - algorithms/td3.md
       - algorithms/sac.md
+      - algorithms/tqc.md
+      - algorithms/crossq.md
       - algorithms/redq.md
+      - algorithms/droq.md
+      - algorithms/her.md
       - algorithms/bc.md
+      - algorithms/iql.md
+      - algorithms/td3bc.md
       - off-policy.md
+      - samplers.md
       - cloning.md
       - scores.md
   - Reference:

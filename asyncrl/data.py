@@ -1,7 +1,8 @@
 """Steps, batches, and nests: arrays held in dicts and tuples of any depth."""
 
+import math
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -81,6 +82,23 @@ class Batch(dict[str, Nest]):
     def map(self, function: Callable[[Any], Any]) -> "Batch":
         """A batch of `function(array)` for every array in this one."""
         return Batch(map_nest(function, self))
+
+    def rows(self) -> "Batch":
+        """With the leading axes of `reward`, such as `[time, batch]`, as one."""
+        rank = self.reward.ndim
+        return self.map(lambda x: x.reshape(math.prod(x.shape[:rank]), *x.shape[rank:]))
+
+    def join(self, other: Mapping[str, Nest]) -> "Batch":
+        """Its rows and then the other's, for the fields that both have. Arrays or tensors."""
+
+        def joined(first: Any, second: Any) -> Any:
+            if isinstance(first, np.ndarray):
+                return np.concatenate([first, second])
+            import torch  # A Remote needs none.
+
+            return torch.cat([first, second])
+
+        return Batch({key: map_nest(joined, self[key], other[key]) for key in self if key in other})
 
 
 def map_nest(function: Callable[..., Any], nest: Nest, *others: Nest) -> Nest:

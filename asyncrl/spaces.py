@@ -1,6 +1,6 @@
 """Which spaces can be trained on, and their forms as arrays and as plain values."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,6 +15,9 @@ LeafSpace = Box | Discrete | MultiDiscrete | MultiBinary
 MOST_CHOICES = 1_000_000
 """A discrete space is one input or output of the network per choice."""
 
+STATE, OWN = "state", "observation"
+"""The keys of `env.state()` and of an agent's own observation, when a critic sees the first."""
+
 
 class Spaces(NamedTuple):
     observation: Space[Any]
@@ -25,7 +28,8 @@ class Spaces(NamedTuple):
         for field, space in zip(self._fields, self, strict=True):
             for path, leaf in leaves(as_nest(space), f"{field}_space"):
                 if problem := _problem(leaf):
-                    raise ConfigError(f"{env} has {path} = {leaf}, {problem}.")
+                    hint = _leave_out(space) if field == "observation" else ""
+                    raise ConfigError(f"{env} has {path} = {leaf}, {problem}.{hint}")
 
     def to_plain(self) -> dict[str, Any]:
         """Arrays and plain values, for a checkpoint."""
@@ -37,6 +41,20 @@ class Spaces(NamedTuple):
     @classmethod
     def from_plain(cls, plain: dict[str, Any]) -> "Spaces":
         return cls(*(_from_plain(plain[field]) for field in cls._fields))
+
+
+class SomeKeys(Dict):
+    """The keys of a Dict observation that a run uses. An observation may have others."""
+
+    def __init__(self, space: Dict, keys: Collection[str]) -> None:
+        super().__init__([(key, x) for key, x in space.spaces.items() if key in keys])
+
+
+def in_use(space: Space[Any], obs: Nest) -> Nest:
+    """An observation without the keys that its run leaves out."""
+    if isinstance(space, SomeKeys) and isinstance(obs, Mapping):
+        return {key: obs[key] for key in space.spaces if key in obs}
+    return obs
 
 
 def as_nest(space: Space[Any]) -> Nest:
@@ -77,6 +95,12 @@ def unstack(space: Space[Any], rows: Nest) -> list[Any]:
 def choices(space: Discrete | MultiDiscrete) -> np.ndarray:
     """The number of choices of each element, flattened."""
     return np.ravel(space.n if isinstance(space, Discrete) else space.nvec).astype(np.int64)
+
+
+def _leave_out(space: Space[Any]) -> str:
+    parts = space.spaces.items() if isinstance(space, Dict) else ()
+    usable = [str(key) for key, x in parts if not any(_problem(y) for _, y in leaves(as_nest(x)))]
+    return f" To leave it out: model.actor_keys=[{','.join(usable)}]" if usable else ""
 
 
 def _problem(space: LeafSpace) -> str | None:

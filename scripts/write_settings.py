@@ -57,7 +57,7 @@ def section(title: str, configs: dict[str, Any], prefix: str) -> str:
 
 
 def page() -> str:
-    names = sorted(path.stem for path in (ROOT / "configs" / "algo").glob("*.yaml"))
+    names = sorted(path.stem for path in (ROOT / "asyncrl" / "algorithms").glob("[!_]*.py"))
     algorithms = {x: parse(Composer().compose([overrides.Override("algo", x)]))[0] for x in names}
     text = INTRODUCTION + section("Every run", {"": Config}, "")
     for title, base in KINDS.items():

@@ -16,7 +16,7 @@ import torch
 
 import asyncrl
 from asyncrl.config.overrides import merge
-from tests.probes import Recorder
+from tests.probes import Recorder, algorithm_named
 
 ROOT = Path(__file__).parent.parent
 
@@ -79,7 +79,7 @@ def replay_train(tmp_path):
 
     def run(algo, /, **settings):
         small = merge(_SMALL_REPLAY, {"run": {"dir": tmp_path / f"replay-run-{next(numbers)}"}})
-        cls = getattr(asyncrl, algo.upper()) if isinstance(algo, str) else algo
+        cls = algorithm_named(algo) if isinstance(algo, str) else algo
         if issubclass(cls, asyncrl.REDQ):
             small = merge(small, {"algo": {"critics": 4, "policy_delay": 1}})
         return asyncrl.train(algo, quiet=True, **merge(small, settings))

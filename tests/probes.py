@@ -148,11 +148,15 @@ def counted(length, start=0, ending="truncated"):
     return {"obs": obs[:-1], "action": ones, "reward": ones, "next_obs": obs[1:], **flags}
 
 
+def algorithm_named(name):
+    return next(getattr(asyncrl, x) for x in asyncrl.__all__ if x.lower() == name)
+
+
 def replayed(name):
     """An off-policy algorithm, and a function that gives every row that it has trained on."""
     batches = []
 
-    class Replayed(getattr(asyncrl, name.upper())):
+    class Replayed(algorithm_named(name)):
         def update(self, batch, *args):
             batches.append(batch.map(lambda x: x.reshape(-1, *x.shape[2:])))
             return super().update(batch, *args)
@@ -192,27 +196,6 @@ def transitions(batches):
     """Each step's (obs, next_obs, terminated, truncated), for envs with one observed number."""
     fields = "obs", "next_obs", "terminated", "truncated"
     return list(zip(*(trained(batches, x).ravel().tolist() for x in fields), strict=True))
-
-
-class Recall(gymnasium.Env):
-    """A cue is shown at the start only, and the last action is rewarded for matching it."""
-
-    observation_space = Box(-1, 1, (2,), np.float32)
-    action_space = Discrete(2)
-
-    def __init__(self, length=5):
-        self.length = length
-
-    def reset(self, *, seed=None, options=None):
-        super().reset(seed=seed)
-        self.t, self.cue = 0, int(self.np_random.integers(2))
-        return np.array([2 * self.cue - 1, 0], np.float32), {}
-
-    def step(self, action):
-        self.t += 1
-        done = self.t == self.length
-        obs = np.array([0, self.t / self.length], np.float32)
-        return obs, float(done and action == self.cue), done, False, {}
 
 
 class Masked(gymnasium.Env):

@@ -25,7 +25,9 @@ def limits(command, given):
     if command == "resume":
         return {"stop.steps": 2100}
     short = {"launcher": "inline", "stop.steps": 1050, "eval.episodes": 1, "eval.max_steps": 20}
-    if re.search(r"\b(dqn|ddpg|td3|sac|redq)\b", given):
+    if re.search(r"\b(iql|td3bc)\b", given):
+        return short | {"algo.batch_size": 66}
+    if re.search(r"\b(dqn|ddpg|td3|sac|redq|tqc|crossq|droq)\b", given):
         return short | {"stop.steps": 72, "algo.learning_starts": 64, "algo.batch_size": 8}
     return short
 

@@ -12,11 +12,13 @@ from pathlib import Path
 import pytest
 
 import asyncrl
+from tests.probes import algorithm_named
 
 ROOT = Path(__file__).parent.parent
 DOCS = ROOT / "docs"
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(DOCS.rglob("*.md"))]
-ALGORITHMS = sorted(path.stem for path in (ROOT / "configs/algo").glob("*.yaml"))
+ALGORITHMS = sorted(path.stem for path in (ROOT / "asyncrl/algorithms").glob("[!_]*.py"))
+KINDS = {"on-policy": asyncrl.OnPolicyLearner, "off-policy": asyncrl.OffPolicyLearner}
 
 TESTED_ELSEWHERE = ["tracking.md", "sharing.md", "repositories.md", "tutorials/publishing.md"]
 SLURM_TUTORIAL = DOCS / "tutorials/slurm.md"
@@ -125,10 +127,12 @@ def documented(section, algorithm):
     """The keys in a table of metrics.md, whose last column says which algorithms have them."""
     text = (DOCS / "metrics.md").read_text().partition(f"## {section}\n")[2].partition("\n## ")[0]
     rows = [line.strip("|").split("|") for line in text.splitlines() if line.startswith("| `")]
+    cls = algorithm_named(algorithm)
+    kinds = {algorithm, *(name for name, base in KINDS.items() if issubclass(cls, base))}
     return {
         key
         for first, _, *who in rows
-        if not who or algorithm.upper() in re.findall(r"\w+", who[0])
+        if not who or kinds & set(re.findall(r"[\w-]+", who[0].lower()))
         for key in re.findall(r"`(.+?)`", first)
     }
 
@@ -137,8 +141,8 @@ def documented(section, algorithm):
 def test_the_metrics_page_lists_just_what_a_run_writes(
     train, replay_train, tmp_path, monkeypatch, algorithm
 ):
-    cls = getattr(asyncrl, algorithm.upper())
-    env = "CartPole-v1" if algorithm == "dqn" else "Pendulum-v1"
+    cls = algorithm_named(algorithm)
+    env = "CartPole-v1" if algorithm in ("dqn", "pqn") else "Pendulum-v1"
     settings = {"env": {"id": env, "max_steps": 8}, "eval": {"every": 64, "episodes": 1}}
     if issubclass(cls, asyncrl.OfflineLearner):
         monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path))

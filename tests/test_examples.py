@@ -63,3 +63,14 @@ def test_self_play_fills_its_pool_and_reports_win_rates(tmp_path):
     }
     assert heads["first"] == 0 != heads["main"]
     assert any(heads[name] == heads["main"] for name in example["PAST"])
+
+
+def test_an_env_of_tensors_learns(example):
+    assert example("torch_env.py", "stop.steps=150_000").summary["return_mean"] > -15
+
+
+@pytest.mark.slow
+def test_the_predictor_of_rnd_learns_beside_the_policy(example):
+    rows = example("rnd.py", "stop.steps=20_000").metrics
+    assert rows[-1]["learner/predictor_loss"] < rows[0]["learner/predictor_loss"] / 3
+    assert rows[-1]["learner/bonus"] > 0

@@ -1,7 +1,6 @@
 """The part that collects experience."""
 
 import asyncio
-from collections.abc import Awaitable
 from dataclasses import dataclass
 from typing import Any
 
@@ -61,10 +60,14 @@ class Actor(Remote):
         self._runner = runner
         buffer = RaggedRolloutBuffer if spec.source.agents else RolloutBuffer
         buffers = {
-            x: buffer(
-                spec.models[x].spaces, self.rollout, runner.numbers(x), vector, self.off_policy
+            policy: buffer(
+                spec.models[policy].spaces,
+                self.rollout,
+                runner.numbers(spec.seats(policy)),
+                vector,
+                self.off_policy,
             )
-            for x in spec.trained
+            for policy in spec.trained
         }
         shared = self.name, self.source, buffers, runner.clients, runner.tally, runner.stopwatch
         sender = (
@@ -80,6 +83,9 @@ class Actor(Remote):
             runner.load_wrappers(self.states["wrappers"])
             self._ready.set()
             weights = [each.follow(self.learner, policy) for policy, each in local.items()]
+            if spec.source.agents:
+                sender.followers.append(runner.opponents)
+                weights.append(runner.opponents.follow(self.learner, self.blocks))
             play = runner.run_vector if vector else self._play
             await together(
                 sender.run(self.on_another_machine),
@@ -98,6 +104,7 @@ class Actor(Remote):
             "wrappers": {loop.index: x.wrappers.state_dict() for loop, x in pairs if x.wrappers},
         }
 
-    def _play(self, number: int) -> Awaitable[None]:
+    async def _play(self, number: int) -> None:
         agent = self._runner.loops[number].agent
-        return self._runner.play(number, lambda: agent.stored, "agent.observe", for_ever=True)
+        await agent.prepare()
+        await self._runner.play(number, lambda: agent.stored, "agent.observe", for_ever=True)

@@ -63,6 +63,9 @@ class AgentCore:
     async def _act(self, step: Any) -> Any:
         raise NotImplementedError
 
+    async def prepare(self) -> None:
+        """Called once, before the first episode of training."""
+
     def start_episode(self) -> None:
         """Called by `Loop.reset`, and when `run_episode` returns."""
         self._client.forget(self._lane)

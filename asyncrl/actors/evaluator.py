@@ -97,7 +97,7 @@ class Evaluator(Remote):
         for policy, inference in self._inferences.items():
             inference.load(0, weights[policy])
             inference.stream = itertools.count(seeds.derive(self._seed, policy))
-        self._saved, self._cut_off = saved, 0
+        self._saved, self._cut_off = saved | {"weights": weights}, 0
         copies = [replace(x, state=saved["services"].get(x.name)) for x in self._services]
         return await with_private(copies, self._evaluate(video), threaded=bool(self._spec.timeout))
 
@@ -173,6 +173,8 @@ class Evaluator(Remote):
         for loop, state in zip(runner.loops, itertools.cycle(self._saved["loops"].values())):
             loop.load_state_dict(copy.deepcopy(state))
         runner.load_wrappers(self._saved["wrappers"])
+        pool = self._saved["opponents"], self._saved["weights"]
+        runner.opponents.receive(0, *pool, {}, self._config.deterministic)
         return runner
 
     async def _open(self, seed: int, render: bool) -> LoopRunner:

@@ -41,6 +41,8 @@ class FragmentSender:
         self.rollout: int = self._first.rollout
         self._who = name, uuid.uuid4().hex
         self._source, self._clients = source.source, clients
+        self.followers: list[Any] = list(clients.values())
+        """What must have a version's weights before a fragment starts with that ticket."""
         self._tally, self._stopwatch = tally, stopwatch
         for policy, buffer in buffers.items():
             clients[policy].record = functools.partial(self._record, buffer)
@@ -105,8 +107,8 @@ class FragmentSender:
             ticket, count = await self._source("admit", len(self._waiting), *self._who)
             if not count:
                 raise Unavailable(_DISMISSED)
-            for client in self._clients.values():
-                await client.wait_for(ticket)
+            for follower in self.followers:
+                await follower.wait_for(ticket)
             if not started:
                 started = True
                 self._stopwatch.restart()

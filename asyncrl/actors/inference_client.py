@@ -20,7 +20,7 @@ from asyncrl.models.inference import Inference
 from asyncrl.models.repeatable import Stamp
 from asyncrl.rpc import Handle
 from asyncrl.rpc.tasks import persistently
-from asyncrl.spaces import blank, unstack
+from asyncrl.spaces import blank, in_use, unstack
 
 
 class _Pass(NamedTuple):
@@ -138,6 +138,7 @@ class InferenceClient:
         raise NotImplementedError
 
     def _show_checked(self, lanes: Lanes, obs: Nest) -> None:
+        obs = in_use(self._spaces.observation, obs)
         found = {path: np.shape(leaf) for path, leaf in leaves(obs, "obs")}
         wanted = {path: leaf[lanes].shape for path, leaf in leaves(self._obs, "obs")}
         if found != wanted:

@@ -9,6 +9,7 @@ from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
 from asyncrl.actors.agent import AgentCore, fingerprint
+from asyncrl.actors.opponents import Opponents, Pool
 from asyncrl.actors.rollout_buffer import MOST_EXTRA_STEPS
 from asyncrl.actors.spec import ActorSpec
 from asyncrl.actors.stepper import Stepper
@@ -16,6 +17,7 @@ from asyncrl.data import Nest, Step, Steps
 from asyncrl.envs import contract
 from asyncrl.envs.backends import EnvRequest
 from asyncrl.envs.games import News, as_game
+from asyncrl.envs.keys import with_state
 from asyncrl.errors import suggest
 
 
@@ -29,9 +31,12 @@ class MultiAgent(AgentCore):
     much. If that takes over `MOST_EXTRA_STEPS`, the moves that wait are not trained on.
     """
 
-    def __init__(self, spec: ActorSpec, *args: Any) -> None:
+    def __init__(self, opponents: Opponents, spec: ActorSpec, *args: Any) -> None:
         super().__init__(spec, *args)
         self.issued, self._acted = {}, {}
+        self._opponents, self._pool = opponents, Pool()
+        """The pool is that of its latest fragment's weights, so that a run repeats."""
+        self._clients, self._own = dict(self._clients), spec.models.keys()
         self.ended: set[Hashable] = set()
         """The agents that the env has ended in this episode."""
         self._lanes: dict[Hashable, dict[str, int]] = {agent: {} for agent in spec.source.agents}
@@ -47,13 +52,36 @@ class MultiAgent(AgentCore):
     def policy_of(self, agent: Hashable) -> str:
         return self._seat(agent)[0]
 
+    def policies_for(self, agent: Hashable) -> list[str]:
+        return list(self._choices(agent))
+
     def assign(self, agent: Hashable, policy: str) -> None:
-        self._seat(agent)
-        if policy not in (lanes := self._lanes[agent]):
+        if policy not in (lanes := self._choices(agent)):
             raise ValueError(f"No policy {policy!r} lists {agent}. {suggest(policy, lanes)}")
         if agent in self.issued:
             raise RuntimeError(f"{agent} has acted. Assign its policy at the start of an episode.")
         self._seats[agent] = policy, lanes[policy]
+        if policy not in self._lanes[agent]:
+            self._clients[policy] = self._pool[policy].client
+        for idle in self._clients.keys() - self._own - {name for name, _ in self._seats.values()}:
+            del self._clients[idle]
+
+    async def prepare(self) -> None:
+        await self._hold_ticket()
+
+    async def _hold_ticket(self) -> None:
+        fresh = self._ticket is None
+        await super()._hold_ticket()
+        if fresh and self._sender:
+            self._pool = self._opponents.at(self._stamp[0] if self._stamp else None)
+
+    def _choices(self, agent: Hashable) -> dict[str, int]:
+        """Its lane with each policy that can play it."""
+        self._seat(agent)
+        self._pool = self._pool if self._sender else self._opponents.at(None)
+        able = {name: x.agents for name, x in self._pool.items() if agent in x.agents}
+        added = {name: self._lane * len(x) + x.index(agent) for name, x in able.items()}
+        return self._lanes[agent] | added
 
     async def _act(self, steps: Mapping[Hashable, Step]) -> dict[Hashable, Nest]:
         _check_steps(steps, "act")
@@ -141,7 +169,7 @@ def _check_steps(steps: object, method: str) -> None:
 class MultiStepper(Stepper[MultiAgent]):
     def __init__(self, spec: ActorSpec, *args: Any) -> None:
         super().__init__(spec, *args)
-        self._frozen = spec.frozen
+        self._trained = spec.trained
 
     async def open(self, request: EnvRequest) -> None:
         await super().open(request)
@@ -150,6 +178,8 @@ class MultiStepper(Stepper[MultiAgent]):
             agent: contract.reader(spaces.observation, f"the obs of {agent}")
             for agent, spaces in self._agents.items()
         }
+        own = {agent: self.env.observation_space(agent) for agent in self._agents}
+        self._with_state = {k: x for k, x in own.items() if self._source.keys.adds_state(x)}
         self._returns: defaultdict[Any, float] = defaultdict(float)
         self._length = 0
         self._due: list[Any] | None = None
@@ -184,9 +214,7 @@ class MultiStepper(Stepper[MultiAgent]):
             for agent, score in self._returns.items():
                 by_policy[self._agent.policy_of(agent)].append(score)
             means = {policy: statistics.fmean(scores) for policy, scores in by_policy.items()}
-            trained = [
-                x for k, scores in by_policy.items() if k not in self._frozen for x in scores
-            ]
+            trained = [x for k, scores in by_policy.items() if k in self._trained for x in scores]
             mean = statistics.fmean(trained or self._returns.values() or [0])
             self._agent.episodes.append((mean, self._length, means))
             self.whole = whole
@@ -201,7 +229,8 @@ class MultiStepper(Stepper[MultiAgent]):
             news: News = await self._call(move)
             if cut := self._length == self.max_steps:
                 news = await self._call(self._game.cut, news)
-            steps = Steps({agent: self._read(agent, each) for agent, each in news.items()})
+            state = await self._call(self.env.state) if self._with_state else None
+            steps = Steps({agent: self._read(agent, each, state) for agent, each in news.items()})
         except contract.Breach as breach:
             raise self._breach(f"{self.place()}: {breach}.") from None
         await self._film()
@@ -211,7 +240,7 @@ class MultiStepper(Stepper[MultiAgent]):
             self.end_episode(self._game.over or self._length == self._own_limit)
         return steps
 
-    def _read(self, agent: Hashable, news: Any) -> Step:
+    def _read(self, agent: Hashable, news: Any, state: Nest) -> Step:
         if agent not in self._readers:
             raise contract.Breach(f"agent {agent!r} has no policy: it is not in possible_agents")
         obs, reward, terminated, truncated, info = contract.read_step(news)
@@ -220,6 +249,8 @@ class MultiStepper(Stepper[MultiAgent]):
         except contract.Breach as breach:
             raise contract.Breach(f"for {agent}, {breach}") from None
         self._returns[agent] += reward
+        if agent in self._with_state:
+            obs = with_state(self._with_state[agent], obs, state)
         return Step(self._readers[agent](obs), self._shaped(reward), terminated, truncated, info)
 
     def _vet(self, agent: Hashable, action: Nest) -> Nest:

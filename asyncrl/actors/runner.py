@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import copy
+import functools
 import itertools
 from collections.abc import Callable, Mapping
 from typing import Any, NoReturn
@@ -13,15 +14,16 @@ from asyncrl import seeds
 from asyncrl.actors.fragment_sender import FragmentSender
 from asyncrl.actors.inference_client import InferenceClient, LocalInference, ServerInference
 from asyncrl.actors.multi_agent_env import MultiAgent, MultiStepper
+from asyncrl.actors.opponents import Opponents
 from asyncrl.actors.single_env import SingleAgent, SingleStepper
-from asyncrl.actors.spec import ActorSpec
+from asyncrl.actors.spec import ActorSpec, Services
 from asyncrl.actors.stepper import Broken
 from asyncrl.actors.stopwatch import Stopwatch
 from asyncrl.actors.vector_env import VectorAgent, VectorStepper
 from asyncrl.actors.watchdog import Watchdog
 from asyncrl.envs.backends import EnvRequest
 from asyncrl.envs.source import EnvSource
-from asyncrl.errors import PartFailed, Unavailable, suggest
+from asyncrl.errors import PartFailed, Unavailable
 from asyncrl.launch.child import report_failure
 from asyncrl.launch.heartbeat import excused
 from asyncrl.loops.loop import Loop
@@ -48,14 +50,6 @@ def loop_kind(source: EnvSource) -> type:
     return MultiAgentLoop if source.agents else VectorLoop if source.vector else Loop
 
 
-class _Services(dict[str, Any]):
-    def __missing__(self, name: str) -> Any:
-        raise KeyError(
-            f"The run has no service {name!r}. Add services.{name}=my_module.MyRemote. "
-            + (suggest(name, self) if self else "")
-        )
-
-
 class LoopRunner:
     """`envs` has the number in the run of each Loop's first env, and its step is their width."""
 
@@ -80,18 +74,20 @@ class LoopRunner:
             self.lanes = [slice(lane, lane + envs.step) for lane in self.lanes]
         self._spec, self._envs, self._training = spec, envs, training
         self._watchdog: Watchdog | None = None
-        self.clients: dict[str, InferenceClient] = {}
-        for policy, model in models.items():
-            shared = spec, policy, self.numbers(policy), self.stopwatch, self._place
-            if isinstance(model, Handle):
-                group = -(-len(envs) // groups) * spec.seats(policy)
-                self.clients[policy] = ServerInference(model, group, *shared)
-            else:
-                self.clients[policy] = LocalInference(model, *shared)
+        self._groups = groups
+        self.clients = {policy: self._connect(spec, policy, x) for policy, x in models.items()}
+        self.opponents = Opponents(spec, self._connect)
 
-    def numbers(self, policy: str) -> range:
-        """Of a policy's lanes in the run. With one agent, they are those of the envs."""
-        seats, envs = self._spec.seats(policy), self._envs
+    def _connect(self, spec: ActorSpec, policy: str, model: Inference | Handle) -> InferenceClient:
+        seats = spec.seats(policy)
+        shared = spec, policy, self.numbers(seats), self.stopwatch, self._place
+        if isinstance(model, Handle):
+            return ServerInference(model, -(-len(self._envs) // self._groups) * seats, *shared)
+        return LocalInference(model, *shared)
+
+    def numbers(self, seats: int) -> range:
+        """Of a policy's lanes in the run. With one seat, they are those of the envs."""
+        envs = self._envs
         return range(envs.start * seats, (envs.start + len(envs) * envs.step) * seats)
 
     async def open(
@@ -100,6 +96,8 @@ class LoopRunner:
         """Make the envs and Loops, which store steps if there is a `sender`. The first can draw."""
         spec, envs, self._seed = self._spec, self._envs, seed
         kind, agent_kind = _KINDS[loop_kind(spec.source)]
+        if spec.source.agents:
+            agent_kind = functools.partial(agent_kind, self.opponents)
         agents = [agent_kind(spec, self.clients, lane, sender) for lane in self.lanes]
         self.steppers = [kind(spec, x, self._training, self.tally, self.stopwatch) for x in agents]
         if spec.source.vector:
@@ -117,7 +115,7 @@ class LoopRunner:
             stepper.seed = self._env_seed(index)
             loop = spec.loop.cls.__new__(spec.loop.cls)
             loop.env, loop.agent, loop._stepper = stepper.env, agent, stepper
-            loop.services = _Services(spec.services)
+            loop.services = Services(spec.services)
             loop.index, loop.training = index, self._training
             loop.np_random = np.random.default_rng(seeds.derive(seed, "loop", index))
             with excused():

@@ -39,8 +39,8 @@ class ScheduledSender(FragmentSender):
         self._turns = await self._source("turns", self._loops)
         version = min(self._schedule.version(self._number(i)) for i in range(len(self._loops)))
         while True:
-            for client in self._clients.values():
-                await client.wait_for(version)
+            for follower in self.followers:
+                await follower.wait_for(version)
             if self._version < 0:
                 self._stopwatch.restart()
             self._version, version = version, version + 1

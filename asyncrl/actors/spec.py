@@ -4,10 +4,19 @@ from dataclasses import dataclass
 from typing import Any
 
 from asyncrl.envs.source import EnvSource
+from asyncrl.errors import suggest
 from asyncrl.models.model import ModelSpec
 from asyncrl.models.observations import has_images
 from asyncrl.rpc import Handle
 from asyncrl.settings import Target
+
+
+class Services(dict[str, Any]):
+    def __missing__(self, name: str) -> Any:
+        raise KeyError(
+            f"The run has no service {name!r}. Add services.{name}=my_module.MyRemote. "
+            + (suggest(name, self) if self else "")
+        )
 
 
 @dataclass

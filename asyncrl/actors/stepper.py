@@ -7,7 +7,6 @@ from collections.abc import Callable, Mapping
 from time import perf_counter
 from typing import Any, Generic
 
-import numpy as np
 from gymnasium import Space
 from typing_extensions import TypeVar
 
@@ -66,6 +65,7 @@ class Stepper(Generic[A]):
         )
         self._index = self._steps = 0
         self._scale, self._clip = spec.source.config.reward_scale, spec.source.clip_reward
+        self._shaped = spec.source.shape_reward
         self._life_terminal = training and spec.source.life_terminal
 
     async def close(self) -> None:
@@ -114,10 +114,6 @@ class Stepper(Generic[A]):
                 f"{self.place()} was given action {action!r}, which is not in {space}."
             )
         return checked
-
-    def _shaped(self, reward: Nest) -> Nest:
-        """As it is trained on. The score counts it as it was."""
-        return np.clip(reward * self._scale, -1, 1) if self._clip else reward * self._scale
 
     async def _film(self) -> None:
         if self.on_frame:

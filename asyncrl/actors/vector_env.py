@@ -100,6 +100,7 @@ class VectorStepper(Stepper[VectorAgent]):
     def adopt(self, pool: Pool, index: int) -> None:
         self.env, self._pool, self._index = pool.env, pool, index
         self._check_spaces()
+        pool.space = self._spaces.observation
         self.wrappers = WrapperState(self.env)
         self.on_episode: Callable[..., None] = self._agent.add_episode
         width = (pool.width,)

@@ -49,7 +49,9 @@ class DDPG(OffPolicyLearner[C, M]):
     def loss(self, model: M, batch: Batch) -> Tensor:
         features = model.features(batch.obs, augment=True)
         values = model.critics(features, batch.action)
-        loss = self.regress(batch, values, self.returns(model, batch))
+        with self.bootstrapping(model):
+            returns = self.returns(model, batch)
+        loss = self.regress(batch, values, returns)
         if self.updates % self.config.policy_delay:
             return loss
         features = features.detach()

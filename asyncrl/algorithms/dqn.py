@@ -21,24 +21,46 @@ def best(scores: Tensor, mask: Tensor | None) -> Tensor:
 
 
 class QNetwork(OffPolicyModel):
-    """`model(obs)` gives the value of each action."""
+    """`model(obs)` gives the value of each action. A recurrent one needs `model(obs, state)`."""
 
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
         self.choices = int(self.action_space.n)  # type: ignore[attr-defined]
         self.encoder = self.make_encoder()
         self.head = nn.Linear(self.encoder.size, self.choices + self.algo.dueling)
+        if self.config.recurrent:
+            self.memory, self.state_size = self.make_memory(self.encoder.size), self.encoder.size
 
     @staticmethod
     def needs(action_space: Space[Any]) -> str | None:
         return None if isinstance(action_space, Discrete) else "a Discrete action space"
 
-    def forward(self, obs: Nest) -> Tensor:
-        outputs = self.head(self.encoder(self.preprocess(obs))).float()
+    def forward(self, obs: Nest, state: Tensor | None = None) -> Tensor:
+        features = self.encoder(self.preprocess(obs))
+        if self.state_size:
+            if state is None:
+                raise ValueError("A recurrent model needs its state too: model(obs, state).")
+            features, _ = self.memory(features, state)
+        outputs = self.head(features).float()
         if not self.algo.dueling:
             return outputs
         advantage, value = outputs.split([self.choices, 1], 1)
         return advantage + (value - advantage.mean(1, keepdim=True))
+
+    def states(self, steps: Batch) -> tuple[Tensor, Tensor]:
+        """By today's weights, the state before and after each step of `[time, rows]` sequences."""
+
+        def unroll(steps: Any, state: Tensor) -> Tensor:
+            features = self.encoder(self.preprocess(steps["obs"])).view_as(state)
+            return self.memory.unroll(features, state, steps["padding"])
+
+        first = steps.state[0]
+        if early := steps.get("burn_in"):
+            with torch.no_grad():
+                warmed = unroll(early, early["state"])[-1]
+            first = torch.where(early["padding"][-1, :, None], first, warmed)
+        after = unroll(steps, first.expand_as(steps.state))
+        return torch.cat([first[None], after[:-1]]), after
 
     def epsilon(self, env: Tensor) -> Tensor:
         """Each env's chance of a random action. Those of evaluation share the last one's."""
@@ -47,15 +69,20 @@ class QNetwork(OffPolicyModel):
         return self.anneal(final if self.starts_trained else 1.0, final, self.algo.epsilon_steps)
 
     def act(self, inputs: Batch, deterministic: bool) -> dict[str, Tensor]:
-        scores = self(inputs.obs)
+        scores = self(inputs.obs, *states(inputs, "state"))
         if not deterministic:
             chance = torch.where(self.warming_up, 1.0, self.epsilon(inputs.env))
             explores = torch.rand_like(scores[:, 0]) < chance
             scores = torch.where(explores[:, None], torch.rand_like(scores), scores)
-        return {"action": best(scores, inputs.get("action_mask"))}
+        outputs = {"action": best(scores, inputs.get("action_mask"))}
+        if self.state_size:
+            features = self.encoder(self.preprocess(inputs.obs))
+            outputs["next_state"] = self.memory(features, inputs.state)[1]
+        return outputs
 
     def value(self, inputs: Batch) -> Tensor:
-        return chosen(q := self(inputs.obs), best(q, inputs.get("action_mask")))
+        q = self(inputs.obs, *states(inputs, "state"))
+        return chosen(q, best(q, inputs.get("action_mask")))
 
 
 C = TypeVar("C", bound="DQN.Config", default="DQN.Config")
@@ -90,17 +117,41 @@ class DQN(OffPolicyLearner[C, M]):
         "replay": {"prioritized": True},
     }
 
+    def joint_loss(self, batches: dict[str, Batch]) -> Tensor:
+        return super().joint_loss({key: self.remember(key, x) for key, x in batches.items()})
+
+    def remember(self, module_id: str, batch: Batch) -> Batch:
+        """Sequences as transitions, with states from today's weights (Kapturowski et al. 2019)."""
+        if "last" not in batch:
+            return batch
+        rows = Batch({key: x for key, x in batch.items() if key != "burn_in"})
+        if "state" in batch:
+            model: Any = self.modules[module_id]
+            rows.state, after = model.states(batch)
+            last = batch.last[..., None].expand_as(after)
+            rows.next_state = after.detach().gather(0, last)
+            rows.target_state = self.targets[module_id].states(batch)[1].gather(0, last)
+        return rows.rows()
+
     def loss(self, model: M, batch: Batch) -> Tensor:
-        value = chosen(model(batch.obs), batch.action)
-        return self.regress(batch, value, self.returns(model, batch))
+        value = chosen(model(batch.obs, *states(batch, "state")), batch.action)
+        with self.bootstrapping(model):
+            returns = self.returns(model, batch)
+        return self.regress(batch, value, returns)
 
     @torch.no_grad()
     def returns(self, model: M, batch: Batch) -> Tensor:
         """reward + discount * Q_target(next_obs, the best legal action)."""
-        next_q = self.target(batch.next_obs)
-        scores = model(batch.next_obs) if self.config.double else next_q
+        state = states(batch, "next_state")
+        next_q = self.target(batch.next_obs, *(states(batch, "target_state") or state))
+        scores = model(batch.next_obs, *state) if self.config.double else next_q
         action = best(scores, batch.get("next_action_mask"))
         return batch.reward + batch.discount * chosen(next_q, action)
+
+
+def states(batch: Batch, key: str) -> list[Tensor]:
+    """The model's second argument, which only a recurrent one has."""
+    return [batch[key]] if key in batch else []
 
 
 def chosen(q: Tensor, action: Tensor) -> Tensor:

@@ -72,13 +72,12 @@ class SAC(OffPolicyLearner[C, M]):
 
     Model = SquashedGaussian
 
-    def target_of(self, model: M) -> nn.Module:
+    def target_of(self, model: M) -> nn.Module | None:
         return model.critics
 
     def loss(self, model: M, batch: Batch) -> Tensor:
         features = model.features(batch.obs, augment=True)
-        values = model.critics(features, batch.action)
-        loss = self.regress(batch, values, self.returns(model, batch))
+        loss = self.critic_loss(model, batch, features)
         if self.updates % self.config.policy_delay:
             return loss
         features, temperature = features.detach(), self.temperature(model)
@@ -94,6 +93,12 @@ class SAC(OffPolicyLearner[C, M]):
         self.log("entropy", entropy)
         self.log("temperature", temperature)
         return loss + policy_loss
+
+    def critic_loss(self, model: M, batch: Batch, features: Tensor) -> Tensor:
+        values = model.critics(features, batch.action)
+        with self.bootstrapping(model):
+            returns = self.returns(model, batch)
+        return self.regress(batch, values, returns)
 
     @torch.no_grad()
     def returns(self, model: M, batch: Batch) -> Tensor:

@@ -64,8 +64,9 @@ def join(run: Run, launcher: Launcher, processes: int, interface: str | None = N
         return not (run.dir / LIVE).exists() or bool(limit and silence > limit)
 
     for attempt in _attempts(run, over):
-        if attempt.plan.offline:
-            raise ConfigError(f"{run.dir} learns from a dataset, and has no use for actors.")
+        if not attempt.plan.has_actors:
+            what = "learns from a dataset" if attempt.plan.offline else "steps its env itself"
+            raise ConfigError(f"{run.dir} {what}, and has no use for actors.")
         if not attempt.plan.unrepeatable:
             raise ConfigError(f"{run.dir} has fixed actors. Resume it with repeatable=false.")
         network = attempt.plan.config.network

@@ -81,7 +81,7 @@ def _retrying(parameters: dict[str, Any], kind: str, runs: list[Path]) -> dict[s
 def _kinds(plan: Plan) -> dict[str, dict[str, Any]]:
     """The parameters of the run's job, and of its actors' if they are apart."""
     config, own = plan.config, plan.config.slurm
-    actors = 0 if plan.offline else config.actors.processes
+    actors = config.actors.processes * plan.has_actors
     beside = 0 if plan.actors_apart else -(-actors // own.nodes)
     gpus = own.gpus_per_node
     on_gpu = gpus and config.device != "cpu"

@@ -26,7 +26,7 @@ from asyncrl.models import Model
 from asyncrl.models.inference import Inference
 from asyncrl.models.observations import image_axes
 from asyncrl.settings import Target
-from asyncrl.spaces import as_nest
+from asyncrl.spaces import as_nest, in_use
 
 _MOST_SECONDS = 10.0
 _REPLAYED_STEPS = 20
@@ -136,8 +136,9 @@ async def _play(plan: Plan, steps: int) -> _Trace:
 def _note(trace: _Trace, step: Step, space: Any) -> None:
     trace.masked |= masks.find(step.obs, step.info) is not None
     if len(trace.opening) < _REPLAYED_STEPS:
-        trace.opening.append(step.obs)
-    for path, (leaf, obs) in leaves(map_nest(_pair, as_nest(space), step.obs), "obs"):
+        trace.opening.append(in_use(space, step.obs))
+    pairs = map_nest(_pair, as_nest(space), in_use(space, step.obs))
+    for path, (leaf, obs) in leaves(pairs, "obs"):
         if isinstance(leaf, Box) and (odd := obs[(obs < leaf.low) | (obs > leaf.high)]).size:
             trace.outside.setdefault(
                 path,

@@ -72,7 +72,9 @@ class Composer:
         for group in ("algo", "env"):
             if isinstance(name := values.get(group) or chosen.get(group), str):  # `env: cartpole`
                 if name in self._options(group):
-                    values[group], chosen[group] = self._load(None, {group: name})[0][group], name
+                    named = self._load(None, {group: name})[0]  # It may set other groups too.
+                    values = merge(named, _drop_empty(values | {group: named[group]}))
+                    chosen[group] = name
                 else:
                     values = apply(values, self._expand(Override(group, name)))
         # Choices of `algo` and `env` come first, wherever they were typed.
@@ -97,6 +99,7 @@ class Composer:
             for name, x in files.items()
         }
         online = {name: x for name, x in found.items() if not issubclass(x, OfflineLearner)}
+        online = {name: x for name, x in online.items() if "model" not in files[name]}
         return sorted(k for k, x in online.items() if not any(map(x.Model.needs, action_spaces)))
 
     def _options(self, group: str) -> list[str]:

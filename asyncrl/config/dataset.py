@@ -1,12 +1,20 @@
-"""Finds and checks the Minari dataset that a run trains on."""
+"""Finds, checks and reads the Minari datasets that a run trains on."""
 
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+from gymnasium.spaces import Dict
+
+from asyncrl.data import take
+from asyncrl.envs import contract, masks
+from asyncrl.envs.source import EnvSource
 from asyncrl.errors import ConfigError, suggest
 from asyncrl.extras import require
+from asyncrl.models.actions import ToEnv
+from asyncrl.replay import Buffer
 from asyncrl.runs.files import absolute
-from asyncrl.spaces import Spaces
+from asyncrl.spaces import SomeKeys, Spaces
 
 
 def find_dataset(name: str | None) -> Path:
@@ -32,6 +40,8 @@ def open_dataset(name: str | None, spaces: Spaces, env: str) -> Any:
     except (ValueError, KeyError, OSError, AssertionError) as error:
         raise ConfigError(f"Minari cannot read the dataset {name}: {error!r}") from None
     theirs = dataset.observation_space, dataset.action_space
+    if isinstance(spaces.observation, SomeKeys) and isinstance(theirs[0], Dict):
+        theirs = SomeKeys(theirs[0], spaces.observation.spaces), theirs[1]
     for field, found, wanted in zip(Spaces._fields, theirs, spaces, strict=True):
         if found != wanted:
             raise ConfigError(
@@ -41,3 +51,33 @@ def open_dataset(name: str | None, spaces: Spaces, env: str) -> Any:
     if not dataset.total_steps:
         raise ConfigError(f"The dataset {name} has no steps.")
     return dataset
+
+
+def read_dataset(name: str, spaces: Spaces, source: EnvSource, **options: Any) -> Buffer:
+    """As if the run had played it. `options` are the buffer's."""
+    dataset, to_env = open_dataset(name, spaces, source.name), ToEnv(spaces.action)
+    buffer = Buffer(dataset.total_steps, **options)
+    for episode in filter(len, dataset.iterate_episodes()):
+        try:
+            buffer.insert(take(_steps(episode, spaces, source, to_env), np.s_[:, None]))
+        except (contract.Breach, ValueError) as error:
+            raise ConfigError(f"Episode {episode.id} of {name}: {error}") from None
+    return buffer
+
+
+def _steps(episode: Any, spaces: Spaces, source: EnvSource, to_env: ToEnv) -> dict[str, Any]:
+    time = len(episode)
+    obs = contract.reader(spaces.observation, "obs", (time + 1,))(episode.observations)
+    action = contract.reader(spaces.action, "action", (time,))(episode.actions)
+    steps = {
+        "obs": take(obs, np.s_[:-1]),
+        "action": to_env.inverse(action),
+        "reward": source.shape_reward(np.asarray(episode.rewards)).astype(np.float32),
+        "next_obs": take(obs, np.s_[1:]),
+        "terminated": np.asarray(episode.terminations, bool),
+        "truncated": np.asarray(episode.truncations, bool),
+    }
+    if source.config.action_mask and masks.find(obs, episode.infos) is not None:
+        legal = masks.read_final(obs, episode.infos, spaces, (time + 1,))
+        steps |= {masks.KEY: legal[:-1], f"next_{masks.KEY}": legal[1:]}
+    return steps

@@ -2,15 +2,19 @@
 
 from typing import Any
 
+from asyncrl.config.auto import objection_to_tensors
 from asyncrl.config.dataset import open_dataset
 from asyncrl.config.plan import Plan
+from asyncrl.config.sampling import make_sampler
 from asyncrl.errors import ConfigError
 from asyncrl.launch.network import MOOLIB_WARNING, check_transport
 from asyncrl.launch.slurm_config import SlurmConfig
+from asyncrl.learners.learner import has_bonus
 from asyncrl.models.config import ModelConfig
-from asyncrl.replay import memory
+from asyncrl.replay import Buffer, memory
 from asyncrl.replay.config import ReplayConfig
 from asyncrl.rpc.directory import own_address
+from asyncrl.seeds import keeping_globals
 from asyncrl.spaces import blank
 
 _LARGEST_USUAL_BATCH = 10_000_000
@@ -48,6 +52,8 @@ def check_feasible(plan: Plan, here: bool) -> None:
     if plan.offline:
         _check_dataset(plan, limit)
         return
+    if spec.source.tensors:
+        _note_tensors(plan)
     if (servers := config.model_servers) > 1 and plan.inference == "local":
         plan.notes.append("model_servers has no effect with inference=local.")
     elif servers > config.actors.processes and not config.network.listen:
@@ -75,6 +81,11 @@ def check_feasible(plan: Plan, here: bool) -> None:
             taken.update(agents)
 
 
+def _note_tensors(plan: Plan) -> None:
+    if objection := objection_to_tensors(plan.algorithm, plan.config):
+        plan.notes.append(f"The env's tensors go through numpy and actors, because of {objection}.")
+
+
 def _check_batch(plan: Plan, limit: int | None) -> None:
     algo, most = plan.config.algo, max(plan.config.stop.steps or 0, _LARGEST_USUAL_BATCH)
     for key in ("batch_size", "rollout", "train_every"):
@@ -96,6 +107,7 @@ def _note_idle_settings(plan: Plan) -> None:
         "algo.sde_steps": sde,
         "model.log_std": sde,
         "model.shared": False,
+        "algo.n_step": not config.replay.her or config.algo.n_step == 1,
     }
     for key in (key for key, needed in used.items() if not needed):
         group, name = getattr(config, key.partition(".")[0]), key.partition(".")[2]
@@ -139,6 +151,11 @@ def _check_replay(plan: Plan, limit: int | None) -> None:
     advice *= plan.sees_images and not _stacks(plan)
     if limit:
         memory.check_fits(capacity, step_bytes(plan), "replay.capacity", limit, advice)
+    if has_bonus(plan.algorithm) and algo.n_step > 1:
+        raise ConfigError("reward_bonus is added once to each transition. Set algo.n_step=1.")
+    for policy in plan.spec.trained if config.replay.sampler else ():
+        with keeping_globals():  # To hear now what its constructor refuses.
+            make_sampler(plan, policy, Buffer(1), 0)
     if config.stop.steps and config.stop.steps <= algo.learning_starts:
         plan.notes.append(
             "Little or nothing will be learned: stop.steps is within "
@@ -152,7 +169,8 @@ def _stacks(plan: Plan) -> bool:
 
 def step_bytes(plan: Plan) -> int:
     """Of one step in the buffer of each policy that is trained."""
-    spaces = [plan.spec.models[name].spaces for name in plan.spec.trained]
     return sum(
-        memory.step_bytes(blank(obs), blank(action), _stacks(plan)) for obs, action in spaces
+        memory.step_bytes(blank(model.spaces[0]), blank(model.spaces[1]), _stacks(plan))
+        + 2 * 4 * model.state_size
+        for model in map(plan.spec.models.__getitem__, plan.spec.trained)
     )

@@ -32,6 +32,8 @@ class Plan:
     unrepeatable: str | None
     """Why, if it is."""
     block: int
+    steps_in_learner: bool
+    """Whether the learner steps an env of tensors itself."""
     values: dict[str, Any]
     """The content of config.yaml. Only the process that was given the classes can name them."""
     notes: list[str] = field(default_factory=list)
@@ -59,7 +61,7 @@ class Plan:
         return enough if self.config.algo.max_lag is None else self.config.algo.max_lag
 
     def schedule(self, first_version: int) -> Schedule | None:
-        if self.unrepeatable or self.offline:
+        if self.unrepeatable or not self.has_actors:
             return None
         loops = self.env_count // self.width
         return Schedule(loops, self.fragments_per_batch, self.lead, first_version)
@@ -75,6 +77,10 @@ class Plan:
         return issubclass(self.algorithm, OfflineLearner)
 
     @property
+    def has_actors(self) -> bool:
+        return not (self.offline or self.steps_in_learner)
+
+    @property
     def nodes(self) -> int:
         return self.config.slurm.nodes if self.config.launcher == "slurm" else 1
 
@@ -82,7 +88,7 @@ class Plan:
     def actors_apart(self) -> bool:
         """Whether they are a job of their own."""
         apart = self.config.launcher == "slurm" and self.config.slurm.actor_partition
-        return bool(apart) and not self.offline
+        return bool(apart) and self.has_actors
 
     @property
     def round_key(self) -> str:

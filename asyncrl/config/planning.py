@@ -18,11 +18,13 @@ from asyncrl.config.auto import (
     choose_device,
     choose_threads,
     objection_to_repeating,
+    objection_to_tensors,
 )
 from asyncrl.config.feasibility import check_feasible
 from asyncrl.config.plan import Plan
 from asyncrl.config.policies import choose_players
 from asyncrl.config.schema import Config, parse, unparse
+from asyncrl.envs.keys import ObservedKeys
 from asyncrl.envs.source import EnvSource
 from asyncrl.errors import ConfigError
 from asyncrl.launch.part import failed
@@ -32,6 +34,7 @@ from asyncrl.models import OffPolicyModel
 from asyncrl.models.actions import is_bounded
 from asyncrl.models.config import ModelConfig
 from asyncrl.models.model import Model, ModelSpec
+from asyncrl.replay.hindsight import GOALS, Hindsight
 from asyncrl.rpc import Handle
 from asyncrl.settings import Target
 from asyncrl.spaces import Spaces
@@ -47,7 +50,7 @@ def make_plan(
 def _make_plan(values: Mapping[str, Any], home: Path, for_training: bool, in_job: bool) -> Plan:
     algorithm, config = parse(values)
     here = for_training and (in_job or config.launcher != "slurm")  # Or its hardware is unknown.
-    source = EnvSource(config.env)
+    source = EnvSource(config.env, _keys_in_use(config))
     try:
         spaces = source.probe(home, render=config.eval.video)
     except ConfigError:
@@ -65,10 +68,7 @@ def _make_plan(values: Mapping[str, Any], home: Path, for_training: bool, in_job
         _check_actions(algorithm, own.action, owner + source.name)
         model_spec = specify_model(algorithm, own, config.model, config.algo)
         model = build_quietly(model_spec)
-        if config.model.recurrent and not model.state_size:
-            raise ConfigError(
-                f"{model_spec.cls.__name__} has no state, so it needs model.recurrent=false."
-            )
+        _check_model(model)
         given = starts_trained(values, policy)
         models[policy] = model_spec._replace(
             policy=policy, state_size=model.state_size, starts_trained=given
@@ -87,12 +87,15 @@ def _make_plan(values: Mapping[str, Any], home: Path, for_training: bool, in_job
     )
     count = -(-config.learners.count // (config.slurm.nodes if in_job else 1))
     allotted = in_job and config.slurm.gpus_per_node > 0
-    device = choose_device(config.device, parameters, count, allotted) if here else "cpu"
+    in_learner = bool(source.tensors) and not objection_to_tensors(algorithm, config)
+    wanted = source.tensors if in_learner and config.device == "auto" else config.device
+    device = choose_device(str(wanted), parameters, count, allotted) if here else "cpu"
     inference = config.inference
     if inference == "auto":
         inference = "server" if device != "cpu" or config.model_servers > 1 else "local"
     on_cpu = here and device == "cpu"
     groups = config.actors.groups or _choose_groups(config, source, inference, on_cpu)
+    groups = 1 if in_learner else groups
     if here or not for_training:
         config.actors.groups = groups  # Into config.yaml: a resumed run must have the same Loops.
     width = _choose_width(config.actors.loops, groups, source)
@@ -109,13 +112,14 @@ def _make_plan(values: Mapping[str, Any], home: Path, for_training: bool, in_job
         config.run.name or f"{algorithm.__name__.lower()}-{source.name}",
         width,
         groups,
-        max(config.actors.loops // width, 1) * width,
+        width if in_learner else max(config.actors.loops // width, 1) * width,
         inference,
         device,
         threads,
         choose_compiling(config, envs_per_pass),
         objection_to_repeating(config, source),
         choose_block(spec.sees_images, parameters),
+        in_learner,
         unparse(algorithm, config),
         list(source.notes),
     )
@@ -129,6 +133,22 @@ def _make_plan(values: Mapping[str, Any], home: Path, for_training: bool, in_job
 def starts_trained(values: Mapping[str, Any], policy: str) -> bool:
     named = values["policies"] if isinstance(values.get("policies"), Mapping) else {}
     return bool(values.get("init_from") or (named.get(policy) or {}).get("init_from"))
+
+
+def _keys_in_use(config: Config) -> ObservedKeys:
+    model, sampler = config.model, config.replay.sampler
+    goals = GOALS if sampler and issubclass(sampler.cls, Hindsight) else ()
+    return ObservedKeys.of(model.actor_keys, model.critic_keys, goals)
+
+
+def _check_model(model: Model) -> None:
+    name = type(model).__name__
+    if model.config.recurrent and not model.state_size:
+        raise ConfigError(f"{name} has no state, so it needs model.recurrent=false.")
+    if model.critic_space is not model.actor_space and not model.has_critic_encoder:
+        raise ConfigError(f"{name} has no critic apart from its policy. Remove model.critic_keys.")
+    if model.config.freeze and not any(x.requires_grad for x in model.parameters()):
+        raise ConfigError("model.freeze leaves nothing to train. Name fewer parts.")
 
 
 def _check_actions(algorithm: type[Learner], space: Any, owner: str) -> None:

@@ -18,6 +18,7 @@ from asyncrl.learners import Learner, OfflineLearner, OffPolicyLearner, OnPolicy
 from asyncrl.loops import Loop, MultiAgentLoop, VectorLoop
 from asyncrl.models.config import ModelConfig
 from asyncrl.naming import locate, name_of
+from asyncrl.replay import Hindsight, Sampler, Sequences, WithDataset
 from asyncrl.replay.config import ReplayConfig
 from asyncrl.rpc import Remote
 from asyncrl.runs.secrets import hide, reveal
@@ -174,6 +175,7 @@ def parse(values: Mapping[str, Any]) -> tuple[type[Learner], Config]:
         loop = {"_target_": "asyncrl.Loop", **loop} if isinstance(loop, Mapping) else loop
         loop = _subclass(loop, "loop", Loop, VectorLoop, MultiAgentLoop)
     config.loop, config.policies = loop, parse_policies(config.policies)
+    config.replay.sampler = _parse_sampler(config, issubclass(algorithm, OffPolicyLearner))
     if not isinstance(services := config.services or {}, Mapping):
         raise ConfigError("services go by name. Write +services.NAME._target_=my_module.MyRemote.")
     config.services = {}
@@ -181,6 +183,20 @@ def parse(values: Mapping[str, Any]) -> tuple[type[Learner], Config]:
         check_name(str(name))
         config.services[str(name)] = _subclass(service, f"services.{name}", Remote)
     return algorithm, config
+
+
+def _parse_sampler(config: Config, off_policy: bool) -> Target | None:
+    """`replay.her` and a recurrent model each imply a class."""
+    given, her, recurrent = config.replay.sampler, config.replay.her, config.model.recurrent
+    implied = Hindsight if her else Sequences if recurrent and off_policy else None
+    if not (given or implied):
+        return None
+    if not given or isinstance(given, Mapping):
+        given = {"_target_": implied, **(given or {})}
+    sampler = _subclass(given, "replay.sampler", Hindsight if her else Sampler)
+    if recurrent and issubclass(sampler.cls, Hindsight | WithDataset):
+        raise ConfigError(f"{sampler.cls.__name__} has no sequences. Set model.recurrent=false.")
+    return sampler
 
 
 def unparse(algorithm: type, config: Config) -> dict[str, Any]:

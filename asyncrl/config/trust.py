@@ -17,7 +17,8 @@ from asyncrl.runs.files import flatten
 from asyncrl.runs.secrets import REFERENCE
 
 _SHIPPED = re.compile(
-    r"asyncrl\.(PPO|IMPALA|APPO|DQN|DDPG|TD3|SAC|REDQ|BC|Loop|VectorLoop|MultiAgentLoop)"
+    r"asyncrl\.(PPO|IMPALA|APPO|PQN|DQN|DDPG|TD3|SAC|REDQ|TQC|CrossQ|BC|IQL|TD3BC"
+    r"|Loop|VectorLoop|MultiAgentLoop|Hindsight|Sequences|envs\.tasks\.(BitFlip|Recall))"
 )
 _OF_A_MACHINE = "launcher", "slurm", "network", "transport", "device"
 

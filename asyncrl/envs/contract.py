@@ -11,7 +11,7 @@ from gymnasium.spaces import Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
 from numpy import ndarray  # Read at every step, and numpy's attributes are slow to look up.
 
 from asyncrl.data import Nest
-from asyncrl.spaces import unstack
+from asyncrl.spaces import SomeKeys, in_use, unstack
 
 Reader = Callable[[Any], Any]
 
@@ -34,13 +34,18 @@ def reader(space: Space[Any], field: str, leading: tuple[int, ...] = ()) -> Read
     if isinstance(space, Dict):
         readers = {key: reader(s, f"{field}[{key!r}]", leading) for key, s in space.spaces.items()}
 
+        def read_some(value: Any) -> Any:
+            """A single env's other keys are passed on as they are."""
+            checked = read_dict(in_use(space, value))
+            return checked if leading else {**value, **checked}
+
         def read_dict(value: Any) -> Any:
             if not isinstance(value, Mapping) or value.keys() != readers.keys():
                 found = f"keys {list(value)}" if isinstance(value, Mapping) else _kind(value)
                 raise Breach(f"{field} has {found}, but its space has keys {list(readers)}")
             return {key: read(value[key]) for key, read in readers.items()}
 
-        return read_dict
+        return read_some if isinstance(space, SomeKeys) else read_dict
     if isinstance(space, Tuple):
         parts = [reader(s, f"{field}[{i}]", leading) for i, s in enumerate(space.spaces)]
 

@@ -11,8 +11,15 @@ from gymnasium.vector import AutoresetMode
 from asyncrl.data import Nest, assign, map_nest, stack, take
 from asyncrl.errors import ConfigError
 from asyncrl.internals import reset_some_envs
+from asyncrl.spaces import in_use
 
 Info = dict[str, Any]
+
+
+def autoreset_mode(env: Any) -> Any:
+    # The attribute first: some vector envs write the mode into metadata that they share.
+    own = getattr(getattr(env, "unwrapped", env), "autoreset_mode", None)
+    return own or getattr(env, "metadata", {}).get("autoreset_mode")
 
 
 class Pool:
@@ -28,9 +35,9 @@ class Pool:
 
     def __init__(self, env: Any) -> None:
         self.env, self.width = env, env.num_envs
-        # The attribute first: some vector envs write the mode into metadata that they share.
-        mode = getattr(env.unwrapped, "autoreset_mode", None) or env.metadata.get("autoreset_mode")
-        if mode is None:
+        self.space: Any = None
+        """Of the observations that the run uses."""
+        if (mode := autoreset_mode(env)) is None:
             raise ConfigError(
                 f"{type(env).__name__} does not say when it resets. Set its "
                 "metadata['autoreset_mode'] to a gymnasium.vector.AutoresetMode."
@@ -53,11 +60,15 @@ class Pool:
         if self._mode is AutoresetMode.SAME_STEP and np.any(
             done := np.logical_or(terminated, truncated)
         ):
-            self._first, obs, finals = obs, copy.deepcopy(obs), info["final_obs"]
+            self._first, finals = obs, info["final_obs"]
+            obs = copy.deepcopy(in_use(self.space, obs))
             batched = getattr(finals, "dtype", None) != np.dtype(object) and not isinstance(
                 finals, list
             )
-            assign(obs, done, take(finals, done) if batched else _rows(finals, done))
+            if batched:
+                assign(obs, done, take(in_use(self.space, finals), done))
+            else:
+                assign(obs, done, stack([in_use(self.space, finals[i]) for i in done.nonzero()[0]]))
         return obs, reward, terminated, truncated, info
 
     def restart(self, done: np.ndarray, info: Info) -> tuple[Nest, Info]:
@@ -78,10 +89,6 @@ class Pool:
 
     def close(self) -> None:
         self.env.close()
-
-
-def _rows(values: Any, chosen: np.ndarray) -> Nest:
-    return stack([values[i] for i in np.flatnonzero(chosen)])
 
 
 class EnvPool(Pool):

@@ -1,6 +1,7 @@
 """Makes the envs of a run, in whichever process needs them."""
 
 import asyncio
+import contextlib
 import inspect
 import os
 import re
@@ -15,7 +16,9 @@ from gymnasium.vector import VectorEnv
 from asyncrl.envs.backends import AnyEnv, EnvPool, EnvRequest, choose_backend
 from asyncrl.envs.config import EnvConfig
 from asyncrl.envs.games import is_game
+from asyncrl.envs.keys import ObservedKeys
 from asyncrl.envs.pools import Pool, split
+from asyncrl.envs.tensors import ThroughNumpy, device_of
 from asyncrl.envs.wrapper_state import WrapperState, check_reachable
 from asyncrl.envs.wrappers import Scorekeeper, wrap
 from asyncrl.errors import ConfigError
@@ -24,8 +27,8 @@ from asyncrl.spaces import Spaces
 
 
 class EnvSource:
-    def __init__(self, config: EnvConfig) -> None:
-        self.config = config
+    def __init__(self, config: EnvConfig, keys: ObservedKeys | None = None) -> None:
+        self.config, self.keys = config, keys or ObservedKeys()
         self.backend = choose_backend(config)
         self.name = self.backend.name
         atari = self.backend.atari
@@ -38,11 +41,14 @@ class EnvSource:
         """Of a vector env whose size is not ours to choose."""
         self.agents: dict[Any, Spaces] = {}
         """Of an env with several."""
+        self.tensors: str | None = None
+        """The device of an env of tensors."""
         self.is_async = False
         self.stateful = False
         """Whether its wrappers may have state to save."""
         self.code: list[tuple[str, str]] = []
         """The module and the name of each class or function that makes it."""
+        self._probed = False
         self._folder = Path.cwd()
         self._moves = False
         """Whether its code changes the current folder. Each env then starts where the first did."""
@@ -50,7 +56,26 @@ class EnvSource:
     def make(self, request: EnvRequest) -> tuple[Any, Scorekeeper | None]:
         if self._moves:
             os.chdir(self._folder)
-        return wrap(self.backend.make(request), self.backend)
+        env = self.backend.make(request)
+        if not self._probed:
+            self.tensors, self._probed = device_of(env), True
+        return wrap(ThroughNumpy(env, self.tensors) if self.tensors else env, self.backend)
+
+    def closed_env(self) -> Any:
+        def make() -> Any:
+            env, _ = self.make(EnvRequest(0))
+            _finish(env.close() if hasattr(env, "close") else None)
+            return env.env if self.tensors else env
+
+        with contextlib.chdir(Path.cwd()):
+            return OwnLoop().call(make)
+
+    def shape_reward(self, reward: Any) -> Any:
+        """As it is trained on. The score counts it as it was."""
+        scaled = reward * self.config.reward_scale
+        if not self.clip_reward:
+            return scaled
+        return np.clip(scaled, -1, 1) if isinstance(scaled, float) else scaled.clip(-1, 1)
 
     def make_pools(self, request: EnvRequest, groups: int) -> list[Pool]:
         """`groups` vector envs of `request.width`, numbered on from `request.number`."""
@@ -100,16 +125,16 @@ class EnvSource:
             if not getattr(env, "possible_agents", None):
                 raise ConfigError(f"{self.name} must list its agents in possible_agents.")
             agents = env.possible_agents
-            return {x: Spaces(env.observation_space(x), env.action_space(x)) for x in agents}
+            return {x: Spaces(self.keys.of_agent(env, x), env.action_space(x)) for x in agents}
         if isinstance(env, VectorEnv):
-            return Spaces(env.single_observation_space, env.single_action_space)
+            return Spaces(self.keys.narrow(env.single_observation_space), env.single_action_space)
         needed = ["observation_space", "action_space", "reset", "step"]
         if missing := [name for name in needed if not hasattr(env, name)]:
             raise ConfigError(
                 f"{self.name} gave a {type(env).__name__} with no {missing[0]}. "
                 "It must give a Gymnasium env."
             )
-        return Spaces(env.observation_space, env.action_space)
+        return Spaces(self.keys.narrow(env.observation_space), env.action_space)
 
     def frames_per_second(self, env: AnyEnv) -> float:
         """Of a video with a frame for each step."""

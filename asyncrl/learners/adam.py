@@ -10,16 +10,16 @@ from torch import Tensor
 
 from asyncrl.internals import foreach_add_, fused_adam_
 
-_BETAS = 0.9, 0.999
-
 
 class Adam:
-    def __init__(self, parameters: Iterable[Tensor], lr: float, eps: float = 1e-5) -> None:
+    def __init__(
+        self, parameters: Iterable[Tensor], lr: float, eps: float = 1e-5, momentum: float = 0.9
+    ) -> None:
         self._parameters = list(parameters)
         device = self._parameters[0].device
         self.param_groups: list[dict[str, Any]] = [{"params": self._parameters, "lr": lr}]
         self._rate = torch.full((), lr, device=device)  # A tensor changes without a new graph.
-        self._eps = eps
+        self._eps, self._betas = eps, (momentum, 0.999)
         self._means = [torch.zeros_like(p) for p in self._parameters]
         self._squares = [torch.zeros_like(p) for p in self._parameters]
         self._steps = torch.zeros(len(self._parameters), device=device)
@@ -69,8 +69,8 @@ class Adam:
             [],
             steps,
             lr=self._rate,
-            beta1=_BETAS[0],
-            beta2=_BETAS[1],
+            beta1=self._betas[0],
+            beta2=self._betas[1],
             weight_decay=0.0,
             eps=self._eps,
             amsgrad=False,
@@ -81,12 +81,12 @@ class Adam:
         """The same as arithmetic, which the compiler fuses with what comes before and after."""
         flags = [float(i in used) for i in range(len(self._parameters))]
         self._steps.add_(1 if all(flags) else self._steps.new_tensor(flags))
-        first, second = (1 - beta ** self._steps.double() for beta in _BETAS)
+        first, second = (1 - beta ** self._steps.double() for beta in self._betas)
         rates, scales = (self._rate / first).float(), second.rsqrt().float()
         # A strided view has the compiler store them, and not work them out for every element.
         rates, scales = (x.as_strided(x.shape, x.stride()) for x in (rates, scales))
         for i in used:
             parameter: Any = self._parameters[i]
-            mean = self._means[i].lerp_(parameter.grad, 1 - _BETAS[0])
-            square = self._squares[i].lerp_(parameter.grad.square(), 1 - _BETAS[1])
+            mean = self._means[i].lerp_(parameter.grad, 1 - self._betas[0])
+            square = self._squares[i].lerp_(parameter.grad.square(), 1 - self._betas[1])
             parameter.sub_(rates[i] * mean / (square.sqrt() * scales[i] + self._eps))

@@ -23,12 +23,20 @@ from asyncrl.errors import suggest
 from asyncrl.internals import foreach_mul_, foreach_norm
 from asyncrl.lazy import Deferred, LazyBatch, as_stored
 from asyncrl.learners.adam import Adam
+from asyncrl.learners.auxiliary import Auxiliaries, Auxiliary
 from asyncrl.learners.metrics import Metrics, Row
-from asyncrl.learners.optimizers import Optimizer, Several, schedule_adams, step_scheduled
+from asyncrl.learners.optimizers import (
+    Optimizer,
+    Several,
+    parameters_of,
+    schedule_adams,
+    step_scheduled,
+)
 from asyncrl.learners.running_return import RunningReturn
 from asyncrl.learners.solo import Solo, size_of
-from asyncrl.models import ActorCritic
+from asyncrl.models import ActorCritic, Model
 from asyncrl.models.model import DEFAULT_MODULE
+from asyncrl.models.modes import in_mode
 from asyncrl.settings import build, declared_fields, setting
 
 _WEIGHTS, _ZERO = "norms of the weights", torch.zeros(())
@@ -38,6 +46,10 @@ _WEIGHTS, _ZERO = "norms of the weights", torch.zeros(())
 def as_given(batches: dict[str, Any]) -> Any:
     """A subclass's `update` gets a plain Batch when there is one policy."""
     return batches[DEFAULT_MODULE] if list(batches) == [DEFAULT_MODULE] else batches
+
+
+def has_bonus(algorithm: type["Learner[Any, Any]"]) -> bool:
+    return algorithm.reward_bonus is not Learner.reward_bonus
 
 
 def _norms(tensors: list[Tensor]) -> Tensor:
@@ -60,6 +72,7 @@ class Learner(Generic[C, M]):
 
     For each module, `update(batch)` does:
 
+        batch.reward += self.reward_bonus(model, batch)
         batch = self.prepare(model, batch)
         for minibatch in self.minibatches(model, batch):
             self.loss(model, minibatch).backward()
@@ -119,6 +132,10 @@ class Learner(Generic[C, M]):
         self.modules: dict[str, M] = {}
         self.optimizers: dict[str, Optimizer] = {}
         self.frozen: set[str] = set()
+        self._trained: list[str] = []
+        """The other ids. A compiled step reads only these, so a new frozen one needs no graph."""
+        self._several = False
+        self._auxiliaries: dict[str, Auxiliaries] = {}
         self.updates = 0
         """Optimiser steps so far."""
         self.progress = 0.0
@@ -163,6 +180,22 @@ class Learner(Generic[C, M]):
         """
         return Adam(model.parameters(), self.config.lr)
 
+    def make_auxiliaries(self, model: M) -> Mapping[str, Auxiliary]:
+        """Networks with losses of their own, by name. They are then `self.auxiliaries`."""
+        return {}
+
+    @property
+    def auxiliaries(self) -> Any:
+        """Those of the module that is being worked on."""
+        return self._auxiliaries[self.module_id or next(iter(self._auxiliaries))].networks
+
+    def reward_bonus(self, model: M, batch: Batch) -> Tensor | None:
+        """What to add to the raw reward of each of these rows, before any scaling.
+
+        It may be asked twice about a step, so it should change nothing.
+        """
+        return None
+
     def prepare(self, model: M, batch: Batch) -> Batch:
         """Add what the loss needs, once per batch. No gradients are recorded."""
         return batch
@@ -180,7 +213,7 @@ class Learner(Generic[C, M]):
         losses = [self.loss(model, batch) for _, model, batch in self._each(batches)]
         if odd := [x for x in losses if not (isinstance(x, Tensor) and x.numel() == 1)]:
             raise TypeError(f"A loss must return a tensor of one number, but gave {odd[0]!r:.80}.")
-        if len(self.modules) > 1:
+        if self._several:
             for _, _, loss in self._each(dict(zip(batches, losses, strict=True))):
                 self.log("loss", loss)
         return sum(losses[1:], losses[0])
@@ -194,14 +227,14 @@ class Learner(Generic[C, M]):
 
     def shard_axis(self, batch: Batch) -> int:
         """Where a group splits a batch: between the columns of `[time, batch]`, or between rows."""
-        return int("reward" in batch and batch.reward.ndim == 2)
+        return max(batch.reward.ndim - 1, 0) if "reward" in batch else 0
 
     def finish(self, model: M, batch: Batch) -> None:
         """Work after a batch's last optimiser step. No gradients are recorded."""
 
     def log(self, name: str, value: Tensor | float) -> None:
         """Report a metric. It is averaged over its elements and over the update."""
-        prefix = f"{self.module_id}/" if self.module_id and len(self.modules) > 1 else ""
+        prefix = f"{self.module_id}/" if self.module_id and self._several else ""
         self._metrics.log(prefix + name, value)
 
     def schedule(self, kind: str) -> float:
@@ -217,9 +250,12 @@ class Learner(Generic[C, M]):
         """
         self._metrics.clear()
         self._own_attributes()
-        with devices.using(self.device, self._precision):
+        self._note_modules()
+        models = [self.modules[key] for key in self._trained]
+        frozen = [part for x in models if isinstance(x, Model) for part in x.frozen_parts()]
+        with devices.using(self.device, self._precision), in_mode(False, *frozen):
             self._update(self._tensors(batches), abort)
-            weights = [p.data for model in self.modules.values() for p in model.parameters()]
+            weights = [p.data for model in models for p in model.parameters()]
             self._metrics.log(_WEIGHTS, _norms(weights or [_ZERO]))
             metrics = self._metrics.means()
         if not math.isfinite(metrics.pop(_WEIGHTS) + metrics.get("loss", 0)):
@@ -269,6 +305,7 @@ class Learner(Generic[C, M]):
             "modules": {key: dict(model.state_dict()) for key, model in self.modules.items()},
             "optimizers": {key: each.state_dict() for key, each in self.optimizers.items()},
             "optimizer_settings": self._first_settings,
+            "auxiliaries": {key: each.state_dict() for key, each in self._auxiliaries.items()},
             "updates": self.updates,
             "attributes": self._own_attributes().state_dict() | {"config": self._config_digest()},
         } | ({"frozen": sorted(self.frozen)} if self.frozen else {})
@@ -286,6 +323,7 @@ class Learner(Generic[C, M]):
             model.load_state_dict(state["modules"][key])
             before, now = state.get("optimizer_settings", {}).get(key), self._first_settings[key]
             load_optimizer(self.optimizers[key], state["optimizers"][key], before, now)
+            self._auxiliaries[key].load_state_dict(state.get("auxiliaries", {}).get(key, {}))
             if (key in self.frozen) != (frozen := key in state.get("frozen", ())):
                 self.freeze_module(key, frozen)
         self.updates = state["updates"]
@@ -293,10 +331,21 @@ class Learner(Generic[C, M]):
     def _attach(self, key: str, model: M) -> None:
         earlier, self.module_id = self.module_id, key
         made = self.make_optimizer(model.to(self.device))
+        self._auxiliaries[key] = Auxiliaries(
+            self.make_auxiliaries(model), self.config.lr, self.device
+        )
         self.module_id, self.modules[key] = earlier, model
         self.optimizers[key] = Several(made) if isinstance(made, Sequence) else made
         self._running_returns[key] = RunningReturn(self.config.gamma)
         self._first_settings[key] = settings_of(self.optimizers[key])
+        self._note_modules()
+
+    def _note_modules(self) -> None:
+        self._trained = [key for key in self.modules if key not in self.frozen]
+        self._several = len(self.modules) > 1
+
+    def _optimizers_of(self, key: str) -> list[Optimizer]:
+        return [self.optimizers[key], *self._auxiliaries[key].optimizers.values()]
 
     def _own_attributes(self) -> Attributes:
         """Made at the first use, when a subclass's constructor has ended."""
@@ -308,7 +357,9 @@ class Learner(Generic[C, M]):
 
     def _detach(self, key: str) -> None:
         del self.modules[key], self.optimizers[key], self._first_settings[key]
+        del self._auxiliaries[key]
         self.frozen.discard(key)
+        self._note_modules()
 
     def _check_shapes(self, key: str, weights: Mapping[str, Tensor]) -> None:
         """torch would load the weights that fit before it refused the rest."""
@@ -327,6 +378,23 @@ class Learner(Generic[C, M]):
         """The steps of an update that the normalisers have yet to learn from."""
         return self._ranks.whole(given)
 
+    def _with_bonus(self, model: M, batch: Batch) -> Batch:
+        if not has_bonus(type(self)):
+            return batch
+        with in_mode(False, model, self.auxiliaries):
+            bonus = self.reward_bonus(model, rows := batch.rows())
+        if bonus is None:
+            return batch
+        if bonus.shape != rows.reward.shape:
+            raise ValueError(
+                f"reward_bonus must give a number for each of {len(rows.reward)} rows, but its shape is "
+                f"{list(bonus.shape)}."
+            )
+        bonus = bonus.float().view_as(batch.reward)
+        bonus = bonus.where(batch.valid, 0) if "valid" in batch else bonus
+        self.log("bonus", batch.mean(bonus))
+        return Batch(batch, reward=batch.reward + bonus)
+
     def _measure_rewards(self, model: Any, batch: Batch) -> None:
         if not self._scales_rewards:
             return
@@ -340,6 +408,8 @@ class Learner(Generic[C, M]):
         return Batch(batch, **scaled)
 
     def _measure_observations(self, model: Any, batch: Batch) -> None:
+        if isinstance(model, Model) and model.holds_normalizer():
+            return
         if hasattr(model, "preprocess") and "obs" in batch and size_of(batch):
             model.preprocess.update(batch.obs, true_rows(batch.valid) if "valid" in batch else None)
 
@@ -365,9 +435,14 @@ class Learner(Generic[C, M]):
 
     def _update(self, given: dict[str, Batch], abort: Callable[[], bool]) -> None:
         ranks = self._ranks
-        whole = {k: x for k, x in self._unseen(given).items() if k not in self.frozen}
         with ranks.pooling(self):
             with torch.no_grad(), devices.autocast(self.device, self._precision):
+                raw, given = given, {k: self._with_bonus(x, b) for k, x, b in self._each(given)}
+                whole = {
+                    key: given[key] if batch is raw.get(key) else self._with_bonus(model, batch)
+                    for key, model, batch in self._each(self._unseen(raw))
+                    if key not in self.frozen
+                }
                 for _, model, batch in self._each(whole):
                     self._measure_rewards(model, batch)
                 ranks.copy_buffers(self.modules)
@@ -385,13 +460,14 @@ class Learner(Generic[C, M]):
             for _, model, batch in self._each(whole):
                 self._measure_observations(model, batch)
             ranks.copy_buffers(self.modules)
+            ranks.copy_buffers({key: x.networks for key, x in self._auxiliaries.items()})
         self._own_attributes().load_pending()
 
     def _optimise(self, prepared: dict[str, Batch], abort: Callable[[], bool]) -> None:
         self._rate_factor = factor = self.schedule(self.config.lr_schedule)
-        for optimizer in self.optimizers.values():
+        for optimizer in (x for key in self._trained for x in self._optimizers_of(key)):
             schedule_adams(optimizer, factor)
-        for key in [key for key in self.optimizers if key not in self.frozen][:1]:
+        for key in self._trained[:1]:
             self.log("lr", self.optimizers[key].param_groups[0]["lr"] * factor)
         self._shares = {key: self._ranks.share(key) for key in prepared}
         sources = {key: iter(self.minibatches(x, batch)) for key, x, batch in self._each(prepared)}
@@ -411,10 +487,12 @@ class Learner(Generic[C, M]):
     def _step(self, minibatches: dict[str, Batch], fed: list[str]) -> None:
         """`fed` are the modules that any rank has a minibatch for. This one may have none."""
         self._metrics.flush()
-        for optimizer in self.optimizers.values():
+        self._note_modules()
+        optimizers = [x for key in self.modules for x in self._optimizers_of(key)]
+        for optimizer in optimizers:
             optimizer.zero_grad()
         # A graph can hold neither a group's messages nor the step of a `torch.optim` optimiser.
-        whole = type(self._ranks) is Solo and all(type(x) is Adam for x in self.optimizers.values())
+        whole = type(self._ranks) is Solo and all(type(x) is Adam for x in optimizers)
         with self._gathered(minibatches):
             self._metrics.add((self._compiled or self._train_step)(minibatches, fed, whole))
         if not whole:
@@ -437,23 +515,23 @@ class Learner(Generic[C, M]):
         if minibatches:
             with devices.autocast(self.device, self._precision):
                 loss = self.joint_loss(minibatches)
-            self.log("loss", loss)
+                self.log("loss", loss)
+                for _, model, batch in self._each(minibatches):
+                    for name, network in self.auxiliaries.items():
+                        self.log(f"{name}_loss", own := network.loss(model, batch.rows()))
+                        loss = loss + own
             loss.backward()
         if whole:
             self._apply_gradients(fed)
         return self._metrics.take_row()
 
     def _apply_gradients(self, fed: list[str]) -> None:
-        parameters = {
-            key: [p for group in optimizer.param_groups for p in group["params"]]
-            for key, optimizer in self.optimizers.items()
-            if key not in self.frozen
-        }
-        self._ranks.average_gradients(parameters)
-        for key, model, each in self._each(parameters):
-            if gradients := [p.grad for p in each if p.grad is not None]:
-                self.process_gradients(model, gradients)
-                if type(optimizer := self.optimizers[key]) is Adam:
-                    optimizer.step()
-                else:
+        self._ranks.average_gradients(
+            {key: parameters_of(*self._optimizers_of(key)) for key in self._trained}
+        )
+        for key, model, _ in self._each(dict.fromkeys(self._trained)):
+            for number, optimizer in enumerate(self._optimizers_of(key)):
+                if gradients := [p.grad for p in parameters_of(optimizer) if p.grad is not None]:
+                    if not number:
+                        self.process_gradients(model, gradients)
                     step_scheduled(optimizer, self._rate_factor)

@@ -8,7 +8,7 @@ from typing_extensions import TypeVar
 
 from asyncrl.data import Batch
 from asyncrl.learners.learner import Learner
-from asyncrl.learners.off_policy import split_updates
+from asyncrl.learners.td import TDLearner, split_updates
 from asyncrl.models import ActorCritic, Model
 from asyncrl.settings import setting
 
@@ -28,3 +28,18 @@ class OfflineLearner(Learner[C, M]):
 
     def minibatches(self, model: M, batch: Batch) -> Iterator[Batch]:
         return split_updates(batch)
+
+
+T = TypeVar("T", bound="OfflineTDLearner.Config", default="OfflineTDLearner.Config")
+
+
+class OfflineTDLearner(TDLearner[T, M], OfflineLearner[T, M]):
+    """For values that are learned from a dataset. It has a target network, and `regress`."""
+
+    @dataclass
+    class Config(TDLearner.Config, OfflineLearner.Config):
+        max_grad_norm: float | None = setting(None, "Gradients are clipped to it.", gt=0)
+
+    defaults: ClassVar[dict[str, Any]] = OfflineLearner.defaults | {
+        "model": {"hidden": [256, 256], "activation": "relu"}
+    }

@@ -18,6 +18,7 @@ from asyncrl.models.modes import in_mode
 from asyncrl.settings import setting
 
 _MEASURED_ROWS = 512
+_INPUTS = "obs", "state", "action_mask"
 
 C = TypeVar("C", bound="OnPolicyLearner.Config", default="OnPolicyLearner.Config")
 M = TypeVar("M", bound=Model, default=ActorCritic)
@@ -46,7 +47,7 @@ class OnPolicyLearner(Learner[C, M]):
 
     def values(self, model: M, batch: Batch) -> tuple[Tensor, Tensor]:
         """The model's value of each `obs` and of each `next_obs`, as `[time, batch]`."""
-        rows = Batch({key: batch[key] for key in ("obs", "state") if key in batch})
+        rows = Batch({key: batch[key] for key in _INPUTS if key in batch})
         value = self._value(model, rows.map(lambda x: x.flatten(0, 1))).view_as(batch.reward)
         return value, self.next_values(model, batch, value)
 
@@ -64,7 +65,7 @@ class OnPolicyLearner(Learner[C, M]):
         """The value of `next_obs` where an episode or a fragment ends, and elsewhere 0."""
         ends = _ends(on_host(batch.terminated), on_host(batch.truncated))
         index = upload(ends.flatten().nonzero()[:, 0], self.device)
-        rows = Batch({key: batch[f"next_{key}"] for key in ("obs", "state") if key in batch})
+        rows = Batch({key: batch[f"next_{key}"] for key in _INPUTS if f"next_{key}" in batch})
         value = self._value(model, rows.map(lambda x: x.flatten(0, 1).index_select(0, index)))
         return value.new_zeros(ends.numel()).index_copy_(0, index, value).view(ends.shape)
 
@@ -103,7 +104,7 @@ class OnPolicyLearner(Learner[C, M]):
         super()._measure_observations(model, batch)
         if not (layers := self._learning_layers[self.module_id]):
             return
-        rows = Batch({key: batch[key] for key in ("obs", "state", "action_mask") if key in batch})
+        rows = Batch({key: batch[key] for key in (*_INPUTS, "env", "episode_step") if key in batch})
         choices = true_rows(batch.get("valid", torch.ones_like(batch.terminated)).flatten())
         chosen = choices[torch.randperm(len(choices), device=self.device)[:_MEASURED_ROWS]]
         if len(chosen) > 1:

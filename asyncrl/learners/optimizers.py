@@ -47,6 +47,10 @@ class Several:
             optimizer.load_state_dict(saved)
 
 
+def parameters_of(*optimizers: Optimizer) -> list[Any]:
+    return [p for each in optimizers for group in each.param_groups for p in group["params"]]
+
+
 def schedule_adams(optimizer: Optimizer, factor: float) -> None:
     for each in optimizer.each if isinstance(optimizer, Several) else [optimizer]:
         if isinstance(each, Adam):
@@ -55,6 +59,8 @@ def schedule_adams(optimizer: Optimizer, factor: float) -> None:
 
 def step_scheduled(optimizer: Optimizer, factor: float) -> None:
     """The rates are scaled for the step only, so that a torch scheduler finds its own."""
+    if type(optimizer) is Adam:  # It has been told the factor.
+        return optimizer.step()
     rates = [(group, group["lr"]) for group in optimizer.param_groups if factor != 1]
     for group, rate in rates:
         group["lr"] = rate * factor

@@ -48,6 +48,9 @@ class Agents(Protocol):
         """
 
     def assign(self, agent: Hashable, policy: str) -> None:
-        """From now on `agent` is played by `policy`, whose `agents` must include it."""
+        """From now on `agent` is played by `policy`, which is one of `policies_for(agent)`."""
+
+    def policies_for(self, agent: Hashable) -> list[str]:
+        """Those whose `agents` include it, and then those that the Learner has added so far."""
 
     def policy_of(self, agent: Hashable) -> str: ...

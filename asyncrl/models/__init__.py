@@ -1,9 +1,10 @@
 """Networks, distributions, and the server that runs them for actors."""
 
 from asyncrl.models.actor_critic import ActorCritic
+from asyncrl.models.critics import Ensemble
 from asyncrl.models.model import Model
 from asyncrl.models.off_policy import OffPolicyModel
 from asyncrl.models.q_actor_critic import QActorCritic
 from asyncrl.models.server import ModelServer
 
-__all__ = ["ActorCritic", "Model", "ModelServer", "OffPolicyModel", "QActorCritic"]
+__all__ = ["ActorCritic", "Ensemble", "Model", "ModelServer", "OffPolicyModel", "QActorCritic"]

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from asyncrl.data import Batch, Nest
+from asyncrl.errors import ConfigError
 from asyncrl.models.encoders import linear
 from asyncrl.models.memory import Memories
 from asyncrl.models.model import Model
@@ -20,24 +21,36 @@ class ActorCritic(Model):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        shared = self.config.shared
+        shared, alike = self.config.shared, self.actor_space is self.critic_space
         if shared is None:
-            shared = has_images(self.observation_space)
+            shared = alike and has_images(self.actor_space)
+        if shared and not alike:
+            raise ConfigError("One encoder cannot read two groups of keys. Remove model.shared.")
         self.encoder: Any = self.make_encoder()
-        self.value_encoder: Any = None if shared else self.make_encoder()
+        self.value_encoder: Any = None if shared else self.make_encoder(critic=True)
+        self._alike = alike
         self.feature_size = self.encoder.size
+        self._value_size = (self.value_encoder or self.encoder).size
+        if self.config.recurrent and self._value_size != self.feature_size:
+            raise ConfigError(
+                "model.recurrent needs as many features for the value as for the policy, but "
+                f"there are {self._value_size} and {self.feature_size}. Set model.hidden."
+            )
         count = self.config.recurrent * (1 if shared else 2)
         self.memories = Memories(count, self.feature_size)
         self.state_size = count * self.feature_size
         self.policy_head = self.make_policy_head(self.feature_size)
-        self.value_head = linear(self.feature_size, 1, gain=1.0)
+        self.value_head = linear(self._value_size, 1, gain=1.0)
 
     def forward(self, inputs: Batch) -> Batch:
         """`inputs` are rows or `[time, batch]`, and the outputs have the same leading axes."""
         obs, leading = self.preprocess(inputs.obs), self.preprocess.leading(inputs.obs)
         towers = [self.encoder(obs)]
-        if self.value_encoder is not None:
-            towers.append(self.value_encoder(obs))
+        if not self.preprocess.serves_critic(inputs.obs):  # It only acts, so the value is unused.
+            towers.append(towers[0].new_zeros(towers[0].shape[0], self._value_size))
+        elif self.value_encoder is not None:
+            seen = obs if self._alike else self.preprocess(inputs.obs, critic=True)
+            towers.append(self.value_encoder(seen))
         if len(leading) != 1:
             towers = [x.reshape(*leading, -1) for x in towers]
         outputs = Batch()

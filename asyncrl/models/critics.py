@@ -1,32 +1,82 @@
-"""An ensemble of action-value networks."""
+"""Ensembles of action-value networks."""
 
 import itertools
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from asyncrl.data import Nest
+from asyncrl.models.modes import evaluating
+
+
+class Views(NamedTuple):
+    """The features of an observation whose actor and critics see different keys."""
+
+    critic: Tensor
+    actor: Nest
+    """Preprocessed, for the actor's own encoder."""
+
+    def detach(self) -> "Views":
+        return Views(self.critic.detach(), self.actor)
+
+
+Features = Tensor | Views
+
+
+class Ensemble(nn.ModuleList):
+    """Any critics. Each maps `[rows, features + actions]` to `[rows, 1]`, or to more outputs."""
+
+    def forward(
+        self,
+        features: Features,
+        action: Tensor,
+        members: Tensor | slice | None = None,
+        frozen: bool = False,
+    ) -> Tensor:
+        """`[members, rows]`, with a last axis if there are several outputs.
+
+        If `frozen`, gradients reach the inputs and not these weights, and only dropout is in
+        training mode, so that batch norm neither uses nor learns the statistics of these rows.
+        """
+        x, critics = _joined(features, action), list(self)
+        critics = critics[members] if isinstance(members, slice) else critics
+        values = torch.stack([_held(each, x) if frozen else each(x) for each in critics])
+        values = values.squeeze(2) if values.ndim == 3 else values
+        return (values[members] if isinstance(members, Tensor) else values).float()
+
+
+def _held(critic: nn.Module, x: Tensor) -> Tensor:
+    weights = {name: weight.detach() for name, weight in critic.named_parameters()}
+    with evaluating(critic, but=nn.Dropout):
+        return torch.func.functional_call(critic, weights, (x,))
+
+
+def _joined(features: Features, action: Tensor) -> Tensor:
+    x = features.critic if isinstance(features, Views) else features
+    return torch.cat([x, action.reshape(x.shape[0], -1)], 1)
+
 
 class Critics(nn.Module):
-    """`count` MLPs of one shape. Each layer of them all is one batched matrix product."""
+    """An `Ensemble` of plain MLPs. Each layer of them all is one batched matrix product."""
 
-    def __init__(self, count: int, inputs: int, hidden: list[int], activation: str) -> None:
+    def __init__(self, count: int, widths: list[int], activation: str) -> None:
         super().__init__()
-        self.count, self._activation = count, activation
+        self.count, self._activation, self._outputs = count, activation, widths[-1]
         self.weights, self.biases = nn.ParameterList(), nn.ParameterList()
-        for before, after in itertools.pairwise([inputs, *hidden, 1]):
+        for before, after in itertools.pairwise(widths):
             bound = before**-0.5  # As nn.Linear starts.
             self.weights.append(torch.empty(count, before, after).uniform_(-bound, bound))
             self.biases.append(torch.empty(count, 1, after).uniform_(-bound, bound))
 
     def forward(
         self,
-        features: Tensor,
+        features: Features,
         action: Tensor,
         members: Tensor | slice | None = None,
         frozen: bool = False,
     ) -> Tensor:
-        """`[members, rows]`. If `frozen`, gradients reach the inputs and not these weights."""
-        x = torch.cat([features, action.reshape(features.shape[0], -1)], 1)
+        x = _joined(features, action)
         *hidden, (last_weight, last_bias) = [
             [_chosen(each, members, frozen) for each in layer]
             for layer in zip(self.weights, self.biases, strict=True)
@@ -34,6 +84,8 @@ class Critics(nn.Module):
         x = x.expand(last_weight.shape[0], -1, -1)
         for weight, bias in hidden:
             x = getattr(torch.baddbmm(bias, x, weight), self._activation)()
+        if self._outputs > 1:
+            return torch.baddbmm(last_bias, x, last_weight).float()
         # A product with one column, as a sum that the compiler fuses with the activation.
         return (x * last_weight.mT).sum(-1) + last_bias.squeeze(-1)
 

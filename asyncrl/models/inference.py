@@ -63,6 +63,10 @@ class Inference:
         """For actors. Only a repeatable run says when and for whom it is."""
         return self(inputs)
 
+    def on_device(self, inputs: Batch) -> dict[str, Nest]:
+        """With tensors in and out. They are copies, since a CUDA graph reuses its outputs."""
+        return map_nest(torch.clone, (self._compiled or self._act_step)(inputs))
+
     def tensors(self, inputs: dict[str, Nest]) -> Batch:
         return Batch(map_nest(lambda array: upload(array, self._device), inputs))
 

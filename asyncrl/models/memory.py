@@ -59,6 +59,25 @@ class Memories(nn.ModuleList):
         return x + after, after
 
 
+class Memory(nn.Module):
+    """One GRU: `features, next_state = memory(features, state)`, each `[rows, size]`."""
+
+    def __init__(self, size: int) -> None:
+        super().__init__()
+        self.gru = Memories(1, size)
+
+    def forward(self, x: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
+        output, after = self.gru(x[None], state[None])
+        return output[0], after[0]
+
+    def unroll(self, x: Tensor, state: Tensor, padding: Tensor) -> Tensor:
+        """The state after each step of `[time, rows]`.
+
+        It starts from the given `state` at the first step, and after each one that is `padding`.
+        """
+        return self.gru(x[None], state[None], torch.zeros_like(padding), ~padding)[1][0]
+
+
 def _shifted(flags: Tensor) -> Tensor:
     """Each step's is that of the step before, and the first is false."""
     return torch.cat([torch.zeros_like(flags[:1]), flags[:-1]])

@@ -7,9 +7,12 @@ from gymnasium import Space
 from torch import Tensor, nn
 
 from asyncrl.data import Batch, Nest, map_nest
+from asyncrl.errors import ConfigError, suggest
 from asyncrl.models.actions import PolicyHead, ToEnv
 from asyncrl.models.config import ModelConfig
 from asyncrl.models.encoders import Encoder, OwnEncoder
+from asyncrl.models.groups import groups_of
+from asyncrl.models.memory import Memory
 from asyncrl.models.moments import RunningMoments
 from asyncrl.models.observations import Preprocessor
 from asyncrl.spaces import Spaces, blank
@@ -45,7 +48,10 @@ class Model(nn.Module):
         super().__init__()
         self.observation_space, self.action_space = observation_space, action_space
         self.config = config or ModelConfig()
-        self.preprocess = Preprocessor(observation_space, self.config.normalize_obs)
+        groups = self.actor_space, self.critic_space = groups_of(observation_space, self.config)
+        self.preprocess = Preprocessor(observation_space, self.config.normalize_obs, groups)
+        self.has_critic_encoder = False
+        self._frozen_names: list[str] = []
         self.to_env = ToEnv(action_space)
         self.returns = RunningMoments()
         self.state_size = 0
@@ -78,17 +84,53 @@ class Model(nn.Module):
         """The expected return of each row of `inputs.obs`."""
         raise NotImplementedError(f"{type(self).__name__} defines no value(inputs).")
 
-    def make_encoder(self, config: ModelConfig | None = None) -> Encoder | OwnEncoder:
-        """A new network from `self.preprocess(obs)` to `[rows, encoder.size]`."""
+    def make_encoder(
+        self, config: ModelConfig | None = None, critic: bool = False
+    ) -> Encoder | OwnEncoder:
+        """A new network from `self.preprocess(obs, critic)` to `[rows, encoder.size]`."""
         example = map_nest(torch.from_numpy, blank(self.observation_space, 1))
-        config = config or self.config
+        config, space = config or self.config, self.critic_space if critic else self.actor_space
         kind = OwnEncoder if config.encoder else Encoder
+        self.has_critic_encoder |= critic
         with torch.no_grad():
-            return kind(self.observation_space, self.preprocess(example), config)
+            return kind(space, self.preprocess(example, critic), config)
+
+    def make_memory(self, features: int) -> Memory:
+        """A new GRU, whose state is as wide as its input. Add that to `state_size`."""
+        return Memory(features)
 
     def make_policy_head(self, features: int) -> PolicyHead:
         """A new layer from features to a distribution over the action space."""
         return PolicyHead(features, self.action_space, self.config.log_std)
+
+    def freeze_parts(self, *names: str) -> None:
+        """These parts keep their weights and statistics, and so does the normaliser."""
+        parts = dict(self.named_modules())
+        for name in names:
+            if not name or name not in parts:
+                own = [key for key, x in self.named_children() if any(True for _ in x.parameters())]
+                raise ConfigError(f"model.freeze: the model has no {name}. {suggest(name, own)}")
+            parts[name].requires_grad_(False)
+        self._frozen_names += names
+
+    def frozen_parts(self) -> list[nn.Module]:
+        """Those that were named, and the layers of encoders whose weights take no gradient."""
+        layers = (layer for encoder in self._encoders() for layer in encoder.modules())
+        return [*map(self.get_submodule, self._frozen_names), *filter(_is_frozen, layers)]
+
+    def holds_normalizer(self) -> bool:
+        """Whether a frozen layer reads its output, and would give other features if it moved."""
+        firsts = (next(encoder.parameters(), None) for encoder in self._encoders())
+        return bool(self._frozen_names) or any(
+            x is not None and not x.requires_grad for x in firsts
+        )
+
+    def _encoders(self) -> list[nn.Module]:
+        return [x for x in self.modules() if isinstance(x, Encoder | OwnEncoder)]
+
+
+def _is_frozen(layer: nn.Module) -> bool:
+    return {parameter.requires_grad for parameter in layer.parameters()} == {False}
 
 
 class ModelSpec(NamedTuple):
@@ -107,4 +149,5 @@ class ModelSpec(NamedTuple):
         model = self.cls(*self.spaces, self.config, *[self.algo] * bool(self.algo))
         if self.algo:
             model.starts_trained = self.starts_trained
+        model.freeze_parts(*self.config.freeze)
         return model

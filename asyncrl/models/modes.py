@@ -2,8 +2,11 @@
 
 import contextlib
 from collections.abc import Iterator
+from typing import Any
 
 from torch import nn
+
+_MODELESS = nn.Linear, nn.Conv2d, nn.ReLU, nn.Sequential, nn.ModuleList, nn.ParameterList
 
 
 @contextlib.contextmanager
@@ -17,3 +20,23 @@ def in_mode(training: bool, *models: nn.Module) -> Iterator[None]:
     finally:
         for layer in changed:
             vars(layer)["training"] = not training
+
+
+@contextlib.contextmanager
+def evaluating(model: nn.Module, but: Any = ()) -> Iterator[None]:
+    """For use within a compiled step. Layers of the classes `but` stay as they are."""
+    changed = [x for x in model.modules() if _has_modes(x) and x.training]
+    changed = [layer for layer in changed if not isinstance(layer, but)]
+    for layer in changed:
+        layer.training = False
+    try:
+        yield
+    finally:
+        for layer in changed:
+            layer.training = True
+
+
+def _has_modes(layer: nn.Module) -> bool:
+    """Whether it might. Each that is switched costs a compiled step a few microseconds."""
+    kind = type(layer)
+    return kind not in _MODELESS and not kind.__module__.startswith("asyncrl.models.")

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from asyncrl.data import Nest, leaves, map_nest
 from asyncrl.models.moments import RunningMoments
 from asyncrl.models.nests import fill
-from asyncrl.spaces import LeafSpace, as_nest, choices
+from asyncrl.spaces import LeafSpace, SomeKeys, as_nest, choices
 
 CLIP = 10.0
 """Standardised observations are cut off at this many deviations."""
@@ -32,21 +32,30 @@ class Preprocessor(nn.Module):
     standardised if asked. Discrete values become one-hot vectors.
     """
 
-    def __init__(self, space: Space[Any], normalize: bool) -> None:
+    def __init__(self, space: Space[Any], normalize: bool, groups: tuple[Any, Any]) -> None:
+        """`groups` are the actor's space and the critic's."""
         super().__init__()
         spaces = as_nest(space)
         self.parts = nn.ModuleList(_part(leaf, normalize) for _, leaf in leaves(spaces))
         self._ranks = map_nest(lambda leaf: len(leaf.shape), spaces)
+        self._keys = [list(x.spaces) if isinstance(x, SomeKeys) else None for x in groups]
 
-    def forward(self, obs: Nest) -> Nest:
-        return map_nest(lambda part, leaf: part(leaf), fill(self._ranks, self.parts), obs)
+    def forward(self, obs: Nest, critic: bool = False) -> Nest:
+        """Of a Dict, the actor's keys or the critic's."""
+        parts, keys = fill(self._ranks, self.parts), self._keys[critic]
+        return map_nest(lambda part, leaf: part(leaf), _only(parts, keys), _only(obs, keys))
 
     def leading(self, obs: Nest) -> tuple[int, ...]:
         """The axes of `obs` that are not those of one observation."""
         if isinstance(obs, Tensor):
             return obs.shape[: obs.ndim - self._ranks]
-        shapes = map_nest(lambda rank, x: list(x.shape[: x.ndim - rank]), self._ranks, obs)
+        ranks, obs = _only(self._ranks, self._keys[0]), _only(obs, self._keys[0])
+        shapes = map_nest(lambda rank, x: list(x.shape[: x.ndim - rank]), ranks, obs)
         return tuple(next(leaves(shapes))[1])
+
+    def serves_critic(self, obs: Nest) -> bool:
+        """A policy may be given the actor's keys alone."""
+        return all(key in obs for key in self._keys[1] or ())
 
     def update(self, obs: Nest, rows: Tensor | None = None) -> None:
         """Take `obs` into the running statistics: all of it, or `rows` of its flattened steps."""
@@ -54,6 +63,10 @@ class Preprocessor(nn.Module):
         for _, (part, leaf) in leaves(pairs):
             if isinstance(part, _Standardised | _Image):
                 part.update(leaf, rows)
+
+
+def _only(nest: Nest, keys: list[str] | None) -> Nest:
+    return nest if keys is None else {key: nest[key] for key in keys}
 
 
 def _part(space: Any, normalize: bool) -> nn.Module:

@@ -1,4 +1,4 @@
-"""What the model of an off-policy algorithm knows so that it can explore."""
+"""What a model knows so that it can explore on a schedule."""
 
 from typing import Any
 
@@ -14,7 +14,8 @@ class OffPolicyModel(Model):
     """It gets the algorithm's settings as `self.algo`, because they shape networks and noise.
 
     To explore, `act` also gets each row's `inputs.env` and `inputs.episode_step`. The envs of
-    training are numbered below `self.env_count`.
+    training are numbered below `self.env_count`. An off-policy algorithm needs such a model, and
+    any other may have one.
     """
 
     env_steps: Tensor
@@ -38,10 +39,8 @@ class OffPolicyModel(Model):
     @property
     def warming_up(self) -> Tensor:
         """Whether exploration should still be uniformly random. A tensor, so `act` can compile."""
-        steps, usual = (
-            self.algo.random_steps,
-            0 if self.starts_trained else self.algo.learning_starts,
-        )
+        usual = 0 if self.starts_trained else getattr(self.algo, "learning_starts", 0)
+        steps = getattr(self.algo, "random_steps", None)
         return self.env_steps < (usual if steps is None else steps)
 
     def anneal(self, start: Any, end: Any, steps: int) -> Tensor:

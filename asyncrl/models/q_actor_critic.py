@@ -13,12 +13,12 @@ from torch import Tensor, nn
 from asyncrl.data import Batch, Nest, map_nest
 from asyncrl.errors import ConfigError
 from asyncrl.models.actions import is_bounded
-from asyncrl.models.critics import Critics
+from asyncrl.models.critics import Critics, Ensemble, Views
 from asyncrl.models.noise import EnvNoise
 from asyncrl.models.observations import has_images, image_axes, shifted
 from asyncrl.models.off_policy import OffPolicyModel
 from asyncrl.settings import setting
-from asyncrl.spaces import as_nest
+from asyncrl.spaces import map_space
 
 _IMAGE_FEATURES = 64
 
@@ -26,16 +26,21 @@ _IMAGE_FEATURES = 64
 class Actor(nn.Module):
     """An MLP from features to the mean action, before it is squashed by tanh."""
 
-    def __init__(self, inputs: int, outputs: int, config: Any, bound: float | None) -> None:
+    def __init__(
+        self, encoder: nn.Module | None, inputs: int, outputs: int, config: Any, bound: float | None
+    ) -> None:
+        """It has an `encoder` of its own if it sees other keys than the critics."""
         super().__init__()
+        self.encoder = encoder
         widths = [inputs, *config.hidden]
         self.layers = nn.ModuleList(nn.Linear(*pair) for pair in itertools.pairwise(widths))
         self.head = nn.Linear(widths[-1], outputs)
         self.size = widths[-1]
         self._activation, self._bound = config.activation, bound
 
-    def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
+    def forward(self, features: Any) -> tuple[Tensor, Tensor]:
         """The mean, and the last hidden layer, which is `size` wide."""
+        x = features if self.encoder is None else self.encoder(features.actor)
         for layer in self.layers:
             x = getattr(layer(x), self._activation)()
         mean = self.head(x).float()
@@ -53,6 +58,11 @@ class QActorCritic(OffPolicyModel):
         """What an algorithm's `Config` needs for this model."""
 
         critics: int = setting(2, "Critics in the ensemble.", ge=1, le=1000)
+        critic_hidden: list[int] | None = setting(
+            None, "Widths of their layers; null is `model.hidden`.", ge=1, le=65_536
+        )
+        critic_layer_norm: bool = setting(False, "Normalise each of those layers.")
+        critic_dropout: float = setting(0.0, "Dropout after each, in targets too.", ge=0, le=0.9)
         noise: Literal["gaussian", "ou"] = setting(
             "gaussian", "Drawn afresh at each step, or Ornstein-Uhlenbeck noise for each Loop."
         )
@@ -75,28 +85,65 @@ class QActorCritic(OffPolicyModel):
         super().__init__(*args)
         config, algo = self.config, self.algo
         self.action_size = math.prod(self.action_space.shape or ())
-        self.encoder = self.make_encoder(dataclasses.replace(config, hidden=[]))
-        self.bottleneck, size = nn.Sequential(), self.encoder.size
-        if has_images(self.observation_space) and not config.encoder:
-            # As in DrQ-v2. It keeps the critics small, and their inputs on one scale.
-            wide, size = size, _IMAGE_FEATURES
-            self.bottleneck.extend([nn.Linear(wide, size), nn.LayerNorm(size), nn.Tanh()])
-        self.actor = Actor(size, self.action_size, config, algo.mean_bound)
-        self.critics = Critics(
-            algo.critics, size + self.action_size, config.hidden, config.activation
-        )
+        self.encoder, self.bottleneck, size = self._make_reader(critic=True)
+        own, actor_size = None, size
+        if self.actor_space is not self.critic_space:
+            *layers, actor_size = self._make_reader(critic=False)
+            own = nn.Sequential(*layers)
+        self.actor = Actor(own, actor_size, self.action_size, config, algo.mean_bound)
+        self.critics = self.make_critics(size + self.action_size)
         self._noise = EnvNoise(*[self.actor.size] * algo.sde, self.action_size)
-        self._images = map_nest(lambda x: bool(image_axes(x)), as_nest(self.observation_space))
+        self._images = [
+            map_space(lambda x: bool(image_axes(x)), space)
+            for space in (self.actor_space, self.critic_space)
+        ]
 
     @staticmethod
     def needs(action_space: Space[Any]) -> str | None:
         return None if is_bounded(action_space) else "a bounded Box action space"
 
-    def features(self, obs: Nest, augment: bool = False) -> Tensor:
-        obs = self.preprocess(obs)
+    def make_critics(self, inputs: int, outputs: int = 1) -> nn.Module:
+        """Override it to return an `asyncrl.Ensemble` of your own modules."""
+        algo, activation = self.algo, self.config.activation
+        widths = [inputs, *(algo.critic_hidden or self.config.hidden)]
+        if not (algo.critic_layer_norm or algo.critic_dropout):
+            return Critics(algo.critics, [*widths, outputs], activation)
+
+        def critic() -> nn.Module:
+            layers: list[nn.Module] = []
+            for before, after in itertools.pairwise(widths):
+                layers += [nn.Linear(before, after)]
+                layers += [nn.Dropout(algo.critic_dropout)] * bool(algo.critic_dropout)
+                layers += [nn.LayerNorm(after)] * algo.critic_layer_norm
+                layers += [nn.ReLU() if activation == "relu" else nn.Tanh()]
+            return nn.Sequential(*layers, nn.Linear(widths[-1], outputs))
+
+        return Ensemble(critic() for _ in range(algo.critics))
+
+    def features(self, obs: Nest, augment: bool = False) -> Any:
+        """A tensor, or with `model.critic_keys` a pair, of which each side takes its own."""
+        shared = self.actor.encoder is None
+        if not (shared or self.preprocess.serves_critic(obs)):  # It only acts.
+            return Views(torch.zeros(()), self._seen(obs, False, augment))
+        features = self.bottleneck(self.encoder(self._seen(obs, True, augment)))
+        return features if shared else Views(features, self._seen(obs, False, augment))
+
+    def _seen(self, obs: Nest, critic: bool, augment: bool) -> Nest:
+        obs = self.preprocess(obs, critic)
         if augment and (most := self.algo.shift):
-            obs = map_nest(lambda image, x: shifted(x, most) if image else x, self._images, obs)
-        return self.bottleneck(self.encoder(obs))
+            images = self._images[critic]
+            obs = map_nest(lambda image, x: shifted(x, most) if image else x, images, obs)
+        return obs
+
+    def _make_reader(self, critic: bool) -> tuple[nn.Module, nn.Module, int]:
+        """An encoder, the layers that follow it, and the width of their output."""
+        encoder = self.make_encoder(dataclasses.replace(self.config, hidden=[]), critic)
+        if self.config.encoder or not has_images(self.critic_space if critic else self.actor_space):
+            return encoder, nn.Sequential(), encoder.size
+        # As in DrQ-v2. It keeps the critics small, and their inputs on one scale.
+        size = _IMAGE_FEATURES
+        layers = nn.Linear(encoder.size, size), nn.LayerNorm(size), nn.Tanh()
+        return encoder, nn.Sequential(*layers), size
 
     def explore(self, inputs: Batch, mean: Tensor, hidden: Tensor) -> Tensor:
         """Noisy actions, given what `actor` gave."""
@@ -121,4 +168,5 @@ class QActorCritic(OffPolicyModel):
 
     def value(self, inputs: Batch) -> Tensor:
         features = self.features(inputs.obs)
-        return self.critics(features, self.actor(features)[0].tanh()).mean(0)
+        values = self.critics(features, self.actor(features)[0].tanh()).mean(0)
+        return values.mean(1) if values.ndim == 2 else values

@@ -38,7 +38,7 @@ class RepeatableInference(Inference):
     def act(self, inputs: dict[str, Nest], *place: Any) -> dict[str, Nest]:
         """`place` is the rows' stamp, and the number in the run of each one's lane."""
         stamp, lanes = place
-        if stamp[0] != self.version:
+        if self._versions and stamp[0] != self.version:  # With none, its weights are fixed.
             self.load(stamp[0], self._versions[stamp[0]])
         blocks, slots = np.divmod(lanes, self._blocks.size)
         if len(numbers := set(blocks.tolist())) == 1:

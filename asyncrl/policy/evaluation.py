@@ -9,6 +9,7 @@ from typing import Any
 
 from asyncrl import seeds
 from asyncrl.actors.evaluator import Evaluator
+from asyncrl.actors.spec import Services
 from asyncrl.actors.video import check_can_write
 from asyncrl.config.compose import replace_env
 from asyncrl.config.overrides import Override, apply
@@ -27,6 +28,7 @@ from asyncrl.runs.checkpoints import Checkpoint
 from asyncrl.runs.faults import Faults
 from asyncrl.runs.files import PathLike, absolute
 from asyncrl.runs.record import Kind
+from asyncrl.settings import Target
 
 EVALUATION = "evaluation"
 
@@ -105,17 +107,24 @@ class Evaluation:
 
 
 def service_part(plan: Plan, key: str, saved: Checkpoint, *_: object) -> Part:
-    cls, kwargs = plan.config.services[key]
-    state = saved.get("services", {}).get(key)
-    return Part(
-        service_name(key), cls, (), kwargs, served=True, state=state, timeout=plan.spec.timeout
-    )
+    arguments = plan.config.services[key], plan.spec.services
+    state, timeout = saved.get("services", {}).get(key), plan.spec.timeout
+    return Part(service_name(key), _build, arguments, {}, True, state, timeout)
+
+
+def _build(target: Target, services: dict[str, Handle]) -> Any:
+    """A service has the others' handles by the time that its constructor runs, as a Loop does."""
+    service = target.cls.__new__(target.cls, **target.kwargs)
+    vars(service)["services"] = Services(services)
+    service.__init__(**target.kwargs)
+    return service
 
 
 def states_of(saved: Checkpoint) -> dict[str, Any]:
     """What an evaluator needs of a checkpoint, beside the weights."""
     services = {service_name(key): state for key, state in saved["services"].items()}
-    return {"loops": saved["loops"], "wrappers": saved["wrappers"], "services": services}
+    kept = {key: saved.get(key, {}) for key in ("loops", "wrappers", "opponents")}
+    return kept | {"services": services}
 
 
 def evaluator_part(plan: Plan, faults: Faults | None) -> Part:

@@ -40,8 +40,8 @@ def export_policy(policy: Policy, path: Path) -> dict[str, Any]:
     for weight in model.parameters():
         weight.data = weight.contiguous()  # Saving warns of any other layout.
     # Two rows, because export takes a size of one to be fixed.
-    examples = {"obs": map_nest(torch.from_numpy, blank(model.observation_space, 2))}
-    if policy.masked and not masks.in_observation(model.observation_space):
+    examples = {"obs": map_nest(torch.from_numpy, blank(model.actor_space, 2))}
+    if policy.masked and not masks.in_observation(model.actor_space):
         examples[masks.KEY] = torch.ones(
             2, int(choices(model.action_space).sum()), dtype=torch.bool
         )

@@ -1,5 +1,6 @@
 """A trained policy, for use with no servers and no event loop."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import gymnasium
@@ -25,7 +26,7 @@ from asyncrl.policy.weights import Origin, choose_policy, load_weights, spaces_o
 from asyncrl.runs import Run, checkpoints
 from asyncrl.runs.files import PathLike
 from asyncrl.runs.secrets import reveal
-from asyncrl.spaces import Spaces, unstack
+from asyncrl.spaces import OWN, STATE, Spaces, in_use, unstack
 
 
 class Policy:
@@ -42,7 +43,8 @@ class Policy:
         self.model, self.masked = model, masked
         self._seeks_mask = False
         self._spaces = Spaces(model.observation_space, model.action_space)
-        self._read = contract.reader(model.observation_space, "obs")
+        self._read_actors = contract.reader(model.actor_space, "obs")
+        self._read_critics = contract.reader(model.critic_space, "obs")
         device = str(model.returns.mean.device)
         with in_mode(False, model):  # It may be in training, and must stay as it is.
             self._inference = {x: Inference(model, device, x) for x in (True, False)}
@@ -68,15 +70,28 @@ class Policy:
 
     def value(self, obs: Nest, *, info: Any = None) -> float:
         """The expected discounted return, in the units of the rewards that the Loop gave."""
+        if not self.model.preprocess.serves_critic(obs := self._as_dict(obs)):
+            keys = ", ".join(self.model.critic_space.spaces)  # type: ignore[attr-defined]
+            raise ValueError(f"The value needs the critic's keys of the observation: {keys}.")
         # A value that is the best of the actions' must leave out the illegal ones.
         inputs = self._inputs(obs, info, self.masked and isinstance(self.model, OffPolicyModel))
         with torch.inference_mode(), in_mode(False, self.model):
             value = self.model.value(self._inference[True].tensors(inputs))
         return value.item() / self.model.reward_scale.item()
 
+    def _as_dict(self, obs: Nest) -> Nest:
+        """An agent's own observation got its key only to stand beside `env.state()`."""
+        keys = getattr(self.model.observation_space, "spaces", None)
+        added = isinstance(keys, dict) and keys.keys() == {OWN, STATE}
+        return {OWN: obs} if added and not isinstance(obs, Mapping) else obs
+
     def _inputs(self, obs: Nest, info: Any, masked: bool) -> dict[str, Nest]:
+        model, obs = self.model, self._as_dict(obs)
         try:
-            inputs = {"obs": stack([self._read(obs)]), **self._memory}
+            seen = in_use(model.actor_space, self._read_actors(obs))
+            if model.critic_space is not model.actor_space and model.preprocess.serves_critic(obs):
+                seen |= in_use(model.critic_space, self._read_critics(obs))
+            inputs = {"obs": stack([seen]), **self._memory}
             mask = masks.find(obs, info) if masked or self._seeks_mask else None
             if masked and mask is None:
                 raise ValueError("This policy needs its action mask. Call it with info=info.")

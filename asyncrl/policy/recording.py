@@ -16,7 +16,7 @@ from asyncrl.extras import require
 from asyncrl.loops import Loop
 from asyncrl.policy import lineage
 from asyncrl.policy.evaluation import Evaluation
-from asyncrl.spaces import Spaces
+from asyncrl.spaces import Spaces, in_use
 
 RAW = [Override("env.reward_scale", 1.0), Override("env.clip_reward", False)]
 """The changes that the evaluation of a recording needs."""
@@ -102,7 +102,7 @@ def _buffer(minari: Any, spaces: Spaces, steps: list[Step], actions: list[Any]) 
     if steps[0].info:
         infos = {masks.KEY: np.array([masks.read_final(None, x.info, spaces) for x in steps])}
     return minari.data_collector.EpisodeBuffer(
-        observations=stack(obs),
+        observations=stack([in_use(spaces.observation, x) for x in obs]),
         actions=stack(actions),
         rewards=list(rewards[1:]),
         terminations=list(terminated[1:]),

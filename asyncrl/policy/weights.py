@@ -9,6 +9,7 @@ import torch
 from asyncrl.config.plan import Plan
 from asyncrl.config.planning import build_quietly
 from asyncrl.errors import ConfigError, suggest
+from asyncrl.models.config import ModelConfig
 from asyncrl.models.model import DEFAULT_MODULE, Model
 from asyncrl.runs import Run, checkpoints
 from asyncrl.runs.checkpoints import Checkpoint, Checkpoints
@@ -100,8 +101,8 @@ def _check_policy(plan: Plan, name: str, saved: Checkpoint, origin: Origin, whol
             )
     changed = [
         f"model.{key}={_as_typed(x)}"
-        for key, x in saved["config"]["model"].items()
-        if plan.values["model"][key] != x and key not in ("log_std", "encoder")
+        for key, x in (vars(ModelConfig()) | saved["config"]["model"]).items()
+        if plan.values["model"][key] != x and key not in ("log_std", "encoder", "freeze")
     ]
     if changed:
         raise ConfigError(f"{origin.path} has another model. To use it, set {' '.join(changed)}.")

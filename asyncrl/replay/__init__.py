@@ -1,5 +1,8 @@
 """What holds experience between the actors and the learner."""
 
+from asyncrl.replay.buffer import Buffer
+from asyncrl.replay.hindsight import Hindsight
 from asyncrl.replay.replay import Replay
+from asyncrl.replay.sampler import Sampler, Sequences, WithDataset
 
-__all__ = ["Replay"]
+__all__ = ["Buffer", "Hindsight", "Replay", "Sampler", "Sequences", "WithDataset"]

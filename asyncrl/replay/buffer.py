@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike
 
 from asyncrl.data import Batch, Nest, leaves, map_nest, take
 from asyncrl.replay import memory
+from asyncrl.replay.episodes import Episodes
 from asyncrl.replay.storage import REQUIRED, Storage, example_of
 from asyncrl.replay.sum_tree import SumTree
 
@@ -49,6 +50,7 @@ class Buffer:
     def clear(self) -> None:
         self._storage: Storage | None = None
         self._tree: SumTree | None = None
+        self._episodes: Episodes | None = None
         self._greatest = 1.0
 
     def insert(self, steps: Mapping[str, Nest]) -> None:
@@ -72,6 +74,11 @@ class Buffer:
 
         The weight is `probability ** -beta`, over the greatest along the last axis.
         """
+        ids, weight = self.draw(*shape, beta=beta)
+        return Batch(self.read(ids), weight=weight)
+
+    def draw(self, *shape: int, beta: float = 1.0) -> tuple[np.ndarray, np.ndarray]:
+        """The ids and the weights of such a sample."""
         if not self._storage:
             raise ValueError("The buffer is empty, so there is nothing to sample.")
         count = math.prod(shape)
@@ -81,11 +88,38 @@ class Buffer:
             weight = (chances.min(-1, keepdims=True) / chances) ** beta
         else:
             slots, weight = self._random.integers(len(self), size=count), np.ones(shape)
-        batch = self._storage.read(slots, self._n_step, self._gamma)
-        batch.id = self._storage.ids(slots)
-        batch = batch.map(lambda array: array.reshape(*shape, *array.shape[1:]))
-        batch.weight = weight.astype(np.float32)
-        return batch
+        return self._storage.ids(slots).reshape(shape), weight.astype(np.float32)
+
+    def read(self, ids: ArrayLike, n_step: ArrayLike | None = None) -> Batch:
+        """A copy of the transitions that start at ids of any shape, each with a `weight` of 1.
+
+        `n_step`, one for all or one for each, stands in for the buffer's own.
+        """
+        storage, ids = self._holding(ids)
+        steps = self._n_step if n_step is None else np.broadcast_to(n_step, ids.shape).ravel()
+        batch = storage.read(storage.slots(ids.ravel()), steps, self._gamma)
+        batch = batch.map(lambda array: array.reshape(*ids.shape, *array.shape[1:]))
+        return Batch(batch, id=ids.copy(), weight=np.ones(ids.shape, np.float32))
+
+    @property
+    def ids(self) -> range:
+        """Of the steps that it holds, oldest first. Those of several envs are interleaved."""
+        return range(self.inserted - len(self), self.inserted)
+
+    def episode(self, id: int) -> np.ndarray:
+        """The ids of that step's episode in order, as far as it is held. It may be in play."""
+        return self._episodes_of(id).whole(id)
+
+    def extent(self, ids: ArrayLike) -> tuple[np.ndarray, np.ndarray]:
+        """How many held steps of its episode come before each step, and how many after."""
+        return self._episodes_of(ids).extent(np.asarray(ids))
+
+    def shift(self, ids: ArrayLike, offsets: ArrayLike) -> np.ndarray:
+        """The ids so many steps later in the same episodes, stopping at either end.
+
+        The two broadcast, so offsets of `[time, 1]` give `[time, rows]`.
+        """
+        return self._episodes_of(ids).shift(np.asarray(ids), np.asarray(offsets))
 
     def update_priorities(self, ids: ArrayLike, priorities: ArrayLike) -> None:
         """Those of steps that have since gone are ignored."""
@@ -123,6 +157,19 @@ class Buffer:
         """Of the newest steps, oldest first."""
         kept = priorities[max(len(priorities) - len(self), 0) :]
         self.update_priorities(np.arange(self.inserted - len(kept), self.inserted), kept)
+
+    def _holding(self, ids: ArrayLike) -> tuple[Storage, np.ndarray]:
+        ids, held = np.asarray(ids), self.ids
+        if ids.dtype.kind not in "iu" or not ids.size:
+            raise ValueError(f"Ids are whole numbers, and there must be one, but got {ids!r:.80}.")
+        if self._storage is None or ids.min() < held.start or ids.max() >= held.stop:
+            raise ValueError(f"Replay holds the ids in {held}, but not all of {ids!r:.80}.")
+        return self._storage, ids
+
+    def _episodes_of(self, ids: ArrayLike) -> Episodes:
+        storage, _ = self._holding(ids)
+        self._episodes = self._episodes or Episodes(storage)
+        return self._episodes
 
     def _count(self, slots: np.ndarray) -> None:
         self.inserted += len(slots)

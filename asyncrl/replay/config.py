@@ -1,6 +1,7 @@
 """The `replay` settings."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from asyncrl.settings import setting
 
@@ -13,6 +14,8 @@ class ReplayConfig:
     prioritized: bool = setting(False, "Sample by the size of each step's last error.")
     alpha: float = setting(0.6, "The power of the error, if prioritized.", gt=0, le=1)
     beta: float = setting(0.4, "The power of importance weights. It rises to 1.", ge=0, le=1)
+    her: bool = setting(False, "Relabel goals in hindsight, for an env with `compute_reward`.")
+    sampler: Any = setting(None, "What makes minibatches: `_target_`, and its arguments.")
     prefetch: int = setting(8, "Minibatches sampled at once, ahead of their use.", ge=1, le=1024)
     server: bool = setting(False, "Keep it in a process of its own, not the learner's.")
     save: bool = setting(True, "Keep its contents in the run folder, for `resume`.")

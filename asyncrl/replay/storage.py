@@ -29,6 +29,8 @@ class Storage:
         )
         self._following = np.full(capacity, -1, np.int32)
         """The slot of the next step of the same episode, once that has come."""
+        self._behind = np.zeros(capacity, np.int32)
+        """How many ids back the step before it is, or 0 if there is none."""
         self._latest: dict[int, int] = {}
         """The id of each env's last step."""
 
@@ -37,7 +39,16 @@ class Storage:
 
     @property
     def nbytes(self) -> int:
-        return sum(x.nbytes for _, x in leaves((self._frames, self._fields, self._following)))
+        parts = self._frames, self._fields, self._following, self._behind
+        return sum(x.nbytes for _, x in leaves(parts))
+
+    @property
+    def held(self) -> range:
+        """The ids."""
+        return range(self._next - len(self), self._next)
+
+    def behind(self, slots: np.ndarray) -> np.ndarray:
+        return self._behind[slots]
 
     def slots(self, ids: np.ndarray) -> np.ndarray:
         """-1 for a step that is gone."""
@@ -73,13 +84,13 @@ class Storage:
             frames.hold(new, places, valid, len(self))
             linked &= continues
         assign(self._fields, new, take({key: steps[key] for key in self._fields}, valid))
-        self._following[new] = -1
-        self._following[earlier[linked]] = slots[linked]
+        self._following[new], self._behind[new] = -1, 0
+        self._link(earlier[linked], slots[linked])
         self._latest.update(zip(envs, ids[-1].tolist(), strict=True))
         self._next += len(new)
         return new
 
-    def read(self, slots: np.ndarray, n_step: int, gamma: float) -> Batch:
+    def read(self, slots: np.ndarray, n_step: int | np.ndarray, gamma: float) -> Batch:
         """Transitions of `n_step` steps, or of fewer where the episode or the data ends first.
 
         `reward` is their discounted sum, and `discount` is the factor on the value of `next_obs`.
@@ -87,9 +98,9 @@ class Storage:
         """
         rewards, last = self._fields["reward"], slots
         reward, discount = rewards[slots].astype(np.float64), np.full(len(slots), float(gamma))
-        for _ in range(n_step - 1):
+        for taken in range(1, np.max(n_step)):
             following = self._following[last]
-            goes_on = following >= 0
+            goes_on = (following >= 0) & (taken < n_step)
             last = np.where(goes_on, following, last)
             reward += goes_on * discount * rewards[last]
             discount[goes_on] *= gamma
@@ -133,8 +144,12 @@ class Storage:
         assign(self._fields, slots, take(state["fields"], rows))
         ahead = state["ahead"][-len(self) :]
         linked = self.oldest_first()[-len(ahead) :]
-        self._following[linked] = np.where(ahead > 0, (linked + ahead) % self.capacity, -1)
+        self._following[linked], self._behind[slots] = -1, 0
+        self._link(linked[ahead > 0], (linked + ahead)[ahead > 0] % self.capacity)
         return slots
+
+    def _link(self, earlier: np.ndarray, later: np.ndarray) -> None:
+        self._following[earlier], self._behind[later] = later, (later - earlier) % self.capacity
 
 
 def example_of(state: dict[str, Any]) -> dict[str, Nest]:

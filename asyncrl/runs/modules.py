@@ -23,7 +23,7 @@ def named_code(config: Any, key: str = "") -> Iterator[tuple[str, Any]]:
     *groups, name = key.split(".")
     holds_code = (
         name in ("_target_", "factory", "encoder")
-        or key in ("algo", "env", "loop")
+        or key in ("algo", "env", "loop", "replay.sampler")
         or groups in (["services"], ["env", "wrappers"])
         or (key == "env.id" and re.search("[:.]", str(config)))
     )

@@ -6,11 +6,13 @@ import uuid
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from asyncrl.config.plan import Plan
 from asyncrl.errors import PartFailed
 from asyncrl.launch.network import Network
 from asyncrl.policy.weights import Origin
+from asyncrl.runs import checkpoints
 from asyncrl.runs.faults import Faults
 from asyncrl.training.progress import Progress
 
@@ -34,6 +36,12 @@ class Attempt:
 
     def __post_init__(self) -> None:
         self.schedule = self.plan.schedule(self.progress.version)
+
+    def first_wrappers(self) -> dict[int, Any]:
+        """The state of those that shaped the inputs of the weights that a new run starts from."""
+        if isinstance(self.start, Path) or not (self.start and self.plan.spec.source.stateful):
+            return {}
+        return checkpoints.read(next(iter(self.start.values())).path)["wrappers"]
 
     @property
     def folder(self) -> Path:

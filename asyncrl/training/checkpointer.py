@@ -15,7 +15,9 @@ from asyncrl.policy.weights import weights_of
 from asyncrl.rpc.tasks import persistently, together
 from asyncrl.runs.checkpoints import Checkpoint, Checkpoints, snapshot
 from asyncrl.tally import Tally
+from asyncrl.training.opponents import list_opponents
 from asyncrl.training.progress import Progress
+from asyncrl.training.tensor_source import TensorSource
 
 _LAST_SECONDS = 30.0
 """While a run stops, a dead part is not replaced."""
@@ -61,7 +63,7 @@ class Checkpointer:
         """The latest snapshot, for when a batch is cut short."""
         self._fallback_due = 0.0
         self._config, self._peers, self._learner = plan.config, peers, learner
-        self._progress, self._tally = progress, tally
+        self._progress, self._tally, self._spec = progress, tally, plan.spec
         self._constant = {"config": plan.values, "spaces": plan.spec.model.spaces.to_plain()}
         if plan.spec.source.agents:
             models = plan.spec.models
@@ -121,6 +123,12 @@ class Checkpointer:
         began = perf_counter()
         state = {"progress": vars(self._progress), "learner": self._learner.state_dict()}
         self._fallback = self._constant | snapshot(state)
+        if isinstance(source := self._peers.source, TensorSource) and source.wrappers:
+            self._states["wrappers"] = {0: snapshot(source.wrappers.state_dict())}
+        if added := list_opponents(self._spec, self._learner.modules, weights_of(self._fallback)):
+            spaces = self._constant["policies"]
+            policies = spaces | {name: spaces[like] for name, (like, _) in added.items()}
+            self._fallback |= {"opponents": added, "policies": policies}
         pause = (perf_counter() - began) / _FALLBACK_SHARE
         self._fallback_due = began + max(pause, _SECONDS_PER_FALLBACK)
         return self._fallback

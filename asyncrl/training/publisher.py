@@ -3,6 +3,7 @@
 import asyncio
 from typing import Any
 
+from asyncrl.actors.opponents import Listing
 from asyncrl.data import map_nest
 from asyncrl.replay.schedule import Schedule
 from asyncrl.rpc.codec import lend
@@ -23,17 +24,30 @@ class Publisher:
     def __init__(self, schedule: Schedule | None) -> None:
         self._schedule = schedule
         self._versions: dict[int, Weights] = {}
+        self._listings: dict[int, Listing] = {}
         self._published = asyncio.Event()
 
-    def publish(self, version: int, weights: Weights) -> None:
+    def publish(self, version: int, weights: Weights, opponents: Listing) -> None:
         oldest = self._schedule.oldest_in_use(version) if self._schedule else version
         self._versions = {k: x for k, x in self._versions.items() if k >= oldest}
+        self._listings = {k: self._listings[k] for k in self._versions} | {version: opponents}
         self._versions[version] = weights
         self._published.set()
         self._published.clear()
 
     async def next(self, have: int, policy: str) -> tuple[int, dict[str, Any], int]:
         """The first version after that one, its weights, and the oldest that is still in use."""
+        version = await self._after(have)
+        return version, self._versions[version][policy], min(self._versions)
+
+    async def opponents(self, have: int, known: list[tuple[str, str]]) -> tuple[Any, ...]:
+        """As `next`, with a listing, and the weights of those whose id and digest are not known."""
+        listing = self._listings[version := await self._after(have)]
+        new = [name for name, (_, digest) in listing.items() if (name, digest) not in known]
+        weights = {name: self._versions[version][name] for name in new}
+        return version, listing, weights, min(self._versions)
+
+    async def _after(self, have: int) -> int:
         while not (newer := [version for version in self._versions if version > have]):
             await self._published.wait()
-        return newer[0], self._versions[newer[0]][policy], min(self._versions)
+        return newer[0]

@@ -2,20 +2,23 @@
 
 import asyncio
 import math
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Mapping
 from typing import Any, NoReturn
 
+import numpy as np
 import torch
 
 from asyncrl import seeds
 from asyncrl.compute import devices
 from asyncrl.config.feasibility import step_bytes
 from asyncrl.config.plan import Plan
-from asyncrl.data import Batch
+from asyncrl.config.sampling import make_sampler
+from asyncrl.data import Batch, stack
 from asyncrl.launch.heartbeat import excused
 from asyncrl.learners import OffPolicyLearner
+from asyncrl.learners.learner import has_bonus
 from asyncrl.models.model import DEFAULT_MODULE
-from asyncrl.replay import Replay, fragments, ragged
+from asyncrl.replay import Replay, Sampler, fragments, ragged
 from asyncrl.rpc import remote
 from asyncrl.runs.replay_file import ReplayFiles
 from asyncrl.training.attempt import Attempt
@@ -38,9 +41,14 @@ class ReplaySource(BatchSource):
         options = {"n_step": algo.n_step, "gamma": algo.gamma, "device": _frames_device(plan)}
         options["alpha"] = replay.alpha * replay.prioritized
         self._replays: dict[str, Replay] = {}
+        self._samplers: dict[str, Sampler] = {}
+        self._keeps_next_obs = has_bonus(plan.algorithm) and algo.normalize_reward
         for policy in plan.spec.trained:
             seed = seeds.derive(plan.config.seed, "replay", policy, progress.env_steps)
             self._replays[policy] = Replay(plan.capacity, seed=seed, **options)
+            if replay.sampler:
+                buffer = self._replays[policy].buffer
+                self._samplers[policy] = make_sampler(plan, policy, buffer, seed)
         self._buffers = {policy: x.buffer for policy, x in self._replays.items()}
         self._files = ReplayFiles(folder, plan.values, progress.env_steps)
         for state in self._files.read():
@@ -59,7 +67,7 @@ class ReplaySource(BatchSource):
     @remote
     async def take(self) -> dict[str, Any]:
         taken = await super().take()
-        for batch in taken["batches"].values():
+        for batch in () if self._keeps_next_obs else taken["batches"].values():
             del batch["next_obs"]  # The learner reads a round only for its counts and statistics.
         return taken
 
@@ -70,6 +78,8 @@ class ReplaySource(BatchSource):
     @remote
     async def sample(self, count: int, size: int, beta: float) -> dict[str, Batch]:
         """Of each policy that has any steps."""
+        if self._samplers:
+            return {k: _lot(x, count, size, beta) for k, x in self._samplers.items() if x.replay}
         return {k: await x.sample(size, beta, count) for k, x in self._replays.items() if x.buffer}
 
     @remote
@@ -107,10 +117,28 @@ class ReplaySource(BatchSource):
             self._save_new_steps()
 
 
+def _lot(sampler: Sampler, count: int, size: int, beta: float) -> Batch:
+    """So many minibatches, along a new first axis."""
+    sampler.beta, name = beta, f"{type(sampler).__name__}.sample"
+    each = [sampler.sample(size) for _ in range(count)]
+    if not all(isinstance(batch, Mapping) and "reward" in batch for batch in each):
+        raise TypeError(f"{name} must give a Batch with a reward, but gave {each[0]!r:.80}.")
+    try:
+        lot = Batch(stack(each))
+    except ValueError as error:
+        raise ValueError(
+            f"{name} must give the same fields and shapes each time: {error}"
+        ) from None
+    for key in lot.keys() & {"reward", "discount", "weight"}:
+        lot[key] = lot[key].astype(np.float32)
+    return lot
+
+
 def _frames_device(plan: Plan) -> str | None:
     """Replay's observations are also kept on the device, if they fit and only it reads them."""
     config = plan.config
-    if plan.device == "cpu" or config.replay.server or config.learners.count > 1:
+    on_host = config.replay.server or config.replay.sampler or config.learners.count > 1
+    if plan.device == "cpu" or on_host:
         return None
     device = torch.device(devices.deal(plan.device, 0))
     size, free = plan.capacity * step_bytes(plan), devices.free_bytes(device)
@@ -168,15 +196,13 @@ class ReplayPrefetcher:
 
     async def updates(self, taken: dict[str, Any]) -> AsyncGenerator[dict[str, Batch], None]:
         replay = self._plan.config.replay
-        self._env_steps += taken["env_steps"]
-        for policy in self._plan.spec.trained:  # Its schedules go by the env's steps, not its own.
-            self._learner.modules[policy].env_steps.fill_(self._env_steps)
         for _ in range(0, taken["updates"], replay.prefetch):
             batches = {key: Batch(batch) for key, batch in (await self._fetched.get()).items()}
             yield batches
             if replay.prioritized:
                 if not (errors := self._learner.take_priorities()) and batches:
                     raise RuntimeError(
-                        "replay.prioritized needs errors, but the loss never called self.regress."
+                        "replay.prioritized needs priorities, but the loss called neither "
+                        "self.regress nor self.prioritize on a batch with ids."
                     )
                 self._errors.put_nowait(errors)

@@ -53,9 +53,11 @@ def by_policy(figures: dict[str, Any]) -> str:
 def diagnose(time: dict[str, dict[str, float]], plan: Plan) -> tuple[str, str]:
     """The limiting stage, and the settings that would ease it."""
     config, actors = plan.config, dict(time["actors"])
-    if config.launcher == "inline":
+    if plan.steps_in_learner and time["learner"].get("waiting", 0) > 0.5:
+        return "stepping the env", "Raise actors.loops, so that each step serves more envs."
+    if config.launcher == "inline" and not plan.steps_in_learner:
         return "launcher=inline, whose parts take turns", "For speed, use launcher=local."
-    if time["learner"].get("waiting", 0) < _IDLE:
+    if time["learner"].get("waiting", 0) < _IDLE or plan.steps_in_learner:
         gpu = ", or use device=cuda" if plan.device == "cpu" else ""
         if plan.off_policy:
             return "the learner", f"Lower algo.updates_per_step or algo.batch_size{gpu}."

@@ -13,6 +13,7 @@ import numpy as np
 import torch
 
 from asyncrl import seeds
+from asyncrl.actors.opponents import Listing
 from asyncrl.compute import devices
 from asyncrl.data import Batch
 from asyncrl.learners import LearnerGroup
@@ -29,9 +30,11 @@ from asyncrl.training.batch_source import BatchSource
 from asyncrl.training.checkpointer import Checkpointer, Peers
 from asyncrl.training.dataset_source import DatasetSource
 from asyncrl.training.metrics_logger import MetricsLogger
+from asyncrl.training.opponents import list_opponents
 from asyncrl.training.progress import fraction_done
 from asyncrl.training.publisher import Publisher, Weights, ready_to_send
 from asyncrl.training.replay_source import ReplayPrefetcher, ReplaySource
+from asyncrl.training.tensor_source import TensorSource
 
 _A_YEAR = 365 * 86_400.0
 _SECONDS_TO_END_A_BATCH = 1.0
@@ -42,6 +45,7 @@ def _make_learner(attempt: Attempt, saved: checkpoints.Checkpoint) -> Any:
     models = {policy: model_spec.build() for policy, model_spec in spec.models.items()}
     for policy, origin in () if isinstance(start, Path) else start.items():
         load_weights(models[policy], checkpoints.read(origin.path), origin, whole=False)
+    opponents = {k: spec.models[x].build() for k, (x, _) in saved.get("opponents", {}).items()}
     arguments = as_given(models), config.algo
     if (count := config.learners.count) == 1:
         learner: Any = plan.algorithm(*arguments, devices.deal(plan.device, 0))
@@ -52,6 +56,9 @@ def _make_learner(attempt: Attempt, saved: checkpoints.Checkpoint) -> Any:
             os.environ.update(config.network.environment())
         learner = LearnerGroup(plan.algorithm, *arguments, plan.device, count=count, **placing)
     learner.accelerate(False, plan.precision)
+    for name, opponent in opponents.items():
+        if name not in learner.modules:
+            learner.add_module(name, opponent)
     if saved:
         learner.load_state_dict(saved["learner"])
     for policy in models if spec.source.agents else ():
@@ -62,6 +69,15 @@ def _make_learner(attempt: Attempt, saved: checkpoints.Checkpoint) -> Any:
                 model.env_steps.fill_(attempt.progress.env_steps)
             model.env_count.fill_(plan.env_count * spec.seats(policy))
     return learner
+
+
+def _make_source(attempt: Attempt, learner: Any, saved: checkpoints.Checkpoint) -> Any:
+    plan = attempt.plan
+    if plan.steps_in_learner:
+        return TensorSource(attempt, learner, saved.get("wrappers") or attempt.first_wrappers())
+    return (ReplaySource if plan.off_policy else DatasetSource if plan.offline else BatchSource)(
+        attempt
+    )
 
 
 def _as_batch(steps: dict[str, Any]) -> Batch:
@@ -87,10 +103,10 @@ class Trainer(Remote):
         if progress.env_steps:
             seeds.seed_globals(seeds.derive(config.seed, "learner", progress.env_steps))
         self._stop, self._progress = config.stop, progress
-        source: Any = (
-            ReplaySource if plan.off_policy else DatasetSource if plan.offline else BatchSource
+        self._spec, self._source = (
+            plan.spec,
+            peers.source or _make_source(attempt, self._learner, saved),
         )
-        self._source = peers.source or source(attempt)
         self._logger = MetricsLogger(folder, plan, progress)
         tally, peers = self._logger.tally, peers._replace(source=self._source)
         self._prefetcher = None
@@ -115,7 +131,9 @@ class Trainer(Remote):
         self._update_in_hand = asyncio.ensure_future(asyncio.sleep(0, dict[str, float]()))
         beside = [part.run() for part in (self._checkpointer, self._prefetcher) if part]
         work = asyncio.ensure_future(until_done(self._train(), *beside))
-        with contextlib.ExitStack() as stack:
+        async with contextlib.AsyncExitStack() as stack:
+            if isinstance(self._source, TensorSource):
+                stack.push_async_callback(self._source.close)
             stack.enter_context(saving(self._folder))
             if isinstance(self._learner, LearnerGroup):
                 stack.callback(self._learner.close)
@@ -149,6 +167,10 @@ class Trainer(Remote):
     @remote
     async def weights(self, have: int, policy: str) -> tuple[int, dict[str, Any], int]:
         return await self._publisher.next(have, policy)
+
+    @remote
+    async def opponents(self, have: int, known: list[tuple[str, str]]) -> tuple[Any, ...]:
+        return await self._publisher.opponents(have, known)
 
     async def _train(self) -> str:
         progress = self._progress
@@ -186,7 +208,9 @@ class Trainer(Remote):
     async def _learn(self, taken: dict[str, Any]) -> None:
         progress, batches = self._progress, {k: _as_batch(x) for k, x in taken["batches"].items()}
         self._learner.progress = fraction_done(self._stop, progress.env_steps, progress.seconds)
-        if versions := [batch.version[0] for batch in batches.values() if "version" in batch]:
+        if isinstance(self._source, TensorSource):
+            self._logger.add_lags(0, 0)
+        elif versions := [batch.version[0] for batch in batches.values() if "version" in batch]:
             lags = progress.version - np.concatenate(versions)
             self._logger.add_lags(lags.mean(), int(lags.max()))
         self._logger.tally.merge(taken["metrics"])
@@ -198,6 +222,7 @@ class Trainer(Remote):
             await self._replay(self._prefetcher, taken | {"batches": batches})
         else:
             await self._update(as_given(batches))
+            self._tell_models(progress.env_steps + taken["env_steps"])
         weights = await offload(self._take_weights)
         self._count(taken)
         self._publish(*weights)
@@ -205,12 +230,19 @@ class Trainer(Remote):
 
     async def _replay(self, prefetcher: ReplayPrefetcher, taken: dict[str, Any]) -> None:
         await offload(self._repeatably, self._learner.observe, as_given(taken["batches"]))
+        self._tell_models(self._progress.env_steps + taken["env_steps"])
         async with contextlib.aclosing(prefetcher.updates(taken)) as updates:
             async for each in updates:
                 await self._update(as_given(each))
         if steps := taken["env_steps"]:
             done = self._learner.updates - self._progress.updates
             self._logger.tally.merge({"updates_per_step": [done, steps]})
+
+    def _tell_models(self, env_steps: int) -> None:
+        """Their schedules go by the env's steps, not by each policy's own."""
+        for model in map(self._learner.modules.get, self._spec.trained):
+            if isinstance(model, OffPolicyModel):
+                model.env_steps.fill_(env_steps)
 
     async def _update(self, batch: Any) -> None:
         update = offload(self._repeatably, self._learner.update, batch, self._aborted.is_set)
@@ -232,16 +264,19 @@ class Trainer(Remote):
         finally:
             torch.set_num_threads(theirs)
 
-    def _take_weights(self) -> tuple[Weights, str]:
+    def _take_weights(self) -> tuple[Weights, str, Listing]:
         weights = self._learner.get_weights()
-        return ready_to_send(weights), digests.of(weights)
+        opponents = list_opponents(self._spec, self._learner.modules, weights)
+        return ready_to_send(weights), digests.of(weights), opponents
 
-    def _publish(self, weights: Weights, digest: str) -> None:
-        self._publisher.publish(self._progress.version, weights)
+    def _publish(self, weights: Weights, digest: str, opponents: Listing) -> None:
+        self._publisher.publish(self._progress.version, weights, opponents)
         self._progress.weights_digest = digest
         digests.append(self._folder, self._progress.updates, digest)
 
     def _seconds_left(self) -> float | None:
+        if isinstance(self._source, TensorSource):
+            return None  # It acts with the learner's model, which is not to be saved meanwhile.
         if not self._stop.seconds or (self._compiling.acting and not self._logger.actor_seconds):
             return None  # The first batch waits for the actors' compiler, which does not count.
         return self._stop.seconds - self._progress.seconds

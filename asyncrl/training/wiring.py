@@ -46,10 +46,10 @@ class Wiring:
         plan, config = attempt.plan, attempt.plan.config
         self._learner = Handle(LEARNER, Trainer)
         self._replay = Handle("replay", ReplaySource) if config.replay.server else None
-        served = plan.inference == "server" and not plan.offline
+        served = plan.inference == "server" and plan.has_actors
         self._servers = list(plan.spec.models) * config.model_servers * served
         """The policy of each model server."""
-        self._actors = range(0 if plan.offline else config.actors.processes)
+        self._actors = range(config.actors.processes * plan.has_actors)
 
     def on_node(self, node: int) -> dict[str, Maker]:
         plan, config, makers = self._plan, self._plan.config, dict[str, Maker]()
@@ -106,15 +106,9 @@ class Wiring:
 
     def _last_saved(self) -> Checkpoint:
         paths = list(Checkpoints(self._attempt.run).by_step().values())
-        saved = checkpoints.read(paths[-1]) if paths else {}
-        if (
-            not saved
-            and self._plan.spec.source.stateful
-            and not isinstance(self._attempt.start, Path)
-        ):
-            for origin in list(self._attempt.start.values())[:1]:  # They shaped its inputs.
-                saved["wrappers"] = checkpoints.read(origin.path)["wrappers"]
-        return saved
+        if paths:
+            return checkpoints.read(paths[-1])
+        return {"wrappers": wrappers} if (wrappers := self._attempt.first_wrappers()) else {}
 
     def _model_server(self, number: int, _: Checkpoint, seed: int) -> Part:
         plan, model = self._plan, self._plan.spec.models[self._servers[number]]

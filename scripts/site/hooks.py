@@ -31,7 +31,7 @@ TOPICS = {
     "models": "Models",
     "rpc": "Remotes",
     "launch": "Remotes",
-    "replay": "Remotes",
+    "replay": "Replay",
 }
 
 

@@ -3,7 +3,8 @@
 import pytest
 
 import asyncrl
-from tests.probes import MODES, Constant, Masked, Match, Recall, vector
+from asyncrl.envs.tasks import Recall
+from tests.probes import MODES, Constant, Masked, Match, vector
 
 pytestmark = pytest.mark.parametrize("name", ["ppo", "impala", "appo"])
 
@@ -69,7 +70,7 @@ def test_masks_hold_when_acting_and_when_learning(train, name, where, multi, mod
 def test_only_a_recurrent_policy_recalls_a_cue(train, name, recurrent, inference, mode):
     run = train(
         name,
-        env=vector(Recall, mode) if mode else Recall,
+        env=vector(Recall, mode, length=5) if mode else lambda: Recall(5),
         model={"recurrent": recurrent, "hidden": [32]},
         inference=inference,
         actors={"loops": 16},
@@ -78,7 +79,7 @@ def test_only_a_recurrent_policy_recalls_a_cue(train, name, recurrent, inference
     )
     score = asyncrl.evaluate(run, 100)["return_mean"]
     assert score == 1 if recurrent else 0.35 < score < 0.65
-    policy, env, total = asyncrl.load(run), Recall(), 0
+    policy, env, total = asyncrl.load(run), Recall(5), 0
     for seed in range(20):
         obs, _ = env.reset(seed=seed)
         policy.reset()

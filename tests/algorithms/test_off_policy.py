@@ -20,7 +20,7 @@ from tests.probes import (
     vector,
 )
 
-NAMES = ["dqn", "ddpg", "td3", "sac", "redq"]
+NAMES = ["dqn", "ddpg", "td3", "sac", "redq", "tqc", "crossq"]
 
 
 def suited(name, env):
@@ -28,7 +28,7 @@ def suited(name, env):
 
 
 def without_entropy(name):
-    return {"temperature": 0, "learn_temperature": False} if name in ("sac", "redq") else {}
+    return {"temperature": 0, "learn_temperature": False} if name in NAMES[3:] else {}
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -54,7 +54,7 @@ def test_a_time_limit_is_not_an_ending(replay_train, name, ending, n_step, norma
 @pytest.mark.parametrize("name", NAMES)
 @pytest.mark.parametrize(("lr", "learns"), [(1e-2, True), (0, False)])
 def test_the_policy_learns_to_follow_the_observation(replay_train, name, lr, learns):
-    entropy = {"temperature": 0.05} if name in ("sac", "redq") else {}
+    entropy = {"temperature": 0.05} if name in NAMES[3:] else {}
     run = replay_train(
         name,
         env={"factory": Match, "kwargs": {"continuous": name != "dqn"}},

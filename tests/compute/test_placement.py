@@ -21,6 +21,7 @@ OFF_POLICY = {
     | {"updates_per_step": 0.5},
     "replay": {"capacity": 200},
 }
+OFFLINE = {"algo": {"batch_size": 2, "dataset": "any-v0"}, "eval": {"every": None}}
 PENDULUM, PIXELS = {"env": {"id": "Pendulum-v1"}}, {"env": {"factory": "tests.probes.Pixels"}}
 IMAGE = 2 * 36 * 36
 COUNTS = "syncs", "uploads", "uploaded_bytes", "downloads"
@@ -34,8 +35,13 @@ CASES = {
     "dqn": ("dqn", OFF_POLICY),
     "dqn, pixels": ("dqn", OFF_POLICY | PIXELS),
     "dqn, no room": ("dqn", OFF_POLICY | PIXELS),
-    **{name: (name, OFF_POLICY | PENDULUM) for name in ("ddpg", "td3", "sac", "redq")},
-    "bc": ("bc", {"algo": {"batch_size": 2}, "eval": {"every": None}}),
+    **{
+        name: (name, OFF_POLICY | PENDULUM)
+        for name in ("ddpg", "td3", "sac", "redq", "tqc", "crossq")
+    },
+    "dqn, recurrent": ("dqn", OFF_POLICY | {"model": {"recurrent": True}}),
+    "pqn": ("pqn", ON_POLICY),
+    **{name: (name, OFFLINE | PENDULUM) for name in ("bc", "iql", "td3bc")},
 }
 
 
@@ -54,14 +60,14 @@ def found(tmp_path_factory, worker_id):
 def test_an_update_waits_once_at_its_end_and_sends_each_array_once(found, name):
     algorithm, _ = CASES[name]
     # The ends of episodes twice over, the running returns, and twice the valid rows.
-    derived = 4 * (algorithm in ("ppo", "impala", "appo")) + 2 * ("vector" in name)
+    derived = 4 * (algorithm in ("ppo", "impala", "appo", "pqn")) + 2 * ("vector" in name)
     assert len(found[name]["update"]) > 1
     for call in found[name]["update"]:
         assert call["syncs"] == 1, call["sites"]
         assert call["uploads"] == call["arrays"] + derived and call["downloads"] <= 3
 
 
-@pytest.mark.parametrize("name", [name for name in CASES if name != "bc"])
+@pytest.mark.parametrize("name", [name for name in CASES if name not in ("bc", "iql", "td3bc")])
 def test_a_forward_pass_waits_once(found, name):
     counts = {(call["syncs"], call["uploads"] - call["arrays"]) for call in found[name]["act"]}
     assert counts == {(1, 0)}
@@ -110,8 +116,7 @@ def measure(folder):
         calls = {"update": [], "act": []}
         if name == "bc":
             Inference.__call__ = forward
-            asyncrl.record(folder / "ppo", "cartpole/any-v0", episodes=2)
-            own = merge(own, {"algo": {"dataset": "cartpole/any-v0"}})
+            asyncrl.record(folder / "sac", "any-v0", episodes=1)
         Inference.__call__ = counted("act", forward)
         device.memory = (1000 if "no room" in name else 10**9), 10**9
         settings = {

@@ -353,3 +353,30 @@ def test_acts_that_are_gathered_each_get_their_own_action(train, inference):
 
     algorithm = type("Echoing", (asyncrl.PPO,), {"Model": Echo})
     assert train(algorithm, env=Counter, loop=Comparing, inference=inference).summary["episodes"]
+
+
+class Tens(asyncrl.Remote):
+    @asyncrl.remote(batch=8)
+    def times_ten(self, x):
+        return 10 * x
+
+
+class Relay(asyncrl.Remote):
+    def __init__(self, more):
+        self.tens, self.more = self.services["tens"], more
+
+    @asyncrl.remote
+    async def ask(self, x):
+        return await self.tens.times_ten(x) + self.more
+
+
+@pytest.mark.parametrize("launcher", ["inline", "local"])
+def test_a_service_calls_another_in_training_and_in_evaluation(train, launcher):
+    class Asking(asyncrl.Loop):
+        async def run_episode(self):
+            await super().run_episode()
+            self.log("answer", await self.services["relay"].ask(4))
+
+    services = {"relay": {"_target_": Relay, "more": 2}, "tens": Tens}
+    run = train(env=Counter, loop=Asking, services=services, launcher=launcher, eval={"every": 999})
+    assert run.metrics[-1]["loop/answer"] == run.metrics[-1]["eval/answer"] == 42

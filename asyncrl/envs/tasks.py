@@ -1,0 +1,68 @@
+"""Two small tasks that show what an algorithm adds: one needs hindsight, and one memory."""
+
+from typing import Any
+
+import gymnasium
+import numpy as np
+from gymnasium.spaces import Box, Dict, Discrete, MultiBinary
+
+
+class BitFlip(gymnasium.Env[Any, Any]):
+    """Each action flips one bit. A step costs 1 unless it reaches the goal, which ends the episode.
+
+    There are as many steps as bits (Andrychowicz et al. 2017).
+    """
+
+    def __init__(self, bits: int = 10) -> None:
+        self.bits, self.action_space = bits, Discrete(bits)
+        self.observation_space = Dict(
+            achieved_goal=MultiBinary(bits), desired_goal=MultiBinary(bits)
+        )
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
+        super().reset(seed=seed)
+        self._state = self._goal = self._draw()
+        while np.array_equal(self._state, self._goal):
+            self._goal = self._draw()
+        self._steps = 0
+        return self._obs(), {}
+
+    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+        self._state[action] ^= 1
+        self._steps += 1
+        reached = bool(self.compute_terminated(self._state, self._goal, {}))
+        out_of_time = self._steps == self.bits and not reached
+        return self._obs(), reached - 1.0, reached, out_of_time, {"is_success": reached}
+
+    def compute_terminated(self, achieved_goal: Any, desired_goal: Any, info: Any) -> Any:
+        return (achieved_goal == desired_goal).all(-1)
+
+    def compute_reward(self, achieved_goal: Any, desired_goal: Any, info: Any) -> Any:
+        return self.compute_terminated(achieved_goal, desired_goal, info) - 1.0
+
+    def _draw(self) -> np.ndarray:
+        return self.np_random.integers(2, size=self.bits, dtype=np.int8)
+
+    def _obs(self) -> dict[str, np.ndarray]:
+        return {"achieved_goal": self._state.copy(), "desired_goal": self._goal.copy()}
+
+
+class Recall(gymnasium.Env[Any, Any]):
+    """A cue is shown at the start only, and the last action earns 1 for matching it."""
+
+    observation_space = Box(-1, 1, (2,), np.float32)
+    action_space = Discrete(2)
+
+    def __init__(self, length: int = 10) -> None:
+        self.length = length
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
+        super().reset(seed=seed)
+        self._steps, self._cue = 0, int(self.np_random.integers(2))
+        return np.array([2 * self._cue - 1, 0], np.float32), {}
+
+    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+        self._steps += 1
+        done = self._steps == self.length
+        obs = np.array([0, self._steps / self.length], np.float32)
+        return obs, float(done and action == self._cue), done, False, {}

@@ -1,0 +1,103 @@
+"""What makes minibatches of a run's replay, and two that need nothing of the env."""
+
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from asyncrl.data import Batch
+from asyncrl.errors import ConfigError
+from asyncrl.replay.buffer import Buffer
+from asyncrl.spaces import Spaces
+
+
+class Sampler:
+    """Override `sample`. The attributes are set by the time that your `__init__` runs.
+
+    Keys beside `replay.sampler._target_` are the arguments of that `__init__`. Each policy has one.
+    """
+
+    replay: Buffer
+    np_random: np.random.Generator
+    """Seeded, so that the run repeats."""
+    algo: Any
+    """The algorithm's settings."""
+    spaces: Spaces
+    """`observation` and `action`."""
+    load_dataset: Callable[[str], Buffer]
+    """Reads a Minari dataset of this env into a buffer like `replay`."""
+    shape_reward: Callable[[np.ndarray], np.ndarray]
+    """Applies `env.reward_scale` and `env.clip_reward`, as has been done to the stored rewards."""
+    beta = 1.0
+    """The power of importance weights at this point of the run."""
+    _make_env: Callable[[], Any]
+
+    @cached_property
+    def env(self) -> Any:
+        """One of the run's envs, already closed, for methods such as `compute_reward`."""
+        return self._make_env()
+
+    def sample(self, size: int) -> Batch:
+        """One minibatch of numpy arrays, with the same shapes each time."""
+        return self.replay.sample(size, beta=self.beta)
+
+
+class Sequences(Sampler):
+    """`[length, size]` runs of steps, each within one episode. The default for a recurrent model.
+
+    `padding` is true past an episode's end, where `weight` is 0. `last` is the time of each
+    transition's last step. `burn_in` has the `obs`, `state` and `padding` of the steps before.
+    """
+
+    def __init__(self, length: int = 16, burn_in: int = 8) -> None:
+        for name, value, least in ("length", length, 1), ("burn_in", burn_in, 0):
+            if not (isinstance(value, int) and least <= value <= 10_000):
+                raise ConfigError(
+                    f"replay.sampler.{name}={value} must be a whole number from {least} to 10,000."
+                )
+        self.length, self.burn_in = length, burn_in
+
+    def sample(self, size: int) -> Batch:
+        replay, time = self.replay, np.arange(self.length)[:, None]
+        drawn, weight = replay.draw(size, beta=self.beta)
+        # Episodes are cut every `length` steps. A draw takes the piece that it falls in.
+        before, after = replay.extent(drawn)
+        within = before % self.length
+        count = np.minimum(within + 1 + after, self.length)
+        last = np.minimum(time + self.algo.n_step, count) - 1
+        batch = replay.read(replay.shift(drawn, time - within), (last - time + 1).clip(1))
+        batch.last, batch.padding = last, time >= count
+        # A piece is drawn in proportion to its steps, so this makes every step count alike.
+        batch.weight = (~batch.padding * weight * self.length / count).astype(np.float32)
+        batch.id[batch.padding] = -1
+        if self.burn_in:
+            offsets = np.arange(-self.burn_in, 0)[:, None] - within
+            early = replay.read(replay.shift(drawn, offsets), 1)
+            batch.burn_in = {key: early[key] for key in ("obs", "state") if key in early}
+            batch.burn_in["padding"] = offsets < -before
+        return batch
+
+
+class WithDataset(Sampler):
+    """Takes `share` of each minibatch from a Minari dataset (Ball et al. 2023).
+
+    Those rows have the `id` -1, and a batch has only the fields that a dataset has.
+    """
+
+    def __init__(self, dataset: str, share: float = 0.5) -> None:
+        self.share = checked_share(share)
+        self.dataset = self.load_dataset(dataset)
+
+    def sample(self, size: int) -> Batch:
+        if not (count := round(size * self.share)):
+            return super().sample(size)
+        recorded = self.dataset.sample(count)
+        recorded.id[:] = -1
+        return super().sample(size - count).join(recorded) if count < size else recorded
+
+
+def checked_share(share: Any) -> float:
+    if not (isinstance(share, int | float) and 0 <= share <= 1):
+        raise ConfigError(f"replay.sampler.share={share} must be from 0 to 1.")
+    return share

@@ -1,0 +1,24 @@
+"""The policies that a Learner adds during a run, which then play as frozen opponents."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from torch import nn
+
+from asyncrl.actors.opponents import Listing
+from asyncrl.actors.spec import ActorSpec
+from asyncrl.runs import digests
+
+
+def list_opponents(spec: ActorSpec, modules: Mapping[str, nn.Module], weights: Any) -> Listing:
+    """An added module is one if it has the class and the spaces of one of the run's policies."""
+    listing = {}
+    for name, module in modules.items() if spec.source.agents else ():
+        for like, model in () if name in spec.models else spec.models.items():
+            if type(module) is model.cls and model.spaces == (
+                module.observation_space,
+                module.action_space,
+            ):
+                listing[name] = like, digests.of({name: weights[name]})
+                break
+    return listing

@@ -1,0 +1,1 @@
+id: gymnasium_robotics:FetchReach-v4
