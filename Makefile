@@ -5,7 +5,7 @@ PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 PYTEST := $(BIN)/python -m compileall -q asyncrl && $(BIN)/pytest --numprocesses 2 --dist worksteal
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 
-.PHONY: install demo test test-slow test-cluster test-moolib test-long test-gpu lint docs bench bench-gpu osmesa slurm moolib chromium
+.PHONY: install demo test test-slow test-cluster test-moolib test-long test-gpu lint docs bench bench-gpu scores osmesa slurm moolib chromium
 
 install: .venv/.tools
 
@@ -78,6 +78,9 @@ lint: install
 
 bench: install moolib
 	$(BIN)/python scripts/bench/run.py
+
+scores: install
+	$(BIN)/python scripts/bench/scores.py claims
 
 bench-gpu: install
 	$(BIN)/python scripts/bench/run.py gpu-sac gpu-pong

@@ -38,8 +38,7 @@ def filled(bench, points, warm_up=100, seconds=30):
 
 
 def page_of(bench, folder, **workloads):
-    for name in ("scores.md", "benchmarks.md"):
-        (page := folder / name).write_text((ROOT / "docs" / name).read_text())
+    (page := folder / "benchmarks.md").write_text((ROOT / "docs/benchmarks.md").read_text())
     results = {k.replace("_", "-"): {"machine": "a test", "runs": x} for k, x in workloads.items()}
     bench("report").write(results, folder)
     return page.read_text()
@@ -154,7 +153,20 @@ def test_the_pages_are_what_the_stored_results_give(bench, tmp_path):
     for name, text in texts.items():
         (tmp_path / name).write_text(text)
     bench("report").write(json.loads((ROOT / "docs/benchmarks.json").read_text()), tmp_path)
+    scores = json.loads((ROOT / "docs/scores.json").read_text())
+    bench("scores").write(scores, tmp_path / "scores.md")
     assert {name: (tmp_path / name).read_text() for name in texts} == texts
+
+
+@pytest.mark.parametrize(
+    ("own", "control", "verdict"),
+    [([9, 9, 3], 1, True), ([9, 1, 1], 1, False), ([9, 9, 9], 4, False), ([9, 9], 1, None)],
+)
+def test_a_claim_holds_by_the_means_of_all_its_seeds(bench, own, control, verdict):
+    first, second = (bench("score_tasks").Task(name, "env", 1) for name in "ab")
+    scores = {first.key: dict(enumerate(own)), second.key: dict.fromkeys(range(3), control)}
+    claim = bench("score_tasks").Claim(first, least=5, control=second, most=3)
+    assert bench("scores").holds(claim, scores) is verdict
 
 
 def test_an_interval_of_five_seeds_is_students(bench):

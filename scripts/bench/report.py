@@ -18,7 +18,6 @@ from workloads import WORKLOADS
 
 def write(results: Results, docs: Path) -> None:
     fill(docs / "benchmarks.md", speeds=tables.speeds(results), costs=tables.costs(results))
-    fill(docs / "scores.md", published=tables.scores(results))
     races = [Standings(name, results) for name, x in WORKLOADS.items() if x.must]
     if races := [x for x in races if x.runs]:
         bars(races).savefig(docs / "benchmarks.png", dpi=100)

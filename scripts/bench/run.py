@@ -13,7 +13,7 @@ import time
 import rounds
 from shell import HERE, ROOT, machine
 from standings import Results
-from workloads import BY_NAME_ONLY, ON_A_GPU, WORKLOADS
+from workloads import ON_A_GPU, WORKLOADS
 
 RESULTS = ROOT / "docs" / "benchmarks.json"
 
@@ -35,7 +35,7 @@ def main(argv: list[str]) -> int:
     parser.add_argument("workloads", nargs="*", metavar="WORKLOAD", help=" ".join(WORKLOADS))
     parser.add_argument("--seeds", type=int, metavar="N", help="run no side more than N times")
     arguments = parser.parse_args(argv)
-    chosen = arguments.workloads or [x for x in WORKLOADS if x not in BY_NAME_ONLY]
+    chosen = arguments.workloads or [x for x in WORKLOADS if x not in ON_A_GPU]
     if unknown := set(chosen) - set(WORKLOADS):
         parser.error(f"unknown workload {min(unknown)}; choose from {', '.join(WORKLOADS)}")
     if arguments.seeds is not None and arguments.seeds < 1:

@@ -55,10 +55,7 @@ def asyncrl(overrides: str, job: Job, seed: int, timeout: float) -> Figures:
         finished = shell.run(command, Path(folder), timeout + _COMPILING, until=follow, **caches)
         follow()
         summary = json.loads((run / "summary.json").read_text())
-    return _figures(window, job, finished) | {
-        "compiled": summary.get("compiled", False),
-        "evaluation": summary["best_eval_return"],
-    }
+    return _figures(window, job, finished) | {"compiled": summary.get("compiled", False)}
 
 
 def peer(name: str, job: Job, seed: int, timeout: float) -> Figures:

@@ -10,7 +10,6 @@ from workloads import (
     SB3,
     STOCK,
     SUBCLASS,
-    TASKS,
     WORKLOADS,
     Target,
     memory_side,
@@ -42,18 +41,6 @@ def costs(results: Results) -> str:
     rows = [*_repeating(results), *_memory(results), *_replay(results), *_rpc(results, "rpc")]
     header = ["what", "asyncrl", "compared with", "ratio", "target"]
     return table(header, rows + _rpc(results, "rpc-moolib"))
-
-
-def scores(results: Results) -> str:
-    rows = []
-    for name, tasks in TASKS.items():
-        for task in tasks:
-            own = "not run"
-            if runs := Standings(name, results).runs.get(str(task)):
-                mean, half = figures.interval([run["evaluation"] for run in runs])
-                own = f"{mean:,.0f}" + f" ± {half:,.0f}" * (len(runs) > 1) + f" ({len(runs)})"
-            rows.append([str(task), f"{task.steps:,}", own, f"{task.zoo:,}", task.others])
-    return table(["task", "steps", "asyncrl (seeds)", "Zoo", "others"], rows)
 
 
 def table(header: Row, rows: list[Row]) -> str:

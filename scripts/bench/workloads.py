@@ -278,46 +278,6 @@ def gpu_pong() -> Workload:
     return on_a_gpu(f"{on_atari('Pong', job)} inference=server", job, leanrl=6809)
 
 
-class Task(NamedTuple):
-    algorithm: str
-    env: str
-    steps: int
-    zoo: float
-    """The score that RL Baselines3 Zoo publishes."""
-    others: str = ""
-
-    def __str__(self) -> str:
-        return f"{self.algorithm.upper()} on `{self.env}`"
-
-
-TASKS = {
-    "scores": [
-        Task("ppo", "cartpole", 100_000, 500),
-        Task("dqn", "cartpole", 50_000, 500),
-        Task("ppo", "pendulum", 100_000, -172),
-    ],
-    "scores-long": [
-        Task("sac", "pendulum", 20_000, -155),
-        Task("ddpg", "pendulum", 20_000, -155),
-        Task("dqn", "acrobot", 100_000, -77, "CleanRL -92"),
-        Task("ppo", "acrobot", 1_000_000, -74, "CleanRL -86"),
-        Task("ppo", "halfcheetah", 1_000_000, 5819, "CleanRL 1,443"),
-        Task("sac", "halfcheetah", 1_000_000, 9535, "Tianshou 12,139"),
-        Task("td3", "halfcheetah", 1_000_000, 9656),
-        Task("ppo", "pong", 10_000_000, 21.0, "CleanRL 20.4"),
-        Task("dqn", "pong", 10_000_000, 20.6),
-    ],
-}
-
-
-def scores(tasks: list[Task], timeout: float) -> Workload:
-    def side(task: Task) -> Side:
-        only_at_the_end = f"eval.every={2 * task.steps} eval.episodes=20"
-        return ours(f"algo={task.algorithm} env={task.env} {only_at_the_end}", Job(task.steps))
-
-    return Workload({str(task): side(task) for task in tasks}, seeds=5, timeout=timeout)
-
-
 def alone(*command: str, runs: int, isolated: bool = False) -> Workload:
     """A script that repeats its own measurements."""
     return Workload(
@@ -341,10 +301,7 @@ WORKLOADS = {
     "rpc": alone("rpc.py", runs=5),
     "rpc-moolib": alone("rpc.py", "moolib", runs=5, isolated=True),  # It listens everywhere.
     "ppo-solve": ppo_solve(),
-    "scores": scores(TASKS["scores"], 300),
     "gpu-sac": on_a_gpu(ON_CHEETAH, CHEETAH, leanrl=725),
     "gpu-pong": gpu_pong(),
-    "scores-long": scores(TASKS["scores-long"], 24 * 3600),
 }
 ON_A_GPU = "gpu-sac", "gpu-pong"
-BY_NAME_ONLY = *ON_A_GPU, "scores-long"

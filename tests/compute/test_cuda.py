@@ -9,7 +9,7 @@ from tests.probes import Match
 
 pytestmark = pytest.mark.gpu
 
-ALGORITHMS = "PPO", "IMPALA", "APPO", "BC", "DQN", "DDPG", "TD3", "SAC", "REDQ"
+ALGORITHMS = "PPO", "IMPALA", "APPO", "BC", "DQN", "DDPG", "TD3", "SAC", "REDQ", "TQC", "CrossQ"
 
 
 @pytest.fixture(autouse=True)

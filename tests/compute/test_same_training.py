@@ -145,7 +145,10 @@ def test_odd_layers_and_losses_with_python_state_train_the_same_when_compiled(la
     ("name", "options"),
     [
         *(pytest.param(x, {}, marks=pytest.mark.slow) for x in ("IMPALA", "APPO", "BC", "DQN")),
-        *(pytest.param(x, {}, marks=pytest.mark.slow) for x in ("DDPG", "TD3", "SAC", "REDQ")),
+        *(
+            pytest.param(x, {}, marks=pytest.mark.slow)
+            for x in ("DDPG", "TD3", "SAC", "REDQ", "TQC", "CrossQ")
+        ),
         pytest.param("PPO", {"recurrent": True}, marks=pytest.mark.slow),
     ],
 )

@@ -25,7 +25,9 @@ def with_agreement(name):
     return Witnessed
 
 
-@pytest.mark.parametrize("name", ["ppo", "impala", "appo", "dqn", "ddpg", "td3", "sac", "redq"])
+@pytest.mark.parametrize(
+    "name", ["ppo", "impala", "appo", "dqn", "ddpg", "td3", "sac", "redq", "tqc"]
+)
 @pytest.mark.slow
 def test_every_algorithms_ranks_stay_equal_and_one_learner_can_resume(
     train, replay_train, tmp_path, name
