@@ -1,4 +1,4 @@
-"""Two small tasks that show what an algorithm adds: one needs hindsight, and one memory."""
+"""Small tasks that show what an algorithm adds: two are for hindsight, and one for memory."""
 
 from typing import Any
 
@@ -45,6 +45,38 @@ class BitFlip(gymnasium.Env[Any, Any]):
 
     def _obs(self) -> dict[str, np.ndarray]:
         return {"achieved_goal": self._state.copy(), "desired_goal": self._goal.copy()}
+
+
+class Reach(gymnasium.Env[Any, Any]):
+    """Move a point with inertia to a goal in a cube. Each of 50 steps costs 1 unless it is there.
+
+    The goal is a ball that fills about a thousandth of the cube.
+    """
+
+    observation_space = Dict(
+        {key: Box(-1, 1, (3,), np.float64) for key in ("achieved_goal", "desired_goal", "velocity")}
+    )
+    action_space = Box(-1, 1, (3,))
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
+        super().reset(seed=seed)
+        self._place, self._goal = self.np_random.uniform(-0.8, 0.8, (2, 3))
+        self._velocity, self._steps = np.zeros(3), 0
+        return self._obs(), {}
+
+    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+        self._velocity = 0.5 * self._velocity + 0.1 * action
+        self._place = (self._place + self._velocity).clip(-1, 1)
+        self._steps += 1
+        reward = float(self.compute_reward(self._place, self._goal, {}))
+        return self._obs(), reward, False, self._steps == 50, {"is_success": reward == 0}
+
+    def compute_reward(self, achieved_goal: Any, desired_goal: Any, info: Any) -> Any:
+        return (np.linalg.norm(achieved_goal - desired_goal, axis=-1) < 0.125) - 1.0
+
+    def _obs(self) -> dict[str, np.ndarray]:
+        goals = {"achieved_goal": self._place, "desired_goal": self._goal}
+        return goals | {"velocity": self._velocity}
 
 
 class Recall(gymnasium.Env[Any, Any]):

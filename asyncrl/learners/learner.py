@@ -387,8 +387,8 @@ class Learner(Generic[C, M]):
             return batch
         if bonus.shape != rows.reward.shape:
             raise ValueError(
-                f"reward_bonus must give a number for each of {len(rows.reward)} rows, but its shape is "
-                f"{list(bonus.shape)}."
+                f"reward_bonus must give a number for each of {len(rows.reward)} rows, but its "
+                f"shape is {list(bonus.shape)}."
             )
         bonus = bonus.float().view_as(batch.reward)
         bonus = bonus.where(batch.valid, 0) if "valid" in batch else bonus

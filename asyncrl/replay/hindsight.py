@@ -42,7 +42,7 @@ class Hindsight(Sampler):
         ids, weight = self.replay.draw(size, beta=self.beta)
         batch = Batch(self.replay.read(ids, 1), weight=weight)
         before, after = self.replay.extent(ids)
-        least = {"future": 0, "final": after, "episode": -before}[self.goal]
+        least: Any = {"future": 0, "final": after, "episode": -before}[self.goal]
         reached = self.replay.shift(ids, self.np_random.integers(least, after + 1))
         changed = self.np_random.random(size) < self.share
         goals = take(self.replay.read(reached, 1).next_obs[ACHIEVED], changed)

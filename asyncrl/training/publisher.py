@@ -42,7 +42,8 @@ class Publisher:
 
     async def opponents(self, have: int, known: list[tuple[str, str]]) -> tuple[Any, ...]:
         """As `next`, with a listing, and the weights of those whose id and digest are not known."""
-        listing = self._listings[version := await self._after(have)]
+        version = await self._after(have)
+        listing = self._listings[version]
         new = [name for name, (_, digest) in listing.items() if (name, digest) not in known]
         weights = {name: self._versions[version][name] for name in new}
         return version, listing, weights, min(self._versions)

@@ -40,7 +40,7 @@ class TensorSource:
         self.wrappers = WrapperState(self._whole)
         for state in list(wrappers.values())[:1]:
             self.wrappers.load_state_dict(state, training=True)
-        options = {"compile": plan.compiling.acting, "precision": plan.precision}
+        options: Any = {"compile": plan.compiling.acting, "precision": plan.precision}
         with in_mode(False, model):
             self._inference = Inference(model, str(self._device), **options)
         self._inputs = self._seen(*self._env.reset(seed))
@@ -66,7 +66,7 @@ class TensorSource:
         await offload(self._whole.close)
 
     def _collect(self) -> dict[str, Any]:
-        plan, fragments, episodes, count = self._plan, [], [], 0
+        plan, fragments, episodes, count = self._plan, [], list[Episode](), 0
         seeds.seed_torch(seeds.derive(self._seed, "acting", self._progress.version), self._device)
         placed = devices.using(self._device, plan.precision)
         with placed, torch.no_grad(), in_mode(False, self._model):
@@ -90,7 +90,9 @@ class TensorSource:
         obs, *result, info, final = self._env.step(outputs.pop("env_action"))
         self._seconds["env"] += perf_counter() - acted
         reward, terminated, truncated = (x.to(self._device) for x in result)
-        step = {key: outputs.pop(key) for key in ("action", "log_prob") if key in outputs}
+        step: dict[str, Nest] = {
+            key: outputs.pop(key) for key in ("action", "log_prob") if key in outputs
+        }
         self._inputs, done = Batch(inputs, **self._seen(obs, info)), terminated | truncated
         step |= inputs | {"next_obs": self._placed(final)}
         if masks.KEY in inputs:  # That of a final observation is not known.
@@ -127,10 +129,10 @@ class TensorSource:
     def _score(self, fragment: Batch, episodes: list[Episode]) -> int:
         """Add the episodes that ended in it, and give the number of its steps."""
         fields = [x for key in ("reward", "obs", "next_obs") for x in leaves(fragment[key], key)]
-        finite = torch.stack([x.isfinite().all() for _, x in fields])
+        checks = torch.stack([x.isfinite().all() for _, x in fields])
         valid = fragment.get("valid", torch.ones_like(fragment.terminated))
         ends = (fragment.terminated | fragment.truncated) & valid
-        finite, *columns = map(Tensor.numpy, download((finite, fragment.reward, valid, ends)))
+        finite, *columns = map(Tensor.numpy, download((checks, fragment.reward, valid, ends)))
         if not finite.all():
             path = fields[finite.argmin()][0]
             raise EnvError(f"{self._source.name}: {path} is NaN or infinite, but must be finite.")

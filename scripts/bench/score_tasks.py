@@ -44,7 +44,7 @@ DEMONSTRATORS = {1000: 60, 3000: 20, 10_000: 20}
 """By the steps that SAC is trained for, the number of stochastic episodes that it plays."""
 
 _FLIP = Task("dqn", "bit_flip", 20_000, episodes=100, figure="success")
-_REACH = Task("sac", "fetch_reach", 20_000, "replay.her=true", episodes=100, figure="success")
+_REACH = Task("sac", "reach", 20_000, "replay.her=true", episodes=100, figure="success")
 _SPREAD = Task("ppo", "simple_spread", 200_000, episodes=200)
 _CHEETAH = Task("sac", "halfcheetah", 100_000)
 

@@ -38,7 +38,7 @@ def test_tqc_drops_the_highest_quantiles_of_all_and_has_the_quantile_huber_loss(
                 error = (target - value).item()
                 huber = error**2 / 2 if abs(error) < 1 else abs(error) - 0.5
                 terms.append(batch.weight[row] * abs(level / 8 - (error < 0)) * huber)
-    assert loss.item() == pytest.approx(sum(terms) / len(terms), rel=1e-5)
+    assert loss.item() == pytest.approx(sum(terms).item() / len(terms), rel=1e-5)
 
 
 def test_crossq_has_no_target_and_normalises_both_ends_together():

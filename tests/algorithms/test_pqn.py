@@ -27,7 +27,7 @@ def test_its_targets_are_pengs_q_lambda_over_the_legal_actions():
             ahead = best[t, row] * ~batch.terminated[t, row]
             ahead = ahead if later is None or done[t, row] else 0.4 * ahead + 0.6 * later
             later = batch.reward[t, row] + 0.9 * ahead
-            assert returns[t, row] == pytest.approx(later, abs=1e-5)
+            assert returns[t, row].item() == pytest.approx(later.item(), abs=1e-5)
 
 
 @pytest.mark.parametrize(("lr", "learns"), [(3e-3, True), (0, False)])

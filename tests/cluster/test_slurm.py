@@ -137,8 +137,8 @@ def test_actors_on_another_partition_serve_a_job_through_its_warning_until_cance
 
 
 def test_every_node_leaves_by_itself_when_a_job_is_cancelled(cluster, tmp_path):
-    words = "train env=own.Pole run.dir=run actors.processes=2 launcher=slurm slurm.nodes=2 compile=false"
-    cluster("asyncrl", *words.split())
+    words = "train env=own.Pole run.dir=run actors.processes=2 launcher=slurm slurm.nodes=2"
+    cluster("asyncrl", *words.split(), "compile=false")
     wait_for_steps(cluster, asyncrl.Run(tmp_path / "run"), 1000)
     cluster("asyncrl", "cancel", "run")
     cluster.wait_until(lambda: not queue())

@@ -48,7 +48,7 @@ def test_an_auxiliary_and_its_optimiser_are_resumed():
     other.load_state_dict(checkpoints.snapshot(learner.state_dict()))
     for each in learner, other:
         each.update(fragments(1))
-    assert other.auxiliaries["mean"].value == learner.auxiliaries["mean"].value
+    torch.testing.assert_close(*(x.auxiliaries["mean"].value for x in (learner, other)))
 
 
 def bonused(base):
@@ -64,7 +64,9 @@ def test_a_bonus_is_in_the_units_of_the_raw_reward(train, replay_train, name):
     env = {"factory": Constant, "kwargs": {"length": 1, "ending": "terminated"}}
     algo = {"lr": 0.02, "lr_schedule": "linear", "normalize_reward": True}
     if name == "dqn":
-        run = replay_train(bonused(asyncrl.DQN), env=env, algo=algo | {"n_step": 1})
+        run = replay_train(
+            bonused(asyncrl.DQN), env=env, algo=algo | {"n_step": 1}, stop={"steps": 400}
+        )
     else:
         env = vector(Constant, **env["kwargs"]) if name == "vector" else env
         run = train(bonused(asyncrl.PPO), env=env, algo=algo | {"epochs": 20})

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import asyncrl
 from asyncrl import Buffer, ConfigError, PartFailed
-from asyncrl.envs.tasks import BitFlip
+from asyncrl.envs.tasks import BitFlip, Reach
 from tests.probes import Counter, counted, replayed, vector
 
 
@@ -118,29 +118,6 @@ def test_only_hindsight_flips_ten_bits(tmp_path, her, learns):
     assert score > -6 if learns else score < -8.5
 
 
-class Reach(gymnasium.Env):
-    """It has no compute_terminated."""
-
-    observation_space = gymnasium.spaces.Dict(
-        achieved_goal=gymnasium.spaces.Box(-1, 1, (1,)),
-        desired_goal=gymnasium.spaces.Box(-1, 1, (1,)),
-    )
-    action_space = gymnasium.spaces.Box(-1, 1, (1,))
-
-    def reset(self, *, seed=None, options=None):
-        super().reset(seed=seed)
-        self.place, self.goal = self.np_random.uniform(-1, 1, (2, 1))
-        return {"achieved_goal": self.place, "desired_goal": self.goal}, {}
-
-    def step(self, action):
-        self.place = (self.place + 0.5 * action).clip(-1, 1)
-        reward = self.compute_reward(self.place, self.goal, {})
-        return {"achieved_goal": self.place, "desired_goal": self.goal}, reward, False, False, {}
-
-    def compute_reward(self, achieved_goal, desired_goal, info):
-        return (np.linalg.norm(achieved_goal - desired_goal, axis=-1) < 0.05) - 1.0
-
-
 @pytest.mark.parametrize("name", ["td3", "sac", "tqc"])
 def test_hindsight_serves_the_continuous_algorithms(replay_train, name):
     algorithm, rows = replayed(name)
@@ -148,7 +125,8 @@ def test_hindsight_serves_the_continuous_algorithms(replay_train, name):
     env = vector(limited) if name == "sac" else limited
     replay_train(algorithm, env=env, replay={"her": True, "server": name == "td3"})
     batch = rows()
-    near = abs(batch.next_obs["achieved_goal"] - batch.next_obs["desired_goal"])[:, 0] < 0.05
+    gaps = batch.next_obs["achieved_goal"] - batch.next_obs["desired_goal"]
+    near = np.linalg.norm(gaps, axis=1) < 0.125
     assert (batch.reward == near - 1).all() and near.mean() > 0.3 and not batch.terminated.any()
 
 

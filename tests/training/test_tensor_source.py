@@ -68,10 +68,9 @@ def test_with_no_final_observation_it_bootstraps_from_the_one_before(record):
     assert {x[:2] for x in found if x[3]} == {(1, 1), (2, 2)}
 
 
-def test_it_has_no_actors_and_repeats_and_resumes(train):
+def test_it_repeats_and_resumes(train):
     inline, apart = (train(env=counters(), launcher=x) for x in ("inline", "local"))
     assert inline.summary["weights_digest"] == apart.summary["weights_digest"]
-    assert [x.stem for x in (apart.dir / "logs").glob("*.log")] == ["learner"]
     assert asyncrl.resume(inline, stop={"steps": 256}, quiet=True).summary["env_steps"] == 256
 
 

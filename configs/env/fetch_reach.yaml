@@ -1,1 +1,0 @@
-id: gymnasium_robotics:FetchReach-v4

@@ -1,0 +1,1 @@
+factory: asyncrl.envs.tasks.Reach
