@@ -1,7 +1,6 @@
-r"""An env that is written in torch and steps all its copies at once, on any device.
+"""An env that is written in torch and steps all its copies at once, on any device.
 
-asyncrl train env=torch_env.Pucks actors.loops=256 stop.steps=300_000 \
-    algo.rollout=16 algo.batch_size=4096 algo.minibatch_size=1024 algo.epochs=4
+asyncrl train env=torch_env.Pucks actors.loops=256 algo.rollout=16 algo.batch_size=4096 stop.steps=1e5
 """
 
 import gymnasium

@@ -168,6 +168,7 @@ def test_the_links_of_a_page_lead_somewhere(page):
             assert anchor in [re.sub(r"[^\w -]", "", x).replace(" ", "-") for x in headings]
 
 
+@pytest.mark.slow
 def test_the_site_has_the_api_and_the_examples_and_loads_nothing_from_other_hosts(shell, tmp_path):
     site = tmp_path / "site"
     shell("python", "-m", "mkdocs", "build", "--strict", "-f", ROOT / "mkdocs.yml", "-d", site)

@@ -41,6 +41,7 @@ def test_the_auxiliary_head_learns_beside_the_policy(example):
     assert run.summary["return_mean"] > 80
 
 
+@pytest.mark.slow
 def test_the_new_algorithm_learns(example):
     run = example("a2c.py", "stop.score=150", "stop.window=20")
     assert run.summary["stopped_by"] == "stop.score"
@@ -65,8 +66,9 @@ def test_self_play_fills_its_pool_and_reports_win_rates(tmp_path):
     assert any(heads[name] == heads["main"] for name in example["PAST"])
 
 
+@pytest.mark.slow
 def test_an_env_of_tensors_learns(example):
-    assert example("torch_env.py", "stop.steps=150_000").summary["return_mean"] > -15
+    assert example("torch_env.py").summary["return_mean"] > -15
 
 
 @pytest.mark.slow

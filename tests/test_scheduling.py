@@ -170,6 +170,7 @@ def test_the_model_scores_a_job_alike_in_any_slot_and_obeys_the_mask():
     torch.testing.assert_close(forwards, backwards[[2, 1, 0, 3]])
 
 
+@pytest.mark.slow
 def test_the_env_passes_the_checker(shell):
     result = shell("asyncrl", "check", "env=scheduling.Cluster")
     assert "has action masks\nIt keeps the contract." in result.stdout

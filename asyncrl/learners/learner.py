@@ -435,14 +435,15 @@ class Learner(Generic[C, M]):
 
     def _update(self, given: dict[str, Batch], abort: Callable[[], bool]) -> None:
         ranks = self._ranks
+        with torch.no_grad(), devices.autocast(self.device, self._precision):
+            raw, given = given, {k: self._with_bonus(x, b) for k, x, b in self._each(given)}
+            whole = {
+                key: given[key] if batch is raw.get(key) else self._with_bonus(model, batch)
+                for key, model, batch in self._each(self._unseen(raw))
+                if key not in self.frozen
+            }
         with ranks.pooling(self):
             with torch.no_grad(), devices.autocast(self.device, self._precision):
-                raw, given = given, {k: self._with_bonus(x, b) for k, x, b in self._each(given)}
-                whole = {
-                    key: given[key] if batch is raw.get(key) else self._with_bonus(model, batch)
-                    for key, model, batch in self._each(self._unseen(raw))
-                    if key not in self.frozen
-                }
                 for _, model, batch in self._each(whole):
                     self._measure_rewards(model, batch)
                 ranks.copy_buffers(self.modules)

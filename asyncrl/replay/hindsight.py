@@ -49,7 +49,8 @@ class Hindsight(Sampler):
         for obs in batch.obs, batch.next_obs:
             assign(obs[DESIRED], changed, goals)
         reward = self.shape_reward(self.rewards(batch)).astype(np.float32)
-        if (odd := ~changed & ~np.isclose(reward, batch.reward, 1e-3, 1e-4)).mean() > 0.02:
+        odd = ~changed & ~np.isclose(reward, batch.reward, 1e-3, 1e-4)
+        if len(set(ids[odd])) > 1 + size // 100:  # Rounding may move a goal over a threshold.
             raise ValueError(
                 f"A stored reward is {batch.reward[odd][0]:g}, but compute_reward gives "
                 f"{reward[odd][0]:g} for its goal. If a wrapper or the Loop changes rewards or "

@@ -110,7 +110,7 @@ def one_critic(critics, i, features, action):
 
 
 def test_an_ensemble_equals_its_critics_one_by_one():
-    critics, batch = Critics(5, 4, [8, 8], "relu"), rows()
+    critics, batch = Critics(5, [4, 8, 8, 1], "relu"), rows()
     each = torch.stack([one_critic(critics, i, batch.obs, batch.action) for i in range(5)])
     torch.testing.assert_close(critics(batch.obs, batch.action), each)
     torch.testing.assert_close(critics(batch.obs, batch.action, torch.tensor([3, 1])), each[[3, 1]])

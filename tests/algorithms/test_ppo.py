@@ -42,6 +42,7 @@ def test_returns_bootstrap_from_the_final_observation_and_stay_in_their_episode(
 
 @pytest.mark.parametrize("inference", ["local", "server"])
 @pytest.mark.parametrize("launcher", ["inline", "local"])
+@pytest.mark.slow
 def test_cartpole_is_learned_wherever_the_parts_run(train, inference, launcher):
     run = train(
         env="cartpole",

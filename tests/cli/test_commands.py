@@ -111,6 +111,7 @@ def test_ctrl_c_during_start_up_leaves_nothing(shell):
     assert_nothing_is_left(shell, children)
 
 
+@pytest.mark.slow
 def test_killing_the_parent_alone_leaves_nothing_and_the_run_resumes(shell, tmp_path):
     process, children = start_training(shell)
     assert len(children) == 5  # The forkserver, two actors, the evaluator and the learner.

@@ -129,6 +129,7 @@ def test_odd_layers_and_losses_with_python_state_train_the_same_when_traced(laye
         check_odd_training(layers, terms)
 
 
+@pytest.mark.slow
 def test_every_odd_layer_at_once_trains_the_same_when_compiled():
     check_odd_training(COMPILED_LAYERS, ["average"])
 

@@ -73,6 +73,6 @@ def test_a_breach_is_reported_with_its_fix(env, kind, message):
 def test_the_command_gives_the_speed_and_the_algorithms_or_fails(shell):
     out = shell("asyncrl", "check", "env=cartpole").stdout
     assert "steps/s" in out
-    assert "Algorithms that fit: appo, dqn, impala, ppo." in out
+    assert "Algorithms that fit: appo, dqn, impala, ppo, pqn." in out
     words = "env=tests.probes.Faulty", "env.kwargs.fault=shape"
     assert "breach: " in shell("asyncrl", "check", *words, code=1).stderr

@@ -123,6 +123,7 @@ def test_actors_are_dealt_out_over_model_servers_that_all_follow_the_weights(tra
     assert all(row["learner/approx_kl"] < 1e-9 for row in run.metrics)
 
 
+@pytest.mark.slow
 def test_each_policy_has_its_own_model_servers(train, tmp_path):
     settings = SEVERAL | {"policies": "separate", "stop": {"steps": 960}}
     (folder := tmp_path / "seen").mkdir()
@@ -132,6 +133,7 @@ def test_each_policy_has_its_own_model_servers(train, tmp_path):
     assert len(set().union(*each)) == 2 * len(each)
 
 
+@pytest.mark.slow
 def test_one_of_several_model_servers_is_replaced_alone(train, tmp_path):
     class Mortal(Signed):
         def act(self, inputs, deterministic):

@@ -38,6 +38,7 @@ GROUPS = {"actor_keys": ["shown"], "critic_keys": ["shown", "hidden"]}
 
 
 @pytest.mark.parametrize("name", ["ppo", "sac", "td3"])
+@pytest.mark.slow
 def test_the_critic_uses_what_the_policy_never_gets(train, replay_train, tmp_path, name):
     env, algo = lambda: Secret(name != "ppo"), {"lr": 0.01, "lr_schedule": "linear"}
     if name == "ppo":

@@ -82,7 +82,7 @@ def test_inference_gives_what_the_model_does_after_weights_change(
 @pytest.mark.parametrize("frozen", [False, True])
 def test_critics_are_separate_networks(activation, hidden, members, frozen):
     torch.manual_seed(0)
-    critics = Critics(3, 5, hidden, activation)
+    critics = Critics(3, [5, *hidden, 1], activation)
     features, action = (torch.randn(9, width, requires_grad=True) for width in (3, 2))
 
     def one(i):

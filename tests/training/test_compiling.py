@@ -66,6 +66,7 @@ def test_a_machine_with_no_compiler_runs_eagerly(shell):
     assert (summary["status"], summary["compiled"]) == ("finished", False)
 
 
+@pytest.mark.slow
 def test_ctrl_c_does_not_wait_for_the_compiler(shell):
     stuck = shell.folder / "compiler"
     stuck.write_text(f"#!/bin/sh\ntouch {shell.folder}/compiling\nsleep 3600\n")

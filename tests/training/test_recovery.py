@@ -186,6 +186,7 @@ def test_a_dead_learner_restarts_the_run_from_its_last_checkpoint(survive, tmp_p
     assert faults_of(run)[0]["checkpoint"] >= 6 * 32 and run.summary["updates"] == 20
 
 
+@pytest.mark.slow
 def test_a_dead_replay_server_restarts_the_run(survive, tmp_path):
     class Killing(asyncrl.DQN):
         def finish(self, model, batch):
@@ -224,6 +225,7 @@ def test_a_wrong_value_or_a_broken_loss_ends_the_run_whatever_the_budget(train, 
     assert asyncrl.Run(tmp_path / "run-0").summary["restarts"] == 0
 
 
+@pytest.mark.slow
 def test_usr2_then_term_to_every_process_saves_the_run_and_nothing_listens(shell, tmp_path):
     words = (
         "env=cartpole stop.steps=1e9 compile=false learners.count=2 inference=server run.dir=run"

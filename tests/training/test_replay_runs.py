@@ -183,6 +183,7 @@ def test_an_earlier_checkpoint_has_its_own_replay_and_a_damaged_file_is_named(re
         asyncrl.resume(run, stop={"steps": 200})
 
 
+@pytest.mark.slow
 def test_ctrl_c_saves_a_replay_server(shell, tmp_path):
     words = "algo=dqn env=CartPole-v1 replay.server=true compile=false run.dir=run"
     process = shell.start("asyncrl", "train", *words.split())

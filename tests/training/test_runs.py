@@ -75,6 +75,7 @@ def test_a_runs_config_trains_the_same_run_again(train, tmp_path):
 
 
 @pytest.mark.parametrize("inference", ["local", "server"])
+@pytest.mark.slow
 def test_inline_runs_with_one_seed_give_identical_weights(train, inference):
     def run(seed, seconds):
         return train(
