@@ -1,6 +1,6 @@
 """An env that is written in torch and steps all its copies at once, on any device.
 
-asyncrl train env=torch_env.Pucks actors.loops=256 algo.rollout=16 algo.batch_size=4096 stop.steps=1e5
+asyncrl train env=torch_env.Pucks actors.loops=256 algo.rollout=16 stop.steps=1e5
 """
 
 import gymnasium

@@ -73,6 +73,7 @@ class LoopRunner:
         if spec.source.vector:
             self.lanes = [slice(lane, lane + envs.step) for lane in self.lanes]
         self._spec, self._envs, self._training = spec, envs, training
+        self._wrappers_learn = training and not spec.model.config.freeze
         self._watchdog: Watchdog | None = None
         self._groups = groups
         self.clients = {policy: self._connect(spec, policy, x) for policy, x in models.items()}
@@ -130,7 +131,7 @@ class LoopRunner:
             self.steppers, self._envs, itertools.cycle(states.values())
         ):
             stepper.wrappers.load_state_dict(
-                copy.deepcopy(states.get(index, other)), self._training
+                copy.deepcopy(states.get(index, other)), self._wrappers_learn
             )
 
     async def close(self) -> None:
@@ -197,7 +198,7 @@ class LoopRunner:
             await stepper.discard()
             try:
                 await stepper.open(stepper.request)
-                stepper.wrappers.load_state_dict(learned, self._training)
+                stepper.wrappers.load_state_dict(learned, self._wrappers_learn)
             except Exception as again:
                 error = again
                 continue

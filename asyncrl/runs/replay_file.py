@@ -3,9 +3,11 @@
 `replay.npz` lists the files in `replay/`, oldest first, and holds the priorities.
 """
 
+import shutil
 import uuid
 import zipfile
 from collections.abc import Iterator
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -30,6 +32,8 @@ class ReplayFiles:
         """For a run that goes on from that step with that config."""
         self._run, self._sources = run, _sources(config)
         self._parts: list[Part] = []
+        self._unused: list[str] = []
+        """The files of steps that this run does not go on with."""
         self.objection: str | None = None
         """Why none of it can be used."""
         if not (run / NAME).exists():
@@ -38,13 +42,14 @@ class ReplayFiles:
             )
             return
         index = migrate_replay(_read(run / NAME, arrays=False), NAME)
-        self._parts = [part for part in index["parts"] if part["env_steps"] <= env_steps]
+        self._parts = list(takewhile(lambda part: part["env_steps"] <= env_steps, index["parts"]))
         self._is_latest = self._parts == index["parts"]
         if not self._parts:
             self.objection = f"{NAME} is from after this checkpoint"
         for key, values in _sources(migrate_config(index["sources"])).items():
             if values != self._sources[key]:
                 self.objection, self._parts = f"{NAME} was filled with other {key} settings", []
+        self._unused = [part["file"] for part in index["parts"][len(self._parts) :]]
         for part in self._parts:
             _read(run / part["file"], arrays=False)
 
@@ -69,21 +74,39 @@ class ReplayFiles:
         _write(self._run / (name := f"{FOLDER}/{uuid.uuid4().hex[:16]}.npz"), {}, state)
         self._parts.append({"file": name, "steps": steps, "env_steps": None})
 
+    def label(self, env_steps: int) -> None:
+        """What was added since the last call serves the checkpoint of that step."""
+        for part in (part for part in self._parts if part["env_steps"] is None):
+            part["env_steps"] = env_steps
+
     def commit(self, env_steps: int, held: dict[str, int], priorities: dict[str, Any]) -> None:
         """List what was added, and remove the files that hold none of the newest `held` steps."""
+        self.label(env_steps)
+        self._set_aside()
         kept, lacking = list[Part](), dict(held)
         for part in reversed(self._parts):
             if any(count > 0 for count in lacking.values()):
-                kept.append(
-                    {"env_steps": env_steps} | {k: x for k, x in part.items() if x is not None}
-                )
+                kept.append(part)
                 lacking = {key: x - part["steps"].get(key, 0) for key, x in lacking.items()}
         self._parts = kept[::-1]
         state = {policy: {"priority": x} for policy, x in priorities.items()}
         _write(self._run / NAME, {"sources": self._sources, "parts": self._parts}, state)
         listed = {self._run / part["file"] for part in kept}
         for path in set((self._run / FOLDER).glob("*")) - listed:
-            path.unlink()
+            if path.is_file():
+                path.unlink()
+
+    def _set_aside(self) -> None:
+        """With their index, laid out as in the run folder."""
+        if not self._unused:
+            return
+        folder = self._run / FOLDER / f"superseded-{uuid.uuid4().hex[:8]}"
+        (folder / FOLDER).mkdir(parents=True)
+        shutil.copyfile(self._run / NAME, folder / NAME)
+        for path in (self._run / name for name in self._unused if name != NAME):
+            if path.exists():
+                path.rename(folder / FOLDER / path.name)
+        self._unused = []
 
 
 def _sources(config: dict[str, Any]) -> dict[str, Any]:

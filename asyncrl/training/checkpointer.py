@@ -173,8 +173,10 @@ class Checkpointer:
         while True:
             checkpoint = await self._to_evaluate.get()
             self._evaluation_began.set()
-            checkpoint = await self._complete(checkpoint)
             steps = checkpoint["progress"]["env_steps"]
+            if self._replayed:
+                await self._peers.source.mark(steps)
+            checkpoint = await self._complete(checkpoint)
             video = (
                 f"{self._folder}/videos/step-{steps:09d}.mp4" if self._config.eval.video else None
             )

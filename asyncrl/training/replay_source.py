@@ -88,6 +88,12 @@ class ReplaySource(BatchSource):
             await self._replays[policy].update_priorities(ids, priorities)
 
     @remote
+    async def mark(self, env_steps: int) -> None:
+        """So that the best checkpoint, which is saved between the others, has its steps too."""
+        self._save_new_steps()
+        self._files.label(env_steps)
+
+    @remote
     async def save(self, env_steps: int) -> None:
         if any(self._buffers.values()):
             self._save_new_steps()

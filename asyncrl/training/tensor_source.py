@@ -39,7 +39,7 @@ class TensorSource:
         self._env: TensorEnv = self._whole.tensors
         self.wrappers = WrapperState(self._whole)
         for state in list(wrappers.values())[:1]:
-            self.wrappers.load_state_dict(state, training=True)
+            self.wrappers.load_state_dict(state, training=not model.config.freeze)
         options: Any = {"compile": plan.compiling.acting, "precision": plan.precision}
         with in_mode(False, model):
             self._inference = Inference(model, str(self._device), **options)

@@ -172,3 +172,11 @@ def test_a_frozen_encoder_gives_the_same_features(train, replay_train, how, enco
     obs = torch.randn(5, *before.observation_space.shape)
     assert torch.equal(*(x.encoder(x.preprocess(obs)) for x in (before, after)))
     assert not all(map(torch.equal, before.parameters(), after.parameters()))
+
+
+def test_a_frozen_encoder_also_holds_the_statistics_of_a_wrapper(train):
+    env = {"id": "CartPole-v1", "wrappers": [gymnasium.wrappers.NormalizeObservation]}
+    first = train(env=env)
+    second = train(env=env, model={"freeze": ["encoder"]}, init_from=first.dir)
+    means = [asyncrl.make_env(run).get_wrapper_attr("obs_rms").mean for run in (first, second)]
+    assert means[0].any() and np.array_equal(*means)

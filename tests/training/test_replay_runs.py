@@ -1,6 +1,7 @@
 """Runs with replay: their pace, what they store, resuming, and what is refused."""
 
 import asyncio
+import shutil
 import signal
 
 import numpy as np
@@ -252,6 +253,7 @@ def test_saved_replay_is_left_aside_when_the_env_settings_change(replay_train, c
     asyncrl.resume(run, env={"reward_scale": 100}, stop={"steps": 176})
     assert "replay.npz was filled with other env settings" in capsys.readouterr().out
     assert run.summary["updates"] == 96 + 16
+    assert list(run.dir.glob("replay/superseded-*/replay/*.npz"))
     with pytest.raises(ConfigError, match=r"trained with algo\.dueling=true"):
         asyncrl.resume(run, algo={"dueling": False}, stop={"steps": 500})
 
@@ -289,3 +291,25 @@ def test_each_save_writes_only_new_steps_and_drops_those_that_are_gone(replay_tr
     )
     asyncrl.resume(run, stop={"steps": 640}, quiet=True)
     assert not any(x.exists() for x in first) and 200 <= len(replayed_steps(run)) < 260
+
+
+def saved_steps(folder, run):
+    files = ReplayFiles(folder, run.config, 10**9)
+    return sum(len(part["default"]["fields"]["reward"]) for part in files.read())
+
+
+def test_the_best_checkpoint_has_its_replay_and_later_steps_are_set_aside(replay_train, capsys):
+    class Fading(Counter):
+        def step(self, action):
+            obs, _, *rest = super().step(action)
+            return obs, -float(self.total), *rest
+
+    run = replay_train("dqn", env=Fading, eval={"every": 128, "episodes": 1}, stop={"steps": 384})
+    whole = saved_steps(run.dir, run)
+    asyncrl.resume(run, checkpoint="best", stop={"steps": 160})
+    assert "The replay buffer starts from" in capsys.readouterr().out
+    assert run.summary["updates"] == 160 - 32
+    (aside,) = (run.dir / "replay").glob("superseded-*")
+    assert saved_steps(run.dir, run) < whole
+    shutil.copytree(aside, run.dir, dirs_exist_ok=True)
+    assert saved_steps(run.dir, run) == whole
