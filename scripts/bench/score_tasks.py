@@ -47,11 +47,13 @@ _FLIP = Task("dqn", "bit_flip", 20_000, episodes=100, figure="success")
 _REACH = Task("sac", "reach", 20_000, "replay.her=true", episodes=100, figure="success")
 _SPREAD = Task("ppo", "simple_spread", 200_000, episodes=200)
 _CHEETAH = Task("sac", "halfcheetah", 100_000)
+_FEWER_UPDATES = "algo.updates_per_step=4 algo.policy_delay=4"
 
 CLAIMS = [
     _with_and_without(_FLIP, "replay.her=true", 0.9, 0.5),
     *(Claim(_REACH._replace(algorithm=x), 0.95) for x in ("sac", "td3", "tqc")),
-    *(Claim(Task(x, "pendulum", 20_000, episodes=100), -160) for x in ("tqc", "droq")),
+    Claim(Task("tqc", "pendulum", 20_000, episodes=100), -160),
+    Claim(Task("droq", "pendulum", 20_000, _FEWER_UPDATES, episodes=100), -160),
     Claim(Task("pqn", "cartpole", 200_000), 475),
     _with_and_without(
         Task("dqn", "recall", 15_000, episodes=100), "model.recurrent=true", 0.95, 0.65
