@@ -61,10 +61,11 @@ class Sequences(Sampler):
     def sample(self, size: int) -> Batch:
         replay, time = self.replay, np.arange(self.length)[:, None]
         drawn, weight = replay.draw(size, beta=self.beta)
-        # Episodes are cut every `length` steps. A draw takes the piece that it falls in.
+        # Each draw cuts its episode every `length` steps from a random one, and takes its piece.
         before, after = replay.extent(drawn)
-        within = before % self.length
-        count = np.minimum(within + 1 + after, self.length)
+        place = self.np_random.integers(self.length, size=size)
+        within = np.minimum(place, before)
+        count = within + np.minimum(self.length - place, after + 1)
         last = np.minimum(time + self.algo.n_step, count) - 1
         batch = replay.read(replay.shift(drawn, time - within), (last - time + 1).clip(1))
         batch.last, batch.padding = last, time >= count

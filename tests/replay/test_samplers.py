@@ -66,23 +66,24 @@ def test_an_id_that_is_not_held_is_refused():
 def sequences(lengths, n_step=1, **arguments):
     sampler = asyncrl.Sequences(**arguments)
     sampler.replay = Buffer(1000, n_step, 0.5, seed=0)
-    sampler.algo = SimpleNamespace(n_step=n_step)
+    sampler.algo, sampler.np_random = SimpleNamespace(n_step=n_step), np.random.default_rng(0)
     list(interleaved(sampler.replay, lengths, 2))
     return sampler
 
 
 def test_a_sequence_stays_in_its_episode_and_its_transitions_stay_in_it():
-    batch = sequences([[6], [6]], n_step=3, length=4, burn_in=3).sample(50)
-    time, first = batch.obs[..., 0] % 1000, batch.obs[0, :, 0] % 1000 == 0
-    assert 0 < first.sum() < 50
-    assert (time[:, first].T == [0, 1, 2, 3]).all() and (time[:2, ~first].T == [4, 5]).all()
-    assert (batch.padding[:, ~first].T == [0, 0, 1, 1]).all() and not batch.padding[:, first].any()
-    assert (batch.reward[:, first].T == [1.75, 1.75, 1.5, 1]).all()
-    assert (batch.last[:, first].T == [2, 3, 3, 3]).all()
-    assert (batch.next_obs[:, first, 0].T % 1000 == [3, 4, 4, 4]).all()
-    assert not batch.weight[batch.padding].any() and (batch.id[batch.padding] == -1).all()
-    assert (batch.burn_in["padding"] == first).all()
-    assert (batch.burn_in["obs"][:, ~first, 0].T % 1000 == [1, 2, 3]).all()
+    batch, pieces = sequences([[6], [6]], n_step=3, length=4, burn_in=3).sample(300), set()
+    for row in (asyncrl.Batch(asyncrl.data.take(batch, np.s_[:, i])) for i in range(300)):
+        first, count = row.obs[0, 0], int((~row.padding).sum())
+        pieces.add((start := int(first % 1000), count))
+        for t in range(count):
+            span = min(3, count - t)
+            assert (row.obs[t, 0], row.next_obs[t, 0]) == (first + t, first + t + span)
+            assert (row.last[t], row.reward[t]) == (t + span - 1, 2 - 2 * 0.5**span)
+        assert not row.weight[count:].any() and (row.id[count:] == -1).all()
+        early = row.burn_in["obs"][~row.burn_in["padding"], 0]
+        assert early.tolist() == [first - k for k in range(min(start, 3), 0, -1)]
+    assert pieces == {(0, 1), (0, 2), (0, 3), (0, 4), (1, 4), (2, 4), (3, 3), (4, 2), (5, 1)}
 
 
 def test_every_step_of_a_sequence_sampler_counts_alike():
