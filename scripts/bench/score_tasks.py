@@ -38,7 +38,7 @@ def _offline(algorithm: str) -> Task:
     return Task(algorithm, "pendulum", 2_500_000, f"algo.dataset={MIXED}", episodes=100)
 
 
-MIXED = "pendulum/mixed-v0"
+MIXED = "mixed-v0"
 """The episodes of `DEMONSTRATORS` together."""
 DEMONSTRATORS = {1000: 60, 3000: 20, 10_000: 20}
 """By the steps that SAC is trained for, the number of stochastic episodes that it plays."""

@@ -157,7 +157,7 @@ def test_the_actors_job_ends_once_the_learners_has_been_removed(cluster, tmp_pat
 def test_a_rejected_partition_leaves_nothing(cluster, tmp_path):
     words = "train env=cartpole launcher=slurm slurm.partition=gpu run.dir=run"
     error = cluster("asyncrl", *words.split(), code=2).stderr
-    assert "invalid partition" in error.lower() and "main, cpu, urgent" in error
+    assert "invalid partition" in error.lower() and "main, cpu, spot, urgent" in error
     assert not (tmp_path / "run").exists()
 
 
