@@ -1,6 +1,6 @@
 algo:
-  gamma: 0.98
-  lr: 0.001
+  gamma: 0.95
+  lr: 0.003
   lr_schedule: linear
   tau: 0.02
 model:

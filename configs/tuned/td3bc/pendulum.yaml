@@ -1,6 +1,7 @@
 algo:
-  gamma: 0.98
-  lr: 0.001
+  alpha: 10.0
+  gamma: 0.95
+  lr: 0.003
   lr_schedule: linear
   tau: 0.02
 model:
