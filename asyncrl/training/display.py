@@ -37,7 +37,7 @@ class Display:
             f"{acting}{learners}device={plan.device}{precision} launcher={config.launcher} "
             f"seed={config.seed}"
         )
-        self.say(_repeating(plan))
+        self.say(_repeating(plan, resumed=bool(earlier)))
         if (update := plan.compiling.from_update) is not None:
             steps = "train and act steps" if plan.compiling.acting else "train step"
             when = f" after {update:,} updates" if update else ""
@@ -82,10 +82,12 @@ class Display:
         return "  ".join(words)
 
 
-def _repeating(plan: Plan) -> str:
+def _repeating(plan: Plan, resumed: bool) -> str:
     config = plan.config
     if plan.unrepeatable:
         return f"This run is not repeatable: {plan.unrepeatable}."
+    if resumed:
+        return "Envs start new episodes, so this will differ from a run that was never stopped."
     unless = ["the order of calls changes a service's answers"] * bool(config.services)
     unless += ["stop.seconds ends it or sets a schedule"] * bool(config.stop.seconds)
     return "This run is repeatable" + f", unless {' or '.join(unless)}" * bool(unless) + "."

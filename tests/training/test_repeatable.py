@@ -153,6 +153,14 @@ def test_a_run_says_whether_it_is_repeatable(settings, said, capsys, tmp_path):
     assert len(run.summary["weights_digest"]) == 16
 
 
+def test_a_resumed_run_does_not_promise_to_repeat(train, capsys):
+    run = train(env=Counter, stop={"steps": 1})
+    capsys.readouterr()
+    asyncrl.resume(run.dir, stop={"steps": run.summary["env_steps"] + 1})
+    said = capsys.readouterr().out
+    assert "will differ from a run that was never stopped" in said and "is repeatable" not in said
+
+
 def test_no_machine_can_join_a_repeatable_run(train):
     with pytest.raises(asyncrl.ConfigError, match="no machine can join"):
         train(env=Counter, repeatable=True, launcher="local", network={"listen": True})
