@@ -46,7 +46,7 @@ def test_every_algorithms_ranks_stay_equal_and_one_learner_can_resume(
     assert states[0]["modules"]["default"]["preprocess.parts.0.moments.count"] == 128
     assert run.summary["updates"] == (4 if on_policy else 96)
     asyncrl.resume(run, learners={"count": 1}, stop={"steps": 192}, launcher="inline", quiet=True)
-    assert run.summary["updates"] == (6 if on_policy else 128)
+    assert run.summary["updates"] == (6 if on_policy else 160)  # No second warm-up.
     assert not (run.dir / ".ranks").exists()
 
 
