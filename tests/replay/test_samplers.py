@@ -66,7 +66,7 @@ def test_an_id_that_is_not_held_is_refused():
 def sequences(lengths, n_step=1, **arguments):
     sampler = asyncrl.Sequences(**arguments)
     sampler.replay = Buffer(1000, n_step, 0.5, seed=0)
-    sampler.algo, sampler.np_random = SimpleNamespace(n_step=n_step), np.random.default_rng(0)
+    sampler.algo, sampler.np_random = SimpleNamespace(n_step=n_step), np.random.default_rng(1)
     list(interleaved(sampler.replay, lengths, 2))
     return sampler
 
