@@ -99,17 +99,21 @@ def test_a_run_with_fifty_faults_solves_cartpole_and_leaves_nothing(shell, tmp_p
 
             shell.wait_until(moved, 120)
 
+        def noticed_so_far():
+            """A joined machine that vanishes spends no budget."""
+            return count_faults(run.dir) + (tmp_path / "log").read_text().count("has gone silent")
+
         for part, fault in faults:
             train_on(1)
             seen |= {*head.children(recursive=True), *guest.children(recursive=True)}
-            before, began = count_faults(run.dir), time.monotonic()
+            before, began = noticed_so_far(), time.monotonic()
             if part == "env":
                 (tmp_path / "raise").touch()
             elif part != "link":
                 shell.wait_until(lambda part=part: process_of(head, part))
                 process_of(head, part).send_signal(fault)
             with cut() if part == "link" else contextlib.nullcontext():
-                shell.wait_until(lambda before=before: count_faults(run.dir) > before)
+                shell.wait_until(lambda before=before: noticed_so_far() > before)
             noticed = time.monotonic()
             train_on()
             kind = part.rstrip("01").rstrip("-"), getattr(fault, "name", fault)
@@ -120,7 +124,8 @@ def test_a_run_with_fifty_faults_solves_cartpole_and_leaves_nothing(shell, tmp_p
         medians = map(statistics.median, zip(*pairs, strict=True))
         print(*kind, "noticed in {:.1f} s, three more batches in {:.1f} s".format(*medians))
     print(run.summary)
-    assert run.summary["restarts"] >= len(faults) == 50
+    assert noticed_so_far() >= len(faults) == 50
+    assert run.summary["restarts"] >= 48
     assert [row["env_steps"] for row in run.metrics] == list(range(512, 250_512, 512))
     assert asyncrl.evaluate(run, 100)["return_mean"] >= 475
     assert not [each for each in seen if each.is_running()]

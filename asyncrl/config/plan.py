@@ -63,8 +63,12 @@ class Plan:
     def schedule(self, first_version: int) -> Schedule | None:
         if self.unrepeatable or not self.has_actors:
             return None
-        loops = self.env_count // self.width
-        return Schedule(loops, self.fragments_per_batch, self.lead, first_version)
+        loops, lag = self.env_count // self.width, self.lead
+        if not self.off_policy:
+            # A schedule always has its whole lag, which harms learning. This much lets every
+            # Loop fill a fragment while the ones before are trained.
+            lag = min(lag, 2 * math.ceil(loops / self.fragments_per_batch) - 1)
+        return Schedule(loops, self.fragments_per_batch, lag, first_version)
 
     def blocks(self, seed: int) -> dict[str, Blocks]:
         """By policy, in a repeatable run."""

@@ -66,7 +66,8 @@ def diagnose(time: dict[str, dict[str, float]], plan: Plan) -> tuple[str, str]:
     if actors.pop("waiting", 0) > _IDLE:
         if plan.off_policy and config.algo.max_lag is None:
             return "the hand-overs between rounds", "Raise algo.train_every."
-        return "the lag bound: each side waits for the other", "Raise algo.max_lag."
+        freely = "" if plan.unrepeatable or plan.off_policy else ", with repeatable=false"
+        return "the lag bound: each side waits for the other", f"Raise algo.max_lag{freely}."
     more = f"Raise actors.processes (now {config.actors.processes}, on {cpu.cores()} CPUs)."
     if config.actors.processes >= cpu.cores():
         more = "Every CPU has an actor, so raising actors.processes needs more CPUs."

@@ -126,6 +126,13 @@ def test_envs_of_several_blocks_repeat(train):
     assert len({train(actors=x, **settings).summary["weights_digest"] for x in layouts}) == 1
 
 
+@pytest.mark.parametrize(("loops", "lag"), [(2, 1), (4, 1), (8, 3), (16, 4)])
+def test_an_on_policy_run_has_no_more_lag_than_its_envs_need(train, loops, lag):
+    algo = {"max_lag": 4, "rollout": 8, "batch_size": 32}
+    run = train("impala", env=Counter, algo=algo, actors={"loops": loops}, stop={"steps": 512})
+    assert max(row["policy_lag_max"] for row in run.metrics) == lag
+
+
 @given(loops=st.integers(1, 40), per_batch=st.integers(1, 40), max_lag=st.integers(0, 6))
 def test_a_schedule_keeps_the_lag_and_lets_actors_run_ahead(loops, per_batch, max_lag):
     schedule = Schedule(loops, per_batch, max_lag, 7)
