@@ -40,7 +40,7 @@ def test_only_a_recurrent_dqn_recalls_a_cue(replay_train, recurrent, mode, learn
         env=vector(Recall, mode, length=5) if mode else lambda: Recall(5),
         model={"recurrent": recurrent},
         algo={"lr": 0.005, "updates_per_step": 0.125, "target_every": 10, "epsilon_steps": 1000},
-        replay={"sampler": {"length": 8, "burn_in": 4}} if recurrent else {},
+        replay={"sampler": {"length": 4, "burn_in": 4}} if recurrent else {},
         learners={"count": learners},
         stop={"steps": 3000},
     )

@@ -139,7 +139,7 @@ def test_every_odd_layer_at_once_trains_the_same_when_compiled():
 @pytest.mark.slow
 @odd_training
 @settings(max_examples=3, phases=["explicit", "generate"])
-@example(layers=["dropout"], terms=["counter", "branch"])
+@example(layers=["dropout"], terms=["counter", "branch", "progress"])
 def test_odd_layers_and_losses_with_python_state_train_the_same_when_compiled(layers, terms):
     check_odd_training(layers, terms)
 
