@@ -3,6 +3,7 @@ from .algorithms.bc import BC as BC
 from .algorithms.crossq import CrossQ as CrossQ
 from .algorithms.ddpg import DDPG as DDPG
 from .algorithms.dqn import DQN as DQN
+from .algorithms.grpo import GRPO as GRPO
 from .algorithms.impala import IMPALA as IMPALA
 from .algorithms.iql import IQL as IQL
 from .algorithms.ppo import PPO as PPO
@@ -17,6 +18,7 @@ from .api import resume as resume
 from .api import train as train
 from .data import Batch as Batch
 from .data import Step as Step
+from .envs.prompts import prompt_env as prompt_env
 from .errors import ConfigError as ConfigError
 from .errors import EnvError as EnvError
 from .errors import PartFailed as PartFailed
@@ -24,6 +26,7 @@ from .errors import RemoteError as RemoteError
 from .errors import Unavailable as Unavailable
 from .launch import Program as Program
 from .learners import Auxiliary as Auxiliary
+from .learners import LanguageLearner as LanguageLearner
 from .learners import Learner as Learner
 from .learners import LearnerGroup as LearnerGroup
 from .learners import OfflineLearner as OfflineLearner
@@ -39,10 +42,12 @@ from .loops import MultiAgentLoop as MultiAgentLoop
 from .loops import VectorLoop as VectorLoop
 from .models import ActorCritic as ActorCritic
 from .models import Ensemble as Ensemble
+from .models import LanguageModel as LanguageModel
 from .models import Model as Model
 from .models import ModelServer as ModelServer
 from .models import OffPolicyModel as OffPolicyModel
 from .models import QActorCritic as QActorCritic
+from .policy.language import LanguagePolicy as LanguagePolicy
 from .policy.policy import Policy as Policy
 from .policy.policy import load as load
 from .policy.policy import make_env as make_env

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from gymnasium import Space
-from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
+from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Text, Tuple
 
 from asyncrl.data import Nest, leaves, length, map_nest, take
 from asyncrl.errors import ConfigError
@@ -41,6 +41,10 @@ class Spaces(NamedTuple):
     @classmethod
     def from_plain(cls, plain: dict[str, Any]) -> "Spaces":
         return cls(*(_from_plain(plain[field]) for field in cls._fields))
+
+
+TEXT = Spaces(Text(1), Text(1))
+"""Those of any env whose actions are text. Its own lengths and characters bind no model."""
 
 
 class SomeKeys(Dict):
@@ -125,6 +129,7 @@ _ARGUMENTS = {
     Discrete: ["n", "start"],
     MultiDiscrete: ["nvec", "start"],
     MultiBinary: ["n"],
+    Text: ["max_length"],
 }
 
 
@@ -140,7 +145,5 @@ def _from_plain(plain: Any) -> Space[Any]:
     if isinstance(plain, tuple):
         return Tuple(map(_from_plain, plain))
     name, dtype, arguments = plain
-    if name == "MultiBinary":
-        return MultiBinary(**arguments)
     kind: Any = next(kind for kind in _ARGUMENTS if kind.__name__ == name)
-    return kind(**arguments, dtype=dtype)
+    return kind(**arguments) if kind in (MultiBinary, Text) else kind(**arguments, dtype=dtype)

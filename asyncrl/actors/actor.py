@@ -8,6 +8,7 @@ import torch
 
 from asyncrl import seeds
 from asyncrl.actors.fragment_sender import FragmentSender
+from asyncrl.actors.groups import Groups
 from asyncrl.actors.rollout_buffer import RaggedRolloutBuffer, RolloutBuffer
 from asyncrl.actors.runner import LoopRunner
 from asyncrl.actors.scheduled_sender import ScheduledSender
@@ -58,17 +59,7 @@ class Actor(Remote):
         }
         runner = LoopRunner(spec, self.envs, self.servers or local, True, self.faults, self.groups)
         self._runner = runner
-        buffer = RaggedRolloutBuffer if spec.source.agents else RolloutBuffer
-        buffers = {
-            policy: buffer(
-                spec.models[policy].spaces,
-                self.rollout,
-                runner.numbers(spec.seats(policy)),
-                vector,
-                self.off_policy,
-            )
-            for policy in spec.trained
-        }
+        buffers = {policy: self._make_buffer(policy) for policy in spec.trained}
         shared = self.name, self.source, buffers, runner.clients, runner.tally, runner.stopwatch
         sender = (
             ScheduledSender(self.schedule, self.envs, *shared)
@@ -103,6 +94,14 @@ class Actor(Remote):
             "loops": {x.index: x.state_dict() for x, _ in pairs if has_state(type(x))},
             "wrappers": {loop.index: x.wrappers.state_dict() for loop, x in pairs if x.wrappers},
         }
+
+    def _make_buffer(self, policy: str) -> Any:
+        spec = self.spec
+        if spec.source.text:
+            return Groups(self.rollout, seeds.derive(self.seed, self.name))
+        buffer = RaggedRolloutBuffer if spec.source.agents else RolloutBuffer
+        spaces, lanes = spec.models[policy].spaces, self._runner.numbers(spec.seats(policy))
+        return buffer(spaces, self.rollout, lanes, spec.source.vector, self.off_policy)
 
     async def _play(self, number: int) -> None:
         agent = self._runner.loops[number].agent

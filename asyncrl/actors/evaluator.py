@@ -18,6 +18,8 @@ from asyncrl.actors.video import Video
 from asyncrl.launch.part import Part
 from asyncrl.launch.private import with_private
 from asyncrl.models.inference import Inference, Weights
+from asyncrl.models.language.generator import Generator
+from asyncrl.models.model import ModelSpec
 from asyncrl.replay.fragments import Episode, returns_by_policy
 from asyncrl.rpc import Remote, remote
 from asyncrl.rpc.tasks import together, until_done
@@ -56,6 +58,8 @@ class EvalConfig:
 class Evaluator(Remote):
     """Each env plays a number of episodes that is fixed beforehand, so short ones gain nothing."""
 
+    _threads = 1
+
     def __init__(
         self,
         spec: ActorSpec,
@@ -71,10 +75,7 @@ class Evaluator(Remote):
         self._width = spec.source.fixed_width or min(config.episodes, most_envs, _MOST_ENVS)
         step = self._width if spec.source.vector else 1
         self._envs = range(first_env, first_env + self._width, step)
-        self._inferences = {
-            policy: Inference(model_spec.build(), deterministic=config.deterministic)
-            for policy, model_spec in spec.models.items()
-        }
+        self._inferences = {policy: self._make_inference(x) for policy, x in spec.models.items()}
         self._runner: LoopRunner | None = None
         self._saved: dict[str, Any] = {}
         self._cut_off = 0
@@ -95,11 +96,17 @@ class Evaluator(Remote):
         The services are copies, so that training never sees what an evaluation does to them.
         """
         for policy, inference in self._inferences.items():
-            inference.load(0, weights[policy])
-            inference.stream = itertools.count(seeds.derive(self._seed, policy))
+            await self._load(inference, weights[policy], seeds.derive(self._seed, policy))
         self._saved, self._cut_off = saved | {"weights": weights}, 0
         copies = [replace(x, state=saved["services"].get(x.name)) for x in self._services]
         return await with_private(copies, self._evaluate(video), threaded=bool(self._spec.timeout))
+
+    def _make_inference(self, model: ModelSpec) -> Any:
+        return Inference(model.build(), deterministic=self._config.deterministic)
+
+    async def _load(self, inference: Any, weights: Weights, seed: int) -> None:
+        inference.load(0, weights)
+        inference.stream = itertools.count(seed)
 
     async def _evaluate(self, video: str | None) -> dict[str, Any]:
         runner = await self._ready(self._seed, render=bool(video))
@@ -178,7 +185,7 @@ class Evaluator(Remote):
         return runner
 
     async def _open(self, seed: int, render: bool) -> LoopRunner:
-        torch.set_num_threads(1)
+        torch.set_num_threads(self._threads)
         runner = LoopRunner(self._spec, self._envs, self._inferences, False, self._faults)
         self._runner, runner.tally = runner, self._tally
         await runner.open(seed, render=render)
@@ -190,3 +197,26 @@ class Evaluator(Remote):
         runner, self._runner = self._runner, None
         if runner:
             await runner.close()
+
+
+class TextEvaluator(Evaluator):
+    """A language model is too large for one thread of a CPU."""
+
+    def __init__(self, device: str, threads: int, *args: Any) -> None:
+        self._device, self._threads = device, threads
+        super().__init__(*args)
+
+    async def main(self) -> None:
+        try:
+            await super().main()
+        finally:
+            for generator in self._inferences.values():
+                generator.close()
+
+    def _make_inference(self, model: ModelSpec) -> Generator:
+        torch.set_num_threads(self._threads)
+        return Generator(model, self._device, self._config.deterministic)
+
+    async def _load(self, inference: Generator, weights: Weights, seed: int) -> None:
+        await inference.load(weights)
+        torch.manual_seed(seed)

@@ -12,13 +12,14 @@ import numpy as np
 
 from asyncrl import seeds
 from asyncrl.actors.fragment_sender import FragmentSender
-from asyncrl.actors.inference_client import InferenceClient, LocalInference, ServerInference
+from asyncrl.actors.inference_client import LocalInference, ServerInference
 from asyncrl.actors.multi_agent_env import MultiAgent, MultiStepper
 from asyncrl.actors.opponents import Opponents
 from asyncrl.actors.single_env import SingleAgent, SingleStepper
 from asyncrl.actors.spec import ActorSpec, Services
 from asyncrl.actors.stepper import Broken
 from asyncrl.actors.stopwatch import Stopwatch
+from asyncrl.actors.text_env import TextAgent, TextClient, TextStepper
 from asyncrl.actors.vector_env import VectorAgent, VectorStepper
 from asyncrl.actors.watchdog import Watchdog
 from asyncrl.envs.backends import EnvRequest
@@ -29,7 +30,6 @@ from asyncrl.launch.heartbeat import excused
 from asyncrl.loops.loop import Loop
 from asyncrl.loops.multi_agent_loop import MultiAgentLoop
 from asyncrl.loops.vector_loop import VectorLoop
-from asyncrl.models.inference import Inference
 from asyncrl.rpc import Handle
 from asyncrl.rpc.tasks import together
 from asyncrl.rpc.tracebacks import describe
@@ -57,12 +57,15 @@ class LoopRunner:
         self,
         spec: ActorSpec,
         envs: range,
-        models: Mapping[str, Inference | Handle],
+        models: Mapping[str, Any],
         training: bool,
         faults: Faults | None = None,
         groups: int = 1,
     ) -> None:
-        """`models` are by policy. Loops take turns at a model server in so many `groups`."""
+        """`models` are by policy: each is one to act with here, or a model server's handle.
+
+        Loops take turns at a server in so many `groups`.
+        """
         self._faults = faults
         self.loops: list[Any] = []
         self.steppers: list[Any] = []
@@ -79,7 +82,9 @@ class LoopRunner:
         self.clients = {policy: self._connect(spec, policy, x) for policy, x in models.items()}
         self.opponents = Opponents(spec, self._connect)
 
-    def _connect(self, spec: ActorSpec, policy: str, model: Inference | Handle) -> InferenceClient:
+    def _connect(self, spec: ActorSpec, policy: str, model: Any) -> Any:
+        if spec.source.text:
+            return TextClient(model, self.stopwatch)
         seats = spec.seats(policy)
         shared = spec, policy, self.numbers(seats), self.stopwatch, self._place
         if isinstance(model, Handle):
@@ -97,6 +102,8 @@ class LoopRunner:
         """Make the envs and Loops, which store steps if there is a `sender`. The first can draw."""
         spec, envs, self._seed = self._spec, self._envs, seed
         kind, agent_kind = _KINDS[loop_kind(spec.source)]
+        if spec.source.text:
+            kind, agent_kind = TextStepper, TextAgent
         if spec.source.agents:
             agent_kind = functools.partial(agent_kind, self.opponents)
         agents = [agent_kind(spec, self.clients, lane, sender) for lane in self.lanes]
@@ -150,7 +157,7 @@ class LoopRunner:
         while idle < _MOST_IDLE_EPISODES:
             try:
                 with contextlib.suppress(Broken):
-                    await loop.run_episode()
+                    await stepper.run_episode(loop)
             except (Exception, SystemExit) as error:
                 await self._recover(number, error)
             if caught := stepper.failure:

@@ -33,6 +33,7 @@ class ActorSpec:
     """The agents that each policy can play, if the env has several."""
     frozen: set[str]
     bounds_lag: bool = True
+    tool_timeout: float | None = None
 
     @property
     def model(self) -> ModelSpec:

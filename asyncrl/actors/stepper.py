@@ -68,6 +68,9 @@ class Stepper(Generic[A]):
         self._shaped = spec.source.shape_reward
         self._life_terminal = training and spec.source.life_terminal
 
+    def run_episode(self, loop: Any) -> Any:
+        return loop.run_episode()
+
     async def close(self) -> None:
         if hasattr(self.env, "close"):
             await self._call(self.env.close)

@@ -9,14 +9,14 @@ from asyncrl.compute import devices
 from asyncrl.config.schema import Config
 from asyncrl.envs.source import EnvSource
 from asyncrl.errors import ConfigError
-from asyncrl.learners import Learner, OffPolicyLearner, OnPolicyLearner
+from asyncrl.learners import LanguageLearner, Learner, OffPolicyLearner, OnPolicyLearner
 from asyncrl.loops import VectorLoop
 
 # Below these sizes a model gains less from more threads, or from a GPU, than their hand-offs cost.
 _PARAMETERS_FOR_THREADS = 100_000
 _PARAMETERS_FOR_GPU = 500_000
 _WORK_PER_THREAD = 25_000_000
-"""Parameters times the rows of an optimiser step. Convolutions do far more work than that."""
+"""Parameters times the rows of an optimiser step. Images and text take far more than that."""
 
 # About so many calls save the time that compiling takes.
 _UPDATES_TO_REPAY = 20_000
@@ -50,11 +50,17 @@ def choose_device(wanted: str, parameters: int, learners: int, allotted: bool = 
     return wanted
 
 
-def choose_threads(algo: Learner.Config, images: bool, parameters: int, most: int) -> int:
+def choose_precision(wanted: str, device: str, language: bool) -> str:
+    large = language and device != "cpu" and wanted == "auto"
+    return "bf16" if large else devices.resolve_precision(wanted, device)
+
+
+def choose_threads(algo: Learner.Config, heavy: bool, parameters: int, most: int) -> int:
+    """A `heavy` model reads images or text."""
     if parameters <= _PARAMETERS_FOR_THREADS:
         return 1
     work = parameters * min(algo.batch_size, getattr(algo, "minibatch_size", algo.batch_size))
-    return most if images else max(min(work // _WORK_PER_THREAD, most), 1)
+    return most if heavy else max(min(work // _WORK_PER_THREAD, most), 1)
 
 
 def choose_compiling(config: Config, envs_per_pass: int) -> Compiling:
@@ -62,6 +68,8 @@ def choose_compiling(config: Config, envs_per_pass: int) -> Compiling:
     stop = config.stop
     if config.compile != "auto":
         return Compiling(0 if config.compile else None, config.compile)
+    if isinstance(config.algo, LanguageLearner.Config):
+        return Compiling(None, False)
     if config.launcher == "inline" or (stop.seconds or math.inf) < _SECONDS_TO_REPAY:
         return Compiling(None, False)  # Inline is for debuggers, which cannot enter a graph.
     steps = stop.steps or math.inf
@@ -83,6 +91,7 @@ def objection_to_repeating(config: Config, source: EnvSource) -> str | None:
         return None if config.repeatable else "repeatable=false"
     slurm = config.launcher == "slurm" and (config.slurm.nodes > 1 or config.slurm.actor_partition)
     reasons = {
+        "its replies are batched as they come": source.text,
         "its envs are async": source.is_async,
         "its envs are threaded": config.env.threads,
         "machines can join it": config.network.listen or slurm,

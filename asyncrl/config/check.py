@@ -10,8 +10,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 import uvloop
-from gymnasium.spaces import Box
+from gymnasium.spaces import Box, Text
 from gymnasium.utils.env_checker import data_equivalence
 
 from asyncrl import seeds
@@ -24,12 +25,14 @@ from asyncrl.errors import ConfigError, EnvError
 from asyncrl.launch.part import failed
 from asyncrl.models import Model
 from asyncrl.models.inference import Inference
+from asyncrl.models.language.generator import Turn
 from asyncrl.models.observations import image_axes
 from asyncrl.settings import Target
 from asyncrl.spaces import as_nest, in_use
 
 _MOST_SECONDS = 10.0
 _REPLAYED_STEPS = 20
+_REPLIES = "", "42", "I do not know.", '{"name": "', "-1.5e3\n\n\N{SNOWMAN}"
 
 
 class Verdict(NamedTuple):
@@ -50,6 +53,13 @@ class _Random(Model):
     def act(self, inputs: Any, deterministic: bool) -> dict[str, Any]:
         nothing = self.returns.mean.new_zeros((*self.preprocess.leading(inputs.obs), 1)).float()
         return {"action": self.head(nothing, inputs.get(masks.KEY)).sample()}
+
+
+class _Babbler:
+    """In the place of a language model, which would be slow."""
+
+    async def reply(self, *_: Any) -> Turn:
+        return Turn([], [0], [0.0], _REPLIES[int(torch.randint(len(_REPLIES), ()))], False)
 
 
 @dataclasses.dataclass
@@ -109,7 +119,9 @@ async def _play(plan: Plan, steps: int) -> _Trace:
     stock = Target(loop_kind(source), {})
     spec = dataclasses.replace(plan.spec, models=models, loop=stock, timeout=None)
     seeds.seed_globals(0)
-    inferences = {policy: Inference(x.build()) for policy, x in models.items()}
+    inferences = {
+        policy: _Babbler() if source.text else Inference(x.build()) for policy, x in models.items()
+    }
     runner = LoopRunner(spec, range(0, plan.width, plan.width), inferences, training=True)
     # Only the actions repeat. An env that draws from a global generator must not pass as seeded.
     np.random.seed()
@@ -134,6 +146,9 @@ async def _play(plan: Plan, steps: int) -> _Trace:
 
 
 def _note(trace: _Trace, step: Step, space: Any) -> None:
+    if isinstance(space, Text):
+        trace.opening += [step.obs] * (len(trace.opening) < _REPLAYED_STEPS)
+        return
     trace.masked |= masks.find(step.obs, step.info) is not None
     if len(trace.opening) < _REPLAYED_STEPS:
         trace.opening.append(in_use(space, step.obs))

@@ -48,7 +48,8 @@ def check_feasible(plan: Plan, here: bool) -> None:
             f"no replay buffer. Remove replay.{changed[0]}."
         )
     limit = memory.total() if here else config.slurm.memory_bytes
-    _check_batch(plan, limit)
+    if not spec.source.text:
+        _check_batch(plan, limit)
     if plan.offline:
         _check_dataset(plan, limit)
         return
@@ -64,7 +65,7 @@ def check_feasible(plan: Plan, here: bool) -> None:
     if plan.off_policy:
         _check_replay(plan, limit)
         _note_idle_settings(plan)
-    size = plan.fragments_per_batch * config.algo.rollout * plan.width
+    size = plan.fragments_per_batch * plan.rollout * plan.width
     if size != (wanted := getattr(config.algo, plan.round_key)):
         envs = f" from {plan.width} envs" if plan.width > 1 else ""
         plan.notes.append(

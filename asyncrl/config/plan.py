@@ -6,8 +6,7 @@ from typing import Any
 
 from asyncrl import seeds
 from asyncrl.actors.spec import ActorSpec
-from asyncrl.compute import devices
-from asyncrl.config.auto import Compiling
+from asyncrl.config.auto import Compiling, choose_precision
 from asyncrl.config.schema import Config
 from asyncrl.learners import Learner, OfflineLearner, OffPolicyLearner
 from asyncrl.models.repeatable import Blocks
@@ -40,7 +39,7 @@ class Plan:
 
     @property
     def precision(self) -> str:
-        return devices.resolve_precision(self.config.precision, self.device)
+        return choose_precision(self.config.precision, self.device, self.spec.source.text)
 
     @property
     def learners_per_node(self) -> int:
@@ -100,9 +99,13 @@ class Plan:
         return "train_every" if self.off_policy else "batch_size"
 
     @property
+    def rollout(self) -> int:
+        """The steps of a fragment. With text, a fragment is a group, and these are its episodes."""
+        return self.config.algo.group_size if self.spec.source.text else self.config.algo.rollout
+
+    @property
     def fragments_per_batch(self) -> int:
-        algo = self.config.algo
-        return math.ceil(getattr(algo, self.round_key) / (algo.rollout * self.width))
+        return math.ceil(getattr(self.config.algo, self.round_key) / (self.rollout * self.width))
 
     @property
     def sees_images(self) -> bool:

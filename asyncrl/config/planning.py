@@ -16,11 +16,13 @@ from asyncrl.config.auto import (
     choose_block,
     choose_compiling,
     choose_device,
+    choose_precision,
     choose_threads,
     objection_to_repeating,
     objection_to_tensors,
 )
 from asyncrl.config.feasibility import check_feasible
+from asyncrl.config.language import check_language
 from asyncrl.config.plan import Plan
 from asyncrl.config.policies import choose_players
 from asyncrl.config.schema import Config, parse, unparse
@@ -30,7 +32,7 @@ from asyncrl.errors import ConfigError
 from asyncrl.launch.part import failed
 from asyncrl.learners import Learner, OffPolicyLearner
 from asyncrl.loops import VectorLoop
-from asyncrl.models import OffPolicyModel
+from asyncrl.models import LanguageModel, OffPolicyModel
 from asyncrl.models.actions import is_bounded
 from asyncrl.models.config import ModelConfig
 from asyncrl.models.model import Model, ModelSpec
@@ -61,14 +63,17 @@ def _make_plan(values: Mapping[str, Any], home: Path, for_training: bool, in_job
         check_can_write(Path("any.mp4"))
         if not config.eval.every and for_training:
             raise ConfigError("eval.video films periodic evaluations. Also set eval.every.")
+    check_language(algorithm, config, source)
     players = choose_players(config.policies, source.agents, source.name)
     models, parameters = {}, 0
     for policy, agents in players.items():
         own, owner = (spaces[agents[0]], f"{agents[0]} of ") if agents else (spaces, "")
         _check_actions(algorithm, own.action, owner + source.name)
         model_spec = specify_model(algorithm, own, config.model, config.algo)
-        model = build_quietly(model_spec)
-        _check_model(model)
+        # Most language models are stored in bf16, and are then only mapped into memory.
+        model = build_quietly(model_spec._replace(precision="bf16"))
+        if not source.text:
+            _check_model(model)
         given = starts_trained(values, policy)
         models[policy] = model_spec._replace(
             policy=policy, state_size=model.state_size, starts_trained=given
@@ -84,13 +89,22 @@ def _make_plan(values: Mapping[str, Any], home: Path, for_training: bool, in_job
         players,
         {name for name, policy in named.items() if policy.frozen},
         getattr(config.algo, "max_lag", None) is not None,
+        # Inline, the learner stops the Loops for as long as it trains.
+        None
+        if for_training and config.launcher == "inline"
+        else vars(config.algo).get("tool_timeout"),
     )
     count = -(-config.learners.count // (config.slurm.nodes if in_job else 1))
     allotted = in_job and config.slurm.gpus_per_node > 0
     in_learner = bool(source.tensors) and not objection_to_tensors(algorithm, config)
     wanted = source.tensors if in_learner and config.device == "auto" else config.device
     device = choose_device(str(wanted), parameters, count, allotted) if here else "cpu"
-    inference = config.inference
+    if source.text:
+        if not for_training:  # Unlike other models, it is evaluated on a GPU if there is one.
+            device = choose_device("cpu" if config.device == "cpu" else "auto", parameters, 1)
+        precision = choose_precision(config.precision, device, language=True)
+        models |= {key: x._replace(precision=precision) for key, x in models.items()}
+    inference = "server" if source.text else config.inference
     if inference == "auto":
         inference = "server" if device != "cpu" or config.model_servers > 1 else "local"
     on_cpu = here and device == "cpu"
@@ -101,7 +115,7 @@ def _make_plan(values: Mapping[str, Any], home: Path, for_training: bool, in_job
     width = _choose_width(config.actors.loops, groups, source)
     most = max(cpu.cores() // count, 1)
     threads = config.learners.threads or choose_threads(
-        config.algo, spec.sees_images, parameters, most
+        config.algo, spec.sees_images or source.text, parameters, most
     )
     turns = groups if inference == "server" or source.vector else 1
     envs_per_pass = max(config.actors.loops * config.actors.processes // turns, 1)
@@ -171,7 +185,8 @@ def specify_model(
             f"{algorithm.__name__}.Model must be a subclass of asyncrl.OffPolicyModel, "
             f"but is {algorithm.Model.__name__}."
         )
-    return ModelSpec(algorithm.Model, spaces, config, algo=algo if explores else None)
+    needs_algo = explores or issubclass(algorithm.Model, LanguageModel)
+    return ModelSpec(algorithm.Model, spaces, config, algo=algo if needs_algo else None)
 
 
 def _choose_loop(loop: Target | None, source: EnvSource) -> Target:

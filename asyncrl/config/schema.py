@@ -14,7 +14,13 @@ from asyncrl.envs.config import EnvConfig
 from asyncrl.errors import ConfigError
 from asyncrl.launch.program import check_name
 from asyncrl.launch.slurm_config import SlurmConfig
-from asyncrl.learners import Learner, OfflineLearner, OffPolicyLearner, OnPolicyLearner
+from asyncrl.learners import (
+    LanguageLearner,
+    Learner,
+    OfflineLearner,
+    OffPolicyLearner,
+    OnPolicyLearner,
+)
 from asyncrl.loops import Loop, MultiAgentLoop, VectorLoop
 from asyncrl.models.config import ModelConfig
 from asyncrl.naming import locate, name_of
@@ -207,7 +213,9 @@ def unparse(algorithm: type, config: Config) -> dict[str, Any]:
 
 def find_algorithm(target: object) -> type[Learner]:
     algorithm = locate(target, "algo._target_")
-    _check_base(algorithm, "algo", OnPolicyLearner, OffPolicyLearner, OfflineLearner)
+    _check_base(
+        algorithm, "algo", OnPolicyLearner, OffPolicyLearner, OfflineLearner, LanguageLearner
+    )
     return algorithm
 
 

@@ -1,13 +1,14 @@
 """Copies what an env returns into its declared form, or says how it does not fit."""
 
 import contextlib
+import copy
 from collections.abc import Callable, Mapping
 from math import hypot, isfinite
 from typing import Any
 
 import numpy as np
 from gymnasium import Space
-from gymnasium.spaces import Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
+from gymnasium.spaces import Dict, Discrete, MultiBinary, MultiDiscrete, Text, Tuple
 from numpy import ndarray  # Read at every step, and numpy's attributes are slow to look up.
 
 from asyncrl.data import Nest
@@ -55,7 +56,22 @@ def reader(space: Space[Any], field: str, leading: tuple[int, ...] = ()) -> Read
             return tuple(read(x) for read, x in zip(parts, value, strict=True))
 
         return read_tuple
+    if isinstance(space, Text):
+        return lambda value: read_text("" if value is None else value, field)
     return _array_reader(space, field, leading)
+
+
+def read_text(value: Any, field: str) -> Any:
+    """Text, or a copy of a list of chat messages."""
+    if isinstance(value, str):
+        return str(value)
+    if isinstance(value, list | tuple) and all(
+        isinstance(x, Mapping) and {"role", "content"} <= x.keys() for x in value
+    ):
+        return [copy.deepcopy(dict(x)) for x in value]
+    raise Breach(
+        f"{field} is {value!r:.80}, but must be text, or a list of messages with role and content"
+    )
 
 
 def read_action(space: Space[Any], action: Nest, leading: tuple[int, ...] = ()) -> Any:

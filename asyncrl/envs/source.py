@@ -11,6 +11,7 @@ from typing import Any
 
 import gymnasium
 import numpy as np
+from gymnasium.spaces import Text
 from gymnasium.vector import VectorEnv
 
 from asyncrl.envs.backends import AnyEnv, EnvPool, EnvRequest, choose_backend
@@ -23,7 +24,7 @@ from asyncrl.envs.wrapper_state import WrapperState, check_reachable
 from asyncrl.envs.wrappers import Scorekeeper, wrap
 from asyncrl.errors import ConfigError
 from asyncrl.rpc.worker import OwnLoop
-from asyncrl.spaces import Spaces
+from asyncrl.spaces import TEXT, Spaces
 
 
 class EnvSource:
@@ -43,6 +44,7 @@ class EnvSource:
         """Of an env with several."""
         self.tensors: str | None = None
         """The device of an env of tensors."""
+        self.text = False
         self.is_async = False
         self.stateful = False
         """Whether its wrappers may have state to save."""
@@ -110,6 +112,8 @@ class EnvSource:
             spaces = self.spaces_of(env)
             if is_game(env):
                 self._learn_game(spaces)
+            elif spaces is TEXT:
+                self.text = True
             else:
                 spaces.check(self.name)
             self._learn_kind(env)
@@ -134,6 +138,8 @@ class EnvSource:
                 f"{self.name} gave a {type(env).__name__} with no {missing[0]}. "
                 "It must give a Gymnasium env."
             )
+        if isinstance(env.action_space, Text):
+            return TEXT
         return Spaces(self.keys.narrow(env.observation_space), env.action_space)
 
     def frames_per_second(self, env: AnyEnv) -> float:

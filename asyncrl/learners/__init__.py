@@ -2,6 +2,7 @@
 
 from asyncrl.learners.auxiliary import Auxiliary
 from asyncrl.learners.distributed.group import LearnerGroup
+from asyncrl.learners.language import LanguageLearner
 from asyncrl.learners.learner import Learner
 from asyncrl.learners.off_policy import OffPolicyLearner
 from asyncrl.learners.offline import OfflineLearner, OfflineTDLearner
@@ -11,6 +12,7 @@ from asyncrl.learners.td import TDLearner
 
 __all__ = [
     "Auxiliary",
+    "LanguageLearner",
     "Learner",
     "LearnerGroup",
     "OffPolicyLearner",

@@ -255,7 +255,7 @@ class Learner(Generic[C, M]):
         frozen = [part for x in models if isinstance(x, Model) for part in x.frozen_parts()]
         with devices.using(self.device, self._precision), in_mode(False, *frozen):
             self._update(self._tensors(batches), abort)
-            weights = [p.data for model in models for p in model.parameters()]
+            weights = [p.data for model in models for p in model.parameters() if p.requires_grad]
             self._metrics.log(_WEIGHTS, _norms(weights or [_ZERO]))
             metrics = self._metrics.means()
         if not math.isfinite(metrics.pop(_WEIGHTS) + metrics.get("loss", 0)):

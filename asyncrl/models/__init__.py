@@ -2,9 +2,18 @@
 
 from asyncrl.models.actor_critic import ActorCritic
 from asyncrl.models.critics import Ensemble
+from asyncrl.models.language.model import LanguageModel
 from asyncrl.models.model import Model
 from asyncrl.models.off_policy import OffPolicyModel
 from asyncrl.models.q_actor_critic import QActorCritic
 from asyncrl.models.server import ModelServer
 
-__all__ = ["ActorCritic", "Ensemble", "Model", "ModelServer", "OffPolicyModel", "QActorCritic"]
+__all__ = [
+    "ActorCritic",
+    "Ensemble",
+    "LanguageModel",
+    "Model",
+    "ModelServer",
+    "OffPolicyModel",
+    "QActorCritic",
+]

@@ -1,10 +1,12 @@
 """The `model` settings."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 from asyncrl.errors import ConfigError
 from asyncrl.settings import Importable, setting
+
+LANGUAGE_KEYS = "pretrained", "lora_rank", "lora_alpha", "lora_targets", "template_kwargs"
 
 
 @dataclass
@@ -26,6 +28,13 @@ class ModelConfig:
         None, "Those that the value or the critics see; null is the policy's."
     )
     freeze: list[str] = setting([], "Parts of the model that stay as they are, such as [encoder].")
+    pretrained: str | None = setting(None, "A language model's name on the Hub, or its folder.")
+    lora_rank: int = setting(16, "Of its adapter. 0 trains all of its weights.", ge=0, le=4096)
+    lora_alpha: float = setting(32.0, "The adapter's output is scaled by this over the rank.", gt=0)
+    lora_targets: list[str] | None = setting(
+        None, "Its layers to adapt, as in [q_proj,v_proj]; null is all but the output layer."
+    )
+    template_kwargs: dict[str, Any] = setting({}, "For its chat template, such as `tools`.")
 
     def __post_init__(self) -> None:
         for name in ("actor_keys", "critic_keys"):

@@ -12,6 +12,7 @@ from asyncrl.models.actions import PolicyHead, ToEnv
 from asyncrl.models.config import ModelConfig
 from asyncrl.models.encoders import Encoder, OwnEncoder
 from asyncrl.models.groups import groups_of
+from asyncrl.models.language.model import LanguageModel
 from asyncrl.models.memory import Memory
 from asyncrl.models.moments import RunningMoments
 from asyncrl.models.observations import Preprocessor
@@ -142,10 +143,14 @@ class ModelSpec(NamedTuple):
     policy: str = DEFAULT_MODULE
     state_size: int = 0
     algo: Any = None
-    """The algorithm's settings, if the model is an `OffPolicyModel`."""
+    """The algorithm's settings, if the model is an `OffPolicyModel` or a `LanguageModel`."""
     starts_trained: bool = False
+    precision: str = "float32"
+    """Of a language model."""
 
     def build(self) -> Model:
+        if issubclass(self.cls, LanguageModel):
+            return self.cls(self.config, self.algo.temperature, self.precision == "bf16")
         model = self.cls(*self.spaces, self.config, *[self.algo] * bool(self.algo))
         if self.algo:
             model.starts_trained = self.starts_trained

@@ -8,9 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from asyncrl import seeds
-from asyncrl.actors.evaluator import Evaluator
+from asyncrl.actors.evaluator import Evaluator, TextEvaluator
 from asyncrl.actors.spec import Services
 from asyncrl.actors.video import check_can_write
+from asyncrl.compute import devices
 from asyncrl.config.compose import replace_env
 from asyncrl.config.overrides import Override, apply
 from asyncrl.config.plan import Plan
@@ -131,4 +132,7 @@ def evaluator_part(plan: Plan, faults: Faults | None) -> Part:
     services = [service_part(plan, key, {}) for key in plan.config.services]
     places = plan.env_count, plan.env_count
     arguments = plan.spec, plan.config.eval, *places, plan.config.seed, services, faults
+    if plan.spec.source.text:
+        place = devices.deal(plan.device, plan.learners_per_node + plan.config.model_servers)
+        return Part("evaluator", TextEvaluator, (place, plan.threads, *arguments), {}, served=True)
     return Part("evaluator", Evaluator, arguments, {}, served=True)

@@ -18,10 +18,11 @@ from asyncrl.envs.backends import EnvRequest
 from asyncrl.envs.config import EnvConfig
 from asyncrl.envs.source import EnvSource
 from asyncrl.envs.wrapper_state import WrapperState
-from asyncrl.models import Model, OffPolicyModel
+from asyncrl.models import LanguageModel, Model, OffPolicyModel
 from asyncrl.models.config import ModelConfig
 from asyncrl.models.inference import Inference
 from asyncrl.models.modes import in_mode
+from asyncrl.policy.language import LanguagePolicy
 from asyncrl.policy.weights import Origin, choose_policy, load_weights, spaces_of
 from asyncrl.runs import Run, checkpoints
 from asyncrl.runs.files import PathLike
@@ -133,7 +134,7 @@ def load(
         return _load(run, checkpoint, policy, trust)
 
 
-def _load(run: Run, checkpoint: str | int, policy: str | None, trust: bool) -> Policy:
+def _load(run: Run, checkpoint: str | int, policy: str | None, trust: bool) -> Any:
     path = checkpoints.Checkpoints(run.dir).find(checkpoint)
     saved = checkpoints.read(path)
     policy = choose_policy(saved, path, policy, "policy=NAME, or in the shell --policy NAME")
@@ -141,9 +142,10 @@ def _load(run: Run, checkpoint: str | int, policy: str | None, trust: bool) -> P
     named = merge(saved["config"], run.config)
     check_trusted(run, named, trust)
     algorithm = find_algorithm(named["algo"]["_target_"])
-    values = saved["config"]["model"] | {"encoder": named["model"].get("encoder")}
+    movable = {key: named["model"].get(key) for key in ("encoder", "pretrained")}
+    values = saved["config"]["model"] | movable
     config, algo = settings.build(ModelConfig, values, "model"), None
-    if issubclass(algorithm.Model, OffPolicyModel):
+    if issubclass(algorithm.Model, OffPolicyModel | LanguageModel):
         values = {key: x for key, x in saved["config"]["algo"].items() if key != "_target_"}
         algo = settings.build(algorithm.Config, values, "algo")
     spaces = spaces_of(saved, policy)
@@ -151,6 +153,8 @@ def _load(run: Run, checkpoint: str | int, policy: str | None, trust: bool) -> P
     given = starts_trained(saved["config"], policy)
     model = build_quietly(model_spec._replace(starts_trained=given)).eval()
     load_weights(model, saved, Origin(path, policy))
+    if isinstance(model, LanguageModel):
+        return LanguagePolicy(model, model_spec.algo)
     loaded = Policy(model, policy in (masked := saved["progress"]["masked"]))
     if policy in saved["learner"].get("frozen", ()) and named["env"]["action_mask"]:
         # No batch of its own has shown whether it has masks.

@@ -35,6 +35,8 @@ def record_with(evaluation: Evaluation, name: str) -> dict[str, Any]:
         raise ConfigError(f"{folder} exists, and is never overwritten. Raise the id's version.")
     plan, episodes = evaluation.plan, list[Any]()
     spec, spaces = plan.spec, plan.spec.model.spaces
+    if spec.source.text:
+        raise ConfigError("A Minari dataset holds no conversations. Save them from your Loop.")
     if not issubclass(spec.loop.cls, Loop):
         name = spec.source.name
         if spec.source.agents:

@@ -102,7 +102,8 @@ def _check_policy(plan: Plan, name: str, saved: Checkpoint, origin: Origin, whol
     changed = [
         f"model.{key}={_as_typed(x)}"
         for key, x in (vars(ModelConfig()) | saved["config"]["model"]).items()
-        if plan.values["model"][key] != x and key not in ("log_std", "encoder", "freeze")
+        if plan.values["model"][key] != x
+        and key not in ("log_std", "encoder", "freeze", "pretrained")
     ]
     if changed:
         raise ConfigError(f"{origin.path} has another model. To use it, set {' '.join(changed)}.")

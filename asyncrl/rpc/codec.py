@@ -11,7 +11,7 @@ import numpy as np
 Buffer = Any
 """Anything with the buffer protocol."""
 
-_TUPLE, _SET, _ARRAY, _SCALAR, _TENSOR, _BIG_INT, _PAIRS = range(7)
+_TUPLE, _SET, _ARRAY, _SCALAR, _TENSOR, _BIG_INT, _PAIRS, _BF16 = range(8)
 _CONTAINERS: dict[int, Any] = {_TUPLE: tuple, _SET: set, _PAIRS: dict}
 _BYTE = np.dtype(np.uint8)
 _PLAIN = frozenset({type(None), bool, float, str, bytes})
@@ -34,7 +34,7 @@ def lend(value: Any) -> Any:
 
     It arrives as itself. If a message has the result in several places, it is sent once.
     """
-    code, array = (_TENSOR, value.numpy(force=True)) if _is_tensor(value) else (_ARRAY, value)
+    code, array = _as_array(value) if _is_tensor(value) else (_ARRAY, value)
     large = isinstance(array, np.ndarray) and array.nbytes > _INLINE_BYTES
     return _Lent(code, array) if large else value
 
@@ -74,7 +74,7 @@ def _pack(value: Any, buffers: list[Buffer]) -> Any:
         place = next(i for i, buffer in enumerate(buffers) if buffer is value.bytes)
         return _Ext(value.code, _encode((_name_of(value.array.dtype), value.array.shape, place)))
     if _is_tensor(value):
-        return _pack_array(_TENSOR, value.numpy(force=True), buffers)
+        return _pack_array(*_as_array(value), buffers)
     raise TypeError(
         f"A {type(value).__name__} cannot be sent over RPC. Send arrays, tensors, numbers, text, "
         "bytes and None, alone or in lists, tuples, sets and dicts."
@@ -83,6 +83,14 @@ def _pack(value: Any, buffers: list[Buffer]) -> Any:
 
 def _is_tensor(value: Any) -> bool:
     return "torch" in sys.modules and isinstance(value, sys.modules["torch"].Tensor)
+
+
+def _as_array(tensor: Any) -> tuple[int, np.ndarray]:
+    """numpy has no bf16, so its bits go as integers."""
+    torch = sys.modules["torch"]
+    if tensor.dtype is torch.bfloat16:
+        return _BF16, tensor.detach().view(torch.int16).numpy(force=True)
+    return _TENSOR, tensor.numpy(force=True)
 
 
 def _pack_array(code: int, array: np.ndarray, buffers: list[Buffer]) -> Any:
@@ -110,8 +118,9 @@ def _unpack(buffers: Sequence[Buffer], code: int, data: memoryview) -> Any:
     array: np.ndarray = np.ndarray(shape, _dtype_named(dtype), memory)
     if not array.flags.behaved:  # Writable and aligned.
         array = array.copy()
-    if code == _TENSOR:
+    if code in (_TENSOR, _BF16):
         import torch
 
-        return torch.from_numpy(array)
+        tensor = torch.from_numpy(array)
+        return tensor.view(torch.bfloat16) if code == _BF16 else tensor
     return array[()] if code == _SCALAR else array

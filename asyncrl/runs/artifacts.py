@@ -6,12 +6,14 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from asyncrl.runs import index, record
+from asyncrl.runs.metrics import CONVERSATIONS
 from asyncrl.runs.record import Artifact
 
 PULLED = "pulled.json"
 
 _LOCAL = {record.NAME, PULLED, index.INPUTS, "code", "jobs.json", "logs", "replay.npz", "slurm"}
 _LOCAL |= {"replay", "sweep.json", "tensorboard"}
+_LOCAL |= {CONVERSATIONS}  # What tools have said may be private.
 
 
 def travels(path: str) -> bool:

@@ -10,10 +10,13 @@ from asyncrl.runs.files import replacing
 
 Row = dict[str, Any]
 
+CONVERSATIONS = "conversations.jsonl"
+"""A language model's samples, in the same form."""
+
 
 class MetricsFile:
-    def __init__(self, folder: Path) -> None:
-        self._path = folder / "metrics.jsonl"
+    def __init__(self, folder: Path, name: str = "metrics.jsonl") -> None:
+        self._path = folder / name
         self._read = 0
 
     def append(self, row: Row) -> None:

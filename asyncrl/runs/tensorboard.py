@@ -5,8 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
-from tensorboard.compat.proto.summary_pb2 import Summary
+from tensorboard.compat.proto.summary_pb2 import Summary, SummaryMetadata
 from tensorboard.summary.writer.event_file_writer import EventFileWriter
+from tensorboard.util.tensor_util import make_tensor_proto
 
 from asyncrl.errors import writing
 from asyncrl.runs.metrics import Row
@@ -26,6 +27,15 @@ class TensorBoardWriter:
             if value is not None and name != "env_steps"
         ]
         self._write(step=row["env_steps"], summary=Summary(value=values))
+
+    def add_conversation(self, row: Row) -> None:
+        """As a block of code, because TensorBoard would read anything else as Markdown."""
+        turns = [f"{x['role']}: {x['content']}" for x in row["messages"]]
+        lines = "\n".join([f"reward: {row['reward']:g}", *turns]).splitlines()
+        text = make_tensor_proto("\n".join(f"    {line}" for line in lines))
+        kind = SummaryMetadata(plugin_data=SummaryMetadata.PluginData(plugin_name="text"))
+        value = Summary.Value(tag=f"conversation/{row['rank']}", tensor=text, metadata=kind)
+        self._write(step=row["env_steps"], summary=Summary(value=[value]))
 
     def close(self) -> None:
         with writing(self._folder):

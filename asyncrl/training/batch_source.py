@@ -3,6 +3,7 @@
 import asyncio
 from typing import Any, NoReturn
 
+from asyncrl.data import Batch
 from asyncrl.launch.launcher import silence_limit
 from asyncrl.models.model import DEFAULT_MODULE
 from asyncrl.replay import fragments, ragged
@@ -83,13 +84,7 @@ class BatchSource(Remote):
     ) -> None:
         if self._members.get(actor) != token:
             return
-        if self._ragged:
-            pairs = zip(labels, steps, strict=True)
-            shipment = [
-                fragments.Fragment(a, b, rows, range(0), env_steps=n) for (a, b), (n, rows) in pairs
-            ]
-        else:
-            shipment = fragments.unpack(steps, labels)
+        shipment = self._unpack(steps, labels)
         if self._scheduled:
             self._scheduled.put(shipment)
         else:
@@ -105,11 +100,7 @@ class BatchSource(Remote):
     @remote
     async def take(self) -> dict[str, Any]:
         taken = await (self._in_order(self._scheduled) if self._scheduled else self._queue.get())
-        if self._ragged:
-            batches, count = ragged.join([x.steps for x in taken]), sum(x.env_steps for x in taken)
-        else:
-            batches = {DEFAULT_MODULE: fragments.join(taken)}
-            count = fragments.count_steps(batches[DEFAULT_MODULE])
+        batches, count = self._join(taken)
         return {
             "batches": batches,
             "env_steps": count,
@@ -121,6 +112,19 @@ class BatchSource(Remote):
     @remote
     async def advance(self) -> None:
         self._queue.advance()
+
+    def _unpack(self, steps: Any, labels: Any) -> list[fragments.Fragment]:
+        if not self._ragged:
+            return fragments.unpack(steps, labels)
+        pairs = zip(labels, steps, strict=True)
+        return [fragments.Fragment(*x, rows, range(0), env_steps=n) for x, (n, rows) in pairs]
+
+    def _join(self, taken: list[fragments.Fragment]) -> tuple[dict[str, Batch], int]:
+        """A batch by policy, and the env steps in them."""
+        if self._ragged:
+            return ragged.join([x.steps for x in taken]), sum(x.env_steps for x in taken)
+        batch = fragments.join(taken)
+        return {DEFAULT_MODULE: batch}, fragments.count_steps(batch)
 
     async def _in_order(self, queue: ScheduledQueue) -> list[fragments.Fragment]:
         def explain() -> None:

@@ -6,7 +6,7 @@ from typing import Any
 
 from asyncrl.config.plan import Plan
 from asyncrl.runs.metrics import Row
-from asyncrl.training.report import closing_report
+from asyncrl.training.report import closing_report, rate
 
 _SECONDS_PER_LINE = 5.0
 
@@ -73,7 +73,7 @@ class Display:
 
     def figures(self, row: Row) -> str:
         score = "-" if row["return_mean"] is None else f"{row['return_mean']:,.5g}"
-        words = [f"return {score}", f"{row['env_steps'] / row['seconds']:,.0f} steps/s"]
+        words = [f"return {score}", f"{rate(row['env_steps'] / row['seconds'])}"]
         if self.evaluation is not None:
             words.insert(1, f"eval {self.evaluation:,.5g}")
         if done := self.fraction(row):

@@ -26,7 +26,7 @@ def closing_report(summary: dict[str, Any], plan: Plan) -> str:
     )
     lines = [
         f"Finished by {summary['stopped_by']}: {summary['env_steps']:,} steps in "
-        f"{summary['seconds']:,.1f} s ({summary['steps_per_second']:,.0f} steps/s), "
+        f"{summary['seconds']:,.1f} s ({rate(summary['steps_per_second'])}), "
         + (f"{unscored}." if score is None else f"mean return {score:,.5g}.{by_policy(summary)}")
     ]
     if summary["best_eval_return"] is not None:
@@ -41,6 +41,10 @@ def closing_report(summary: dict[str, Any], plan: Plan) -> str:
             lines.append(f"  {side:8}{', '.join(shares)}")
         lines.append("Limited by {}. {}".format(*diagnose(time, plan)))
     return "\n".join(lines)
+
+
+def rate(steps: float) -> str:
+    return f"{steps:{',.0f' if steps >= 10 else '.2g'}} steps/s"
 
 
 def by_policy(figures: dict[str, Any]) -> str:
@@ -61,8 +65,14 @@ def diagnose(time: dict[str, dict[str, float]], plan: Plan) -> tuple[str, str]:
         gpu = ", or use device=cuda" if plan.device == "cpu" else ""
         if plan.off_policy:
             return "the learner", f"Lower algo.updates_per_step or algo.batch_size{gpu}."
+        if plan.spec.source.text:
+            return "the learner", f"Shorten the conversations{gpu}."
         fewer = "Lower algo.epochs or raise" if getattr(config.algo, "epochs", 1) > 1 else "Raise"
         return "the learner", f"{fewer} algo.minibatch_size{gpu}."
+    if plan.spec.source.text:
+        if actors.get("inference", 0) > actors.get("env", 0) + actors.get("loop", 0):
+            return "generation", "Lower algo.max_reply_tokens, or give the model server a GPU."
+        return "the env", "For more episodes at once, raise algo.max_lag and actors.loops."
     if actors.pop("waiting", 0) > _IDLE:
         if plan.off_policy and config.algo.max_lag is None:
             return "the hand-overs between rounds", "Raise algo.train_every."

@@ -23,7 +23,7 @@ from asyncrl.runs import Run, checkpoints, digests, jobs, mlflow, modules, repla
 from asyncrl.runs.checkpoints import Checkpoint, Checkpoints
 from asyncrl.runs.faults import Faults, count_faults
 from asyncrl.runs.folder import locked, mark_failed, new_folder, saving, write_config, write_summary
-from asyncrl.runs.metrics import MetricsFile, Row
+from asyncrl.runs.metrics import CONVERSATIONS, MetricsFile, Row
 from asyncrl.runs.record import Input
 from asyncrl.runs.tensorboard import TensorBoardWriter
 from asyncrl.seeds import keeping_globals
@@ -169,6 +169,8 @@ class Session:
         assert self.folder
         progress = Progress(**self.saved.get("progress", {}))
         earlier = MetricsFile(self.folder).rewind(progress.env_steps)
+        if self.plan.spec.source.text:
+            MetricsFile(self.folder, CONVERSATIONS).rewind(progress.env_steps)
         digests.rewind(self.folder, progress.updates)
         progress.best_score = Checkpoints(self.folder).rewind(progress.env_steps)
         return progress, earlier
@@ -186,6 +188,7 @@ class Session:
         attempt = Attempt(plan, folder, progress, self.checkpoint or self.origins, faults, seed)
         metrics, tensorboard = MetricsFile(folder), TensorBoardWriter(folder, progress.env_steps)
         metrics.read_new()
+        (conversations := MetricsFile(folder, CONVERSATIONS)).read_new()
         display.start(plan, folder, earlier)
 
         def follow() -> None:
@@ -193,6 +196,8 @@ class Session:
             for row in metrics.read_new():
                 tensorboard.add(row)
                 display.show(row)
+            for row in conversations.read_new():
+                tensorboard.add_conversation(row)
 
         try:
             attempt.folder.mkdir(0o700)

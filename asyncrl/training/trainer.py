@@ -29,6 +29,7 @@ from asyncrl.training.attempt import Attempt
 from asyncrl.training.batch_source import BatchSource
 from asyncrl.training.checkpointer import Checkpointer, Peers
 from asyncrl.training.dataset_source import DatasetSource
+from asyncrl.training.group_source import GroupSource
 from asyncrl.training.metrics_logger import MetricsLogger
 from asyncrl.training.opponents import list_opponents
 from asyncrl.training.progress import fraction_done
@@ -75,6 +76,8 @@ def _make_source(attempt: Attempt, learner: Any, saved: checkpoints.Checkpoint) 
     plan = attempt.plan
     if plan.steps_in_learner:
         return TensorSource(attempt, learner, saved.get("wrappers") or attempt.first_wrappers())
+    if plan.spec.source.text:
+        return GroupSource(attempt)
     return (ReplaySource if plan.off_policy else DatasetSource if plan.offline else BatchSource)(
         attempt
     )
@@ -210,8 +213,9 @@ class Trainer(Remote):
         self._learner.progress = fraction_done(self._stop, progress.env_steps, progress.seconds)
         if isinstance(self._source, TensorSource):
             self._logger.add_lags(0, 0)
-        elif versions := [batch.version[0] for batch in batches.values() if "version" in batch]:
-            lags = progress.version - np.concatenate(versions)
+        elif versions := [batch.version for batch in batches.values() if "version" in batch]:
+            oldest = [x[:, 0] if self._spec.source.text else x[0] for x in versions]
+            lags = progress.version - np.concatenate(oldest)
             self._logger.add_lags(lags.mean(), int(lags.max()))
         self._logger.tally.merge(taken["metrics"])
         self._logger.actor_seconds = taken["actor_seconds"]

@@ -19,6 +19,7 @@ from asyncrl.launch.launcher import STOP_GRACE, Job
 from asyncrl.launch.part import Part
 from asyncrl.learners import LearnerGroup
 from asyncrl.models import ModelServer
+from asyncrl.models.language.server import LanguageServer
 from asyncrl.policy.evaluation import evaluator_part, service_part
 from asyncrl.rpc import Handle
 from asyncrl.rpc.remote import has_state
@@ -49,6 +50,7 @@ class Wiring:
         served = plan.inference == "server" and plan.has_actors
         self._servers = list(plan.spec.models) * config.model_servers * served
         """The policy of each model server."""
+        self._server = LanguageServer if plan.spec.source.text else ModelServer
         self._actors = range(config.actors.processes * plan.has_actors)
 
     def on_node(self, node: int) -> dict[str, Maker]:
@@ -115,13 +117,12 @@ class Wiring:
         threads = max(plan.threads // plan.config.model_servers, 1)
         device = devices.deal(plan.device, plan.learners_per_node + number)
         blocks = plan.blocks(self._attempt.seed).get(model.policy)
-        options = {"compile": plan.compiling.acting, "precision": plan.precision}
-        arguments = model, self._learner, device, threads, seed + number, blocks
+        options = {"blocks": blocks, "compile": plan.compiling.acting, "precision": plan.precision}
         return Part(
             _server_part(number),
-            ModelServer,
-            arguments,
-            options,
+            self._server,
+            (model, self._learner, device, threads, seed + number),
+            {} if plan.spec.source.text else options,
             served=True,
             timeout=plan.spec.timeout,
         )
@@ -131,7 +132,7 @@ class Wiring:
         policies = len(self._plan.spec.models)
         first = actor % self._plan.config.model_servers * policies
         own = enumerate(self._servers[first : first + policies], first)
-        return {policy: Handle(_server_part(number), ModelServer) for number, policy in own}
+        return {policy: Handle(_server_part(number), self._server) for number, policy in own}
 
     def _actor(self, number: int, on_another_machine: bool, saved: Checkpoint, seed: int) -> Part:
         plan, name = self._plan, f"actor-{number}"
@@ -145,7 +146,7 @@ class Wiring:
             name=name,
             spec=plan.spec,
             envs=envs,
-            rollout=plan.config.algo.rollout,
+            rollout=plan.rollout,
             seed=seed,
             off_policy=plan.off_policy,
             learner=self._learner,

@@ -1,0 +1,69 @@
+"""Deals out an actor's Loops to groups: episodes from one seed, admitted and sent together."""
+
+import asyncio
+import itertools
+import sys
+from collections import deque
+from dataclasses import dataclass, field
+from typing import Any
+
+from asyncrl import seeds
+from asyncrl.actors.fragment_sender import FragmentSender
+from asyncrl.replay.conversations import Conversation
+from asyncrl.replay.fragments import Episode
+
+
+@dataclass
+class Group:
+    ticket: asyncio.Future[int]
+    seed: int
+    conversations: list[Conversation] = field(default_factory=list)
+    episodes: list[Episode] = field(default_factory=list)
+    opening: Any = None
+    """The first observation of whichever episode began first."""
+
+
+class Groups:
+    """To a `FragmentSender` it is the buffer, and each group is a fragment."""
+
+    def __init__(self, size: int, seed: int) -> None:
+        self.rollout = size
+        self._seeds = (seeds.derive(seed, "group", number) for number in itertools.count())
+        self._places: deque[Group] = deque()
+        self._warned = False
+
+    async def take_place(self, sender: FragmentSender) -> Group:
+        """Any free Loop plays a group's next episode, so a slow one holds up no other."""
+        if not self._places:
+            self._places += [Group(sender.ask(0), next(self._seeds))] * self.rollout
+        group = self._places.popleft()
+        try:
+            await sender.wait(group.ticket)
+        except asyncio.CancelledError:
+            self.give_back(group)
+            raise
+        return group
+
+    def give_back(self, group: Group) -> None:
+        self._places.appendleft(group)
+
+    def check_opening(self, group: Group, obs: Any) -> None:
+        group.opening = obs if group.opening is None else group.opening
+        if obs != group.opening and not self._warned:
+            self._warned = True
+            print(
+                "warning: one seed gave two different prompts, so a group compares unlike tasks. "
+                "In reset, call super().reset(seed=seed), and draw from self.np_random.",
+                file=sys.stderr,
+            )
+
+    def fill(
+        self, sender: FragmentSender, group: Group, played: Conversation, episodes: list[Episode]
+    ) -> None:
+        group.conversations.append(played)
+        group.episodes += episodes
+        if len(group.conversations) == self.rollout:
+            sender.ship([group], group.ticket.result(), group.episodes)
+
+    def remove(self, groups: list[Group]) -> list[list[dict[str, Any]]]:
+        return [list(map(vars, group.conversations)) for group in groups]

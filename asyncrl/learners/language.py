@@ -1,0 +1,117 @@
+"""What algorithms for language models share: groups of conversations, read in micro-batches."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from typing_extensions import TypeVar
+
+from asyncrl.compute import devices
+from asyncrl.compute.transfers import on_host
+from asyncrl.data import Batch
+from asyncrl.errors import ConfigError
+from asyncrl.learners.adam import Adam
+from asyncrl.learners.learner import Learner
+from asyncrl.learners.metrics import Row
+from asyncrl.models import LanguageModel
+from asyncrl.settings import setting
+
+C = TypeVar("C", bound="LanguageLearner.Config", default="LanguageLearner.Config")
+M = TypeVar("M", bound=LanguageModel, default=LanguageModel)
+
+
+class LanguageLearner(Learner[C, M]):
+    """`prepare` sees `[group, episode]`. `loss` sees a few episodes at a time, as rows.
+
+    Each episode has its `reward`, `timed_out`, `version` and `extras`. Along one more axis it has
+    `tokens`, the sampler's `log_prob`, and `valid`, which is true for the model's own tokens. A
+    loss that is `batch.mean(values)` weighs each of those alike, however the batch is divided.
+    """
+
+    @dataclass
+    class Config(Learner.Config):
+        lr: float = setting(1e-4, "Learning rate. Without LoRA, try 1e-6.", ge=0)
+        gamma: float = setting(1.0, "An episode's reward is the plain sum.", ge=1, le=1)
+        batch_size: int = setting(32, "Episodes per batch.", ge=1, le=100_000)
+        max_grad_norm: float | None = setting(1.0, "The gradient is clipped to it.", gt=0)
+        group_size: int = setting(8, "Episodes from one reset seed.", ge=1)
+        max_lag: int = setting(1, "Batches between a token and its training, at most.", ge=0)
+        epochs: int = setting(1, "Optimiser steps on each batch.", ge=1, le=10_000)
+        temperature: float = setting(1.0, "Of the sampler and of the learner alike.", gt=0)
+        max_reply_tokens: int = setting(256, "A reply is cut off at this length.", ge=1)
+        max_tokens: int = setting(
+            2048, "A conversation is truncated at this length, or at the model's own.", ge=2
+        )
+        micro_batch_tokens: int = setting(
+            1024, "Tokens in one pass of the learner. Its memory follows this.", ge=1
+        )
+        cache_tokens: int = setting(
+            8192, "The sampler's KV cache; twice `max_tokens` or more.", ge=1
+        )
+        tool_timeout: float | None = setting(
+            120.0, "Seconds that a Loop may spend between two replies.", gt=0
+        )
+
+        def __post_init__(self) -> None:
+            if self.batch_size % self.group_size:
+                raise ConfigError(
+                    f"algo.batch_size={self.batch_size} episodes must be whole groups of "
+                    f"algo.group_size={self.group_size}. Change one of them."
+                )
+
+    Model = LanguageModel
+    defaults = {  # noqa: RUF012
+        "actors": {"loops": 64},
+        "env": {"threads": True},
+        "stop": {"window": 256},
+    }
+
+    def make_optimizer(self, model: M) -> Adam:
+        return Adam((x for x in model.parameters() if x.requires_grad), self.config.lr, eps=1e-8)
+
+    def shard_axis(self, batch: Batch) -> int:
+        return 0
+
+    def minibatches(self, model: M, batch: Batch) -> Iterator[Batch]:
+        return (batch.rows() for _ in range(self.config.epochs))
+
+    def get_weights(self) -> dict[str, dict[str, Tensor]]:
+        """A whole model travels in the precision that the sampler holds it in."""
+        weights = super().get_weights()
+        for key, model in self.modules.items():
+            if self._precision == "bf16" and not model.config.lora_rank:
+                own = weights[key].items()
+                weights[key] = {k: x.bfloat16() if x.is_floating_point() else x for k, x in own}
+        return weights
+
+    def _train_step(self, minibatches: dict[str, Batch], fed: list[str], whole: bool) -> Row:
+        for key, batch in minibatches.items():
+            total, mean = on_host(batch.valid).sum(), torch.zeros((), device=self.device)
+            for part in micro_batches(batch, self.config.micro_batch_tokens):
+                with devices.autocast(self.device, self._precision):
+                    loss = self.joint_loss({key: part}) * (part.valid.sum() / total)
+                loss.backward()
+                mean += loss.detach()
+            self.log("loss", mean)
+        if whole:
+            self._apply_gradients(fed)
+        return self._metrics.take_row()
+
+
+def micro_batches(batch: Batch, most_tokens: int) -> Iterator[Batch]:
+    """Neighbouring rows, cut after their last valid token. A longer row than that goes alone."""
+    valid = on_host(batch.valid)
+    lengths = (valid * torch.arange(1, valid.shape[1] + 1)).amax(1).tolist()
+    parts: list[list[int]] = []
+    for row in (row for row, length in enumerate(lengths) if length):
+        rows = [*parts[-1], row] if parts else []
+        fits = rows and len(rows) * max(lengths[x] for x in rows) <= most_tokens
+        if fits and on_host(batch.group)[row] == on_host(batch.group)[rows[0]]:
+            parts[-1] = rows
+        else:
+            parts.append([row])
+    for rows in parts:
+        part, width = batch.map(lambda x, rows=rows: x[rows]), max(lengths[x] for x in rows)  # type: ignore[misc]
+        along = [k for k, x in part.items() if getattr(x, "shape", ())[1:2] == valid.shape[1:]]
+        yield Batch(part, **{key: part[key][:, :width] for key in along})

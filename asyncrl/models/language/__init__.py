@@ -1,0 +1,1 @@
+"""Pretrained language models. Each file imports transformers only where it is used."""

@@ -1,0 +1,141 @@
+"""Replies from a language model, by the continuous batching of transformers."""
+
+import asyncio
+import dataclasses
+import itertools
+from typing import Any, NamedTuple
+
+import torch
+
+from asyncrl.extras import require
+from asyncrl.models.language.chat import Message
+from asyncrl.models.language.model import LanguageModel
+from asyncrl.models.model import ModelSpec
+
+_PAGE_ON_A_CPU, _PAGE_ON_A_GPU = 4, 256
+"""Tokens in a page of the cache. Only whole pages are shared, and GPU kernels need large ones."""
+_TOKENS_PER_PASS = 512
+
+
+class Turn(NamedTuple):
+    context: list[int]
+    """The tokens that came before the reply, since the last one."""
+    reply: list[int]
+    """Empty if the conversation had no room for one."""
+    log_probs: list[float]
+    text: str
+    cut: bool
+    """Whether a limit ended the reply."""
+
+
+@dataclasses.dataclass
+class _Reply:
+    tokens: list[int] = dataclasses.field(default_factory=list)
+    log_probs: list[float] = dataclasses.field(default_factory=list)
+
+
+class Generator:
+    """A reply joins the batch at the next token, and leaves it at its last.
+
+    New weights empty the cache. Replies that are under way keep their tokens, and go on with them.
+    """
+
+    def __init__(self, spec: ModelSpec, device: str, deterministic: bool = False) -> None:
+        transformers, algo = require("transformers", "model.pretrained"), spec.algo
+        model: Any = spec.build()
+        self._model: LanguageModel = model.to(device)
+        if spec.precision == "bf16" and not spec.config.lora_rank:
+            model.bfloat16()
+        self._most_tokens = min(algo.max_tokens, model.context or algo.max_tokens)
+        self._most_reply = algo.max_reply_tokens
+        # Not the model's own settings: its top-k or penalties would apply to the sampler alone.
+        sampling = {"do_sample": True, "temperature": model.temperature, "top_k": 0}
+        generation = transformers.GenerationConfig(
+            **{} if deterministic else sampling, eos_token_id=model.chat.ends or -1
+        )
+        page = _PAGE_ON_A_CPU if device == "cpu" else _PAGE_ON_A_GPU
+        batching = transformers.ContinuousBatchingConfig(
+            page_size=page,
+            num_blocks=max(algo.cache_tokens, 2 * self._most_tokens) // page + 2,
+            max_batch_tokens=_TOKENS_PER_PASS,
+            return_logprobs=True,
+            auto_switch_to_flash=False,  # It would download and run a kernel.
+        )
+        self._manager = model.network.init_continuous_batching(generation, batching)
+        self._running = asyncio.Event()
+        self._loads = 0
+        self._names = map(str, itertools.count())
+        self._unanswered: dict[str, tuple[list[int], int]] = {}
+        self._being_read: dict[tuple[int, ...], asyncio.Future[None]] = {}
+
+    async def load(self, weights: dict[str, torch.Tensor]) -> None:
+        self._running.clear()
+        self._loads += 1
+        await asyncio.to_thread(self._restart, weights)
+        for name in self._unanswered:  # A stop loses those that it was about to take in.
+            self._send(name)
+        self._running.set()
+
+    def close(self) -> None:
+        if self._manager.is_running():
+            self._manager.stop(hard_stop=True)
+
+    async def reply(self, tokens: list[int], messages: list[Message]) -> Turn:
+        """The next turn of a conversation that has those `tokens`, and now these `messages`."""
+        context = self._model.chat.extension(tokens, messages)
+        prompt, reply = tokens + context, _Reply()
+        if (room := min(self._most_tokens - len(prompt), self._most_reply)) > 0:
+            await self._read_once(prompt, reply)
+            await self._extend(prompt, reply, room)
+        text = self._model.chat.text(reply.tokens)
+        return Turn(context, reply.tokens, reply.log_probs, text, not self._ended(reply))
+
+    async def _read_once(self, prompt: list[int], reply: _Reply) -> None:
+        """A group's prompts come together. The first is read, and the others find it cached."""
+        if first := self._being_read.get(key := tuple(prompt)):
+            return await asyncio.shield(first)
+        self._being_read[key] = asyncio.get_running_loop().create_future()
+        try:
+            await self._extend(prompt, reply, 1)
+        finally:
+            self._being_read.pop(key).set_result(None)
+
+    async def _extend(self, prompt: list[int], reply: _Reply, most: int) -> None:
+        while len(reply.tokens) < most and not self._ended(reply):
+            while not self._running.is_set():
+                await self._running.wait()
+            loads = self._loads
+            output = await self._request(prompt + reply.tokens, most - len(reply.tokens))
+            if output.error and loads == self._loads:
+                raise RuntimeError(f"Generation failed: {output.error}")
+            reply.tokens += output.generated_tokens
+            reply.log_probs += output.logprobs
+
+    async def _request(self, tokens: list[int], most: int) -> Any:
+        def answer(output: Any) -> None:
+            del self._unanswered[name]
+            outputs.put_nowait(output)
+
+        name, outputs = next(self._names), asyncio.Queue[Any]()
+        self._unanswered[name] = tokens, most
+        self._manager.register_result_handler(name, answer)
+        self._send(name)
+        return await outputs.get()
+
+    def _send(self, name: str) -> None:
+        tokens, most = self._unanswered[name]
+        if not self._manager.add_request(tokens, name, max_new_tokens=most):
+            raise RuntimeError("Generation has stopped after an error.")
+
+    def _ended(self, reply: _Reply) -> bool:
+        return bool(reply.tokens) and reply.tokens[-1] in self._model.chat.ends
+
+    def _restart(self, weights: dict[str, torch.Tensor]) -> None:
+        """A hard stop fails each request with the tokens that it has so far."""
+        if self._manager.is_running():
+            self._manager.stop(hard_stop=True, keep_for_next_session=True)
+            self._manager.batch_processor.cache.reset()  # Or prompts would match the old pages.
+        self._model.load_state_dict(weights)
+        self._manager.switch_to_cb_friendly_attn(self._model.network, auto_switch_to_flash=False)
+        with torch.inference_mode():
+            self._manager.start()

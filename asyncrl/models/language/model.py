@@ -1,0 +1,177 @@
+"""A pretrained language model with its adapter, and the log-probabilities that train it."""
+
+import contextlib
+import copy
+import hashlib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from gymnasium import Space
+from gymnasium.spaces import Text
+from torch import Tensor, nn
+
+from asyncrl.compute.transfers import on_host
+from asyncrl.data import Batch
+from asyncrl.errors import ConfigError
+from asyncrl.extras import require
+from asyncrl.models.config import ModelConfig
+from asyncrl.models.language.chat import Chat
+
+_DIGEST = "pretrained_digest"
+_LEAST_SHARED = 32
+"""Tokens that a pass of their own must save."""
+
+
+class LanguageModel(nn.Module):
+    """`network` is the model of transformers, and `tokenizer` is its tokenizer.
+
+    Its `state_dict` has only what is trained, which with LoRA is the adapter.
+    """
+
+    state_size = 0
+
+    def __init__(self, config: ModelConfig, temperature: float = 1.0, bf16: bool = False) -> None:
+        """With `bf16`, the weights that are not trained are held in it."""
+        super().__init__()
+        self.config, self.temperature = config, temperature
+        dtype = torch.bfloat16 if bf16 and config.lora_rank else torch.float32
+        self.network, self.tokenizer = _load(config.pretrained, dtype)
+        self.chat = Chat(self.tokenizer, self.network.generation_config, config.template_kwargs)
+        self._digest = _digest(self.network)
+        self._outside: dict[str, Any] = {}
+        """Modules that torch is not to find, since they hold `network` or are not trained."""
+        if config.lora_rank:
+            self._outside["adapted"] = _adapt(self.network, config)
+        self.eval()
+
+    @staticmethod
+    def needs(action_space: Space[Any]) -> str | None:
+        return None if isinstance(action_space, Text) else "a Text action space"
+
+    @property
+    def context(self) -> int | None:
+        """The most tokens that it was made for."""
+        return getattr(self.network.config.get_text_config(), "max_position_embeddings", None)
+
+    def log_probs(self, batch: Batch) -> Tensor:
+        """Of each of `batch.tokens` that is `batch.valid`, at the temperature. The others' is 0."""
+        return self._log_probs(self.network, batch)
+
+    @torch.no_grad()
+    def pretrained_log_probs(self, batch: Batch) -> Tensor:
+        """As `log_probs`, before any training."""
+        if adapted := self._outside.get("adapted"):
+            with adapted.disable_adapter():
+                return self._log_probs(self.network, batch)
+        if "pretrained" not in self._outside:
+            network, _ = _load(self.config.pretrained, torch.float32)
+            self._outside["pretrained"] = network.to(batch.tokens.device)
+        return self._log_probs(self._outside["pretrained"], batch)
+
+    def save_pretrained(self, folder: Path) -> None:
+        """As one model, with the adapter merged in."""
+        adapted = self._outside.get("adapted")
+        network = copy.deepcopy(adapted).merge_and_unload() if adapted else self.network
+        with _without_progress_bars(require("transformers", "Exporting").logging):
+            network.save_pretrained(folder)
+        self.tokenizer.save_pretrained(folder)
+
+    def state_dict(self, *, keep_vars: bool = False) -> dict[str, Tensor]:  # type: ignore[override]
+        trained = {name: x for name, x in self.named_parameters() if x.requires_grad}
+        kept = trained if keep_vars else {name: x.detach() for name, x in trained.items()}
+        return kept | {_DIGEST: self._digest}
+
+    def load_state_dict(  # type: ignore[override]
+        self, weights: Mapping[str, Tensor], strict: bool = True
+    ) -> tuple[list[str], list[str]]:
+        if differing := weights.keys() ^ self.state_dict().keys():
+            raise RuntimeError(f"Only one of the two has {min(differing)}.")
+        if self.config.lora_rank and not weights[_DIGEST].cpu().equal(self._digest):
+            raise RuntimeError(
+                f"The adapter was trained on other weights than {self.config.pretrained} has now. "
+                "Set model.pretrained to a folder with the earlier ones."
+            )
+        super().load_state_dict(weights, strict=False)
+        return [], []
+
+    def _log_probs(self, network: Any, batch: Batch) -> Tensor:
+        """Logits are made only for the places where some row has a valid token."""
+        tokens, cache = batch.tokens, None
+        places = on_host(batch.valid).any(0).nonzero()[:, 0]
+        if not len(places):
+            return torch.zeros_like(tokens, dtype=torch.float32)
+        # What all rows start with, such as a group's prompt, is read once.
+        alike = on_host(tokens)[:, : places[0] - 1]
+        shared = int((alike == alike[0]).all(0).cumprod(0).sum())
+        if shared * (len(tokens) - 1) >= _LEAST_SHARED:
+            cache = network(tokens[:1, :shared], use_cache=True, logits_to_keep=1).cache
+            cache.batch_repeat_interleave(len(tokens))
+        start, end, places = shared if cache else 0, int(places[-1]), places.to(tokens.device)
+        # Padding comes last, where no valid token attends to it.
+        logits = network(
+            tokens[:, start:end],
+            attention_mask=torch.ones_like(tokens[:, :end]),
+            cache=cache,
+            use_cache=bool(cache),
+            logits_to_keep=places - 1 - start,
+        ).logits
+        valid = batch.valid[:, places]
+        own = logits[valid].float() / self.temperature
+        found = -nn.functional.cross_entropy(own, tokens[:, places][valid], reduction="none")
+        return found.new_zeros(tokens.shape).masked_scatter(batch.valid, found)
+
+
+def _load(name: str | None, dtype: torch.dtype) -> tuple[Any, Any]:
+    if not name:
+        raise ConfigError(
+            "Name a language model or its folder, as in "
+            "model.pretrained=HuggingFaceTB/SmolLM2-135M-Instruct."
+        )
+    transformers = require("transformers", "model.pretrained")
+    try:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        with _without_progress_bars(transformers.logging):
+            network = transformers.AutoModelForCausalLM.from_pretrained(
+                name, dtype=dtype, trust_remote_code=False
+            )
+    except (OSError, ValueError) as error:
+        raise ConfigError(
+            f"model.pretrained={name} must be a causal language model on the Hugging Face Hub, or "
+            f"its folder: {' '.join(str(error).split())[:400]}"
+        ) from None
+    return network, tokenizer
+
+
+@contextlib.contextmanager
+def _without_progress_bars(logging: Any) -> Any:
+    """Each part loads the model, and their bars would garble the display. Downloads keep theirs."""
+    earlier = logging.set_tqdm_hook(lambda make, args, kw: make(*args, **kw | {"disable": True}))
+    try:
+        yield
+    finally:
+        logging.set_tqdm_hook(earlier)
+
+
+def _adapt(network: Any, config: ModelConfig) -> Any:
+    """This changes `network` in place, and freezes the weights that it had."""
+    peft = require("peft", "model.lora_rank")
+    lora = peft.LoraConfig(
+        r=config.lora_rank,
+        lora_alpha=config.lora_alpha,
+        target_modules=config.lora_targets or "all-linear",
+    )
+    try:
+        return peft.get_peft_model(network, lora)
+    except ValueError as error:
+        raise ConfigError(f"model.lora_targets does not fit the model: {error}") from None
+
+
+def _digest(network: nn.Module) -> Tensor:
+    """Of a sample of each weight, whichever precision it is held in."""
+    digest = hashlib.sha256()
+    for weight in network.parameters():
+        sample = weight.detach().flatten()[:: weight.numel() // 256 + 1].bfloat16().contiguous()
+        digest.update(sample.view(torch.uint8).numpy().data)
+    return torch.tensor(list(digest.digest()), dtype=torch.uint8)

@@ -1,0 +1,62 @@
+"""A trained language model, for use with no servers and no event loop."""
+
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from asyncrl.actors.text_env import new_messages
+from asyncrl.errors import ConfigError, writing
+from asyncrl.learners import LanguageLearner
+from asyncrl.models import LanguageModel
+from asyncrl.models.language.chat import Message
+
+
+class LanguagePolicy:
+    """`act` gives the next reply of a conversation, and `reset` starts another."""
+
+    def __init__(self, model: LanguageModel, config: LanguageLearner.Config) -> None:
+        self.model, self._config = model, config
+        self.reset()
+
+    def reset(self) -> None:
+        self._tokens: list[int] = []
+        self._messages: list[Message] = []
+
+    @torch.inference_mode()
+    def act(self, obs: Any, deterministic: bool = True, *, info: Any = None) -> str:
+        """`obs` is text or chat messages, as the env gives it."""
+        model, config, messages = self.model, self._config, new_messages(obs, self._messages)
+        prompt = self._tokens + model.chat.extension(self._tokens, messages)
+        room = min(config.max_tokens, model.context or config.max_tokens) - len(prompt)
+        if room <= 0:
+            raise ValueError(f"The conversation is full, at {len(prompt):,} tokens. Call reset().")
+        # `generate` would fill in the model's own top-k and penalties, which training did not use.
+        reply: list[int] = []
+        new, cache = prompt, None
+        while len(reply) < min(room, config.max_reply_tokens):
+            ids = torch.tensor([new], device=model.network.device)
+            output = model.network(ids, cache=cache, use_cache=True, logits_to_keep=1)
+            logits, cache = output.logits[0, -1] / model.temperature, output.cache
+            new = [int(logits.argmax() if deterministic else logits.softmax(0).multinomial(1))]
+            reply += new
+            if new[0] in model.chat.ends:
+                break
+        text, self._tokens = model.chat.text(reply), prompt + reply
+        self._messages += [*messages, {"role": "assistant", "content": text}]
+        return text
+
+    def export(self, folder: Path) -> None:
+        """Write what `from_pretrained` loads. The folder appears whole or not at all."""
+        if folder.suffix in (".pt2", ".onnx"):
+            raise ConfigError(f"A language model is exported as a folder, not as {folder.name}.")
+        if not folder.parent.is_dir() or (folder.exists() and not _is_empty(folder)):
+            raise ConfigError(f"{folder} must be a new or empty folder, within one that exists.")
+        with writing(folder), tempfile.TemporaryDirectory(prefix=".", dir=folder.parent) as staged:
+            self.model.save_pretrained(Path(staged, "model"))
+            Path(staged, "model").replace(folder)
+
+
+def _is_empty(folder: Path) -> bool:
+    return folder.is_dir() and not any(folder.iterdir())
