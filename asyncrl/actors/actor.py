@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from asyncrl import seeds
+from asyncrl.actors.change_follower import ChangeFollower
 from asyncrl.actors.fragment_sender import FragmentSender
 from asyncrl.actors.groups import Groups
 from asyncrl.actors.rollout_buffer import RaggedRolloutBuffer, RolloutBuffer
@@ -44,6 +45,7 @@ class Actor(Remote):
     schedule: Schedule | None
     """Of a repeatable run, like the `blocks` of each policy."""
     blocks: dict[str, Blocks]
+    has_callbacks: bool
 
     def __post_init__(self) -> None:
         self._ready = asyncio.Event()
@@ -51,7 +53,7 @@ class Actor(Remote):
     async def main(self) -> None:
         torch.set_num_threads(1)
         seeds.seed_globals(seeds.derive(self.seed, self.name))
-        spec, vector = self.spec, self.spec.source.vector
+        spec = self.spec
         own = {} if self.servers else spec.models
         local = {
             policy: make_inference(x.build(), self.blocks.get(policy), compile=self.compile)
@@ -71,17 +73,23 @@ class Actor(Remote):
             for loop in runner.loops:
                 if loop.index in self.states["loops"]:
                     loop.load_state_dict(self.states["loops"][loop.index])
-            runner.load_wrappers(self.states["wrappers"])
+            changes = ChangeFollower(self.learner)
+            if self.has_callbacks:
+                await changes.fetch()
+                runner.follow(changes.log)
+            await runner.load_wrappers(self.states["wrappers"])
             self._ready.set()
             weights = [each.follow(self.learner, policy) for policy, each in local.items()]
             if spec.source.agents:
                 sender.followers.append(runner.opponents)
                 weights.append(runner.opponents.follow(self.learner, self.blocks))
-            play = runner.run_vector if vector else self._play
+            if self.has_callbacks:
+                sender.followers.append(changes)
+                weights.append(changes.follow())
             await together(
                 sender.run(self.on_another_machine),
                 *weights,
-                *map(play, range(len(runner.loops))),
+                *map(self._play, range(len(runner.loops))),
             )
         finally:
             await runner.close()
@@ -106,4 +114,6 @@ class Actor(Remote):
     async def _play(self, number: int) -> None:
         agent = self._runner.loops[number].agent
         await agent.prepare()
+        if self.spec.source.vector:
+            await self._runner.run_vector(number)
         await self._runner.play(number, lambda: agent.stored, "agent.observe", for_ever=True)

@@ -1,7 +1,7 @@
 """What every kind of agent does: it holds a ticket for each fragment, and hands that over."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, NoReturn
 
 import numpy as np
@@ -32,6 +32,8 @@ class AgentCore:
         self.episodes: list[Episode] = []
         """Those that have ended and are yet to be reported."""
         self.stored = 0
+        self.on_version: Callable[[int], Awaitable[None]] | None = None
+        """If set, it is told the version of the weights before each fragment's first action."""
         self._clients, self._lane, self._sender = clients, lane, sender
         self._client = next(iter(clients.values()))
         self._buffers: dict[str, Any] = sender.buffers if sender else {}
@@ -65,6 +67,8 @@ class AgentCore:
 
     async def prepare(self) -> None:
         """Called once, before the first episode of training."""
+        if self.on_version:
+            await self._hold_ticket()
 
     def start_episode(self) -> None:
         """Called by `Loop.reset`, and when `run_episode` returns."""
@@ -75,6 +79,8 @@ class AgentCore:
             asked = self._asked = self._asked or self._sender.ask(self._lane)
             self._ticket = asked.result() if asked.done() else await self._sender.wait(asked)
             self._asked, self._stamp = None, self._sender.first_stamp(self._ticket)
+            if self.on_version:
+                await self.on_version(self._stamp[0] if self._stamp else self._ticket)
         if self._sender and self._t == self._rollout - 1 and not self._asked:
             self._asked = self._sender.ask(self._lane)  # A step ahead, which hides the round trip.
 

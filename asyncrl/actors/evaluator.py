@@ -15,6 +15,7 @@ from asyncrl import seeds
 from asyncrl.actors.runner import LoopRunner
 from asyncrl.actors.spec import ActorSpec
 from asyncrl.actors.video import Video
+from asyncrl.envs import info
 from asyncrl.launch.part import Part
 from asyncrl.launch.private import with_private
 from asyncrl.models.inference import Inference, Weights
@@ -123,7 +124,7 @@ class Evaluator(Remote):
         count = self._config.episodes
         episodes = [played[i % self._width][i // self._width] for i in range(count)]
         result = self._config.summarise(episodes, self._cut_off) | {
-            "metrics": self._tally.take_means()
+            "metrics": self._tally.take_means() | info.metrics(episodes)
         }
         return result | returns_by_policy(episodes)
 
@@ -179,7 +180,7 @@ class Evaluator(Remote):
         runner = self._runner or await self._open(seed, render)
         for loop, state in zip(runner.loops, itertools.cycle(self._saved["loops"].values())):
             loop.load_state_dict(copy.deepcopy(state))
-        runner.load_wrappers(self._saved["wrappers"])
+        await runner.load_wrappers(self._saved["wrappers"])
         pool = self._saved["opponents"], self._saved["weights"]
         runner.opponents.receive(0, *pool, {}, self._config.deterministic)
         return runner

@@ -5,7 +5,7 @@ import functools
 import statistics
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any
 
 from asyncrl.actors.agent import AgentCore, fingerprint
@@ -14,7 +14,7 @@ from asyncrl.actors.rollout_buffer import MOST_EXTRA_STEPS
 from asyncrl.actors.spec import ActorSpec
 from asyncrl.actors.stepper import Stepper
 from asyncrl.data import Nest, Step, Steps
-from asyncrl.envs import contract
+from asyncrl.envs import contract, info
 from asyncrl.envs.backends import EnvRequest
 from asyncrl.envs.games import News, as_game
 from asyncrl.envs.keys import with_state
@@ -181,6 +181,9 @@ class MultiStepper(Stepper[MultiAgent]):
         own = {agent: self.env.observation_space(agent) for agent in self._agents}
         self._with_state = {k: x for k, x in own.items() if self._source.keys.adds_state(x)}
         self._returns: defaultdict[Any, float] = defaultdict(float)
+        self._outcomes: dict[Any, info.Outcome] = {}
+        """Of the agents that have ended."""
+        self._latest: Mapping[Any, Step] = {}
         self._length = 0
         self._due: list[Any] | None = None
 
@@ -216,13 +219,21 @@ class MultiStepper(Stepper[MultiAgent]):
             means = {policy: statistics.fmean(scores) for policy, scores in by_policy.items()}
             trained = [x for k, scores in by_policy.items() if k in self._trained for x in scores]
             mean = statistics.fmean(trained or self._returns.values() or [0])
-            self._agent.episodes.append((mean, self._length, means))
+            self._note_outcomes(x for x, step in self._latest.items() if not step.done)
+            outcomes = self._outcomes.items()
+            outcome = info.mean(x for k, x in outcomes if self._agent.policy_of(k) in self._trained)
+            self._agent.episodes.append((mean, self._length, means, outcome))
             self.whole = whole
         self.drop_episode()
 
     def drop_episode(self) -> None:
         self._due, self._length = None, 0
         self._returns.clear()
+        self._outcomes.clear()
+
+    def _note_outcomes(self, agents: Iterable[Hashable]) -> None:
+        for agent in agents:
+            self._outcomes[agent] = info.read(self._latest[agent].info, self._info_keys)
 
     async def _play(self, move: Callable[[], News]) -> Steps:
         try:
@@ -234,7 +245,10 @@ class MultiStepper(Stepper[MultiAgent]):
         except contract.Breach as breach:
             raise self._breach(f"{self.place()}: {breach}.") from None
         await self._film()
-        self._agent.ended.update(agent for agent, step in steps.items() if step.done)
+        self._latest = steps
+        if ended := [agent for agent, step in steps.items() if step.done]:
+            self._agent.ended.update(ended)
+            self._note_outcomes(ended)
         self._due, steps.done = [a for a, x in steps.items() if not x.done], cut or self._game.over
         if steps.done:
             self.end_episode(self._game.over or self._length == self._own_limit)
@@ -243,7 +257,7 @@ class MultiStepper(Stepper[MultiAgent]):
     def _read(self, agent: Hashable, news: Any, state: Nest) -> Step:
         if agent not in self._readers:
             raise contract.Breach(f"agent {agent!r} has no policy: it is not in possible_agents")
-        obs, reward, terminated, truncated, info = contract.read_step(news)
+        obs, reward, terminated, truncated, own = contract.read_step(news)
         try:
             reward = contract.read_reward(reward)
         except contract.Breach as breach:
@@ -251,7 +265,7 @@ class MultiStepper(Stepper[MultiAgent]):
         self._returns[agent] += reward
         if agent in self._with_state:
             obs = with_state(self._with_state[agent], obs, state)
-        return Step(self._readers[agent](obs), self._shaped(reward), terminated, truncated, info)
+        return Step(self._readers[agent](obs), self._shaped(reward), terminated, truncated, own)
 
     def _vet(self, agent: Hashable, action: Nest) -> Nest:
         if type(action) is int and fingerprint(action) == self._agent.issued.get(agent):

@@ -23,6 +23,7 @@ from asyncrl.actors.text_env import TextAgent, TextClient, TextStepper
 from asyncrl.actors.vector_env import VectorAgent, VectorStepper
 from asyncrl.actors.watchdog import Watchdog
 from asyncrl.envs.backends import EnvRequest
+from asyncrl.envs.changes import ChangeLog
 from asyncrl.envs.source import EnvSource
 from asyncrl.errors import PartFailed, Unavailable
 from asyncrl.launch.child import report_failure
@@ -132,14 +133,17 @@ class LoopRunner:
         if spec.timeout:
             self._watchdog = Watchdog(self.steppers, spec.timeout)
 
-    def load_wrappers(self, states: dict[int, Any]) -> None:
+    async def load_wrappers(self, states: dict[int, Any]) -> None:
         """They are by env number. An env that has none takes another's."""
         for stepper, index, other in zip(
             self.steppers, self._envs, itertools.cycle(states.values())
         ):
-            stepper.wrappers.load_state_dict(
-                copy.deepcopy(states.get(index, other)), self._wrappers_learn
-            )
+            state = copy.deepcopy(states.get(index, other))
+            await stepper.load_wrappers(state, self._wrappers_learn)
+
+    def follow(self, changes: ChangeLog) -> None:
+        for loop, stepper in zip(self.loops, self.steppers, strict=True):
+            stepper.changes, loop.agent.on_version = changes, stepper.catch_up
 
     async def close(self) -> None:
         """Close every env, even if some raise."""
@@ -205,7 +209,8 @@ class LoopRunner:
             await stepper.discard()
             try:
                 await stepper.open(stepper.request)
-                stepper.wrappers.load_state_dict(learned, self._wrappers_learn)
+                await stepper.load_wrappers(learned, self._wrappers_learn)
+                await stepper.catch_up()
             except Exception as again:
                 error = again
                 continue

@@ -16,8 +16,10 @@ from asyncrl.actors.stepper import Stepper
 from asyncrl.data import Nest, Step, map_nest
 from asyncrl.envs import contract
 from asyncrl.envs.backends import EnvRequest
+from asyncrl.envs.info import read as read_info
 from asyncrl.errors import EnvError
 from asyncrl.models.model import DEFAULT_MODULE
+from asyncrl.replay.fragments import make_episode
 
 _BOOLS = {True: True, False: False}
 _new_tuple = tuple.__new__  # Twice as quick as calling Step.
@@ -104,6 +106,7 @@ class SingleStepper(Stepper[SingleAgent]):
         self._choices = list(np.arange(space.n)) if as_numpy else []
         self._return, self._length, self._lives = 0.0, 0, 0
         self._playing = False
+        self._info: Any = None
         self._next_life: Step | None = None
 
     async def reset(self, options: dict[str, Any] | None) -> Step:
@@ -144,7 +147,8 @@ class SingleStepper(Stepper[SingleAgent]):
         """Count the episode in play, if it has had a step and its game is not going on."""
         self._playing = False
         if self._length and not self._next_life:
-            self._agent.episodes.append((self._return, self._length))
+            outcome = read_info(self._info, self._info_keys)
+            self._agent.episodes.append(make_episode(self._return, self._length, outcome))
             self._return, self._length, self.whole = 0.0, 0, whole
 
     def drop_episode(self) -> None:
@@ -167,6 +171,7 @@ class SingleStepper(Stepper[SingleAgent]):
             raise self._breach(f"{self.place()}: {breach}.") from None
         self._return += self._scorekeeper.take() if self._scorekeeper else reward
         self._length += 1
+        self._info = info  # The Loop may make this step the last.
         if (cut := self._length == self.max_steps) or terminated or truncated:
             self.end_episode(terminated or truncated or self._length == self._own_limit)
             truncated = truncated or cut

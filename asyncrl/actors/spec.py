@@ -34,6 +34,7 @@ class ActorSpec:
     frozen: set[str]
     bounds_lag: bool = True
     tool_timeout: float | None = None
+    info_keys: tuple[str, ...] = ()
 
     @property
     def model(self) -> ModelSpec:

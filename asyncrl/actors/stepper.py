@@ -3,7 +3,7 @@
 import contextlib
 import inspect
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from time import perf_counter
 from typing import Any, Generic
 
@@ -16,6 +16,7 @@ from asyncrl.actors.stopwatch import Stopwatch
 from asyncrl.data import Nest
 from asyncrl.envs import contract
 from asyncrl.envs.backends import EnvRequest
+from asyncrl.envs.changes import Change, ChangeLog
 from asyncrl.envs.contract import Breach
 from asyncrl.envs.wrapper_state import WrapperState
 from asyncrl.envs.wrappers import Scorekeeper
@@ -57,6 +58,9 @@ class Stepper(Generic[A]):
         self.max_steps: int | None = None
         self.on_frame: Any = None
         """If set, it gets a picture of the env, or of the first of them, after each call."""
+        self.changes = ChangeLog()
+        self._version = -1
+        self._info_keys = spec.info_keys
         self._source, self._spaces = spec.source, spec.model.spaces
         self._agent, self._stopwatch = agent, stopwatch
         self._thread = Worker() if spec.source.config.threads else None
@@ -106,6 +110,22 @@ class Stepper(Generic[A]):
         self.wrappers = WrapperState(self.env)
         self.max_steps = self._own_limit = self._source.backend.max_steps
         self._check_spaces()
+
+    async def catch_up(self, version: int | None = None) -> None:
+        """Make the changes that travel with that version, or with the one that it had before."""
+        self._version = self._version if version is None else version
+        await self._make(self.changes.due(self.wrappers, self._version))
+
+    async def load_wrappers(self, state: dict[str, Any], training: bool) -> None:
+        await self._make(self.changes.before(self.wrappers, state))
+        self.wrappers.load_state_dict(state, training)
+
+    async def _make(self, changes: Iterable[Change]) -> None:
+        for change in changes:
+            try:
+                await self._call(change.make, self.env)
+            except Breach as breach:
+                raise self._breach(f"{self.place()}: {breach}.") from None
 
     def _reset_arguments(self, options: dict[str, Any] | None) -> dict[str, Any]:
         given = {"seed": self.seed, "options": options}

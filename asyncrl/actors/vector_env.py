@@ -13,10 +13,11 @@ from asyncrl.actors.stepper import Stepper
 from asyncrl.data import Nest, Step, assign, leaves, map_nest, take
 from asyncrl.envs import contract
 from asyncrl.envs.backends import EnvRequest
+from asyncrl.envs.info import keys_in, read_row
 from asyncrl.envs.pools import Pool
 from asyncrl.envs.wrapper_state import WrapperState
 from asyncrl.models.model import DEFAULT_MODULE
-from asyncrl.replay.fragments import Episode
+from asyncrl.replay.fragments import Episode, make_episode
 
 
 class VectorAgent(AgentCore):
@@ -133,7 +134,7 @@ class VectorStepper(Stepper[VectorAgent]):
         terminated = self._column(terminated, "terminated", bool) & played
         truncated = self._column(truncated, "truncated", bool) & played
         self._over = terminated | truncated
-        self._score(reward, played)
+        self._score(reward, played, info)
         if self._life_terminal:
             lives, self._lives = self._lives, np.array(self._lives_in(info))
             terminated |= (self._lives < lives) & played
@@ -163,15 +164,19 @@ class VectorStepper(Stepper[VectorAgent]):
             )
         self._phase = then
 
-    def _score(self, reward: np.ndarray, played: np.ndarray) -> None:
+    def _score(self, reward: np.ndarray, played: np.ndarray, info: Any) -> None:
         self._returns += reward
         self._lengths += played
         ended = self._over | (self._lengths == self.max_steps) if self.max_steps else self._over
         if ended.any():
             rows = np.flatnonzero(ended)
             scores = zip(self._returns[rows].tolist(), self._lengths[rows].tolist(), strict=True)
+            keys = keys_in(info, self._info_keys)
             for row, episode in zip(rows.tolist(), scores, strict=True):
                 self.whole = bool(self._over[row])
+                if keys:
+                    outcome = read_row(info, keys, row, len(played), self.whole)
+                    episode = make_episode(*episode, outcome)
                 self.on_episode(row, episode)
             self._returns[rows] = self._lengths[rows] = 0
 

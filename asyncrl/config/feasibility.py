@@ -6,6 +6,7 @@ from asyncrl.config.auto import objection_to_tensors
 from asyncrl.config.dataset import open_dataset
 from asyncrl.config.plan import Plan
 from asyncrl.config.sampling import make_sampler
+from asyncrl.config.schema import RETURN
 from asyncrl.errors import ConfigError
 from asyncrl.launch.network import MOOLIB_WARNING, check_transport
 from asyncrl.launch.slurm_config import SlurmConfig
@@ -121,7 +122,9 @@ def _check_dataset(plan: Plan, limit: int | None) -> None:
     refusals = {
         f"an env with one agent, and {spec.source.name} has several": spec.source.agents,
         "model.recurrent=false, because it learns from single steps": spec.model.state_size,
-        "stop.score=null, because it plays no training episodes": config.stop.score is not None,
+        "stop.score=null, because it plays no training episodes": (
+            config.stop.score is not None and config.stop.metric == RETURN
+        ),
     }
     for need in (need for need, lacking in refusals.items() if lacking):
         raise ConfigError(f"{name} needs {need}.")

@@ -35,7 +35,16 @@ class Plan:
     """Whether the learner steps an env of tensors itself."""
     values: dict[str, Any]
     """The content of config.yaml. Only the process that was given the classes can name them."""
+    eval_spec: ActorSpec
+    """`spec` itself, unless there is an `eval.env`."""
     notes: list[str] = field(default_factory=list)
+
+    @property
+    def waits_for_evaluations(self) -> bool:
+        """If it acts on their results, it does so at the step that they are of."""
+        config = self.config
+        stops = config.deciding_metrics().get("stop.metric", "").startswith("eval/")
+        return bool(config.eval.every and (stops or config.evaluation_callbacks()))
 
     @property
     def precision(self) -> str:

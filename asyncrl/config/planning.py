@@ -1,6 +1,7 @@
 """Makes a plan. Whatever can be refused is refused here, before any work starts."""
 
 import contextlib
+import dataclasses
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -8,7 +9,7 @@ from typing import Any
 import torch
 from gymnasium.spaces import Discrete
 
-from asyncrl import cpu
+from asyncrl import cpu, settings
 from asyncrl.actors.runner import loop_kind
 from asyncrl.actors.spec import ActorSpec
 from asyncrl.actors.video import check_can_write
@@ -21,11 +22,14 @@ from asyncrl.config.auto import (
     objection_to_repeating,
     objection_to_tensors,
 )
+from asyncrl.config.eval_env import check_alike, overlay
 from asyncrl.config.feasibility import check_feasible
 from asyncrl.config.language import check_language
+from asyncrl.config.metrics import check_metrics
 from asyncrl.config.plan import Plan
 from asyncrl.config.policies import choose_players
 from asyncrl.config.schema import Config, parse, unparse
+from asyncrl.envs.config import EnvConfig
 from asyncrl.envs.keys import ObservedKeys
 from asyncrl.envs.source import EnvSource
 from asyncrl.errors import ConfigError
@@ -53,12 +57,8 @@ def _make_plan(values: Mapping[str, Any], home: Path, for_training: bool, in_job
     algorithm, config = parse(values)
     here = for_training and (in_job or config.launcher != "slurm")  # Or its hardware is unknown.
     source = EnvSource(config.env, _keys_in_use(config))
-    try:
-        spaces = source.probe(home, render=config.eval.video)
-    except ConfigError:
-        raise
-    except Exception as error:
-        raise failed(f"The constructor of {source.name}", error) from None
+    filmed = config.eval.video and not config.eval.env
+    spaces = _probe(source, home, filmed, members=bool(config.callbacks))
     if config.eval.video:
         check_can_write(Path("any.mp4"))
         if not config.eval.every and for_training:
@@ -93,6 +93,7 @@ def _make_plan(values: Mapping[str, Any], home: Path, for_training: bool, in_job
         None
         if for_training and config.launcher == "inline"
         else vars(config.algo).get("tool_timeout"),
+        config.info_keys(),
     )
     count = -(-config.learners.count // (config.slurm.nodes if in_job else 1))
     allotted = in_job and config.slurm.gpus_per_node > 0
@@ -135,13 +136,38 @@ def _make_plan(values: Mapping[str, Any], home: Path, for_training: bool, in_job
         choose_block(spec.sees_images, parameters),
         in_learner,
         unparse(algorithm, config),
+        _eval_spec(config, spec, spaces, home) if config.eval.env else spec,
         list(source.notes),
     )
     if allotted and device == "cpu" and config.device == "auto":
         plan.notes.append(f"The job has GPUs, but torch {torch.__version__} finds too few to use.")
     if for_training:
         check_feasible(plan, here)
+        check_metrics(plan)
     return plan
+
+
+def _probe(source: EnvSource, home: Path, render: bool, members: bool = False) -> Any:
+    try:
+        return source.probe(home, render, members)
+    except ConfigError:
+        raise
+    except Exception as error:
+        raise failed(f"The constructor of {source.name}", error) from None
+
+
+def _eval_spec(config: Config, spec: ActorSpec, spaces: Any, home: Path) -> ActorSpec:
+    values = overlay(settings.plain(config.env), config.eval.env or {})
+    env = settings.build(EnvConfig, values, "eval.env")
+    try:
+        with contextlib.chdir(home):  # The first env may have gone elsewhere.
+            source = EnvSource(env, spec.source.keys)
+            its_spaces = _probe(source, home, config.eval.video)
+        loop = _choose_loop(config.loop, source)
+    except ConfigError as error:
+        raise ConfigError(f"With eval.env: {error}") from None
+    check_alike(spec.source, spaces, source, its_spaces)
+    return dataclasses.replace(spec, source=source, loop=loop)
 
 
 def starts_trained(values: Mapping[str, Any], policy: str) -> bool:

@@ -8,8 +8,10 @@ from typing import Any, Literal
 from asyncrl import settings
 from asyncrl.actors.evaluator import EvalConfig
 from asyncrl.compute import devices
+from asyncrl.config.callbacks import by_name
 from asyncrl.config.policies import parse_policies
 from asyncrl.config.subclasses import check_overrides
+from asyncrl.envs import info
 from asyncrl.envs.config import EnvConfig
 from asyncrl.errors import ConfigError
 from asyncrl.launch.program import check_name
@@ -22,8 +24,9 @@ from asyncrl.learners import (
     OnPolicyLearner,
 )
 from asyncrl.loops import Loop, MultiAgentLoop, VectorLoop
+from asyncrl.loops.callback import Callback
 from asyncrl.models.config import ModelConfig
-from asyncrl.naming import locate, name_of
+from asyncrl.naming import check_arguments, locate, name_of
 from asyncrl.replay import Hindsight, Sampler, Sequences, WithDataset
 from asyncrl.replay.config import ReplayConfig
 from asyncrl.rpc import Remote
@@ -31,6 +34,15 @@ from asyncrl.runs.secrets import hide, reveal
 from asyncrl.settings import Target, UnknownKey, setting
 
 DEFAULT_STEPS = 1_000_000
+RETURN = "return_mean"
+EVAL_RETURN = f"eval/{RETURN}"
+
+Mode = Literal["max", "min"]
+
+
+def is_of_episodes(metric: str) -> bool:
+    """Whether it is a mean over the last `stop.window` training episodes."""
+    return metric.partition("/")[0] in (RETURN, "length_mean", "info")
 
 
 @dataclass
@@ -77,8 +89,12 @@ class NetworkConfig:
 class StopConfig:
     steps: int | None = setting(None, "Env steps. With no limit at all, 1,000,000.", ge=1)
     seconds: float | None = setting(None, "Training time, without start-up.", gt=0)
-    score: float | None = setting(None, "Mean return of the last `window` training episodes.")
-    window: int = setting(100, "Episodes in that mean, and in `return_mean`.", ge=1, le=10**6)
+    score: float | None = setting(None, "The value of `metric` that ends the run.")
+    metric: str = setting(RETURN, "Any metric, such as `info/is_success` or `eval/return_mean`.")
+    mode: Mode = setting("max", "Whether it must rise to `score`, or fall to it.")
+    window: int = setting(
+        100, "Training episodes in `return_mean` and in each `info/` metric.", ge=1, le=10**6
+    )
 
     def __post_init__(self) -> None:
         if self.steps is None and self.seconds is None and self.score is None:
@@ -89,6 +105,15 @@ class StopConfig:
 class CheckpointConfig:
     seconds: float = setting(60.0, "Time between checkpoints. 0 saves after every batch.", ge=0)
     keep: int = setting(3, "How many of the latest to keep, beside the best.", ge=1)
+    metric: str = setting(EVAL_RETURN, "The metric that chooses `best.pt`.")
+    mode: Mode = setting("max", "Whether its highest value is the best, or its lowest.")
+
+
+@dataclass
+class RunEvalConfig(EvalConfig):
+    env: dict[str, Any] | None = setting(
+        None, "The `env` settings that differ in evaluation, as in `eval.env.kwargs.level=3`."
+    )
 
 
 @dataclass
@@ -97,6 +122,9 @@ class RunConfig:
     name: str | None = setting(None, "A label; null names the algorithm and the env.")
     log_seconds: float | None = setting(
         None, "Time between rows of metrics; null grows from 0.2 to 30 with the run.", ge=0
+    )
+    info_keys: list[str] = setting(
+        [info.SUCCESS], "Keys of each episode's last `info`, to log as `info/KEY`."
     )
     include: list[str] = setting([], "Data files that your modules need, as in [maps/*.txt].")
     mlflow: str | None = setting(None, "The URL of an MLflow server to mirror the run to.")
@@ -114,6 +142,8 @@ class Config:
     loop: Any = None
     """A `Target`, or None for the default that suits the env."""
     services: Any = None
+    """A `Target` by name."""
+    callbacks: Any = None
     """A `Target` by name."""
     actors: ActorsConfig = field(default_factory=ActorsConfig)
     learners: LearnersConfig = field(default_factory=LearnersConfig)
@@ -149,7 +179,7 @@ class Config:
     network: NetworkConfig = field(default_factory=NetworkConfig)
     slurm: SlurmConfig = field(default_factory=SlurmConfig)
     stop: StopConfig = field(default_factory=StopConfig)
-    eval: EvalConfig = field(default_factory=EvalConfig)
+    eval: RunEvalConfig = field(default_factory=RunEvalConfig)
     checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
     run: RunConfig = field(default_factory=RunConfig)
     seed: int = setting(0, "Every other seed comes from this one.", ge=0)
@@ -163,6 +193,23 @@ class Config:
                 f"{self.learners.count} needs its own. Use device={devices.kind_of(self.device)}, "
                 "and choose among the GPUs with CUDA_VISIBLE_DEVICES."
             )
+
+    def deciding_metrics(self) -> dict[str, str]:
+        """By setting, those that stop the run or choose its best checkpoint, unless by default."""
+        stop, best = self.stop, self.checkpoint
+        stops = stop.score is not None and stop.metric != RETURN
+        named = {"stop.metric": stop.metric} if stops else {}
+        return named | ({"checkpoint.metric": best.metric} if best.metric != EVAL_RETURN else {})
+
+    def evaluation_callbacks(self) -> list[str]:
+        hooks = {name: x.cls.on_evaluation for name, x in self.callbacks.items()}
+        return [name for name, hook in hooks.items() if hook is not Callback.on_evaluation]
+
+    def info_keys(self) -> tuple[str, ...]:
+        """Those of `run.info_keys`, and any that a deciding metric needs."""
+        names = [name.removeprefix("eval/") for name in self.deciding_metrics().values()]
+        needed = [x.removeprefix(info.PREFIX) for x in names if x.startswith(info.PREFIX)]
+        return tuple(dict.fromkeys([*self.run.info_keys, *needed]))
 
 
 def parse(values: Mapping[str, Any]) -> tuple[type[Learner], Config]:
@@ -188,7 +235,15 @@ def parse(values: Mapping[str, Any]) -> tuple[type[Learner], Config]:
     for name, service in services.items():
         check_name(str(name))
         config.services[str(name)] = _subclass(service, f"services.{name}", Remote)
+    callbacks = by_name(config.callbacks).items()
+    config.callbacks = {k: _callback(x, f"callbacks.{k}") for k, x in callbacks if x is not None}
     return algorithm, config
+
+
+def _callback(values: Any, key: str) -> Target:
+    target = _subclass(values, key, Callback)
+    check_arguments(target.cls.__init__, target.kwargs, key, positional=1)
+    return target
 
 
 def _parse_sampler(config: Config, off_policy: bool) -> Target | None:

@@ -2,11 +2,13 @@
 
 import difflib
 import inspect
+import re
 import warnings
 from typing import Any
 
 from asyncrl.errors import ConfigError
 from asyncrl.loops import Loop, MultiAgentLoop, VectorLoop
+from asyncrl.loops.callback import HOOKS, Callback
 from asyncrl.naming import name_of
 
 
@@ -25,8 +27,28 @@ def check_overrides(cls: type) -> None:
                 raise ConfigError(f"{name} has {near[0]}, but a {base.__name__} overrides {entry}.")
             if not inspect.iscoroutinefunction(inspect.unwrap(getattr(cls, entry))):
                 raise ConfigError(f"{name}.{entry} must be an `async def`.")
+    if issubclass(cls, Callback):
+        _check_hooks(cls, inherited)
     by_lowercase = {key.lower(): key for key in inherited}
     for key in added:
         for meant in difflib.get_close_matches(key.lower(), by_lowercase, 1, 0.88):
             message = f"{name}.{key} overrides nothing. Did you mean {by_lowercase[meant]}?"
             warnings.warn(message, stacklevel=1)
+
+
+def _check_hooks(cls: type, inherited: list[str]) -> None:
+    name, hooks = name_of(cls), ", ".join(HOOKS)
+    for key in (key for key in dir(cls) if key not in HOOKS and callable(getattr(cls, key, None))):
+        near = difflib.get_close_matches(key.lower(), set(HOOKS) & set(inherited), 1, 0.9)
+        if near or re.match("on_|_on_(step|training|rollout|event)", key):
+            raise ConfigError(f"{name} has {key}, which is never called. The hooks are {hooks}.")
+    if set(HOOKS) <= set(inherited):
+        raise ConfigError(f"{name} does nothing. Override one of {hooks}.")
+    for hook in HOOKS:
+        method = getattr(cls, hook)
+        if inspect.iscoroutinefunction(method) or inspect.isgeneratorfunction(method):
+            raise ConfigError(f"{name}.{hook} must be a plain `def` that returns.")
+        try:
+            inspect.signature(method).bind("self", "metrics")
+        except TypeError:
+            raise ConfigError(f"{name}.{hook} must take (self, metrics).") from None

@@ -38,7 +38,9 @@ def check_trusted(run: Run, config: dict[str, Any], trust: bool) -> None:
     what = [f"{k}={x}" for k, x in modules.named_code(config) if not _SHIPPED.fullmatch(str(x))]
     for key, value in flatten(config).items():
         # An env may open or run what a text argument names.
-        texts = key.startswith("env.kwargs") and re.search("['\"]", repr(value))
+        texts = key.removeprefix("eval.").startswith("env.kwargs") and re.search(
+            "['\"]", repr(value)
+        )
         if texts or REFERENCE.search(f"{key} {value}"):
             what.append(f"{key}={value}")
     code = sorted((run.dir / modules.FOLDER).rglob("*"))

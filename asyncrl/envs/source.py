@@ -15,6 +15,7 @@ from gymnasium.spaces import Text
 from gymnasium.vector import VectorEnv
 
 from asyncrl.envs.backends import AnyEnv, EnvPool, EnvRequest, choose_backend
+from asyncrl.envs.changes import members_of
 from asyncrl.envs.config import EnvConfig
 from asyncrl.envs.games import is_game
 from asyncrl.envs.keys import ObservedKeys
@@ -50,6 +51,8 @@ class EnvSource:
         """Whether its wrappers may have state to save."""
         self.code: list[tuple[str, str]] = []
         """The module and the name of each class or function that makes it."""
+        self.members: dict[str, bool] = {}
+        """What callbacks can reach in it, if the probe was asked for that."""
         self._probed = False
         self._folder = Path.cwd()
         self._moves = False
@@ -89,14 +92,14 @@ class EnvSource:
         ]
         return [pool for each in requests for pool in split(self.make(each)[0])]
 
-    def probe(self, home: Path, render: bool = False) -> Any:
+    def probe(self, home: Path, render: bool = False, members: bool = False) -> Any:
         """Make one env to learn its spaces, and refuse what cannot be trained on.
 
         `home` was the current folder before any of the user's code was imported.
         """
-        return OwnLoop().call(self._probe, home, render)
+        return OwnLoop().call(self._probe, home, render, members)
 
-    def _probe(self, home: Path, render: bool) -> Any:
+    def _probe(self, home: Path, render: bool, members: bool) -> Any:
         try:
             env, _ = self.make(EnvRequest(0, render=render))
         except (gymnasium.error.Error, ImportError) as error:
@@ -117,6 +120,8 @@ class EnvSource:
             else:
                 spaces.check(self.name)
             self._learn_kind(env)
+            if members:
+                self.members = members_of(env)
             if render:
                 self._check_draws(env)
         finally:

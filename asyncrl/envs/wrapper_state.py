@@ -21,6 +21,8 @@ class WrapperState:
 
     def __init__(self, env: AnyEnv) -> None:
         """`env` must be newly made."""
+        self.changed = 0
+        """The number of the latest change by a callback that the env has had."""
         self._wrappers: dict[str, tuple[Any, Attributes | None]] = {}
         counts = Counter[str]()
         for wrapper in _wrappers_of(env):
@@ -43,7 +45,8 @@ class WrapperState:
             name: attributes.state_dict()["changed"] if attributes else wrapper.state_dict()
             for name, (wrapper, attributes) in self._wrappers.items()
         }
-        return {"wrappers": own, "envs": [x.state_dict() for x in self._inner if x]}
+        state: dict[str, Any] = {"changed": self.changed} if self.changed else {}
+        return state | {"wrappers": own, "envs": [x.state_dict() for x in self._inner if x]}
 
     def load_state_dict(self, state: dict[str, Any], training: bool) -> None:
         """Unless `training`, Gymnasium's normalisers then stay as they are."""

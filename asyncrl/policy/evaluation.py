@@ -13,6 +13,7 @@ from asyncrl.actors.spec import Services
 from asyncrl.actors.video import check_can_write
 from asyncrl.compute import devices
 from asyncrl.config.compose import replace_env
+from asyncrl.config.eval_env import overlay
 from asyncrl.config.overrides import Override, apply
 from asyncrl.config.plan import Plan
 from asyncrl.config.planning import make_plan, service_name
@@ -61,9 +62,8 @@ class Evaluation:
         self._saved = checkpoints.read(self._path)
         changes = [*replace_env(list(changes)), Override("launcher", "inline")]
         changes.append(Override("eval.video", video is not None))
-        self.plan = make_plan(
-            values := apply(config or config_of(run), changes), for_training=False
-        )
+        values = _for_evaluation(config or config_of(run), changes)
+        self.plan = make_plan(values, for_training=False)
         check_fits(self.plan, self._saved, self._path)
         origins = find_origins(self.plan, swapped_policies(run.config, values))
         for name, origin in origins.items():
@@ -107,6 +107,15 @@ class Evaluation:
             return launcher.run(Job(parts, {EVALUATION}))[EVALUATION]
 
 
+def _for_evaluation(config: dict[str, Any], changes: Sequence[Override]) -> dict[str, Any]:
+    """Its `env` is the one that is played, and labels it. Changes to `env` win over `eval.env`."""
+    of_env = [x for x in changes if x.key.partition(".")[0] == "env"]
+    values = apply(config, [x for x in changes if x.key.partition(".")[0] != "env"])
+    if isinstance(own := values["eval"].get("env"), dict):
+        values |= {"env": overlay(values["env"], own), "eval": values["eval"] | {"env": None}}
+    return apply(values, of_env) | {"callbacks": None}
+
+
 def service_part(plan: Plan, key: str, saved: Checkpoint, *_: object) -> Part:
     arguments = plan.config.services[key], plan.spec.services
     state, timeout = saved.get("services", {}).get(key), plan.spec.timeout
@@ -131,7 +140,7 @@ def states_of(saved: Checkpoint) -> dict[str, Any]:
 def evaluator_part(plan: Plan, faults: Faults | None) -> Part:
     services = [service_part(plan, key, {}) for key in plan.config.services]
     places = plan.env_count, plan.env_count
-    arguments = plan.spec, plan.config.eval, *places, plan.config.seed, services, faults
+    arguments = plan.eval_spec, plan.config.eval, *places, plan.config.seed, services, faults
     if plan.spec.source.text:
         place = devices.deal(plan.device, plan.learners_per_node + plan.config.model_servers)
         return Part("evaluator", TextEvaluator, (place, plan.threads, *arguments), {}, served=True)

@@ -15,7 +15,13 @@ from asyncrl.lazy import Deferred, LazyBatch
 from asyncrl.tally import Tally
 
 Episode = tuple[Any, ...]
-"""An env's own return and length. With several agents, also a dict of the returns by policy."""
+"""An env's own return and length. Two dicts may follow: the returns by policy if there are several
+agents, and the chosen keys of its last `info`."""
+
+
+def make_episode(score: float, length: int, outcome: dict[str, float]) -> Episode:
+    """Of an env with one agent."""
+    return (score, length, {}, outcome) if outcome else (score, length)
 
 
 def returns_by_policy(episodes: list[Episode]) -> dict[str, float]:

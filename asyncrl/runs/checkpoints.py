@@ -22,21 +22,31 @@ _NUMPY = "__numpy__"
 
 
 class Checkpoints:
-    """The folder that holds `step-N.pt` for the last few, and `best.pt`."""
+    """The folder that holds `step-N.pt` for the last few, `best.pt`, and those of callbacks."""
 
     def __init__(self, run: Path) -> None:
         self._folder = run / "checkpoints"
 
     def save(self, checkpoint: Checkpoint, keep: int) -> None:
-        self._write(checkpoint, f"step-{checkpoint['progress']['env_steps']:09d}.pt")
+        self.save_as(checkpoint, f"step-{checkpoint['progress']['env_steps']:09d}")
         for old in list(self.by_step().values())[:-keep]:
             old.unlink()
 
     def save_best(self, checkpoint: Checkpoint) -> None:
-        self._write(checkpoint, "best.pt")
+        self.save_as(checkpoint, "best")
 
-    def rewind(self, env_steps: int) -> float | None:
-        """Prepare to go on from a step, and give the best evaluation's score.
+    def save_as(self, checkpoint: Checkpoint, name: str) -> None:
+        self._folder.mkdir(exist_ok=True)
+        content = io.BytesIO()  # torch would report a full disk as a broken archive.
+        torch.save(_convert(checkpoint, _storing()) | {"format": FORMAT}, content)
+        with replacing(self.path_of(name)) as file:
+            file.write(content.getbuffer())
+
+    def path_of(self, name: str) -> Path:
+        return self._folder / f"{name}.pt"
+
+    def rewind(self, env_steps: int, config: dict[str, Any]) -> float | None:
+        """Prepare to go on from a step, and give the best score, if `config` ranks as it did.
 
         Later checkpoints would pass for the latest, so they are renamed. The best one stays.
         """
@@ -44,18 +54,19 @@ class Checkpoints:
             if step > env_steps:
                 path.rename(path.with_name(f"superseded-{path.name}"))
         with contextlib.suppress(ConfigError):  # There is none, or it is damaged.
-            return read(self._folder / "best.pt")["progress"]["best_score"]
+            if _ranking((best := read(self.path_of("best")))["config"]) == _ranking(config):
+                return best["progress"]["best_score"]
         return None
 
-    def by_step(self) -> dict[int, Path]:
+    def by_step(self, prefix: str = "step") -> dict[int, Path]:
         """Oldest first."""
-        named = {path: re.fullmatch(r"step-(\d+)", path.stem) for path in self._folder.glob("*.pt")}
+        named = {x: re.fullmatch(rf"{prefix}-(\d+)", x.stem) for x in self._folder.glob("*.pt")}
         return dict(sorted((int(match[1]), path) for path, match in named.items() if match))
 
     def find(self, choice: str | int | Path = "last") -> Path:
         """`last`, `best`, a number of env steps, or a file."""
         steps = self.by_step()
-        known = {str(step): path for step, path in steps.items()}
+        known = {str(x): path for x, path in (self.by_step("kept") | steps).items()}
         if steps:
             known["last"] = steps[max(steps)]
         if (self._folder / "best.pt").exists():
@@ -71,12 +82,12 @@ class Checkpoints:
             f"{self._folder.parent} has no checkpoint {choice}.{reason} {suggest('', known)}"
         )
 
-    def _write(self, checkpoint: Checkpoint, name: str) -> None:
-        self._folder.mkdir(exist_ok=True)
-        content = io.BytesIO()  # torch would report a full disk as a broken archive.
-        torch.save(_convert(checkpoint, _storing()) | {"format": FORMAT}, content)
-        with replacing(self._folder / name) as file:
-            file.write(content.getbuffer())
+
+def _ranking(config: dict[str, Any]) -> tuple[Any, ...]:
+    """The settings that give the best score its meaning."""
+    own = config.get("checkpoint", {})
+    metric, mode = own.get("metric", "eval/return_mean"), own.get("mode", "max")
+    return metric, mode, metric.startswith("eval/") and (config.get("eval", {}).get("env") or None)
 
 
 def read(path: Path) -> Checkpoint:

@@ -20,12 +20,13 @@ _ENTRY_POINT = re.compile(r"([\w.]+):\w+")
 
 def named_code(config: Any, key: str = "") -> Iterator[tuple[str, Any]]:
     """Each setting that makes something be imported, with its value."""
-    *groups, name = key.split(".")
+    own = re.sub(r"^eval\.(?=env\b)", "", key)
+    *groups, name = own.split(".")
     holds_code = (
         name in ("_target_", "factory", "encoder")
-        or key in ("algo", "env", "loop", "replay.sampler")
-        or groups in (["services"], ["env", "wrappers"])
-        or (key == "env.id" and re.search("[:.]", str(config)))
+        or own in ("algo", "env", "loop", "replay.sampler", "callbacks")
+        or groups in (["services"], ["callbacks"], ["env", "wrappers"])
+        or (own == "env.id" and re.search("[:.]", str(config)))
     )
     if isinstance(config, Mapping | list):
         for child, value in config.items() if isinstance(config, Mapping) else enumerate(config):

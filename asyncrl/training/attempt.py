@@ -41,7 +41,8 @@ class Attempt:
         """The state of those that shaped the inputs of the weights that a new run starts from."""
         if isinstance(self.start, Path) or not (self.start and self.plan.spec.source.stateful):
             return {}
-        return checkpoints.read(next(iter(self.start.values())).path)["wrappers"]
+        saved = checkpoints.read(next(iter(self.start.values())).path)["wrappers"]
+        return {env: state | {"changed": 0} for env, state in saved.items()}
 
     @property
     def folder(self) -> Path:

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+from collections.abc import Callable
 from pathlib import Path
 from time import perf_counter
 from typing import Any, NamedTuple
@@ -15,8 +16,9 @@ from asyncrl.policy.weights import weights_of
 from asyncrl.rpc.tasks import persistently, together
 from asyncrl.runs.checkpoints import Checkpoint, Checkpoints, snapshot
 from asyncrl.tally import Tally
+from asyncrl.training.callbacks import CallbackRunner
 from asyncrl.training.opponents import list_opponents
-from asyncrl.training.progress import Progress
+from asyncrl.training.progress import Progress, reaches
 from asyncrl.training.tensor_source import TensorSource
 
 _LAST_SECONDS = 30.0
@@ -53,7 +55,10 @@ class Checkpointer:
         progress: Progress,
         tally: Tally,
         saved: Checkpoint,
+        callbacks: CallbackRunner,
+        on_evaluation: Callable[[dict[str, float]], None],
     ) -> None:
+        self._callbacks, self._on_evaluation = callbacks, on_evaluation
         self._states = {key: saved.get(key, {}) for key in ("services", "loops", "wrappers")}
         self._repeatable = not plan.unrepeatable
         self._evaluation_began = asyncio.Event()
@@ -81,13 +86,12 @@ class Checkpointer:
 
     def start_what_is_due(self) -> None:
         """For use between updates."""
-        progress, every = self._progress, self._config.eval.every
+        progress = self._progress
         due = progress.seconds - self._saved_at >= self._config.checkpoint.seconds
         if (due or not progress.env_steps) and not self._saving:
             self._saving, self._saved_at = True, progress.seconds
             self._to_save.put_nowait(self._snapshot())
-        due = bool(every and progress.env_steps // every > self._evaluated_at // every)
-        if due and (self._repeatable or not self._evaluating):
+        if self._evaluation_is_due() and (self._repeatable or not self._evaluating):
             self._start_evaluation()
         if perf_counter() >= self._fallback_due:
             self._snapshot()
@@ -97,14 +101,36 @@ class Checkpointer:
             self._evaluation_began.clear()
             await self._evaluation_began.wait()
 
-    async def finish(self) -> None:
-        """Save, and evaluate the final weights."""
+    async def evaluate_if_due(self) -> bool:
+        """Wait for the result."""
+        if due := self._evaluation_is_due():
+            self._start_evaluation()
+            await self._to_evaluate.join()
+        return due
+
+    async def keep(self) -> None:
+        """Save what callbacks have asked for, and the best so far by a metric of training."""
+        names, self._callbacks.to_save = self._callbacks.to_save, []
+        progress, config = self._progress, self._config.checkpoint
+        if not config.metric.startswith("eval/"):
+            score = progress.value_of(config.metric, self._config.stop.window)
+            if score != progress.best_score and reaches(score, progress.best_score, config.mode):
+                progress.best_score, names = score, [*names, "best"]
+        if names:
+            checkpoint = await self._mark_and_complete(self._snapshot())
+            with excused():
+                for name in dict.fromkeys(names):
+                    self._checkpoints.save_as(checkpoint, name)
+
+    async def finish(self) -> bool:
+        """Save, and evaluate the final weights. False if they need no evaluation."""
         await self._to_save.join()
         await self.save()
         await self._to_evaluate.join()
-        if self._peers.evaluator and self._evaluated_at != self._progress.env_steps:
+        if due := bool(self._peers.evaluator) and self._evaluated_at != self._progress.env_steps:
             self._start_evaluation()
             await self._to_evaluate.join()
+        return due
 
     async def save(self) -> None:
         await self._save(self._snapshot(), last=True)
@@ -115,6 +141,10 @@ class Checkpointer:
         vars(self._progress).update(earlier)
         await self._save(self._fallback, last=True)
 
+    def _evaluation_is_due(self) -> bool:
+        every = self._config.eval.every
+        return bool(every and self._progress.env_steps // every > self._evaluated_at // every)
+
     def _start_evaluation(self) -> None:
         self._evaluating, self._evaluated_at = True, self._progress.env_steps
         self._to_evaluate.put_nowait(self._snapshot())
@@ -122,6 +152,8 @@ class Checkpointer:
     def _snapshot(self) -> Checkpoint:
         began = perf_counter()
         state = {"progress": vars(self._progress), "learner": self._learner.state_dict()}
+        if self._callbacks:
+            state["callbacks"] = self._callbacks.state_dict()
         self._fallback = self._constant | snapshot(state)
         if isinstance(source := self._peers.source, TensorSource) and source.wrappers:
             self._states["wrappers"] = {0: snapshot(source.wrappers.state_dict())}
@@ -151,6 +183,12 @@ class Checkpointer:
                     reply.result()
         return checkpoint | {key: dict(sorted(x.items())) for key, x in self._states.items()}
 
+    async def _mark_and_complete(self, checkpoint: Checkpoint) -> Checkpoint:
+        """For one that is saved between the periodic ones."""
+        if self._replayed:
+            await self._peers.source.mark(checkpoint["progress"]["env_steps"])
+        return await self._complete(checkpoint)
+
     def _keep_states(self, reply: asyncio.Future[Any]) -> None:
         if not (reply.cancelled() or reply.exception()):
             for key, states in reply.result().items():
@@ -174,9 +212,7 @@ class Checkpointer:
             checkpoint = await self._to_evaluate.get()
             self._evaluation_began.set()
             steps = checkpoint["progress"]["env_steps"]
-            if self._replayed:
-                await self._peers.source.mark(steps)
-            checkpoint = await self._complete(checkpoint)
+            checkpoint = await self._mark_and_complete(checkpoint)
             video = (
                 f"{self._folder}/videos/step-{steps:09d}.mp4" if self._config.eval.video else None
             )
@@ -184,12 +220,14 @@ class Checkpointer:
                 self._peers.evaluator.evaluate, weights_of(checkpoint), states_of(checkpoint), video
             )
             figures = {k: x for k, x in result.items() if k.startswith(("return_", "length_"))}
-            figures["env_steps"] = steps
+            figures = result["metrics"] | figures | {"env_steps": steps}
+            figures = {f"eval/{name}": value for name, value in figures.items()}
             self._tally.drop("eval/")  # A row shows the latest evaluation, not a blend of two.
-            for name, value in (result["metrics"] | figures).items():
-                self._tally.add(f"eval/{name}", value)
-            best, score = self._progress.best_score, result["return_mean"]
-            if best is None or score >= best:
+            for name, value in figures.items():
+                self._tally.add(name, value)
+            self._on_evaluation(figures)
+            score, mode = figures.get(self._config.checkpoint.metric), self._config.checkpoint.mode
+            if reaches(score, self._progress.best_score, mode):
                 self._progress.best_score = checkpoint["progress"]["best_score"] = score
                 self._checkpoints.save_best(checkpoint)
             self._evaluating = False

@@ -76,6 +76,8 @@ class Display:
         words = [f"return {score}", f"{rate(row['env_steps'] / row['seconds'])}"]
         if self.evaluation is not None:
             words.insert(1, f"eval {self.evaluation:,.5g}")
+        if (success := row.get("info/is_success")) is not None:
+            words.insert(1, f"success {success:.0%}")
         if done := self.fraction(row):
             left = datetime.timedelta(seconds=round(row["seconds"] * (1 - done) / done))
             words.append(f"{left} left")
@@ -90,4 +92,7 @@ def _repeating(plan: Plan, resumed: bool) -> str:
         return "Envs start new episodes, so this will differ from a run that was never stopped."
     unless = ["the order of calls changes a service's answers"] * bool(config.services)
     unless += ["stop.seconds ends it or sets a schedule"] * bool(config.stop.seconds)
+    by_loop = config.deciding_metrics().get("stop.metric", "").startswith("loop/")
+    unless += ["stop.metric ends it, since a Loop's metrics count as they arrive"] * by_loop
+    unless += ["a callback goes by the clock or by a Loop's metrics"] * bool(config.callbacks)
     return "This run is repeatable" + f", unless {' or '.join(unless)}" * bool(unless) + "."

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from asyncrl.config.plan import Plan
+from asyncrl.config.schema import EVAL_RETURN
 from asyncrl.runs.faults import count_faults
 from asyncrl.runs.folder import write_summary
 from asyncrl.runs.metrics import MetricsFile
@@ -16,6 +17,8 @@ from asyncrl.training.progress import Progress
 class MetricsLogger:
     def __init__(self, folder: Path, plan: Plan, progress: Progress) -> None:
         self.tally = Tally()
+        self.batch = Tally()
+        """Of the batch in hand, which goes into `tally` once it has been trained on."""
         self.learner_seconds: defaultdict[str, float] = defaultdict(float)
         self.actor_seconds: dict[str, dict[str, float]] = {}
         self._folder, self._plan, self._interval = folder, plan, plan.config.run.log_seconds
@@ -28,7 +31,7 @@ class MetricsLogger:
         """Of the learner and of the actors, by the learner's stage that they would pass for."""
 
     def add_lags(self, mean: float, longest: int) -> None:
-        self.tally.add("policy_lag", mean)
+        self.batch.add("policy_lag", mean)
         self._longest_lag = max(self._longest_lag, longest)
 
     def write_if_due(self) -> None:
@@ -65,12 +68,15 @@ def summarise(
     reason: str | None = None,
     time: dict[str, Any] | None = None,
 ) -> dict[str, Any]:
+    best = plan.config.checkpoint
+    by_return = (best.metric, best.mode) == (EVAL_RETURN, "max")
     return {
         "name": plan.name,
         "status": status,
         "stopped_by": reason,
         **progress.figures(),
-        "best_eval_return": progress.best_score,
+        "best_eval_return": progress.best_score if by_return else None,
+        "best_score": progress.best_score,
         "restarts": count_faults(folder),
         "repeatable": not plan.unrepeatable,
         "weights_digest": progress.weights_digest,

@@ -1,10 +1,12 @@
 """How far a run has come, and whether that is far enough."""
 
+import math
 import statistics
 from dataclasses import dataclass, field
 from typing import Any
 
-from asyncrl.config.schema import StopConfig
+from asyncrl.config.schema import RETURN, Mode, StopConfig, is_of_episodes
+from asyncrl.envs import info
 from asyncrl.replay.fragments import Episode, returns_by_policy
 
 
@@ -22,6 +24,8 @@ class Progress:
     masked: list[str] = field(default_factory=list)
     """The policies that have been trained with action masks."""
     weights_digest: str | None = None
+    watched: dict[str, float] = field(default_factory=dict)
+    """The latest values of the metrics that settings name, other than those of `figures`."""
 
     def add(self, steps: int, episodes: list[Episode], window: int) -> None:
         self.env_steps += steps
@@ -34,21 +38,30 @@ class Progress:
 
     def reason_to_stop(self, stop: StopConfig) -> str | None:
         """The key of the limit that has been met."""
-        if stop.score is not None and len(self.recent) >= stop.window:
-            returns = [episode[0] for episode in self.recent[-stop.window :]]
-            if statistics.fmean(returns) >= stop.score:
-                return "stop.score"
+        if stop.score is not None and reaches(
+            self.value_of(stop.metric, stop.window), stop.score, stop.mode
+        ):
+            return "stop.score"
         if stop.steps is not None and self.env_steps >= stop.steps:
             return "stop.steps"
         if stop.seconds is not None and self.seconds >= stop.seconds:
             return "stop.seconds"
         return None
 
-    def figures(self) -> dict[str, Any]:
+    def value_of(self, metric: str, window: int) -> float | None:
+        """A mean over episodes has none until there are `window` of them."""
+        if metric in self.watched:
+            return self.watched[metric]
+        if is_of_episodes(metric) and len(self.recent) < window:
+            return None
+        if metric == RETURN:
+            return statistics.fmean([episode[0] for episode in self.recent[-window:]])
+        return self.figures(window).get(metric)
+
+    def figures(self, window: int = 0) -> dict[str, Any]:
         """What metrics.jsonl and summary.json both have."""
-        means = [
-            statistics.fmean(column) for column in zip(*(x[:2] for x in self.recent), strict=True)
-        ]
+        recent = self.recent[-window:]
+        means = [statistics.fmean(column) for column in zip(*(x[:2] for x in recent), strict=True)]
         return {
             "env_steps": self.env_steps,
             "updates": self.updates,
@@ -57,7 +70,16 @@ class Progress:
             "length_mean": means[1] if means else None,
             "seconds": self.seconds,
             "steps_per_second": self.env_steps / self.seconds if self.seconds else 0.0,
-        } | returns_by_policy(self.recent)
+            **returns_by_policy(recent),
+            **info.metrics(recent),
+        }
+
+
+def reaches(value: float | None, bar: float | None, mode: Mode) -> bool:
+    """Any number reaches a `bar` of None."""
+    if value is None or math.isnan(value):
+        return False
+    return bar is None or (value >= bar if mode == "max" else value <= bar)
 
 
 def fraction_done(stop: StopConfig, env_steps: int, seconds: float) -> float:

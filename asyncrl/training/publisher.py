@@ -48,6 +48,11 @@ class Publisher:
         weights = {name: self._versions[version][name] for name in new}
         return version, listing, weights, min(self._versions)
 
+    async def latest(self, have: int) -> int:
+        """Once that is after the one that the caller has."""
+        await self._after(have)
+        return max(self._versions)
+
     async def _after(self, have: int) -> int:
         while not (newer := [version for version in self._versions if version > have]):
             await self._published.wait()

@@ -4,6 +4,7 @@ from typing import Any
 
 from asyncrl import cpu
 from asyncrl.config.plan import Plan
+from asyncrl.envs.info import PREFIX
 
 _LABELS = {
     "actors": {
@@ -29,8 +30,11 @@ def closing_report(summary: dict[str, Any], plan: Plan) -> str:
         f"{summary['seconds']:,.1f} s ({rate(summary['steps_per_second'])}), "
         + (f"{unscored}." if score is None else f"mean return {score:,.5g}.{by_policy(summary)}")
     ]
+    lines[0] += from_info(summary)
     if summary["best_eval_return"] is not None:
         lines[0] += f" Best evaluation {summary['best_eval_return']:,.5g}."
+    elif summary.get("best_score") is not None:
+        lines[0] += f" Best {plan.config.checkpoint.metric} {summary['best_score']:,.5g}."
     if summary["compiled"]:
         lines.append(f"It ran compiled, after {summary['compile_seconds']:,.0f} s of compiling.")
     time = summary["time"]
@@ -54,9 +58,19 @@ def by_policy(figures: dict[str, Any]) -> str:
     return f" By policy: {', '.join(each)}." if len(each) > 1 else ""
 
 
+def from_info(metrics: dict[str, Any]) -> str:
+    """A sentence with the mean of each key of `info`, if there are any."""
+    each = [
+        f"{k.removeprefix(PREFIX)} {x:,.4g}" for k, x in metrics.items() if k.startswith(PREFIX)
+    ]
+    return f" Mean {', '.join(each)}." if each else ""
+
+
 def diagnose(time: dict[str, dict[str, float]], plan: Plan) -> tuple[str, str]:
     """The limiting stage, and the settings that would ease it."""
     config, actors = plan.config, dict(time["actors"])
+    if plan.waits_for_evaluations and time["learner"].get("logging", 0) > 0.5:
+        return "evaluations, which it waits for", "Raise eval.every, or lower eval.episodes."
     if plan.steps_in_learner and time["learner"].get("waiting", 0) > 0.5:
         return "stepping the env", "Raise actors.loops, so that each step serves more envs."
     if config.launcher == "inline" and not plan.steps_in_learner:

@@ -112,9 +112,10 @@ class Session:
         progress = Progress(**self.saved.get("progress", {}))
         if not (self.folder and (reason := progress.reason_to_stop(self.plan.config.stop))):
             return None
+        lower = reason == "stop.score" and self.plan.config.stop.mode == "min"
         say(
             f"{self.folder} has already met {reason}, at {progress.env_steps:,} steps. "
-            f"To train on, resume it with a higher {reason}."
+            f"To train on, resume it with a {'lower' if lower else 'higher'} {reason}."
         )
         with locked(self.folder):
             summary = Run(self.folder).summary
@@ -172,7 +173,7 @@ class Session:
         if self.plan.spec.source.text:
             MetricsFile(self.folder, CONVERSATIONS).rewind(progress.env_steps)
         digests.rewind(self.folder, progress.updates)
-        progress.best_score = Checkpoints(self.folder).rewind(progress.env_steps)
+        progress.best_score = Checkpoints(self.folder).rewind(progress.env_steps, self.plan.values)
         return progress, earlier
 
     def _try_once(

@@ -13,13 +13,15 @@ from asyncrl.compute.transfers import download
 from asyncrl.data import Batch, Nest, leaves, map_nest
 from asyncrl.envs import masks
 from asyncrl.envs.backends import EnvRequest
+from asyncrl.envs.changes import ChangeLog
+from asyncrl.envs.info import keys_in, read, read_tensors
 from asyncrl.envs.tensors import TensorEnv, where_rows
 from asyncrl.envs.wrapper_state import WrapperState
 from asyncrl.errors import EnvError
 from asyncrl.models.inference import Inference
 from asyncrl.models.model import DEFAULT_MODULE
 from asyncrl.models.modes import in_mode
-from asyncrl.replay.fragments import Episode
+from asyncrl.replay.fragments import Episode, make_episode
 from asyncrl.rpc.worker import offload
 from asyncrl.spaces import as_nest, in_use
 from asyncrl.training.attempt import Attempt
@@ -28,7 +30,9 @@ from asyncrl.training.attempt import Attempt
 class TensorSource:
     """Only rewards and flags reach the host, once for each fragment, to count episodes."""
 
-    def __init__(self, attempt: Attempt, learner: Any, wrappers: dict[int, Any]) -> None:
+    def __init__(
+        self, attempt: Attempt, learner: Any, wrappers: dict[int, Any], changes: ChangeLog
+    ) -> None:
         """`wrappers` is what those of an earlier run had learned."""
         self._plan = plan = attempt.plan
         self._learner, self._progress, self._seed = learner, attempt.progress, attempt.seed
@@ -39,7 +43,13 @@ class TensorSource:
         self._env: TensorEnv = self._whole.tensors
         self.wrappers = WrapperState(self._whole)
         for state in list(wrappers.values())[:1]:
+            for change in changes.before(self.wrappers, state):
+                change.make(self._whole)
             self.wrappers.load_state_dict(state, training=not model.config.freeze)
+        self._changes = changes
+        self._catch_up()
+        self._infos: list[dict[str, Tensor]] = []
+        """The chosen keys at each step of the fragment in hand."""
         options: Any = {"compile": plan.compiling.acting, "precision": plan.precision}
         with in_mode(False, model):
             self._inference = Inference(model, str(self._device), **options)
@@ -65,11 +75,16 @@ class TensorSource:
     async def close(self) -> None:
         await offload(self._whole.close)
 
+    def _catch_up(self) -> None:
+        for change in self._changes.due(self.wrappers, self._progress.version):
+            change.make(self._whole)
+
     def _collect(self) -> dict[str, Any]:
         plan, fragments, episodes, count = self._plan, [], list[Episode](), 0
         seeds.seed_torch(seeds.derive(self._seed, "acting", self._progress.version), self._device)
         placed = devices.using(self._device, plan.precision)
         with placed, torch.no_grad(), in_mode(False, self._model):
+            self._catch_up()
             for _ in range(plan.fragments_per_batch):
                 steps = [self._step() for _ in range(plan.config.algo.rollout)]
                 fragments.append(fragment := Batch(map_nest(lambda *x: torch.stack(x), *steps)))
@@ -90,6 +105,8 @@ class TensorSource:
         obs, *result, info, final = self._env.step(outputs.pop("env_action"))
         self._seconds["env"] += perf_counter() - acted
         reward, terminated, truncated = (x.to(self._device) for x in result)
+        keys = keys_in(info, self._plan.spec.info_keys)
+        self._infos.append(read_tensors(info, keys, reward) if keys else {})
         step: dict[str, Nest] = {
             key: outputs.pop(key) for key in ("action", "log_prob") if key in outputs
         }
@@ -136,11 +153,22 @@ class TensorSource:
         if not finite.all():
             path = fields[finite.argmin()][0]
             raise EnvError(f"{self._source.name}: {path} is NaN or infinite, but must be finite.")
-        for reward, played, ended in zip(*columns, strict=True):
+        infos = self._take_infos(fragment.reward[0])
+        for t, (reward, played, ended) in enumerate(zip(*columns, strict=True)):
             self._returns += reward
             self._lengths += played
-            episodes += zip(
-                self._returns[ended].tolist(), self._lengths[ended].tolist(), strict=True
-            )
+            scores = zip(self._returns[ended].tolist(), self._lengths[ended].tolist(), strict=True)
+            if infos:
+                rows = ({key: x[t, row] for key, x in infos.items()} for row in ended.nonzero()[0])
+                pairs = zip(scores, rows, strict=True)
+                episodes += (make_episode(*score, read(row, list(row))) for score, row in pairs)
+            else:
+                episodes += scores
             self._returns[ended] = self._lengths[ended] = 0
         return int(columns[1].sum())
+
+    def _take_infos(self, like: Tensor) -> dict[str, np.ndarray]:
+        """As `[time, env]`."""
+        steps, self._infos, none = self._infos, [], torch.full_like(like, torch.nan)
+        keys = {key for step in steps for key in step}
+        return {k: torch.stack([x.get(k, none) for x in steps]).numpy(force=True) for k in keys}

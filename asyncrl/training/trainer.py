@@ -16,6 +16,8 @@ from asyncrl import seeds
 from asyncrl.actors.opponents import Listing
 from asyncrl.compute import devices
 from asyncrl.data import Batch
+from asyncrl.envs.changes import ChangeLog
+from asyncrl.errors import ConfigError
 from asyncrl.learners import LearnerGroup
 from asyncrl.learners.learner import as_given
 from asyncrl.models import OffPolicyModel
@@ -25,8 +27,10 @@ from asyncrl.rpc.tasks import cancel, until_done
 from asyncrl.rpc.worker import offload
 from asyncrl.runs import checkpoints, digests
 from asyncrl.runs.folder import saving
+from asyncrl.tally import Tally
 from asyncrl.training.attempt import Attempt
 from asyncrl.training.batch_source import BatchSource
+from asyncrl.training.callbacks import CallbackRunner
 from asyncrl.training.checkpointer import Checkpointer, Peers
 from asyncrl.training.dataset_source import DatasetSource
 from asyncrl.training.group_source import GroupSource
@@ -36,6 +40,7 @@ from asyncrl.training.progress import fraction_done
 from asyncrl.training.publisher import Publisher, Weights, ready_to_send
 from asyncrl.training.replay_source import ReplayPrefetcher, ReplaySource
 from asyncrl.training.tensor_source import TensorSource
+from asyncrl.training.watcher import MetricWatcher
 
 _A_YEAR = 365 * 86_400.0
 _SECONDS_TO_END_A_BATCH = 1.0
@@ -72,10 +77,13 @@ def _make_learner(attempt: Attempt, saved: checkpoints.Checkpoint) -> Any:
     return learner
 
 
-def _make_source(attempt: Attempt, learner: Any, saved: checkpoints.Checkpoint) -> Any:
+def _make_source(
+    attempt: Attempt, learner: Any, saved: checkpoints.Checkpoint, changes: ChangeLog
+) -> Any:
     plan = attempt.plan
     if plan.steps_in_learner:
-        return TensorSource(attempt, learner, saved.get("wrappers") or attempt.first_wrappers())
+        wrappers = saved.get("wrappers") or attempt.first_wrappers()
+        return TensorSource(attempt, learner, wrappers, changes)
     if plan.spec.source.text:
         return GroupSource(attempt)
     return (ReplaySource if plan.off_policy else DatasetSource if plan.offline else BatchSource)(
@@ -106,9 +114,12 @@ class Trainer(Remote):
         if progress.env_steps:
             seeds.seed_globals(seeds.derive(config.seed, "learner", progress.env_steps))
         self._stop, self._progress = config.stop, progress
-        self._spec, self._source = (
-            plan.spec,
-            peers.source or _make_source(attempt, self._learner, saved),
+        self._watcher, self._waits = MetricWatcher(config, progress), plan.waits_for_evaluations
+        self._callbacks = callbacks = CallbackRunner(attempt, self._learner, saved)
+        callbacks.run("on_start", self._watcher.metrics())
+        self._spec = plan.spec
+        self._source = peers.source or _make_source(
+            attempt, self._learner, saved, callbacks.changes
         )
         self._logger = MetricsLogger(folder, plan, progress)
         tally, peers = self._logger.tally, peers._replace(source=self._source)
@@ -118,7 +129,15 @@ class Trainer(Remote):
                 plan, self._source, self._learner, progress.env_steps
             )
         self._checkpointer = Checkpointer(
-            plan, folder, peers, self._learner, progress, tally, saved
+            plan,
+            folder,
+            peers,
+            self._learner,
+            progress,
+            tally,
+            saved,
+            callbacks,
+            self._watcher.add_evaluation,
         )
         self._publisher = Publisher(attempt.schedule)
         self._seed, self._threads = config.seed, plan.threads
@@ -175,13 +194,20 @@ class Trainer(Remote):
     async def opponents(self, have: int, known: list[tuple[str, str]]) -> tuple[Any, ...]:
         return await self._publisher.opponents(have, known)
 
+    @remote
+    async def env_changes(self, have: int, count: int) -> tuple[int, list[Any]]:
+        """The latest version after that one, and the changes after the first `count`."""
+        return await self._publisher.latest(have), self._callbacks.changes[count:]
+
     async def _train(self) -> str:
-        progress = self._progress
+        progress, callbacks = self._progress, self._callbacks
         self._checkpointer.start_what_is_due()
+        self._log(callbacks.tally)
+        await self._checkpointer.keep()
         await offload(devices.select, self._device)
         await self._source.wait_for_actors()
         self._lap_began = perf_counter()
-        while not (reason := progress.reason_to_stop(self._stop)):
+        while not (reason := callbacks.stopped_by or progress.reason_to_stop(self._stop)):
             self._logger.write_if_due()
             self._checkpointer.start_what_is_due()
             await self._checkpointer.let_evaluation_keep_up()
@@ -201,8 +227,48 @@ class Trainer(Remote):
             self._between_batches.set()
             await self._halt_if_stopping()
             await self._source.advance()
-        await self._checkpointer.finish()
+            await self._review()
+        await self._finish()
         return reason
+
+    async def _review(self) -> None:
+        """Act on the batch that has just been trained on."""
+        if self._waits and await self._checkpointer.evaluate_if_due():
+            await self._call_alone("on_evaluation")
+        await self._checkpointer.keep()
+        try:
+            self._watcher.check_names()
+        except ConfigError:
+            await self._checkpointer.save()
+            raise
+
+    async def _finish(self) -> None:
+        if await self._checkpointer.finish():
+            await self._call_alone("on_evaluation")
+        await self._call_alone("on_end")
+        await self._checkpointer.keep()
+        if self._callbacks or self._waits:
+            await self._checkpointer.save()  # Again, with what came of the last evaluation.
+        self._watcher.check_names(ended=True)
+
+    async def _call_alone(self, hook: str) -> None:
+        """As with a batch, a checkpoint has all that a hook did or none of it."""
+        if self._callbacks:
+            await self._halt_if_stopping()
+            self._between_batches.clear()
+            await self._call(hook)
+            self._between_batches.set()
+
+    async def _call(self, hook: str) -> None:
+        metrics = self._watcher.metrics()
+        if not (self._waits or hook == "on_end"):  # They would come at a time of their own.
+            metrics = {name: x for name, x in metrics.items() if not name.startswith("eval/")}
+        await offload(self._callbacks.run, hook, metrics)
+        self._log(self._callbacks.tally)
+
+    def _log(self, tally: Tally) -> None:
+        self._logger.tally.merge(sums := tally.take())
+        self._watcher.add(sums)
 
     async def _halt_if_stopping(self) -> None:
         if self._stopping:
@@ -217,7 +283,7 @@ class Trainer(Remote):
             oldest = [x[:, 0] if self._spec.source.text else x[0] for x in versions]
             lags = progress.version - np.concatenate(oldest)
             self._logger.add_lags(lags.mean(), int(lags.max()))
-        self._logger.tally.merge(taken["metrics"])
+        self._logger.batch.merge(taken["metrics"])
         self._logger.actor_seconds = taken["actor_seconds"]
         if (start := self._compiling.from_update) is not None and progress.updates >= start:
             self._compiling = self._compiling._replace(from_update=None)
@@ -227,9 +293,10 @@ class Trainer(Remote):
         else:
             await self._update(as_given(batches))
             self._tell_models(progress.env_steps + taken["env_steps"])
-        weights = await offload(self._take_weights)
         self._count(taken)
-        self._publish(*weights)
+        if self._callbacks:
+            await self._call("on_batch")
+        self._publish(*await offload(self._take_weights))
         self._lap("update")
 
     async def _replay(self, prefetcher: ReplayPrefetcher, taken: dict[str, Any]) -> None:
@@ -240,7 +307,7 @@ class Trainer(Remote):
                 await self._update(as_given(each))
         if steps := taken["env_steps"]:
             done = self._learner.updates - self._progress.updates
-            self._logger.tally.merge({"updates_per_step": [done, steps]})
+            self._logger.batch.merge({"updates_per_step": [done, steps]})
 
     def _tell_models(self, env_steps: int) -> None:
         """Their schedules go by the env's steps, not by each policy's own."""
@@ -252,7 +319,7 @@ class Trainer(Remote):
         update = offload(self._repeatably, self._learner.update, batch, self._aborted.is_set)
         self._update_in_hand = asyncio.ensure_future(update)
         for name, value in (await asyncio.shield(self._update_in_hand)).items():
-            self._logger.tally.add(f"learner/{name}", value)
+            self._logger.batch.add(f"learner/{name}", value)
         self._logger.compiled, seconds = self._learner.compile_status()
         self._discount("update", seconds)
 
@@ -275,7 +342,7 @@ class Trainer(Remote):
 
     def _publish(self, weights: Weights, digest: str, opponents: Listing) -> None:
         self._publisher.publish(self._progress.version, weights, opponents)
-        self._progress.weights_digest = digest
+        self._progress.weights_digest, self._callbacks.version = digest, self._progress.version + 1
         digests.append(self._folder, self._progress.updates, digest)
 
     def _seconds_left(self) -> float | None:
@@ -296,6 +363,7 @@ class Trainer(Remote):
         progress.add(taken["env_steps"], taken["episodes"], self._stop.window)
         progress.note_masks([key for key, x in taken["batches"].items() if "action_mask" in x])
         progress.updates = self._learner.updates
+        self._log(self._logger.batch)
 
     def _lap(self, stage: str) -> None:
         began, self._lap_began = self._lap_began, perf_counter()

@@ -159,6 +159,7 @@ class Wiring:
             compile=plan.compiling.acting,
             schedule=self._attempt.schedule,
             blocks=plan.blocks(self._attempt.seed),
+            has_callbacks=bool(plan.config.callbacks),
         )
         return _served(name, actor)
 

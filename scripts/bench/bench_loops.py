@@ -11,11 +11,3 @@ class ShapedLoop(asyncrl.Loop):
             step = await self.step(action)
             reward = step.reward - 0.1 * abs(float(step.obs[0]))
             await self.agent.observe(action, step._replace(reward=reward))
-
-
-class SuccessLoop(asyncrl.Loop):
-    async def step(self, action):
-        step = await super().step(action)
-        if step.done:
-            self.log("success", step.info["is_success"])
-        return step

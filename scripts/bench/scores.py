@@ -60,11 +60,9 @@ def score(task: Task, seed: int) -> float:
         with _lock:
             record_dataset()
     folder = train(f"{task.key} {seed}", f"{task.key} seed={seed}")
-    judged = ["loop=bench_loops.SuccessLoop"] * (task.figure == "success")
-    result = json.loads(
-        run("asyncrl", "eval", folder, "--json", "--episodes", task.episodes, *judged)
-    )
-    return round((result | result["metrics"])[task.figure], 3)
+    result = json.loads(run("asyncrl", "eval", folder, "--json", "--episodes", task.episodes))
+    figures = result | {"success": result["metrics"].get("info/is_success")}
+    return round(figures[task.figure], 3)
 
 
 def shown(task: Task, scores: Scores) -> str:
