@@ -17,8 +17,8 @@ from asyncrl.actors.spec import ActorSpec
 from asyncrl.actors.video import Video
 from asyncrl.launch.part import Part
 from asyncrl.launch.private import with_private
+from asyncrl.models.generator import Generator
 from asyncrl.models.inference import Inference, Weights
-from asyncrl.models.language.generator import Generator
 from asyncrl.models.model import ModelSpec
 from asyncrl.replay.fragments import Episode, returns_by_policy
 from asyncrl.rpc import Remote, remote

@@ -13,8 +13,8 @@ from asyncrl.actors.single_env import SingleStepper
 from asyncrl.actors.stopwatch import Stopwatch
 from asyncrl.data import Nest, Step
 from asyncrl.envs import contract
-from asyncrl.models.language.chat import Message
-from asyncrl.models.language.generator import Turn
+from asyncrl.models.chat import Message
+from asyncrl.models.generator import Turn
 from asyncrl.models.model import DEFAULT_MODULE
 from asyncrl.replay.conversations import Conversation
 from asyncrl.rpc.tasks import persistently

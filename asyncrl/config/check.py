@@ -24,8 +24,8 @@ from asyncrl.envs import masks
 from asyncrl.errors import ConfigError, EnvError
 from asyncrl.launch.part import failed
 from asyncrl.models import Model
+from asyncrl.models.generator import Turn
 from asyncrl.models.inference import Inference
-from asyncrl.models.language.generator import Turn
 from asyncrl.models.observations import image_axes
 from asyncrl.settings import Target
 from asyncrl.spaces import as_nest, in_use

@@ -27,7 +27,7 @@ class _Prompts(gymnasium.Env[Any, str]):
 
 
 class _AsyncPrompts(_Prompts):
-    async def step(self, reply: str) -> Any:
+    async def step(self, reply: str) -> Any:  # type: ignore[override]
         return "", await self._reward(self._item, reply), True, False, {}
 
 

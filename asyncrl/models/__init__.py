@@ -2,7 +2,7 @@
 
 from asyncrl.models.actor_critic import ActorCritic
 from asyncrl.models.critics import Ensemble
-from asyncrl.models.language.model import LanguageModel
+from asyncrl.models.language_model import LanguageModel
 from asyncrl.models.model import Model
 from asyncrl.models.off_policy import OffPolicyModel
 from asyncrl.models.q_actor_critic import QActorCritic

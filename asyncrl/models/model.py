@@ -12,7 +12,7 @@ from asyncrl.models.actions import PolicyHead, ToEnv
 from asyncrl.models.config import ModelConfig
 from asyncrl.models.encoders import Encoder, OwnEncoder
 from asyncrl.models.groups import groups_of
-from asyncrl.models.language.model import LanguageModel
+from asyncrl.models.language_model import LanguageModel
 from asyncrl.models.memory import Memory
 from asyncrl.models.moments import RunningMoments
 from asyncrl.models.observations import Preprocessor

@@ -10,7 +10,7 @@ from asyncrl.actors.text_env import new_messages
 from asyncrl.errors import ConfigError, writing
 from asyncrl.learners import LanguageLearner
 from asyncrl.models import LanguageModel
-from asyncrl.models.language.chat import Message
+from asyncrl.models.chat import Message
 
 
 class LanguagePolicy:

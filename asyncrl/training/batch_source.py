@@ -117,7 +117,7 @@ class BatchSource(Remote):
         if not self._ragged:
             return fragments.unpack(steps, labels)
         pairs = zip(labels, steps, strict=True)
-        return [fragments.Fragment(*x, rows, range(0), env_steps=n) for x, (n, rows) in pairs]
+        return [fragments.Fragment(a, b, x, range(0), env_steps=n) for (a, b), (n, x) in pairs]
 
     def _join(self, taken: list[fragments.Fragment]) -> tuple[dict[str, Batch], int]:
         """A batch by policy, and the env steps in them."""

@@ -24,7 +24,7 @@ class GroupSource(BatchSource):
 
     def _unpack(self, steps: Any, labels: Any) -> list[Fragment]:
         groups = ([Conversation(**x) for x in group] for group in steps)
-        return [Fragment(*x, group, range(0)) for x, group in zip(labels, groups, strict=True)]
+        return [Fragment(a, b, x, range(0)) for (a, b), x in zip(labels, groups, strict=True)]
 
     def _join(self, taken: list[Fragment]) -> tuple[dict[str, Batch], int]:
         groups = [fragment.steps for fragment in taken]

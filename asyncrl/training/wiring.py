@@ -19,7 +19,7 @@ from asyncrl.launch.launcher import STOP_GRACE, Job
 from asyncrl.launch.part import Part
 from asyncrl.learners import LearnerGroup
 from asyncrl.models import ModelServer
-from asyncrl.models.language.server import LanguageServer
+from asyncrl.models.language_server import LanguageServer
 from asyncrl.policy.evaluation import evaluator_part, service_part
 from asyncrl.rpc import Handle
 from asyncrl.rpc.remote import has_state

@@ -16,8 +16,8 @@ from asyncrl.compute.transfers import on_host
 from asyncrl.data import Batch
 from asyncrl.errors import ConfigError
 from asyncrl.extras import require
+from asyncrl.models.chat import Chat
 from asyncrl.models.config import ModelConfig
-from asyncrl.models.language.chat import Chat
 
 _DIGEST = "pretrained_digest"
 _LEAST_SHARED = 32

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import torch
 
 from asyncrl.extras import require
-from asyncrl.models.language.chat import Message
-from asyncrl.models.language.model import LanguageModel
+from asyncrl.models.chat import Message
+from asyncrl.models.language_model import LanguageModel
 from asyncrl.models.model import ModelSpec
 
 _PAGE_ON_A_CPU, _PAGE_ON_A_GPU = 4, 256

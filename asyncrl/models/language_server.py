@@ -6,8 +6,8 @@ import contextlib
 import torch
 
 from asyncrl.compute import devices
-from asyncrl.models.language.chat import Message
-from asyncrl.models.language.generator import Generator, Turn
+from asyncrl.models.chat import Message
+from asyncrl.models.generator import Generator, Turn
 from asyncrl.models.model import ModelSpec
 from asyncrl.rpc import Handle, Remote, remote
 

@@ -1,1 +1,0 @@
-"""Pretrained language models. Each file imports transformers only where it is used."""
