@@ -16,6 +16,7 @@ import torch
 
 import asyncrl
 from asyncrl.config.overrides import merge
+from tests.language import make_model
 from tests.probes import Recorder, algorithm_named
 
 ROOT = Path(__file__).parent.parent
@@ -162,3 +163,9 @@ def shell(tmp_path):
             if process.poll() is None:
                 process.kill()
             process.communicate()
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """The folder of a language model."""
+    return make_model(tmp_path_factory.mktemp("tiny"))

@@ -99,3 +99,16 @@ class AsyncHangs(Hangs):
         if self.hangs():
             await asyncio.Event().wait()
         return Lookup.step(self, reply)
+
+
+def shaken(model, seed):
+    """As after some training."""
+    generator = torch.Generator().manual_seed(seed)
+    for weight in (x for x in model.parameters() if x.requires_grad):
+        weight.data += 0.02 * torch.randn(weight.shape, generator=generator)
+    return model
+
+
+def naive_log_probs(network, tokens, temperature=1.0):
+    every = (network(tokens).logits[:, :-1] / temperature).log_softmax(-1)
+    return torch.nn.functional.pad(every.gather(2, tokens[:, 1:, None])[..., 0], (1, 0))

@@ -24,6 +24,7 @@ from asyncrl.experiments.sweep import run_sweep
 from asyncrl.launch.launcher import Interrupt
 from asyncrl.policy.evaluation import Evaluation
 from asyncrl.policy.export import export_policy
+from asyncrl.policy.language import LanguagePolicy
 from asyncrl.policy.policy import load
 from asyncrl.policy.recording import RAW, record_with
 from asyncrl.registry.rerun import Rerun, score
@@ -128,15 +129,15 @@ def run_check(arguments: Namespace) -> None:
 
 
 def run_export(arguments: Namespace) -> None:
-    path = absolute(
-        arguments.file or Run(arguments.run).dir / f"{arguments.policy or 'policy'}.pt2"
-    )
+    run, name = Run(arguments.run), arguments.policy
+    policy = load(run.dir, arguments.checkpoint, policy=name, trust=arguments.trust)
+    if isinstance(policy, LanguagePolicy):
+        policy.export(path := absolute(arguments.file or run.dir / "model"))
+        return print(f"Wrote {path}. Load it with AutoModelForCausalLM.from_pretrained(FOLDER).")
+    path = absolute(arguments.file or run.dir / f"{name or 'policy'}.pt2")
     if path.suffix != ".pt2" or not path.parent.is_dir():
         raise ConfigError(f"{path} must be a .pt2 file in a folder that exists.")
-    description = export_policy(
-        load(arguments.run, arguments.checkpoint, policy=arguments.policy, trust=arguments.trust),
-        path,
-    )
+    description = export_policy(policy, path)
     print(f"Wrote {path}. Call torch.export.load(FILE).module() with these inputs, in order:")
     print(json.dumps(description, indent=2))
 

@@ -94,6 +94,7 @@ class LanguageLearner(Learner[C, M]):
                 loss.backward()
                 mean += loss.detach()
             self.log("loss", mean)
+            self.log("tokens", total)
         if whole:
             self._apply_gradients(fed)
         return self._metrics.take_row()

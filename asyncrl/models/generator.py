@@ -3,6 +3,7 @@
 import asyncio
 import dataclasses
 import itertools
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import torch
@@ -63,7 +64,7 @@ class Generator:
         )
         self._manager = model.network.init_continuous_batching(generation, batching)
         self._running = asyncio.Event()
-        self._loads = 0
+        self._restarter, self._loads = ThreadPoolExecutor(1), 0
         self._names = map(str, itertools.count())
         self._unanswered: dict[str, tuple[list[int], int]] = {}
         self._being_read: dict[tuple[int, ...], asyncio.Future[None]] = {}
@@ -71,12 +72,13 @@ class Generator:
     async def load(self, weights: dict[str, torch.Tensor]) -> None:
         self._running.clear()
         self._loads += 1
-        await asyncio.to_thread(self._restart, weights)
+        await asyncio.wrap_future(self._restarter.submit(self._restart, weights))
         for name in self._unanswered:  # A stop loses those that it was about to take in.
             self._send(name)
         self._running.set()
 
     def close(self) -> None:
+        self._restarter.shutdown(cancel_futures=True)  # It waits for a restart that is in hand.
         if self._manager.is_running():
             self._manager.stop(hard_stop=True)
 

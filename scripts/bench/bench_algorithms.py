@@ -25,3 +25,12 @@ class PenalisedSAC(asyncrl.SAC):
         penalty = model.actor.head.weight.square().sum()
         self.log("head_penalty", penalty)
         return super().loss(model, batch) + WEIGHT * penalty
+
+
+class PenalisedGRPO(asyncrl.GRPO):
+    """Keeps each token's log-probability near the sampler's."""
+
+    def objective(self, model: Any, log_prob: Tensor, batch: asyncrl.Batch) -> Tensor:
+        penalty = batch.mean((log_prob - batch.log_prob).square())
+        self.log("drift_penalty", penalty)
+        return super().objective(model, log_prob, batch) + WEIGHT * penalty

@@ -11,8 +11,8 @@ MEAN_WAIT = 0.020
 SIGMA = 1.0
 
 
-def _wait() -> float:
-    return random.lognormvariate(math.log(MEAN_WAIT) - SIGMA**2 / 2, SIGMA)
+def wait(mean: float = MEAN_WAIT) -> float:
+    return random.lognormvariate(math.log(mean) - SIGMA**2 / 2, SIGMA)
 
 
 class SlowCartPole(gymnasium.Wrapper):
@@ -22,11 +22,11 @@ class SlowCartPole(gymnasium.Wrapper):
         super().__init__(gymnasium.make("CartPole-v1"))
 
     def step(self, action: int) -> tuple:
-        time.sleep(_wait())
+        time.sleep(wait())
         return self.env.step(action)
 
 
 class AsyncSlowCartPole(SlowCartPole):
     async def step(self, action: int) -> tuple:
-        await asyncio.sleep(_wait())
+        await asyncio.sleep(wait())
         return self.env.step(action)

@@ -41,6 +41,10 @@ class Job:
     clip: float = 0.2
     entropy: float = 0.0
     learning_starts: int = 0
+    model: str = ""
+    """A language model. Steps are then the tokens of its replies."""
+    tool: bool = False
+    continuous: bool = False
     device: str = "cpu"
     threads: int = 1
     """Of torch. 0 is for a peer that does not compute with torch."""

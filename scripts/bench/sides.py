@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import figures
+import huggingface_hub
 import shell
 from job import EPISODES, Job
 from shell import HERE, ROOT
@@ -26,6 +27,7 @@ PEERS = {
     "Tianshou": "tianshou",
     "Sample Factory": "sample_factory",
     "TorchRL": "torchrl",
+    "TRL": "trl",
 }
 _COMPILING = 300
 """Seconds that asyncrl gets beyond a workload's time-out."""
@@ -42,12 +44,15 @@ def asyncrl(overrides: str, job: Job, seed: int, timeout: float) -> Figures:
         command = [sys.executable, "-m", "asyncrl", "train", *overrides.split(), f"seed={seed}"]
         command += [f"stop.steps={job.steps}", f"stop.window={EPISODES}", f"run.dir={run}"]
         metrics, cache = MetricsFile(run), _compile_cache().name
+        tokens = 0
 
         def follow() -> bool:
+            nonlocal tokens
             # A row's own `seconds` leaves out start-up and compiling, so the clock is ours.
             for row in metrics.read_new():
                 compiling = row.get("compile_seconds") or 0.0
-                window.add(row["env_steps"], time.time(), row["return_mean"], compiling)
+                tokens += round(row.get("learner/tokens", 0))  # With a row for each batch.
+                window.add(tokens or row["env_steps"], time.time(), row["return_mean"], compiling)
             return window.over
 
         # torch keeps its precompiled headers under TMPDIR, wherever the rest of its cache is.
@@ -61,7 +66,7 @@ def asyncrl(overrides: str, job: Job, seed: int, timeout: float) -> Figures:
 def peer(name: str, job: Job, seed: int, timeout: float) -> Figures:
     command = [*shell.ISOLATED * (name in _LISTENERS), install(name), f"peer_{PEERS[name]}.py"]
     with tempfile.TemporaryDirectory() as folder:
-        job = dataclasses.replace(job, seed=seed, folder=folder)
+        job = dataclasses.replace(job, seed=seed, folder=folder, model=_fetch(job.model))
         command.append(json.dumps(dataclasses.asdict(job)))
         private = {"HOME": folder, "TMPDIR": folder, **_NO_REPORTING}
         finished = shell.run(command, Path(folder), timeout, "curve.json", **private)
@@ -91,6 +96,13 @@ def install(name: str) -> Path:
             shell.run([*pip, *packages], home, 1800)
         stamp.write_text(pins.read_text())
     return home / "bin/python"
+
+
+def _fetch(model: str) -> str:
+    """Its folder, because peers run offline."""
+    return model and huggingface_hub.snapshot_download(
+        model, allow_patterns=["*.json", "*.txt", "*.safetensors"]
+    )
 
 
 @functools.cache

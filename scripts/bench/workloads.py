@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
+import bench_language
 import sides
 from bench_envs import MEAN_WAIT
 from job import Job
@@ -221,6 +222,31 @@ def sac_cheetah() -> Workload:
     )
 
 
+def grpo(tool: bool) -> Workload:
+    task, lag = bench_language, 3 if tool else 1
+    job = Job(seconds=60, warm_up=1, algorithm="grpo", model=task.MODEL, tool=tool, lr=1e-4)
+    job = replace(job, envs=32, rollout=1, minibatch=16, threads=2)
+    overrides = (
+        f"model.pretrained={task.MODEL} model.lora_rank={task.RANK} model.lora_alpha={task.ALPHA} "
+        f"env.factory=bench_language.make +env.kwargs.tool={tool} run.log_seconds=0 "
+        f"algo.batch_size={job.batch} algo.group_size={task.GROUP} algo.lr={job.lr} "
+        f"algo.max_reply_tokens={task.REPLY_TOKENS} algo.max_lag={lag} "
+        f"actors.loops={(lag + 1) * job.batch}"
+    )
+    # The batches that were admitted at the start come together, and would pass for speed.
+    backlog = (lag + 1) * job.batch * task.REPLY_TOKENS
+    peers = peer("TRL", job) | peer("TRL", job, "continuous batching", continuous=True)
+    return Workload(
+        subclass_and_stock(overrides, replace(job, warm_up=backlog)) | ({} if tool else peers),
+        rivals=Rivals("grpo", peers) if tool else None,
+        must=Target(2 if tool else 1),
+        aim=Target(3 if tool else 1.5),
+        timeout=300,
+        margin=0,
+        once=(STOCK,),
+    )
+
+
 MEMORY = {
     "ppo-cartpole": (ON_CARTPOLE, CARTPOLE),
     "ppo-pong": (on_atari("Pong"), PONG),
@@ -295,6 +321,8 @@ WORKLOADS = {
     "ppo-pong": ppo_atari("Pong"),
     "ppo-breakout": ppo_atari("Breakout", peers_from="ppo-pong"),
     "sac-cheetah": sac_cheetah(),
+    "grpo": grpo(tool=False),
+    "grpo-tool": grpo(tool=True),
     "repeatable": repeating(),
     "memory": memory(),
     "replay": alone("replay.py", runs=1),

@@ -73,3 +73,12 @@ def test_a_lent_array_is_not_copied_and_travels_once_however_many_names_it_has()
     (buffer,) = buffers
     assert np.shares_memory(buffer, array)
     assert all((x == array).all() for x in codec.decode(header, [buffer.copy()]).values())
+
+
+@pytest.mark.parametrize("size", [3, 100_000])
+@pytest.mark.parametrize("prepare", [codec.lend, lambda x: x])
+def test_bf16_arrives_bit_for_bit(size, prepare):
+    sent = (torch.randn(size, 2) * 1e30).bfloat16().T
+    (received,) = round_trip([prepare(sent)])
+    assert received.dtype is torch.bfloat16
+    assert torch.equal(received, sent)
