@@ -8,10 +8,11 @@ from typing import Any
 import msgspec
 
 from asyncrl.cli.tables import plain, print_table
-from asyncrl.errors import ConfigError, suggest
-from asyncrl.experiments import compare, mlflow_ui
+from asyncrl.errors import ConfigError
+from asyncrl.experiments import compare, mlflow_ui, report
+from asyncrl.extras import check_installed
 from asyncrl.registry.transfer import open_store
-from asyncrl.runs import Run, curves, index, jobs, mlflow
+from asyncrl.runs import Run, figures, index, jobs, mlflow
 from asyncrl.runs.files import absolute
 from asyncrl.runs.record import Head
 from asyncrl.runs.run import heads
@@ -88,37 +89,32 @@ def run_runs_show(arguments: Namespace) -> None:
 
 
 def run_runs_compare(arguments: Namespace) -> None:
-    groups = compare.rank(compare.gather(arguments.runs), arguments.metric, arguments.lowest)
-    rows = [
-        [place if x.values else None, x.label, *x.figures().values()]
-        for place, x in enumerate(groups, 1)
-    ]
-    print(f"By {plain(arguments.metric)}, {'lowest' if arguments.lowest else 'highest'} first:")
-    print_table(["rank", "settings", *groups[0].figures()], rows)
-    _print_left_out(groups)
+    comparison = _comparison(arguments, of_curves=False)
+    tables = report.rank(comparison, arguments.lowest)
+    order = "lowest" if arguments.lowest else "highest"
+    print(f"By the interquartile mean (IQM) of {plain(arguments.metric)}, {order} first.")
+    for task, rows in tables.items():
+        basis = comparison.basis([x for row in rows for x in row.counted]) or "no scores"
+        print(plain(f"\n{task}{', normalised' * (task == compare.ACROSS)} ({basis}):"))
+        _print_rows(rows)
+    print()
+    if not report.has_intervals():
+        comparison.notes.append("Intervals need scipy. Install it with: pip install scipy")
+    _print_notes(comparison)
     if arguments.csv:
-        compare.write_csv(groups, arguments.metric, absolute(arguments.csv))
+        report.write_scores(comparison, tables, absolute(arguments.csv))
+    if arguments.out:
+        shown = _chosen(report.panels(comparison, tables), arguments)
+        _save(figures.of_scores(shown, arguments.width), arguments)
 
 
 def run_runs_plot(arguments: Namespace) -> None:
-    if Path(arguments.out).suffix not in (".png", ".svg", ".pdf"):
-        raise ConfigError(f"--out {arguments.out} must end in .png, .svg or .pdf.")
-    runs, metric = compare.gather(arguments.runs), arguments.metric
-    if metric not in (known := {key for run in runs for row in run.metrics for key in row}):
-        raise ConfigError(f"No run has a curve of {metric}. {suggest(metric, known)}")
-    groups = compare.group(runs)
-    for group in groups:
-        # A run that is live or was stopped has a curve, unless it cuts others short.
-        if not group.finished:
-            group.finished = [run for run, status in group.others.items() if status != "failed"]
-            group.others = {run: x for run, x in group.others.items() if x == "failed"}
-    found = {
-        plain(x.label): [curves.points(run.metrics, arguments.x, metric) for run in x.finished]
-        for x in groups
-    }
-    curves.draw(found, arguments.x, metric).savefig(absolute(arguments.out), dpi=120)
-    _print_left_out(groups)
-    print(f"Wrote {arguments.out}.")
+    comparison = _comparison(arguments, of_curves=True)
+    _print_notes(comparison)
+    shown = _chosen(comparison.panels, arguments)
+    if arguments.csv:
+        report.write_curves(comparison, shown, absolute(arguments.csv))
+    _save(figures.of_curves(shown, arguments.width), arguments)
 
 
 def run_runs_mirror(arguments: Namespace) -> None:
@@ -160,9 +156,55 @@ def _print_inputs(head: Head, folder: Path, depth: int, seen: set[str]) -> None:
             _print_inputs(earlier, found, depth + 1, seen)
 
 
-def _print_left_out(groups: list[compare.Group]) -> None:
-    for run, status in (pair for group in groups for pair in group.others.items()):
-        print(plain(f"Left out: {_short(run.dir)} ({status})."))
+def _comparison(arguments: Namespace, of_curves: bool) -> compare.Comparison:
+    if arguments.out is not None:
+        if Path(arguments.out).suffix not in figures.FORMATS:
+            raise ConfigError(f"--out {arguments.out} must end in .png, .svg or .pdf.")
+        for module in ("matplotlib", "scipy"):
+            check_installed(module, "A plot")
+    if arguments.width is not None and not 2.5 <= arguments.width <= 20:
+        raise ConfigError(f"--width {arguments.width:g} must be from 2.5 to 20 inches.")
+    options = compare.Options(
+        metric=arguments.metric,
+        x=arguments.x if of_curves else "env_steps",
+        by=arguments.by,
+        tasks=arguments.tasks,
+        reference=absolute(arguments.reference) if arguments.reference else None,
+        rename=arguments.rename,
+    )
+    return compare.Comparison(compare.gather(arguments.runs), options, of_curves)
+
+
+def _print_rows(rows: list[report.Row]) -> None:
+    lines = []
+    for place, row in enumerate(rows, 1):
+        (iqm, low, high), own = row.series.estimate, row.figures()
+        interval = None if low is None else f"{plain(low)} to {plain(high)}"
+        start = [place if row.counted else None, row.series.label, own["runs"], iqm, interval]
+        lines.append([*start, own["mean"], own["std"]])
+    print_table(["rank", "group", "runs", "IQM", "95% interval", "mean", "std"], lines)
+
+
+def _print_notes(comparison: compare.Comparison) -> None:
+    for entry, reason in (pair for group in comparison.groups for pair in group.left_out.items()):
+        print(plain(f"Left out: {entry.place} ({reason})."))
+    for note in comparison.notes:
+        print(plain(note))
+
+
+def _chosen(panels: list[figures.Panel], arguments: Namespace) -> list[figures.Panel]:
+    wanted = {"all": (True, False), "across": (True,), "tasks": (False,)}[arguments.panels]
+    chosen = [x for x in panels if (x.title == compare.ACROSS) in wanted]
+    if not chosen:
+        raise ConfigError("--panels across needs a group with scores on all of several tasks.")
+    if not (chosen := [x for x in chosen if x.series]):
+        raise ConfigError(f"There is no {arguments.metric} to draw, for the reasons above.")
+    return chosen
+
+
+def _save(figure: Any, arguments: Namespace) -> None:
+    figures.save(figure, absolute(arguments.out))
+    print(f"Wrote {arguments.out}.")
 
 
 def _line(head: Head) -> str:

@@ -1,52 +1,83 @@
 """Learning curves, with intervals over seeds."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from asyncrl.extras import require
+from asyncrl.runs.entries import Entry
+from asyncrl.runs.groups import Group, are_even
+from asyncrl.runs.intervals import Estimate, estimate
 
-_AXES = {"env_steps": "env steps", "seconds": "seconds of training"}
+AXES = {"env_steps": "env steps", "seconds": "seconds of training"}
+
+_POINTS = 100
+_RESAMPLES = 2000
+
+Curves = Mapping[Entry, np.ndarray]
+
+
+class Series(NamedTuple):
+    """What a figure shows of a group: a curve, or a single score if `x` is None."""
+
+    label: str
+    x: Any
+    estimate: Estimate
+    tasks: Sequence[np.ndarray]
+    """The values of each run: `[points, seeds]` or `[seeds]` for each task."""
 
 
 def points(rows: Sequence[Mapping[str, Any]], x: str, y: str) -> np.ndarray:
     """`[2, points]`. An evaluation stands at the step of its weights, not of the row it is in."""
     x = "eval/env_steps" if x == "env_steps" and y.startswith("eval/") else x
     pairs = [(row.get(x), row.get(y)) for row in rows]
-    numbers = [pair for pair in pairs if all(isinstance(each, int | float) for each in pair)]
-    return np.array(numbers, float).reshape(-1, 2).T
+    numbers = [pair for pair in pairs if all(map(is_number, pair))]
+    return np.array(sorted(dict(numbers).items()), float).reshape(-1, 2).T
 
 
-def band(curves: Sequence[np.ndarray]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Where all the curves have values: x, their mean, and half its 95% Student's t interval."""
-    if len(curves) == 1:
-        return curves[0][0], curves[0][1], np.zeros(curves[0].shape[1])
-    low, high = max(x[0] for x, _ in curves), min(x[-1] for x, _ in curves)
-    grid = np.linspace(low, high, 200 if low < high else int(low == high))
-    values = np.array([np.interp(grid, x, y) for x, y in curves])
-    t = require("scipy.stats", "A plot").t.ppf(0.975, len(curves) - 1)
-    return grid, values.mean(0), t * values.std(0, ddof=1) / np.sqrt(len(curves))
+def is_number(value: object) -> bool:
+    """Not NaN, and small enough to take sums of."""
+    return isinstance(value, int | float) and abs(value) < 1e300
 
 
-def draw(groups: Mapping[str, Sequence[np.ndarray]], x: str, y: str) -> Any:
-    figure = require("matplotlib.figure", "A plot").Figure((8, 4), layout="constrained")
-    axes, lines = figure.subplots(), {}
-    for label, curves in groups.items():
-        if curves := [curve for curve in curves if curve.size]:
-            grid, mean, margin = band(curves)
-            (line,) = axes.plot(grid, mean, marker="o" if len(grid) < 20 else "", markersize=4)
-            axes.fill_between(
-                grid, mean - margin, mean + margin, color=line.get_color(), alpha=0.15, lw=0
+def band(label: str, tasks: Sequence[Sequence[np.ndarray]]) -> Series:
+    """Of the curves of each task, only where all have values, so that no seed drops out."""
+    every = [x for curves in tasks for x, _ in curves]
+    low, high = max(x[0] for x in every), min(x[-1] for x in every)
+    grid = np.unique(np.concatenate(every))
+    grid = grid[(low <= grid) & (grid <= high)]
+    if len(every) > 1 and len(grid) > _POINTS:
+        grid = np.linspace(low, high, _POINTS)
+    values = [np.stack([np.interp(grid, x, y) for x, y in curves], -1) for curves in tasks]
+    return Series(label, grid, estimate(values, _RESAMPLES) if grid.size else Estimate(), values)
+
+
+def overlap(curves: Sequence[np.ndarray]) -> bool:
+    """Whether they have a `band`."""
+    return bool(curves) and max(x[0, 0] for x in curves) <= min(x[0, -1] for x in curves)
+
+
+def choose(groups: Sequence[Group], curves: Curves, metric: str) -> Iterator[str]:
+    """Leave in each group the runs to draw, and say how its curve falls short of them."""
+    for each in groups:
+        if unfinished := not each.counted:  # They have no others to cut short.
+            each.count(metric, unfinished)
+        each.left_out |= {x: f"no curve of {metric}" for x in each.counted if not curves[x].size}
+        each.counted = [x for x in each.counted if curves[x].size]
+        if not each.counted:
+            continue
+        if unfinished:
+            yield f"{each.title} has no finished run with a score, so its curve is of the others."
+        ends = [curves[x][0, -1] for x in each.counted]
+        if not overlap([curves[x] for x in each.counted]):
+            yield f"{each.title} has no curve: one of its runs ends before another has a value."
+        elif not are_even(ends):
+            yield (
+                f"The curve of {each.title} ends with its shortest run, at {min(ends):,.7g}. "
+                f"Its longest goes on to {max(ends):,.7g}."
             )
-            lines[line] = label + f" ({len(curves)} runs, 95% interval)" * (len(curves) > 1)
-    axes.set_xlabel(_AXES[x])
-    axes.set_ylabel(y, parse_math=False)
-    axes.spines[["top", "right"]].set_visible(False)
-    axes.grid(alpha=0.25)
-    figure.set_figheight(3.6 + 0.22 * len(lines))
-    if lines:
-        legend = figure.legend(lines, lines.values(), loc="outside lower left", frameon=False)
-        for text in legend.get_texts():
-            text.set_parse_math(False)
-    return figure
+
+
+def series(groups: Sequence[Group], curves: Curves) -> list[Series]:
+    found = [band(x.label, [[curves[run] for run in x.counted]]) for x in groups if x.counted]
+    return [each for each in found if each.x.size]

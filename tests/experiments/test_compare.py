@@ -3,12 +3,10 @@ import json
 import subprocess
 import sys
 
-import numpy as np
 import pytest
 
 import asyncrl
 from asyncrl.experiments import compare
-from asyncrl.runs import curves
 from asyncrl.runs.folder import write_config, write_summary
 
 
@@ -37,10 +35,10 @@ def test_a_sweep_is_grouped_over_seeds_and_ranked_without_its_failed_trial(sweep
     ]
     assert float(rows[1]["std"]) == pytest.approx(2**0.5)
     words = "asyncrl", "runs", "compare", "sweep", "--lowest", "--metric"
-    assert "algo.lr=0.1" in shell(*words, "learner/loss").stdout.splitlines()[3]
+    assert "algo.lr=0.1" in shell(*words, "learner/loss").stdout.splitlines()[5]
     assert "Did you mean learner/loss" in shell(*words, "learner/los", code=2).stderr
     shell("asyncrl", "runs", "plot", "sweep", "--out", "curves.svg")
-    assert "algo.lr=0.1 (2 runs, 95% interval)" in (tmp_path / "curves.svg").read_text()
+    assert "algo.lr=0.1 (2 seeds)" in (tmp_path / "curves.svg").read_text()
 
 
 def test_runs_in_a_folder_are_listed_and_remembered_and_their_names_stay_text(sweep, shell):
@@ -57,13 +55,6 @@ def test_show_gives_the_lineage(train, shell):
     assert f"Used by:\n  {second.id}" in shell("asyncrl", "runs", "show", first.dir).stdout
 
 
-def test_an_interval_is_students_and_covers_only_where_every_seed_has_been():
-    lines = [np.array([[0, 10 + seed], [seed, seed]], float) for seed in (1, 2, 3)]
-    grid, mean, margin = curves.band(lines)
-    assert grid[-1] == 11 and mean == pytest.approx(2)
-    assert margin == pytest.approx(4.3027 / 3**0.5, rel=1e-4)
-
-
 def test_runs_are_found_at_any_depth_and_a_last_value_of_nan_is_no_score(sweep, tmp_path):
     with (tmp_path / "sweep/0/metrics.jsonl").open("a") as file:
         file.write('{"env_steps": 3, "learner/loss": null}\n')
@@ -76,7 +67,9 @@ def test_evaluations_of_other_checkpoints_are_not_taken_for_seeds(train):
     first = min(run.dir.glob("checkpoints/step-*.pt"))
     for checkpoint, seed in ((str(first), 0), ("last", 0), ("last", 1)):
         asyncrl.evaluate(run, 1, checkpoint=checkpoint, seed=seed)
-    assert [len(group.finished) for group in compare.group(run.evaluations)] == [1, 2]
+    found = compare.Comparison(run.evaluations, compare.Options())
+    assert sorted(len(group.counted) for group in found.groups) == [1, 2]
+    assert sum("scores one policy more than once" in x for x in found.notes) == 1
 
 
 @pytest.mark.parametrize("commands", ["runs", "sharing"])
