@@ -10,13 +10,14 @@ import msgspec
 
 from asyncrl.errors import ConfigError
 from asyncrl.registry import store
-from asyncrl.registry.web import ranking
+from asyncrl.registry.web import listing, ranking
+from asyncrl.registry.web.listing import Listed, Search
 from asyncrl.runs import index
 from asyncrl.runs.files import check_format
 from asyncrl.runs.record import Artifact, Head, Record
 
-FORMAT = 2
-"""Format 1 has the same tables, with scores that should not be ranked."""
+FORMAT = 3
+"""Format 1 has scores that should not be ranked. Formats 1 and 2 have no `listing`."""
 
 _SCHEMA = """
 PRAGMA journal_mode = WAL;
@@ -29,6 +30,13 @@ CREATE TABLE IF NOT EXISTS runs (
 CREATE TABLE IF NOT EXISTS records (id TEXT PRIMARY KEY, record BLOB NOT NULL);
 CREATE TABLE IF NOT EXISTS versions (version TEXT PRIMARY KEY, id TEXT NOT NULL);
 CREATE TABLE IF NOT EXISTS inputs (input TEXT, id TEXT, PRIMARY KEY (input, id));
+CREATE TABLE IF NOT EXISTS listing (
+    id TEXT PRIMARY KEY, group_id TEXT, created TEXT, name TEXT, env TEXT, algorithm TEXT,
+    kind TEXT, status TEXT, score REAL, steps INTEGER
+);
+CREATE TABLE IF NOT EXISTS details (id TEXT PRIMARY KEY, words TEXT, settings TEXT, listed BLOB);
+CREATE INDEX IF NOT EXISTS by_group ON listing (group_id);
+CREATE INDEX IF NOT EXISTS by_algorithm ON listing (algorithm, env, kind, group_id, created);
 CREATE INDEX IF NOT EXISTS by_time ON runs (created, id);
 CREATE INDEX IF NOT EXISTS by_env ON runs (env, subject, created, score, id);
 CREATE INDEX IF NOT EXISTS by_subject ON runs (subject);
@@ -58,7 +66,7 @@ class Database:
                 if found < FORMAT:
                     db.execute("BEGIN IMMEDIATE")
                     for (subject,) in db.execute("SELECT DISTINCT subject FROM runs").fetchall():
-                        self._rank(db, subject)
+                        self._index(db, subject)
                     db.execute(f"PRAGMA user_version = {FORMAT}")
                     db.execute("COMMIT")
         except sqlite3.DatabaseError as error:
@@ -70,6 +78,12 @@ class Database:
 
     def path(self, sha256: str) -> Path:
         return self._artifacts / sha256
+
+    def content(self, own: Record, name: str, limit: int = store.LARGEST_RECORDS) -> bytes:
+        """Empty if the run has no such file, or it has more bytes than `limit`."""
+        artifact = own.artifacts.get(name)
+        fits = artifact and artifact.size <= limit
+        return self.path(artifact.sha256).read_bytes() if artifact and fits else b""
 
     def get(self, id: str) -> Record | None:
         query = "SELECT id, record FROM records WHERE id BETWEEN ? AND ? LIMIT 2"
@@ -95,6 +109,42 @@ class Database:
             "SELECT env, count(DISTINCT subject) FROM runs WHERE env NOT NULL AND score NOT NULL"
         )
         return dict(self._rows(f"{query} GROUP BY env"))
+
+    def search(self, search: Search, limit: int, offset: int = 0) -> list[Listed]:
+        where, values = search.condition()
+        order = f"ORDER BY {listing.SORTS[search.sort].sql}, id LIMIT ? OFFSET ?"
+        found = self._rows(f"SELECT id FROM listing WHERE {where} {order}", *values, limit, offset)
+        return self.listed([id for (id,) in found])
+
+    def count(self, search: Search) -> int:
+        where, values = search.condition()
+        return self._rows(f"SELECT count(*) FROM listing WHERE {where}", *values)[0][0]
+
+    def search_groups(self, search: Search) -> list[Listed]:
+        """All the runs of each group that has a match."""
+        where, values = search.condition()
+        groups = f"SELECT group_id FROM listing WHERE {where}"
+        return self._listed(f"SELECT id FROM listing WHERE group_id IN ({groups})", *values)
+
+    def listed(self, ids: Sequence[str]) -> list[Listed]:
+        """Those that it has, in that order."""
+        found = {x.entry.id: x for x in self._listed(", ".join("?" * len(ids)), *ids)}
+        return [found[id] for id in ids if id in found]
+
+    def members(self, group: str, limit: int) -> list[str]:
+        query = "SELECT id FROM listing WHERE group_id = ? ORDER BY created LIMIT ?"
+        return [id for (id,) in self._rows(query, group, limit)]
+
+    def relatives(self, algorithm: str, env: str, kind: str, limit: int) -> list[Listed]:
+        """One run from each of the latest groups."""
+        query = "SELECT min(id) FROM listing WHERE algorithm = ? AND env = ? AND kind = ?"
+        latest = "GROUP BY group_id ORDER BY max(created) DESC LIMIT ?"
+        return self._listed(f"{query} {latest}", algorithm, env, kind, limit)
+
+    def choices(self) -> dict[str, list[str]]:
+        """The values that each filter can have."""
+        query = "SELECT DISTINCT {0} FROM listing WHERE {0} != '' ORDER BY {0}"
+        return {key: [x for (x,) in self._rows(query.format(key))] for key in listing.FILTERS}
 
     def missing(self, records: Sequence[Record]) -> set[Artifact]:
         """What must be uploaded before `add`. This refuses whatever that would."""
@@ -122,22 +172,25 @@ class Database:
                         f"REPLACE INTO {table} VALUES (?, ?)", [(x, own.id) for x in keys]
                     )
             for subject in {(own.input("evaluated") or own).id for own in changes}:
-                self._rank(db, subject)
+                self._index(db, subject)
             db.execute("COMMIT")
         return [own.id for own in changes]
 
-    def _rank(self, db: sqlite3.Connection, subject: str) -> None:
-        """Set the score of a trained run, and those of its evaluations."""
+    def _index(self, db: sqlite3.Connection, subject: str) -> None:
+        """Rank and list a trained run and its evaluations."""
         query = "SELECT id, record FROM records JOIN runs USING (id) WHERE subject = ?"
         found = {id: msgspec.json.decode(x, type=Record) for id, x in db.execute(query, [subject])}
         for id, own in found.items():
-            score = ranking.score_of(own, found.get(subject), self._content)
+            score = ranking.score_of(own, found.get(subject), self.content)
             db.execute("UPDATE runs SET score = ? WHERE id = ?", (score, id))
-
-    def _content(self, own: Record, name: str) -> bytes:
-        artifact = own.artifacts[name]
-        fits = artifact.size <= store.LARGEST_RECORDS
-        return self.path(artifact.sha256).read_bytes() if fits else b""
+            listed = listing.describe(
+                own, found.get(subject) if id != subject else None, self.content
+            )
+            x = listed.entry
+            row = x.created, x.name, own.env, x.algorithm, x.kind, x.status, x.score, x.steps
+            db.execute(f"REPLACE INTO listing VALUES (?{', ?' * 9})", (id, listed.group, *row))
+            details = *listing.searchable(own, listed), msgspec.json.encode(listed)
+            db.execute("REPLACE INTO details VALUES (?, ?, ?, ?)", (id, *details))
 
     def _changes(self, db: sqlite3.Connection, records: Sequence[Record]) -> list[Record]:
         changes, owners = dict[str, Record](), dict[str, str]()
@@ -154,6 +207,10 @@ class Database:
 
     def _heads(self, query: str, *values: Any) -> list[Head]:
         return [msgspec.json.decode(head, type=Head) for (head,) in self._rows(query, *values)]
+
+    def _listed(self, ids: str, *values: Any) -> list[Listed]:
+        found = self._rows(f"SELECT listed FROM details WHERE id IN ({ids})", *values)
+        return [msgspec.json.decode(x, type=Listed) for (x,) in found]
 
     def _rows(self, query: str, *values: Any) -> list[Any]:
         with self._connection() as db:

@@ -1,66 +1,112 @@
 """The registry's pages. They have no scripts, and the templates escape every value."""
 
-import io
 import re
-import shlex
 from pathlib import PurePosixPath
-from typing import Annotated, Any
+from typing import Annotated, Literal
+from urllib.parse import urlencode
 
-import jinja2
-import msgspec
-from fastapi import APIRouter, HTTPException, Query, Request, Response
-from fastapi.responses import FileResponse, HTMLResponse
+from fastapi import APIRouter, Depends, HTTPException, Query, Request, Response
+from fastapi.responses import FileResponse
 
+from asyncrl.registry.web import comparing, listing, rendering, rows
+from asyncrl.registry.web.comparing import Choice, Comparison
 from asyncrl.registry.web.database import Database
-from asyncrl.runs import curves
+from asyncrl.registry.web.listing import Search
+from asyncrl.registry.web.rendering import ROWS, render
+from asyncrl.runs import curves, figures
 from asyncrl.runs.modules import FOLDER
 from asyncrl.runs.provenance import PATCH
 from asyncrl.runs.record import Record
 
-_ROWS = 50
 _LARGEST_SHOWN = 200_000
-_LARGEST_PLOTTED = 50_000_000
 _MEDIA = {".mp4": "video/mp4", ".webm": "video/webm", ".gif": "image/gif"}
 
 Page = Annotated[int, Query(ge=1, le=10**9)]
+Chosen = Annotated[Choice, Depends()]
+Seeds = Literal["grouped", "apart"]
+View = Literal["runs", "groups"]
 
 
 def pages(database: Database) -> APIRouter:
     router = APIRouter()
-    templates = jinja2.Environment(loader=jinja2.PackageLoader(__package__), autoescape=True)
-    templates.filters |= {"number": _number, "command": shlex.join}
+    for routes in (_lists, _comparisons, _runs):
+        routes(router, database)
+    return router
 
-    def render(name: str, **values: Any) -> Response:
-        return HTMLResponse(templates.get_template(f"{name}.html").render(values, rows=_ROWS))
 
+def _lists(router: APIRouter, database: Database) -> None:
+    @router.get("/")
+    def home(
+        search: Annotated[Search, Depends()], choice: Chosen, view: View = "runs", page: Page = 1
+    ) -> Response:
+        start, runs, groups = (page - 1) * ROWS, list[rows.RunRow](), list[rows.GroupRow]()
+        if view == "groups":
+            groups, total = rows.of_groups(database, search, start, ROWS)
+        else:
+            runs = rows.of_runs(database, database.search(search, ROWS, start))
+            total = database.count(search)
+        if page > 1 and start >= total:
+            raise HTTPException(404, f"This list has no page {page}.")
+        shown = {x.entry.id for x in runs} | {x.id for x in groups}
+        members = {x: database.members(x, 1) for x in choice.group if x not in shown}
+        return render(
+            "home",
+            envs=database.envs(),
+            search=search,
+            choices=database.choices(),
+            sorts=[(key, x.title) for key, x in listing.SORTS.items()],
+            view=view,
+            runs=runs,
+            groups=groups,
+            total=total,
+            page=page,
+            chosen={*choice.run, *choice.group},
+            other_runs=rows.of_ids(database, [x for x in choice.run if x not in shown]),
+            other_groups=rows.of_ids(database, [x for ids in members.values() for x in ids]),
+        )
+
+    @router.get("/leaderboard")
+    def leaderboard(env: str, page: Page = 1) -> Response:
+        heads = database.leaderboard(env, ROWS + 1, (page - 1) * ROWS)
+        if not heads and (page > 1 or not database.count(Search(env=env))):
+            raise HTTPException(
+                404, f"There is no leaderboard of {env}{f', page {page}' * (page > 1)}."
+            )
+        found = rows.of_ids(database, [x.id for x in heads[:ROWS]])
+        runs = list(zip(heads, found, strict=False))
+        return render("leaderboard", env=env, runs=runs, page=page, more=len(heads) > ROWS)
+
+
+def _comparisons(router: APIRouter, database: Database) -> None:
+    def compare(
+        choice: Chosen, seeds: Seeds | None = None, metric: str = "return_mean"
+    ) -> Comparison:
+        return Comparison(database, choice, None if seeds is None else seeds == "apart", metric)
+
+    @router.get("/compare")
+    def compare_page(
+        comparison: Annotated[Comparison, Depends(compare)], choice: Chosen
+    ) -> Response:
+        link = urlencode(vars(choice), doseq=True)
+        return render("compare", comparison=comparison, choice=choice, link=link)
+
+    @router.get("/compare/curves.png")
+    def compared_curves(
+        comparison: Annotated[Comparison, Depends(compare)], narrow: bool = False
+    ) -> Response:
+        return rendering.image(comparison.panels(), narrow)
+
+
+def _runs(router: APIRouter, database: Database) -> None:
     def find(id: str) -> Record:
         if not (found := database.get(id)):
             raise HTTPException(404, "There is no such run.")
         return found
 
-    def content(run: Record, path: str, limit: int) -> bytes:
-        artifact = run.artifacts.get(path)
-        fits = artifact and artifact.size <= limit
-        return database.path(artifact.sha256).read_bytes() if artifact and fits else b""
-
-    def trained(run: Record) -> Record:
-        used = run.input("evaluated")
-        return (used and database.get(used.id)) or run
-
-    @router.get("/")
-    def home(page: Page = 1) -> Response:
-        runs = database.heads(_ROWS + 1, (page - 1) * _ROWS)
-        return render("home", envs=database.envs(), runs=runs, page=page)
-
-    @router.get("/leaderboard")
-    def leaderboard(env: str, page: Page = 1) -> Response:
-        runs = database.leaderboard(env, _ROWS + 1, (page - 1) * _ROWS)
-        return render("leaderboard", env=env, runs=runs, page=page)
-
     @router.get("/runs/{id}")
     def run_page(id: str, request: Request) -> Response:
         run = find(id)
-        users = database.users_of(run.id, _ROWS)
+        users = database.users_of(run.id, ROWS)
         filmed = [run, *(find(x.id) for x in users if x.kind == "evaluation")]
         videos = (
             (each.id, path)
@@ -68,14 +114,17 @@ def pages(database: Database) -> APIRouter:
             for path in sorted(each.artifacts, reverse=True)
             if PurePosixPath(path).suffix in _MEDIA
         )
+        (own,) = rows.of_ids(database, [run.id])
         return render(
             "run",
             run=run,
+            own=own,
+            has_seeds=len(database.members(own.group, 2)) > 1,
             inputs=[(each, database.get(each.id)) for each in run.inputs],
-            users=users,
-            plotted="metrics.jsonl" in trained(run).artifacts,
+            users=rows.of_ids(database, [x.id for x in users]),
+            plotted=comparing.METRICS in comparing.trained(database, run).artifacts,
             video=next(videos, None),
-            config=content(run, "config.yaml", _LARGEST_SHOWN).decode(errors="replace"),
+            config=database.content(run, "config.yaml", _LARGEST_SHOWN).decode(errors="replace"),
             pull=["asyncrl", "pull", run.id, "--from", str(request.base_url).rstrip("/")],
         )
 
@@ -83,21 +132,20 @@ def pages(database: Database) -> APIRouter:
     def code_page(id: str) -> Response:
         run = find(id)
         names = [x for x in run.artifacts if x == PATCH or x.startswith(f"{FOLDER}/")]
-        files = {x: content(run, x, _LARGEST_SHOWN * (i < _ROWS)) for i, x in enumerate(names)}
-        texts = {name: x.decode(errors="replace") for name, x in files.items()}
-        return render("code", run=run, files=texts, commit_url=_commit_url)
+        texts = {
+            x: database.content(run, x, _LARGEST_SHOWN * (i < ROWS)).decode(errors="replace")
+            for i, x in enumerate(names)
+        }
+        (own,) = rows.of_ids(database, [run.id])
+        return render("code", run=run, own=own, files=texts, commit_url=_commit_url)
 
     @router.get("/runs/{id}/curve.png")
-    def curve(id: str) -> Response:
-        try:
-            lines = content(trained(find(id)), "metrics.jsonl", _LARGEST_PLOTTED)
-            rows = msgspec.json.Decoder(dict).decode_lines(lines)
-        except msgspec.DecodeError:
-            rows = []
-        series = {"training": "return_mean", "evaluation": "eval/return_mean"}
-        found = {name: [curves.points(rows, "env_steps", key)] for name, key in series.items()}
-        curves.draw(found, "env_steps", "mean return").savefig(image := io.BytesIO(), format="png")
-        return Response(image.getvalue(), media_type="image/png")
+    def curve(id: str, narrow: bool = False) -> Response:
+        metrics = comparing.metrics(database, comparing.trained(database, find(id)))
+        keys = {"in training": "return_mean", "periodic evaluation": "eval/return_mean"}
+        found = {name: curves.points(metrics, "env_steps", key) for name, key in keys.items()}
+        series = [curves.band(name, [[x]]) for name, x in found.items() if x.size]
+        return rendering.image([figures.Panel("", series, "mean return", "env steps")], narrow)
 
     @router.get("/runs/{id}/files/{path:path}")
     def file(id: str, path: str) -> Response:
@@ -107,12 +155,6 @@ def pages(database: Database) -> APIRouter:
         if name.suffix in _MEDIA:
             return FileResponse(stored, media_type=_MEDIA[name.suffix])
         return FileResponse(stored, media_type="application/octet-stream", filename=name.name)
-
-    return router
-
-
-def _number(value: float | None, form: str = ",.5g") -> str:
-    return "-" if value is None else format(value, form)
 
 
 def _commit_url(repository: str | None, commit: str | None) -> str | None:

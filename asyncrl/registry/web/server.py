@@ -12,8 +12,11 @@ import fastapi
 import msgspec
 import uvicorn
 from fastapi import APIRouter, Depends, FastAPI, HTTPException, Query, Request, Response
+from fastapi.exception_handlers import http_exception_handler, request_validation_exception_handler
+from fastapi.exceptions import RequestValidationError
 from fastapi.responses import FileResponse, JSONResponse
 from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
+from starlette.exceptions import HTTPException as StarletteHTTPException
 from starlette.requests import ClientDisconnect
 
 from asyncrl.errors import ConfigError
@@ -21,6 +24,7 @@ from asyncrl.registry import store
 from asyncrl.registry.web.client import PAGE, TOKEN
 from asyncrl.registry.web.database import Database
 from asyncrl.registry.web.pages import pages
+from asyncrl.registry.web.rendering import error_page
 from asyncrl.runs import record
 from asyncrl.runs.files import FORMAT
 from asyncrl.runs.folder import locked
@@ -82,14 +86,31 @@ def make_app(database: Database, token: str) -> FastAPI:
     app.include_router(_writing(database, token), prefix="/api/v1")
     app.include_router(pages(database), include_in_schema=False)
 
+    @app.exception_handler(StarletteHTTPException)
+    async def explain(request: Request, error: StarletteHTTPException) -> Response:
+        if _is_api(request):
+            return await http_exception_handler(request, error)
+        return error_page(error.status_code, error.detail, error.headers)
+
+    @app.exception_handler(RequestValidationError)
+    async def reject(request: Request, error: RequestValidationError) -> Response:
+        if _is_api(request):
+            return await request_validation_exception_handler(request, error)
+        causes = (f"In this link, {x['loc'][1]} is wrong. {x['msg']}." for x in error.errors()[:3])
+        return error_page(400, " ".join(causes))
+
     @app.exception_handler(ConfigError)
     @app.exception_handler(ClientDisconnect)
-    def refuse(_: Request, error: Exception) -> Response:
-        return JSONResponse({"detail": str(error)}, 400)
+    def refuse(request: Request, error: Exception) -> Response:
+        if _is_api(request):
+            return JSONResponse({"detail": str(error)}, 400)
+        return error_page(400, str(error))
 
     @app.exception_handler(OSError)
-    def fail(_: Request, error: OSError) -> Response:
-        return JSONResponse({"detail": f"It cannot store this: {error.strerror}."}, 507)
+    def fail(request: Request, error: OSError) -> Response:
+        if _is_api(request):
+            return JSONResponse({"detail": f"It cannot store this: {error.strerror}."}, 507)
+        return error_page(500, f"The registry cannot read its files: {error.strerror}.")
 
     @app.middleware("http")
     async def mark(request: Request, call_next: Any) -> Response:
@@ -98,6 +119,11 @@ def make_app(database: Database, token: str) -> FastAPI:
         return response
 
     return app
+
+
+def _is_api(request: Request) -> bool:
+    """Also for a client that was given the address of a page as the registry's."""
+    return request.url.path.startswith("/api/") or "/api/v1/" in request.url.path
 
 
 def _reading(database: Database) -> APIRouter:

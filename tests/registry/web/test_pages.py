@@ -1,42 +1,29 @@
 """The whole of examples/share.py, and what a browser then shows."""
 
-import os
-import shutil
+import re
 import signal
 import socket
 import sys
 import tarfile
 from pathlib import Path
+from urllib.parse import urlencode
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 import asyncrl
 from asyncrl.registry.transfer import open_store
 from asyncrl.runs import mlflow
 from tests import sharing
+from tests.browser import PATIENCE, open_page, screenshot
 
 SOURCES = Path(sys.prefix, "sources")
-QUIET = "background-networking", "component-update", "sync", "quic"
-PATIENCE = 60_000
 
 
 @pytest.fixture
 def page():
-    with sync_playwright() as playwright:
-        flags = [f"--disable-{name}" for name in QUIET]
-        flags.append("--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1")
-        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=flags)
-        page = browser.new_page(viewport={"width": 1100, "height": 700})
-        page.set_default_timeout(PATIENCE)
+    with open_page() as page:
         yield page
-        browser.close()
-
-
-def screenshot(page, name, **options):
-    """With SCREENSHOTS=docs, the tests renew the pictures of the docs."""
-    if folder := os.environ.get("SCREENSHOTS"):
-        page.screenshot(path=Path(__file__).parents[3] / folder / f"{name}.png", **options)
 
 
 @pytest.mark.timeout(900)
@@ -55,11 +42,11 @@ def test_two_libraries_are_published_reproduced_and_shown(shell, registry, page,
 
     page.goto(registry)
     page.get_by_role("link", name="CartPole-v1", exact=True).click()
-    libraries = page.locator("tr td:nth-child(3)").all_inner_texts()
+    libraries = page.locator("td[data-name=library]").all_inner_texts()
     assert sorted(libraries) == ["asyncrl", "stable-baselines3"]
-    screenshot(page, "leaderboard", clip={"x": 0, "y": 0, "width": 1100, "height": 320})
+    screenshot(page, "leaderboard", clip={"x": 0, "y": 0, "width": 1100, "height": 380})
     page.locator("tr", has_text="stable-baselines3").get_by_role("link").click()
-    expect(page.get_by_text("Evaluation ")).to_be_visible()
+    expect(page.get_by_text(re.compile("^Evaluation "))).to_be_visible()
     page.locator("li", has_text="evaluated").get_by_role("link").first.click()
     expect(page.get_by_text(f"asyncrl pull {heads[-1].id} --from {registry}")).to_be_visible()
     for ready in ("img').naturalWidth", "video').videoWidth"):
@@ -87,6 +74,14 @@ def test_names_and_notes_stay_text(registry, page):
     for link in ("li a", "td a", "text=Code, packages"):
         page.locator(link).first.click()
         assert text in page.inner_text("main") and not page.locator("b, [onerror]").count()
+    for path in (
+        f"compare?run={run.id}&seeds=grouped",
+        "?view=groups",
+        f"?{urlencode({'q': text})}",
+    ):
+        page.goto(f"{registry}/{path}")
+        assert text in page.inner_text("main") and not page.locator("b, [onerror]").count()
+    expect(page.get_by_role("searchbox")).to_have_value(text)
     assert page.request.get(f"{registry}/runs/{run.id}/curve.png").ok
     served = page.request.get(f"{registry}/runs/{run.id}/files/page.html")
     assert served.headers["content-disposition"].startswith("attachment")

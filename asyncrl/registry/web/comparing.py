@@ -1,0 +1,136 @@
+"""The runs that a reader chose, side by side: their scores, settings and curves."""
+
+import dataclasses
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+import msgspec
+from fastapi import HTTPException, Query
+
+from asyncrl.errors import ConfigError, suggest
+from asyncrl.registry.web import rows
+from asyncrl.registry.web.database import Database
+from asyncrl.runs import curves, groups
+from asyncrl.runs.entries import Entry
+from asyncrl.runs.figures import Panel
+from asyncrl.runs.groups import Group
+from asyncrl.runs.record import Record
+
+METRICS = "metrics.jsonl"
+
+_MOST_RUNS = 200
+_MOST_ENVS = 12
+_LARGEST_PLOTTED = 50_000_000
+"""Bytes of metrics, of all the runs in a figure."""
+_VALUES = {"return_mean": "training return", "eval/return_mean": "evaluation return"}
+
+
+@dataclass
+class Choice:
+    """The ids of runs, and of groups of seeds."""
+
+    run: Annotated[Sequence[str], Query(max_length=_MOST_RUNS)] = ()
+    group: Annotated[Sequence[str], Query(max_length=_MOST_RUNS)] = ()
+
+
+class Comparison:
+    def __init__(self, database: Database, choice: Choice, apart: bool | None, metric: str) -> None:
+        """By default, two runs are `apart`, and seeds among more are grouped."""
+        records = _records(database, choice)
+        self.rows = {x.entry: x for x in rows.of_ids(database, list(records))}
+        self.apart = len(records) <= 2 and not choice.group if apart is None else apart
+        self.groups = _groups(list(self.rows), self.apart)
+        """By the letter that stands for each."""
+        self.metric, self.metrics = metric, set(_VALUES)
+        self.notes = [] if self.apart else list(groups.cautions(list(self.groups.values())))
+        sources = [trained(database, records[x.id]) for x in self.rows]
+        size = sum(x.artifacts[METRICS].size for x in sources if METRICS in x.artifacts)
+        self._curves, self._drawn = {}, list[Group]()
+        if size > _LARGEST_PLOTTED:
+            limit = _LARGEST_PLOTTED / 1e6
+            self.curve_notes = [f"These runs have over {limit:g} MB of metrics. Choose fewer."]
+            return
+        for entry, source in zip(self.rows, sources, strict=True):
+            self.metrics.update(*(found := metrics(database, source)))
+            self._curves[entry] = curves.points(found, "env_steps", metric)
+        if metric not in self.metrics:
+            raise ConfigError(f"No run has a curve of {metric}. {suggest(metric, self.metrics)}")
+        self._drawn = [
+            dataclasses.replace(x, label=f"{k}: {x.label}") for k, x in self.groups.items()
+        ]
+        self.curve_notes = list(curves.choose(self._drawn, self._curves, metric))
+        self.curve_notes += [
+            f"{x.id} in {each.label} is not drawn: {reason}."
+            for each in self._drawn
+            for x, reason in each.left_out.items()
+        ]
+
+    @property
+    def has_curves(self) -> bool:
+        return any(curves.overlap([self._curves[x] for x in each.counted]) for each in self._drawn)
+
+    def settings(self) -> dict[str, dict[str, list[str]]]:
+        """For each setting, the letters of the groups that have each value."""
+        found: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
+        own = {
+            letter: x.entries[0].settings | ({"seed": x.entries[0].seed} if self.apart else {})
+            for letter, x in self.groups.items()
+        }
+        for key in sorted({key for each in own.values() for key in each}):
+            for letter, each in own.items():
+                found[key][each.get(key) or "null"].append(letter)
+        return found
+
+    def panels(self) -> list[Panel]:
+        value = _VALUES.get(self.metric, self.metric)
+        found = [
+            Panel(task, curves.series(own, self._curves), value, curves.AXES["env_steps"])
+            for task, own in groups.bundle(self._drawn, "task").items()
+        ]
+        return [x for x in found if x.series]
+
+
+def trained(database: Database, run: Record) -> Record:
+    """The run whose curve stands for it."""
+    used = run.input("evaluated")
+    return (used and database.get(used.id)) or run
+
+
+def metrics(database: Database, run: Record) -> list[dict[str, Any]]:
+    try:
+        lines = database.content(run, METRICS, _LARGEST_PLOTTED)
+        return msgspec.json.Decoder(dict).decode_lines(lines)
+    except (ValueError, RecursionError):
+        return []
+
+
+def _records(database: Database, choice: Choice) -> dict[str, Record]:
+    ids, found = list(choice.run), {}
+    for group in choice.group:
+        if not (members := database.members(group, _MOST_RUNS + 1)):
+            raise HTTPException(404, f"There is no group of seeds {group}.")
+        ids += members
+    if not 0 < len(set(ids)) <= _MOST_RUNS:
+        raise ConfigError(f"Tick from 1 to {_MOST_RUNS} runs in the list, and then press Compare.")
+    for id in dict.fromkeys(ids):
+        if not (record := database.get(id)):
+            raise HTTPException(404, f"There is no run {id}.")
+        found[record.id] = record
+    if len({x.env for x in found.values()}) > _MOST_ENVS:
+        raise ConfigError(f"A comparison may have {_MOST_ENVS} envs. Choose fewer runs.")
+    return found
+
+
+def _groups(entries: Sequence[Entry], apart: bool) -> dict[str, Group]:
+    found = groups.group(entries)
+    if apart:
+        found = [
+            Group(each.label + f" seed={x.seed}" * bool(x.seed), each.task, [x])
+            for each in found
+            for x in each.entries
+        ]
+        for each in found:
+            each.count()
+    return {chr(ord("A") + i % 26) * (i // 26 + 1): x for i, x in enumerate(found)}
