@@ -44,7 +44,7 @@ def test_two_libraries_are_published_reproduced_and_shown(shell, registry, page,
     page.get_by_role("link", name="CartPole-v1", exact=True).click()
     libraries = page.locator("td[data-name=library]").all_inner_texts()
     assert sorted(libraries) == ["asyncrl", "stable-baselines3"]
-    screenshot(page, "leaderboard", clip={"x": 0, "y": 0, "width": 1100, "height": 380})
+    screenshot(page, "leaderboard", clip={"x": 0, "y": 0, "width": 1100, "height": 340})
     page.locator("tr", has_text="stable-baselines3").get_by_role("link").click()
     expect(page.get_by_text(re.compile("^Evaluation "))).to_be_visible()
     page.locator("li", has_text="evaluated").get_by_role("link").first.click()
@@ -53,8 +53,8 @@ def test_two_libraries_are_published_reproduced_and_shown(shell, registry, page,
         assert page.evaluate(f"""async () => {{
             while (!document.querySelector('{ready}) await new Promise(x => setTimeout(x, 50));
             return true }}""")
-    above_the_config = {"x": 0, "y": 0, "width": 1100, "height": 1470}
-    screenshot(page, "run-page", full_page=True, clip=above_the_config)
+    above_the_video = {"x": 0, "y": 0, "width": 1100, "height": 900}
+    screenshot(page, "run-page", full_page=True, clip=above_the_video)
     page.get_by_role("link", name="Code, packages").click()
     expect(page.get_by_text(commit)).to_be_visible()
     with page.expect_download() as download:
