@@ -84,6 +84,7 @@ nav:
       - remotes.md
       - runs.md
       - tracking.md
+      - comparing.md
       - sharing.md
       - repositories.md
       - faults.md

@@ -61,6 +61,7 @@ def measure() -> dict[str, float]:
         try:
             web = httpx.Client(base_url=(url := server.stdout.readline().split()[-1]))
             pages = {"the home page": "/", "a run's page": f"/runs/{id}"}
+            pages |= {"a search": "/?q=ppo+lr%3D2e-3", "the list of groups": "/?view=groups"}
             pages["a leaderboard of 5,000 rows, first page"] = "/leaderboard?env=CartPole-v1"
             pages["its last page"] = "/leaderboard?env=CartPole-v1&page=100"
             calls = {k: lambda x=x: web.get(x).raise_for_status() for k, x in pages.items()}

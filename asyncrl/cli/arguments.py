@@ -79,6 +79,18 @@ def _cluster(commands: Any) -> None:
     logs.add_argument("-f", "--follow", action="store_true", help="go on until the jobs end")
 
 
+def _add_grouping(command: argparse.ArgumentParser) -> None:
+    keys: Any = {"type": lambda x: x.split(","), "action": "extend", "default": []}
+    command.add_argument("--by", metavar="KEY,KEY", help="group by just these settings", **keys)
+    command.add_argument("--tasks", metavar="KEY,KEY", help="settings that make a task", **keys)
+    command.add_argument("--reference", metavar="FILE", help="a CSV of task,low,high to scale by")
+    pair: Any = {"nargs": 2, "metavar": ("OLD", "NEW"), "action": "append", "default": []}
+    command.add_argument("--rename", help="a group, a task or the metric", **pair)
+    command.add_argument("--csv", metavar="FILE", help="also write the numbers there")
+    command.add_argument("--panels", choices=["all", "tasks", "across"], default="all")
+    command.add_argument("--width", type=float, metavar="INCHES", help="default: 3.25 or 6.75")
+
+
 def _runs(commands: Any) -> None:
     runs = _choices(commands.add_parser("runs", help="list, show, compare and plot runs"))
     listing = runs.add_parser("list", help="list your runs, newest first")
@@ -96,8 +108,9 @@ def _runs(commands: Any) -> None:
         command.add_argument("runs", nargs="+", metavar="RUN", help="a folder, an id or a sweep")
     for command in (compare, plot):
         command.add_argument("--metric", default="return_mean", help="default: return_mean")
+        _add_grouping(command)
     compare.add_argument("--lowest", action="store_true", help="rank the lowest first")
-    compare.add_argument("--csv", metavar="FILE", help="also write the table there")
+    compare.add_argument("--out", metavar="FILE", help="also draw the scores: .pdf, .svg, .png")
     plot.add_argument("--x", choices=["env_steps", "seconds"], default="env_steps")
     plot.add_argument("--out", default="curves.png", metavar="FILE", help="default: curves.png")
     mirror.add_argument("--to", required=True, metavar="URL")
