@@ -12,6 +12,7 @@ from typing_extensions import TypeVar
 from asyncrl.data import Batch, Nest
 from asyncrl.learners import OffPolicyLearner
 from asyncrl.models import OffPolicyModel
+from asyncrl.models.distributions import EpsilonGreedy
 from asyncrl.settings import setting
 
 
@@ -79,6 +80,12 @@ class QNetwork(OffPolicyModel):
             features = self.encoder(self.preprocess(inputs.obs))
             outputs["next_state"] = self.memory(features, inputs.state)[1]
         return outputs
+
+    def distribution(self, inputs: Batch) -> EpsilonGreedy:
+        q = self(inputs.obs, *states(inputs, "state"))
+        legal = inputs.get("action_mask", torch.ones_like(q, dtype=torch.bool))
+        chance = torch.where(self.warming_up, 1.0, self.epsilon(inputs.env))
+        return EpsilonGreedy(best(q, legal), legal, chance)
 
     def value(self, inputs: Batch) -> Tensor:
         q = self(inputs.obs, *states(inputs, "state"))

@@ -13,6 +13,7 @@ from asyncrl.data import Batch
 from asyncrl.errors import ConfigError
 from asyncrl.learners import OffPolicyLearner
 from asyncrl.models import QActorCritic
+from asyncrl.models.distributions import TanhNormal
 from asyncrl.settings import setting
 
 
@@ -39,6 +40,11 @@ class SquashedGaussian(QActorCritic):
         if self.algo.sde:
             return (mean + (hidden[:, None] @ (noise * self.sde_log_std.exp())).squeeze(1)).tanh()
         return (mean + self.log_deviation(hidden).exp() * noise).tanh()
+
+    def distribution(self, inputs: Batch) -> TanhNormal:
+        mean, hidden = self.actor(self.features(inputs.obs))
+        shape = (-1, *(self.action_space.shape or ()))
+        return TanhNormal(mean.reshape(shape), self.log_deviation(hidden).reshape(shape))
 
     def sample(self, features: Tensor) -> tuple[Tensor, Tensor]:
         """Actions that gradients flow through, and their log-probabilities."""

@@ -91,6 +91,10 @@ class ToEnv(nn.Module):
         maps = fill(self._outline, self.maps)
         return map_nest(lambda convert, leaf: convert.inverse(leaf), maps, action)
 
+    def boxes(self) -> list[Any]:
+        """Each Box's map. Before it clips, it gives `centre + radius * raw`."""
+        return [x for x in self.maps if isinstance(x, _Bounds)]
+
 
 def is_bounded(space: Space[Any]) -> bool:
     """Whether it is a Box that raw actions on [-1, 1] cover."""
@@ -110,7 +114,7 @@ class _Start(nn.Module):
         return (action + self.start if self._shifts else action).to(self._dtype)
 
     def inverse(self, action: Nest) -> Any:
-        return np.asarray(action, np.int64) - self.start.numpy()
+        return np.asarray(action, np.int64) - self.start.numpy(force=True)
 
 
 class _Bounds(nn.Module):
@@ -141,8 +145,8 @@ class _Bounds(nn.Module):
         return (action if self._dtype.is_floating_point else action.round()).to(self._dtype)
 
     def inverse(self, action: Nest) -> Any:
-        radius = self.radius.numpy()
-        return ((action - self.centre.numpy()) / np.where(radius > 0, radius, 1)).astype(np.float32)
+        centre, radius = self.centre.numpy(force=True), self.radius.numpy(force=True)
+        return ((action - centre) / np.where(radius > 0, radius, 1)).astype(np.float32)
 
 
 def _torch_dtype(dtype: DTypeLike) -> torch.dtype:

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from asyncrl.data import Batch, Nest
 from asyncrl.errors import ConfigError
+from asyncrl.models.distributions import Distribution
 from asyncrl.models.encoders import linear
 from asyncrl.models.memory import Memories
 from asyncrl.models.model import Model
@@ -69,6 +70,9 @@ class ActorCritic(Model):
         action = outputs.policy.mode() if deterministic else outputs.policy.sample()
         state = {"next_state": outputs.next_state} if self.state_size else {}
         return {"action": action, "log_prob": outputs.policy.log_prob(action), **state}
+
+    def distribution(self, inputs: Batch) -> Distribution:
+        return self(inputs).policy
 
     def value(self, inputs: Batch) -> Tensor:
         return self(inputs).value

@@ -1,6 +1,7 @@
 """Action distributions. torch's own spend longer on checks than on arithmetic at these sizes."""
 
 import math
+from collections.abc import Callable
 from typing import Protocol
 
 import torch
@@ -31,6 +32,10 @@ class Categorical:
         self.log_probs = logits.log_softmax(-1)
         self._rank = rank
 
+    @property
+    def probs(self) -> Tensor:
+        return self.log_probs.exp()
+
     def sample(self) -> Tensor:
         # The Gumbel-max trick. The floor keeps log(0) from choosing a masked action.
         noise = torch.empty_like(self.log_probs).exponential_().clamp_min(1e-30)
@@ -48,9 +53,26 @@ class Categorical:
         return -_total(self.log_probs.exp() * self.log_probs, self._rank + 1)
 
 
+class EpsilonGreedy(Categorical):
+    """The `best` choice of each row, or with a chance of `epsilon` any `legal` one."""
+
+    def __init__(self, best: Tensor, legal: Tensor, epsilon: Tensor) -> None:
+        greedy = functional.one_hot(best, legal.shape[-1]).float()
+        probs = greedy.lerp(legal / legal.sum(-1, keepdim=True), epsilon[:, None])
+        super().__init__(probs.log().clamp_min(torch.finfo(probs.dtype).min))
+        self._best = best
+
+    def mode(self) -> Tensor:
+        return self._best
+
+
 class Bernoulli:
     def __init__(self, logits: Tensor, rank: int) -> None:
         self.logits, self._rank = logits, rank
+
+    @property
+    def probs(self) -> Tensor:
+        return self.logits.sigmoid()
 
     def sample(self) -> Tensor:
         return (torch.rand_like(self.logits) < self.logits.sigmoid()).long()
@@ -74,6 +96,10 @@ class Normal:
     def __init__(self, mean: Tensor, log_std: Tensor) -> None:
         self.mean, self.log_std = mean, log_std
 
+    @property
+    def stddev(self) -> Tensor:
+        return self.log_std.exp().expand_as(self.mean)
+
     def sample(self) -> Tensor:
         return (self.mean + torch.randn_like(self.mean) * self.log_std.exp()).detach()
 
@@ -87,6 +113,45 @@ class Normal:
     def entropy(self) -> Tensor:
         leading = self.mean.shape[: self.mean.ndim - self.log_std.ndim]
         return (self.log_std + (0.5 + _HALF_LOG_2PI)).sum().expand(leading)
+
+
+class TanhNormal:
+    """tanh of independent Gaussians. `loc` and `log_std` are each `[rows, *action]`."""
+
+    def __init__(self, loc: Tensor, log_std: Tensor) -> None:
+        self.loc, self.log_std = loc, log_std
+
+    @property
+    def mean(self) -> Tensor:
+        return self._expect(torch.tanh)
+
+    @property
+    def stddev(self) -> Tensor:
+        mean = self.mean[..., None]
+        return self._expect(lambda x: (x.tanh() - mean).square()).sqrt()
+
+    def sample(self) -> Tensor:
+        return (self.loc + torch.randn_like(self.loc) * self.log_std.exp()).tanh()
+
+    def mode(self) -> Tensor:
+        return self.loc.tanh()
+
+    def log_prob(self, action: Tensor) -> Tensor:
+        # In float32, tanh rounds to 1 from about 9 on. Such an action counts as just within.
+        x = action.clamp(-1 + 1e-7, 1 - 1e-7).atanh()
+        z = (x - self.loc) * (-self.log_std).exp()
+        each = -0.5 * z * z - self.log_std - _HALF_LOG_2PI - _log_tanh_slope(x)
+        return _total(each.masked_fill(action.abs() > 1 + 1e-5, -torch.inf), self.loc.ndim - 1)
+
+    def entropy(self) -> Tensor:
+        each = self.log_std + (0.5 + _HALF_LOG_2PI) + self._expect(_log_tanh_slope)
+        return _total(each, self.loc.ndim - 1)
+
+    def _expect(self, function: Callable[[Tensor], Tensor]) -> Tensor:
+        """Its mean under each Gaussian. There is no closed form, so this sums over a grid."""
+        z = torch.linspace(-6, 6, 193, device=self.loc.device)
+        x = self.loc[..., None] + self.log_std.exp()[..., None] * z
+        return function(x) @ (-0.5 * z * z).softmax(0)
 
 
 class Joint:
@@ -106,6 +171,11 @@ class Joint:
 
     def entropy(self) -> Tensor:
         return _add(map_nest(lambda part: part.entropy(), self.parts))
+
+
+def _log_tanh_slope(x: Tensor) -> Tensor:
+    """log(1 - tanh(x)^2), which stays finite for large x."""
+    return 2 * (math.log(2) - x - functional.softplus(-2 * x))
 
 
 def _total(x: Tensor, axes: int) -> Tensor:

@@ -14,6 +14,7 @@ from asyncrl.data import Batch, Nest, map_nest
 from asyncrl.errors import ConfigError
 from asyncrl.models.actions import is_bounded
 from asyncrl.models.critics import Critics, Ensemble, Views
+from asyncrl.models.distributions import Distribution
 from asyncrl.models.noise import EnvNoise
 from asyncrl.models.observations import has_images, image_axes, shifted
 from asyncrl.models.off_policy import OffPolicyModel
@@ -165,6 +166,12 @@ class QActorCritic(OffPolicyModel):
             uniform = torch.rand_like(mean) * 2 - 1
             action = torch.where(self.warming_up, uniform, self.explore(inputs, mean, hidden))
         return {"action": action.reshape(-1, *self.action_space.shape or ())}
+
+    def distribution(self, inputs: Batch) -> Distribution:
+        raise NotImplementedError(
+            f"{type(self).__name__} learns one action for each observation, and no distribution. "
+            "Use policy.act, or train an algorithm that has one, such as sac or ppo."
+        )
 
     def value(self, inputs: Batch) -> Tensor:
         features = self.features(inputs.obs)

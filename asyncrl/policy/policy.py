@@ -1,105 +1,161 @@
 """A trained policy, for use with no servers and no event loop."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import gymnasium
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 
 from asyncrl import settings
 from asyncrl.config.overrides import merge
 from asyncrl.config.planning import build_quietly, specify_model, starts_trained
 from asyncrl.config.schema import find_algorithm
 from asyncrl.config.trust import check_trained, check_trusted, using
-from asyncrl.data import Nest, stack
+from asyncrl.data import Nest, length
 from asyncrl.envs import contract, masks
 from asyncrl.envs.backends import EnvRequest
 from asyncrl.envs.config import EnvConfig
 from asyncrl.envs.source import EnvSource
 from asyncrl.envs.wrapper_state import WrapperState
-from asyncrl.models import Model, OffPolicyModel
+from asyncrl.models import Model, OffPolicyModel, QActorCritic
 from asyncrl.models.config import ModelConfig
 from asyncrl.models.inference import Inference
 from asyncrl.models.modes import in_mode
+from asyncrl.policy.distribution import ActionDistribution
+from asyncrl.policy.inputs import EpisodeMemory, ObservationReader, read_flags
 from asyncrl.policy.weights import Origin, choose_policy, load_weights, spaces_of
 from asyncrl.runs import Run, checkpoints
 from asyncrl.runs.files import PathLike
 from asyncrl.runs.secrets import reveal
-from asyncrl.spaces import OWN, STATE, Spaces, in_use, unstack
+from asyncrl.spaces import Spaces, unstack
 
 
 class Policy:
-    """Takes one observation as the env gives it. `model` is the torch module.
+    """Takes observations as the env gives them. `model` is the torch module.
 
     ```
     obs, info = env.reset()
     policy.reset()                          # for a recurrent model
     action = policy.act(obs, info=info)     # `info` for an action mask that is in it
     ```
+
+    The methods that end in `_batch` take a row for each env, as a vector env gives them.
     """
 
     def __init__(self, model: Model, masked: bool = False) -> None:
         self.model, self.masked = model, masked
         self._seeks_mask = False
         self._spaces = Spaces(model.observation_space, model.action_space)
-        self._read_actors = contract.reader(model.actor_space, "obs")
-        self._read_critics = contract.reader(model.critic_space, "obs")
+        self._reader, self._memory = ObservationReader(model), EpisodeMemory(model)
         device = str(model.returns.mean.device)
         with in_mode(False, model):  # It may be in training, and must stay as it is.
             self._inference = {x: Inference(model, device, x) for x in (True, False)}
-        self.reset()
 
-    def reset(self) -> None:
-        """Forget the episode so far."""
-        size = self.model.state_size
-        self._memory = {"state": np.zeros((1, size), np.float32)} if size else {}
-        if isinstance(self.model, OffPolicyModel):
-            env = self.model.env_count.numpy(force=True)[None]
-            self._memory |= {"env": env, "episode_step": np.zeros(1, np.int64)}
+    def reset(self, rows: ArrayLike | None = None) -> None:
+        """Forget every episode so far, or those of a batch's rows for which `rows` is true."""
+        self._memory.reset(rows)
 
     def act(self, obs: Nest, deterministic: bool = True, *, info: Any = None) -> Nest:
         """An action that the env accepts."""
-        with in_mode(False, self.model):
-            outputs = self._inference[bool(deterministic)](self._inputs(obs, info, self.masked))
-        if "state" in self._memory:
-            self._memory["state"] = outputs["next_state"]
-        if "episode_step" in self._memory:
-            self._memory["episode_step"] += 1
-        return unstack(self.model.action_space, outputs["env_action"])[0]
+        action = self._act(self._inputs(obs, info, self.masked, batch=False), deterministic)
+        return unstack(self.model.action_space, action)[0]
+
+    def act_batch(
+        self,
+        obs: Nest,
+        deterministic: bool = True,
+        *,
+        info: Any = None,
+        final: ArrayLike | None = None,
+    ) -> Nest:
+        """Actions that a vector env accepts.
+
+        `final` is true for each row whose observation is the last of an episode, which a vector
+        env shows before it resets. Such a row needs no legal action, and is then `reset`.
+        """
+        inputs = self._inputs(obs, info, self.masked, batch=True, final=final)
+        action = self._act(inputs, deterministic)
+        if final is not None:
+            self.reset(final)
+        return action
 
     def value(self, obs: Nest, *, info: Any = None) -> float:
         """The expected discounted return, in the units of the rewards that the Loop gave."""
-        if not self.model.preprocess.serves_critic(obs := self._as_dict(obs)):
+        return self._value(obs, info, batch=False).item()
+
+    def value_batch(
+        self, obs: Nest, *, info: Any = None, final: ArrayLike | None = None
+    ) -> np.ndarray:
+        """The `value` of each row."""
+        return self._value(obs, info, batch=True, final=final)
+
+    def distribution(self, obs: Nest, *, info: Any = None) -> ActionDistribution:
+        """What `act` would sample from. Unlike `act`, it leaves a recurrent state as it is."""
+        return self._distribution(self._inputs(obs, info, self.masked, batch=False), None)
+
+    def distribution_batch(
+        self, obs: Nest, *, info: Any = None, final: ArrayLike | None = None
+    ) -> ActionDistribution:
+        """The `distribution` of each row."""
+        inputs = self._inputs(obs, info, self.masked, batch=True, final=final)
+        return self._distribution(inputs, length(inputs["obs"]))
+
+    def _act(self, inputs: dict[str, Nest], deterministic: bool) -> Nest:
+        with in_mode(False, self.model):
+            outputs = self._inference[bool(deterministic)](inputs)
+        self._memory.advance(inputs, outputs)
+        return outputs["env_action"]
+
+    def _value(self, obs: Nest, info: Any, batch: bool, final: Any = None) -> np.ndarray:
+        # A value that is the best of the actions' must leave out the illegal ones.
+        masked = self.masked and isinstance(self.model, OffPolicyModel)
+        inputs = self._inputs(obs, info, masked, batch, final)
+        if not self.model.preprocess.serves_critic(inputs["obs"]):
             keys = ", ".join(self.model.critic_space.spaces)  # type: ignore[attr-defined]
             raise ValueError(f"The value needs the critic's keys of the observation: {keys}.")
-        # A value that is the best of the actions' must leave out the illegal ones.
-        inputs = self._inputs(obs, info, self.masked and isinstance(self.model, OffPolicyModel))
         with torch.inference_mode(), in_mode(False, self.model):
             value = self.model.value(self._inference[True].tensors(inputs))
-        return value.item() / self.model.reward_scale.item()
+        return value.double().numpy(force=True) / self.model.reward_scale.item()
 
-    def _as_dict(self, obs: Nest) -> Nest:
-        """An agent's own observation got its key only to stand beside `env.state()`."""
-        keys = getattr(self.model.observation_space, "spaces", None)
-        added = isinstance(keys, dict) and keys.keys() == {OWN, STATE}
-        return {OWN: obs} if added and not isinstance(obs, Mapping) else obs
+    def _distribution(self, inputs: dict[str, Nest], rows: int | None) -> ActionDistribution:
+        _check_distribution(model := self.model)
+        with torch.no_grad(), in_mode(False, model):
+            raw = model.distribution(self._inference[True].tensors(inputs))
+        return ActionDistribution(raw, model.action_space, model.to_env, rows)
 
-    def _inputs(self, obs: Nest, info: Any, masked: bool) -> dict[str, Nest]:
-        model, obs = self.model, self._as_dict(obs)
+    def _inputs(
+        self, obs: Nest, info: Any, masked: bool, batch: bool, final: Any = None
+    ) -> dict[str, Nest]:
+        seen = self._reader.batch(obs) if batch else self._reader.one(obs)
+        inputs = {"obs": seen, **self._memory.inputs(rows := length(seen))}
+        playing = np.ones(rows, bool) if final is None else ~read_flags(final, rows, "final")
+        mask = masks.find(obs, info) if masked or self._seeks_mask else None
+        if masked and mask is None and playing.any():
+            raise ValueError("This policy needs its action mask. Call it with info=info.")
         try:
-            seen = in_use(model.actor_space, self._read_actors(obs))
-            if model.critic_space is not model.actor_space and model.preprocess.serves_critic(obs):
-                seen |= in_use(model.critic_space, self._read_critics(obs))
-            inputs = {"obs": stack([seen]), **self._memory}
-            mask = masks.find(obs, info) if masked or self._seeks_mask else None
-            if masked and mask is None:
-                raise ValueError("This policy needs its action mask. Call it with info=info.")
             if mask is not None:
-                inputs[masks.KEY] = masks.read(mask, self._spaces)[None]
+                legal = masks.read(mask, self._spaces, playing if batch else None)
+                inputs[masks.KEY] = legal.reshape(rows, -1)
+            elif masked:
+                inputs[masks.KEY] = masks.read_final(obs, {}, self._spaces, (rows,))
         except contract.Breach as breach:
-            raise ValueError(f"A policy takes one observation of its env: {breach}.") from None
+            hint = " For rows whose episode has ended, pass final=terminated | truncated." * batch
+            raise ValueError(f"The policy cannot use its mask: {breach}.{hint}") from None
         return inputs
+
+
+def _check_distribution(model: Model) -> None:
+    """One that is inherited may not be what a subclass's own `act` samples from."""
+    inherited = next(cls for cls in type(model).__mro__ if "distribution" in vars(cls))
+    if inherited in (Model, QActorCritic):  # They have none, and say so.
+        return
+    for name in ("act", "explore"):
+        if getattr(type(model), name, None) is not getattr(inherited, name, None):
+            raise NotImplementedError(
+                f"{type(model).__name__} overrides {name}, so it must define distribution(inputs) "
+                "too. If it samples as before, return super().distribution(inputs)."
+            )
 
 
 def make_env(
