@@ -5,11 +5,8 @@ import datetime
 import hashlib
 import os
 import re
-import select
 import shlex
-import subprocess
 import sys
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
@@ -18,7 +15,7 @@ import msgspec
 
 from asyncrl.errors import ConfigError
 from asyncrl.extras import require
-from asyncrl.runs import record, tracking
+from asyncrl.runs import mirror, record, tracking
 from asyncrl.runs.files import flatten
 from asyncrl.runs.run import Run
 from asyncrl.runs.secrets import scrub
@@ -26,8 +23,6 @@ from asyncrl.runs.secrets import scrub
 _STATUS = {"running": "RUNNING", "finished": "FINISHED", "interrupted": "KILLED"}
 _KIND = {"mlflow.experimentKind": "custom_model_development"}
 """Or the UI opens on its pages for language models."""
-_SECONDS_PER_SYNC = 5
-_SECONDS_TO_FINISH = 30
 
 
 def check_url(url: str, key: str) -> None:
@@ -50,10 +45,7 @@ def sync(client: Any, folder: Path) -> None:
     from mlflow.entities import Metric
 
     own = (run := Run(folder)).record
-    config, rows = scrub(flatten(run.config)), run.metrics
-    if own.kind in ("evaluation", "recording") and own.outcome.return_mean is not None:
-        figures = {k: x for k, x in run.summary.items() if x is not None and k != "format"}
-        rows = [{"env_steps": 0} | figures]
+    config, rows = scrub(flatten(run.config)), mirror.rows_of(run)
     name = (own.env or own.library)[:250]
     known = client.get_experiment_by_name(name)
     experiment = known.experiment_id if known else client.create_experiment(name, tags=_KIND)
@@ -76,8 +68,7 @@ def sync(client: Any, folder: Path) -> None:
         metrics = [
             Metric(_key(key), x, began + int(1000 * row.get("seconds", 0)), row["env_steps"])
             for row in rows[sent:]
-            for key, x in row.items()
-            if isinstance(x, int | float)
+            for key, x in mirror.numbers(row).items()
         ]
         client.log_batch(id, metrics)
         client.set_tag(id, "asyncrl.sent", len(rows))
@@ -107,40 +98,8 @@ def _send_settings(client: Any, theirs: Any, settings: dict[str, str]) -> None:
         client.log_batch(theirs.info.run_id, params=new, tags=changed)
 
 
-@contextlib.contextmanager
-def mirroring(folder: Path, url: str | None) -> Iterator[None]:
-    """In a process of its own, so that no server can slow or stop training."""
-    if not url:
-        yield
-        return
-    command = [sys.executable, "-P", "-m", __name__, str(folder), url]
-    process = subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True)
-    try:
-        yield
-    finally:
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            process.communicate(timeout=_SECONDS_TO_FINISH)
-        process.kill()
-        if process.wait():
-            again = shlex.join(["asyncrl", "runs", "mirror", str(folder), "--to", url])
-            print(f"warning: {url} lacks some of this run. To send it: {again}", file=sys.stderr)
-
-
-def _follow(folder: Path, url: str) -> bool:
-    """Until stdin closes. Gives whether the server has it all."""
-    client, ended, working = connect(url), False, True
-    while True:
-        try:
-            sync(client, folder)
-            working = True
-        except Exception as error:
-            if working:
-                message = f"{url} is not taking the run, which goes on: {str(error)[:200]}"
-                print(f"warning: {scrub(message)}", file=sys.stderr)
-            working = False
-        if ended:
-            return working
-        ended = bool(select.select([sys.stdin], [], [], _SECONDS_PER_SYNC)[0])
+def mirroring(folder: Path, url: str | None) -> contextlib.AbstractContextManager[None]:
+    return mirror.in_process(__name__, folder, "--to", url)
 
 
 def _tags(own: record.Record) -> dict[str, str]:
@@ -162,4 +121,5 @@ def _digest(content: Any) -> str:
 
 
 if __name__ == "__main__":
-    sys.exit(not _follow(Path(sys.argv[1]), sys.argv[2]))
+    folder, client = Path(sys.argv[1]), connect(url := sys.argv[2])
+    sys.exit(not mirror.follow(lambda _: sync(client, folder), url))
