@@ -31,7 +31,9 @@ def numbers(row: Row) -> Row:
 
 
 @contextlib.contextmanager
-def in_process(module: str, folder: Path, option: str, target: str | None) -> Iterator[None]:
+def in_process(
+    module: str, folder: Path, target: str | None, *, option: str, name: str
+) -> Iterator[None]:
     """Run `module`, which calls `follow`, apart, so that no server can slow or stop training.
 
     `option` is how `asyncrl runs mirror` takes that target. With no target, this does nothing.
@@ -49,7 +51,7 @@ def in_process(module: str, folder: Path, option: str, target: str | None) -> It
         process.kill()
         if process.wait():
             again = shlex.join(["asyncrl", "runs", "mirror", str(folder), option, target])
-            print(f"warning: {target} lacks some of this run. To send it: {again}", file=sys.stderr)
+            print(f"warning: {name} lacks some of this run. To send it: {again}", file=sys.stderr)
 
 
 def follow(sync: Callable[[bool], None], name: str) -> bool:

@@ -99,7 +99,7 @@ def _send_settings(client: Any, theirs: Any, settings: dict[str, str]) -> None:
 
 
 def mirroring(folder: Path, url: str | None) -> contextlib.AbstractContextManager[None]:
-    return mirror.in_process(__name__, folder, "--to", url)
+    return mirror.in_process(__name__, folder, url, option="--to", name=str(url))
 
 
 def _tags(own: record.Record) -> dict[str, str]:

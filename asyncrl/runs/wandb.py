@@ -45,7 +45,7 @@ def check_project(project: str, key: str) -> None:
 
 
 def mirroring(folder: Path, project: str | None) -> contextlib.AbstractContextManager[None]:
-    return mirror.in_process(__name__, folder, "--wandb", project)
+    return mirror.in_process(__name__, folder, project, option="--wandb", name="W&B")
 
 
 def send(folder: Path, project: str) -> str:
