@@ -83,6 +83,7 @@ nav:
       - learners.md
       - remotes.md
       - runs.md
+      - deploying.md
       - tracking.md
       - sharing.md
       - repositories.md

@@ -43,6 +43,7 @@ from .models import Model as Model
 from .models import ModelServer as ModelServer
 from .models import OffPolicyModel as OffPolicyModel
 from .models import QActorCritic as QActorCritic
+from .policy.distribution import ActionDistribution as ActionDistribution
 from .policy.policy import Policy as Policy
 from .policy.policy import load as load
 from .policy.policy import make_env as make_env

@@ -15,6 +15,7 @@ _PACKAGES = {
     "minari": "'minari[hdf5]'",
     **dict.fromkeys(["matplotlib", "scipy"], "matplotlib scipy"),
     "mujoco": "mujoco imageio",
+    **dict.fromkeys(["onnx", "onnxruntime", "onnxscript"], "onnx onnxruntime onnxscript"),
 }
 
 

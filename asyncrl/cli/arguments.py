@@ -42,7 +42,9 @@ def _training(commands: Any) -> None:
 
     resume = commands.add_parser("resume", help="go on with a run")
     evaluate = commands.add_parser("eval", help="score a run's policy")
-    export = commands.add_parser("export", help="save a run's policy as a torch.export file")
+    export = commands.add_parser(
+        "export", help="save a run's policy as an ONNX or torch.export file"
+    )
     record = commands.add_parser("record", help="save a run's episodes as a Minari dataset")
     rerun = commands.add_parser("rerun", help="do a run again, and compare the two")
     for command in (resume, evaluate, export, record, rerun):
@@ -57,7 +59,7 @@ def _training(commands: Any) -> None:
     evaluate.add_argument("--json", action="store_true", help="print one JSON object")
     evaluate.add_argument("--video", metavar="FILE", help="film the first episode: .mp4, .gif")
     export.add_argument(
-        "file", nargs="?", help="default: policy.pt2, or NAME.pt2, in the run's folder"
+        "file", nargs="?", help=".onnx or .pt2; default: policy.pt2, or NAME.pt2, in the run"
     )
     export.add_argument("--policy", metavar="NAME", help="which, if the run has several")
 
@@ -91,7 +93,7 @@ def _runs(commands: Any) -> None:
         command.add_argument("--json", action="store_true", help="print JSON")
     compare = runs.add_parser("compare", help="group runs by their settings, and rank them")
     plot = runs.add_parser("plot", help="draw learning curves, with intervals over seeds")
-    mirror = runs.add_parser("mirror", help="send runs to an MLflow server")
+    mirror = runs.add_parser("mirror", help="send runs to MLflow or Weights & Biases")
     for command in (compare, plot, mirror):
         command.add_argument("runs", nargs="+", metavar="RUN", help="a folder, an id or a sweep")
     for command in (compare, plot):
@@ -100,7 +102,9 @@ def _runs(commands: Any) -> None:
     compare.add_argument("--csv", metavar="FILE", help="also write the table there")
     plot.add_argument("--x", choices=["env_steps", "seconds"], default="env_steps")
     plot.add_argument("--out", default="curves.png", metavar="FILE", help="default: curves.png")
-    mirror.add_argument("--to", required=True, metavar="URL")
+    tracker = mirror.add_mutually_exclusive_group(required=True)
+    tracker.add_argument("--to", metavar="URL", help="an MLflow server")
+    tracker.add_argument("--wandb", metavar="PROJECT", help="a W&B project, or ENTITY/PROJECT")
 
     ui = commands.add_parser("ui", help="show your runs in MLflow's UI")
     ui.add_argument("folder", nargs="?", help="also search this folder; default: runs")

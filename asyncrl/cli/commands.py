@@ -23,7 +23,7 @@ from asyncrl.errors import ConfigError, PartFailed
 from asyncrl.experiments.sweep import run_sweep
 from asyncrl.launch.launcher import Interrupt
 from asyncrl.policy.evaluation import Evaluation
-from asyncrl.policy.export import export_policy
+from asyncrl.policy.export import USAGE, check_target, export_policy
 from asyncrl.policy.policy import load
 from asyncrl.policy.recording import RAW, record_with
 from asyncrl.registry.rerun import Rerun, score
@@ -131,13 +131,12 @@ def run_export(arguments: Namespace) -> None:
     path = absolute(
         arguments.file or Run(arguments.run).dir / f"{arguments.policy or 'policy'}.pt2"
     )
-    if path.suffix != ".pt2" or not path.parent.is_dir():
-        raise ConfigError(f"{path} must be a .pt2 file in a folder that exists.")
+    check_target(path)
     description = export_policy(
         load(arguments.run, arguments.checkpoint, policy=arguments.policy, trust=arguments.trust),
         path,
     )
-    print(f"Wrote {path}. Call torch.export.load(FILE).module() with these inputs, in order:")
+    print(f"Wrote {path}. {USAGE[path.suffix]}")
     print(json.dumps(description, indent=2))
 
 

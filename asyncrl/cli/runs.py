@@ -11,7 +11,7 @@ from asyncrl.cli.tables import plain, print_table
 from asyncrl.errors import ConfigError, suggest
 from asyncrl.experiments import compare, mlflow_ui
 from asyncrl.registry.transfer import open_store
-from asyncrl.runs import Run, curves, index, jobs, mlflow
+from asyncrl.runs import Run, curves, index, jobs, mlflow, wandb
 from asyncrl.runs.files import absolute
 from asyncrl.runs.record import Head
 from asyncrl.runs.run import heads
@@ -122,6 +122,12 @@ def run_runs_plot(arguments: Namespace) -> None:
 
 
 def run_runs_mirror(arguments: Namespace) -> None:
+    if arguments.wandb is not None:
+        wandb.check_project(arguments.wandb, "--wandb")
+        for run in compare.gather(arguments.runs):
+            advice = wandb.send(run.dir, arguments.wandb)
+            print(f"Mirrored {_short(run.dir)}. {advice}")
+        return
     mlflow.check_url(arguments.to, "--to")
     runs, client = compare.gather(arguments.runs), mlflow.connect(arguments.to)
     from mlflow.exceptions import MlflowException

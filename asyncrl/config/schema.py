@@ -94,6 +94,7 @@ class RunConfig:
     )
     include: list[str] = setting([], "Data files that your modules need, as in [maps/*.txt].")
     mlflow: str | None = setting(None, "The URL of an MLflow server to mirror the run to.")
+    wandb: str | None = setting(None, "A W&B project, or ENTITY/PROJECT, to mirror the run to.")
 
 
 @dataclass

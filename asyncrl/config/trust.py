@@ -54,6 +54,7 @@ def config_of(run: Run) -> dict[str, Any]:
         config = {k: x for k, x in config.items() if k not in _OF_A_MACHINE or x == "inline"}
         if isinstance(config.get("run"), dict):
             config["run"].pop("mlflow", None)
+            config["run"].pop("wandb", None)
     return config
 
 

@@ -10,6 +10,7 @@ from asyncrl.data import Batch, Nest, map_nest
 from asyncrl.errors import ConfigError, suggest
 from asyncrl.models.actions import PolicyHead, ToEnv
 from asyncrl.models.config import ModelConfig
+from asyncrl.models.distributions import Distribution
 from asyncrl.models.encoders import Encoder, OwnEncoder
 from asyncrl.models.groups import groups_of
 from asyncrl.models.memory import Memory
@@ -79,6 +80,10 @@ class Model(nn.Module):
         observation, reaches the loss in `batch.extras`.
         """
         raise NotImplementedError(f"{type(self).__name__} must define act(inputs, deterministic).")
+
+    def distribution(self, inputs: Batch) -> Distribution:
+        """What `act` samples from. Only `Policy.distribution` needs it."""
+        raise NotImplementedError(f"{type(self).__name__} defines no distribution(inputs).")
 
     def value(self, inputs: Batch) -> Tensor:
         """The expected return of each row of `inputs.obs`."""

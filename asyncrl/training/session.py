@@ -19,7 +19,17 @@ from asyncrl.extras import check_installed
 from asyncrl.launch.launcher import Interrupt, Job, Launcher
 from asyncrl.policy import lineage
 from asyncrl.policy.weights import Origin, check_fits, find_origins, swapped_policies
-from asyncrl.runs import Run, checkpoints, digests, jobs, mlflow, modules, replay_file, tracking
+from asyncrl.runs import (
+    Run,
+    checkpoints,
+    digests,
+    jobs,
+    mlflow,
+    modules,
+    replay_file,
+    tracking,
+    wandb,
+)
 from asyncrl.runs.checkpoints import Checkpoint, Checkpoints
 from asyncrl.runs.faults import Faults, count_faults
 from asyncrl.runs.folder import locked, mark_failed, new_folder, saving, write_config, write_summary
@@ -65,6 +75,8 @@ class Session:
         if url := self.plan.config.run.mlflow:
             mlflow.check_url(url, "run.mlflow")
             check_installed("mlflow", "run.mlflow")
+        if project := self.plan.config.run.wandb:
+            wandb.check_project(project, "run.wandb")
 
     @classmethod
     def resumed(
@@ -137,6 +149,7 @@ class Session:
             write_config(folder, plan.values)
             stack.enter_context(_present(folder))
             stack.enter_context(mlflow.mirroring(folder, config.run.mlflow))
+            stack.enter_context(wandb.mirroring(folder, config.run.wandb))
             stack.callback(tracking.seal, folder)
             (folder / "logs").mkdir(exist_ok=True)
             faults = Faults(folder, config.faults.restarts)

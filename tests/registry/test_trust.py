@@ -70,6 +70,7 @@ def test_a_class_named_only_in_a_checkpoint_needs_trust_too(hostile):
 def test_a_pulled_run_does_not_choose_the_cluster_the_network_or_a_server(hostile):
     theirs = {"launcher": "slurm", "slurm": {"setup": ["touch sprung"]}, "transport": "moolib"}
     theirs |= {"network": {"listen": True}, "run": {"mlflow": "http://127.0.0.1:9"}}
+    theirs["run"]["wandb"] = "not/a/project"
     id = (pulled := hostile(theirs)).id
     for run in (
         asyncrl.rerun(pulled, launcher="inline", quiet=True),
@@ -81,7 +82,7 @@ def test_a_pulled_run_does_not_choose_the_cluster_the_network_or_a_server(hostil
             [],
             None,
         )
-        assert not config["network"]["listen"] and run.id != id
+        assert not config["network"]["listen"] and not config["run"]["wandb"] and run.id != id
 
 
 def test_a_users_env_and_loop_work_for_a_colleague_who_trusts_them(maze, shell, tmp_path):
