@@ -47,6 +47,7 @@ from .models import Model as Model
 from .models import ModelServer as ModelServer
 from .models import OffPolicyModel as OffPolicyModel
 from .models import QActorCritic as QActorCritic
+from .policy.distribution import ActionDistribution as ActionDistribution
 from .policy.language import LanguagePolicy as LanguagePolicy
 from .policy.policy import Policy as Policy
 from .policy.policy import load as load

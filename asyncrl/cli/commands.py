@@ -23,7 +23,7 @@ from asyncrl.errors import ConfigError, PartFailed
 from asyncrl.experiments.sweep import run_sweep
 from asyncrl.launch.launcher import Interrupt
 from asyncrl.policy.evaluation import Evaluation
-from asyncrl.policy.export import export_policy
+from asyncrl.policy.export import USAGE, check_target, export_policy
 from asyncrl.policy.language import LanguagePolicy
 from asyncrl.policy.policy import load
 from asyncrl.policy.recording import RAW, record_with
@@ -134,11 +134,9 @@ def run_export(arguments: Namespace) -> None:
     if isinstance(policy, LanguagePolicy):
         policy.export(path := absolute(arguments.file or run.dir / "model"))
         return print(f"Wrote {path}. Load it with AutoModelForCausalLM.from_pretrained(FOLDER).")
-    path = absolute(arguments.file or run.dir / f"{name or 'policy'}.pt2")
-    if path.suffix != ".pt2" or not path.parent.is_dir():
-        raise ConfigError(f"{path} must be a .pt2 file in a folder that exists.")
+    check_target(path := absolute(arguments.file or run.dir / f"{name or 'policy'}.pt2"))
     description = export_policy(policy, path)
-    print(f"Wrote {path}. Call torch.export.load(FILE).module() with these inputs, in order:")
+    print(f"Wrote {path}. {USAGE[path.suffix]}")
     print(json.dumps(description, indent=2))
 
 

@@ -12,7 +12,7 @@ from asyncrl.errors import ConfigError
 from asyncrl.experiments import compare, mlflow_ui, report
 from asyncrl.extras import check_installed
 from asyncrl.registry.transfer import open_store
-from asyncrl.runs import Run, figures, index, jobs, mlflow
+from asyncrl.runs import Run, figures, index, jobs, mlflow, wandb
 from asyncrl.runs.files import absolute
 from asyncrl.runs.record import Head
 from asyncrl.runs.run import heads
@@ -118,6 +118,12 @@ def run_runs_plot(arguments: Namespace) -> None:
 
 
 def run_runs_mirror(arguments: Namespace) -> None:
+    if arguments.wandb is not None:
+        wandb.check_project(arguments.wandb, "--wandb")
+        for run in compare.gather(arguments.runs):
+            advice = wandb.send(run.dir, arguments.wandb)
+            print(f"Mirrored {_short(run.dir)}. {advice}")
+        return
     mlflow.check_url(arguments.to, "--to")
     runs, client = compare.gather(arguments.runs), mlflow.connect(arguments.to)
     from mlflow.exceptions import MlflowException
