@@ -80,6 +80,7 @@ nav:
       - envs.md
       - loops.md
       - multi-agent.md
+      - language-models.md
       - learners.md
       - remotes.md
       - runs.md
@@ -112,6 +113,7 @@ nav:
       - algorithms/bc.md
       - algorithms/iql.md
       - algorithms/td3bc.md
+      - algorithms/grpo.md
       - off-policy.md
       - samplers.md
       - cloning.md

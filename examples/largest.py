@@ -1,7 +1,7 @@
 r"""A single-turn task for a language model: a list of prompts, and a reward function.
 
 asyncrl train algo=grpo model.pretrained=HuggingFaceTB/SmolLM2-135M-Instruct \
-    env.factory=largest.make algo.max_reply_tokens=16 stop.seconds=600
+    env.factory=largest.make algo.max_reply_tokens=16 algo.lr=3e-4 stop.seconds=900
 """
 
 import random

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from asyncrl import OfflineLearner, OffPolicyLearner, OnPolicyLearner
+from asyncrl import LanguageLearner, OfflineLearner, OffPolicyLearner, OnPolicyLearner
 from asyncrl.config import overrides
 from asyncrl.config.compose import Composer
 from asyncrl.config.schema import Config, parse
@@ -21,7 +21,12 @@ change them. The keys of `loop` and
 `services.NAME` are `_target_` and the arguments of [your classes](loops.md).
 `policies` is under [Several agents](multi-agent.md#policies).
 """
-KINDS = {"On-policy": OnPolicyLearner, "Off-policy": OffPolicyLearner, "Offline": OfflineLearner}
+KINDS = {
+    "On-policy": OnPolicyLearner,
+    "Off-policy": OffPolicyLearner,
+    "Offline": OfflineLearner,
+    "Language models": LanguageLearner,
+}
 
 
 def fields(cls: Any, prefix: str) -> Iterator[tuple[str, str, str]]:

@@ -25,6 +25,9 @@ def limits(command, given):
     if command == "resume":
         return {"stop.steps": 2100}
     short = {"launcher": "inline", "stop.steps": 1050, "eval.episodes": 1, "eval.max_steps": 20}
+    if "grpo" in given:
+        algo = {"algo.batch_size": 2, "algo.group_size": 2, "algo.max_reply_tokens": 2}
+        return short | algo | {"stop.steps": 2, "algo.max_lag": 0, "algo.max_tokens": 256}
     if re.search(r"\b(iql|td3bc)\b", given):
         return short | {"algo.batch_size": 66}
     if re.search(r"\b(dqn|ddpg|td3|sac|redq|tqc|crossq|droq)\b", given):
