@@ -76,3 +76,19 @@ def test_the_predictor_of_rnd_learns_beside_the_policy(example):
     rows = example("rnd.py", "stop.steps=20_000").metrics
     assert rows[-1]["learner/predictor_loss"] < rows[0]["learner/predictor_loss"] / 3
     assert rows[-1]["learner/bonus"] > 0
+
+
+@pytest.mark.slow
+def test_a_pretrained_model_calls_the_directory_and_its_learner_agrees_with_it(example):
+    run = example("directory.py", "algo.batch_size=16", "algo.max_lag=0", "stop.steps=1")
+    assert run.summary["length_mean"] > 1
+    assert run.metrics[0]["learner/log_prob_gap"] < 1e-3
+
+
+@pytest.mark.long
+@pytest.mark.timeout(2400)
+def test_a_pretrained_model_learns_to_find_the_largest_in_prompts_that_it_has_not_seen(example):
+    run = example("largest.py", "checkpoint.keep=100")
+    held_out = {"episodes": 200, "env": {"kwargs": {"held_out": True}}}
+    before, after = (asyncrl.evaluate(run, checkpoint=x, **held_out) for x in (0, "last"))
+    assert after["return_mean"] > before["return_mean"] + 0.25

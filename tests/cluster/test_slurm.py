@@ -12,6 +12,7 @@ import pytest
 
 import asyncrl
 from asyncrl.runs import checkpoints
+from tests import language
 
 pytestmark = [pytest.mark.cluster, pytest.mark.timeout(600)]
 
@@ -134,6 +135,17 @@ def test_actors_on_another_partition_serve_a_job_through_its_warning_until_cance
     cluster.wait_until(lambda: not queue())
     assert run.summary["status"] == "interrupted" and not run.summary["restarts"]
     assert (run.dir / f"checkpoints/step-{run.summary['env_steps']:09d}.pt").exists()
+
+
+def test_a_language_model_trains_on_two_nodes(cluster, tiny, tmp_path):
+    shutil.copy(language.__file__, tmp_path)
+    words = f"train algo=grpo model.pretrained={tiny} env=language.Lookup algo.max_reply_tokens=1"
+    words += " algo.max_lag=0 stop.steps=320 run.dir=run launcher=slurm slurm.nodes=2"
+    cluster("asyncrl", *words.split())
+    assert "run: finished" in cluster("asyncrl", "logs", "run", "--follow").stdout
+    run = asyncrl.Run(tmp_path / "run")
+    assert (run.summary["updates"], run.summary["restarts"]) == (5, 0)
+    assert max(row["learner/log_prob_gap"] for row in run.metrics) < 1e-4
 
 
 def test_every_node_leaves_by_itself_when_a_job_is_cancelled(cluster, tmp_path):
