@@ -79,6 +79,7 @@ nav:
       - training.md
       - envs.md
       - loops.md
+      - callbacks.md
       - multi-agent.md
       - language-models.md
       - learners.md

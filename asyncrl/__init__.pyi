@@ -40,6 +40,7 @@ from .loops import Agent as Agent
 from .loops import Loop as Loop
 from .loops import MultiAgentLoop as MultiAgentLoop
 from .loops import VectorLoop as VectorLoop
+from .loops.callback import Callback as Callback
 from .models import ActorCritic as ActorCritic
 from .models import Ensemble as Ensemble
 from .models import LanguageModel as LanguageModel

@@ -67,12 +67,17 @@ class TextAgent(AgentCore):
         """Whether the env has been stepped since that reply."""
         self._long_prompts = 0
 
+    async def prepare(self) -> None:
+        """Its tickets are those of its groups."""
+
     async def take_seed(self) -> int | None:
         """Wait for a place in a group, unless this is an evaluation."""
         if not (self._groups and self._sender):
             return None
         with self.off_the_clock():
             self._group = await self._groups.take_place(self._sender)
+        if self.on_version:
+            await self.on_version(self._group.ticket.result())
         return self._group.seed
 
     def note_reset(self, obs: Any) -> None:

@@ -9,10 +9,12 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException
 
 from asyncrl import settings
+from asyncrl.config.callbacks import by_name
 from asyncrl.errors import ConfigError
 
 # Paths and names, which stay as typed even if they look like numbers or lists.
 _TEXT_KEYS = ("run.dir", "run.name", "init_from", "algo.dataset")
+_BY_NAME = ("services.", "callbacks.")
 
 MOST_TRIALS = 10_000
 
@@ -36,7 +38,7 @@ def from_values(values: Mapping[str, Any], prefix: str = "") -> list[Override]:
     overrides = []
     for name, value in values.items():
         key = f"{prefix}{name}"
-        if isinstance(value, Mapping) and key.count(".") > key.startswith("services."):
+        if isinstance(value, Mapping) and key.count(".") > key.startswith(_BY_NAME):
             overrides.append(Override(key, value))  # An argument of the user's: keys stay whole.
         elif isinstance(value, Mapping):
             overrides += from_values(value, f"{key}.")
@@ -114,4 +116,6 @@ def _check_trials(count: float, what: str) -> None:
 
 def changes_of(overrides: dict[str, Any]) -> list[Override]:
     """From the keyword arguments of `train` and its like."""
+    if overrides.get("callbacks"):
+        overrides = overrides | {"callbacks": by_name(overrides["callbacks"])}
     return from_values(settings.plain(overrides))
