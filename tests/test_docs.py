@@ -139,7 +139,7 @@ def documented(section, algorithm):
 
 @pytest.mark.parametrize("algorithm", ALGORITHMS)
 def test_the_metrics_page_lists_just_what_a_run_writes(
-    train, replay_train, tmp_path, monkeypatch, algorithm
+    train, replay_train, tmp_path, monkeypatch, request, algorithm
 ):
     cls = algorithm_named(algorithm)
     env = "CartPole-v1" if algorithm in ("dqn", "pqn") else "Pendulum-v1"
@@ -149,6 +149,11 @@ def test_the_metrics_page_lists_just_what_a_run_writes(
         asyncrl.record(train(**settings), "data-v0", 1)
         settings |= {"algo": {"dataset": "data-v0"}, "run": {"dir": tmp_path / "clone"}}
         run = asyncrl.train(algorithm, launcher="inline", stop={"steps": 1}, **settings)
+    elif issubclass(cls, asyncrl.LanguageLearner):
+        settings |= {"env": lambda: asyncrl.prompt_env(["a"], lambda _, reply: len(reply))}
+        settings |= {"model": {"pretrained": request.getfixturevalue("tiny")}, "stop": {"steps": 1}}
+        settings |= {"algo": {"max_reply_tokens": 2}, "run": {"dir": tmp_path / "run"}}
+        run = asyncrl.train(algorithm, launcher="inline", **settings)
     else:
         off_policy = issubclass(cls, asyncrl.OffPolicyLearner)
         run = (replay_train if off_policy else train)(algorithm, **settings)

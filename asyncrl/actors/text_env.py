@@ -60,6 +60,7 @@ class TextAgent(AgentCore):
         self.counts = {"reply_tokens": 0, "cut_replies": 0, "out_of_room": 0, "timeouts": 0}
         """Of the episode in play."""
         self._groups: Groups | None = self._buffers.get(DEFAULT_MODULE)
+        self.trains = bool(self._groups)
         self._group: Group | None = None
         self._conversation = Conversation()
         self._pending: tuple[list[Message], Turn] | None = None
@@ -262,11 +263,14 @@ class TextStepper(SingleStepper):
 
     async def _rebuild(self) -> None:
         """Its thread may be stuck for ever, so it is left behind."""
-        limit, self._thread = self.max_steps, self._new_thread()
+        limit, learned = self.max_steps, self.wrappers.state_dict()
+        self._thread = self._new_thread()
         with contextlib.suppress(TimeoutError):
             await asyncio.wait_for(self.discard(), _SECONDS_TO_CLOSE)
         self._thread = self._new_thread()
         await self.open(self.request)
+        await self.load_wrappers(learned, self._agent.trains)
+        await self.catch_up()
         self.max_steps = limit
 
     def _new_thread(self) -> Worker | None:
