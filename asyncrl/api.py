@@ -1,11 +1,17 @@
 """`train`, `resume` and `record`."""
 
+import os
+from collections.abc import Mapping
+from contextlib import nullcontext
 from typing import Any
+from unittest import mock
 
 from asyncrl.cluster.start import start
 from asyncrl.config.compose import Composer
+from asyncrl.config.given import changes_in, preset_of
 from asyncrl.config.overrides import changes_of
 from asyncrl.config.trust import using
+from asyncrl.errors import ConfigError
 from asyncrl.policy.evaluation import Evaluation
 from asyncrl.policy.recording import RAW, record_with
 from asyncrl.runs import Run
@@ -27,14 +33,21 @@ def train(
 
         train("ppo", env="cartpole", algo={"lr": 1e-3}, stop={"steps": 100_000})
         train(MyAlgorithm, env=MyEnv, loop=MyLoop, services={"novelty": Novelty})
+        train(cfg, seed=1)  # A whole config, such as the one that your `@hydra.main` is given.
 
     Raises `ConfigError` before any work, `PartFailed` if a part raises or dies, and
     `KeyboardInterrupt` once Ctrl-C has saved the run. With `launcher="slurm"` it returns as soon
     as the job is queued.
     """
-    changes = changes_of({"algo": algo} if algo else {}) + changes_of(overrides)
-    values = Composer(config_dir, config_name).compose(changes)
-    return start(Session.new(values), Display(quiet))
+    whole = isinstance(algo, Mapping) and "_target_" not in algo
+    changes = changes_in(algo if whole else {"algo": algo or None}) + changes_of(overrides)
+    preset = preset_of(algo) if whole and "env" not in overrides else None
+    job = Composer(config_dir, config_name).compose_job(changes, preset=preset)
+    job.block.refuse_job_keys("asyncrl.train")
+    if job.block.is_multirun:
+        raise ConfigError("hydra.mode=MULTIRUN asks for a sweep. Use `asyncrl train` in a shell.")
+    with mock.patch.dict(os.environ, job.environment) if job.environment else nullcontext():
+        return start(Session.new(job.values), Display(quiet))
 
 
 def resume(

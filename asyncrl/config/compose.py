@@ -1,24 +1,27 @@
 """A run's settings from Hydra's config groups, tuned presets and overrides."""
 
 import contextlib
+import copy
 import importlib.resources
+import re
 import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import is_dataclass
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import gymnasium
 import yaml
 from hydra.core.plugins import Plugins
 from hydra.core.utils import setup_globals
 from hydra.errors import ConfigCompositionException, HydraException
+from hydra.plugins.search_path_plugin import SearchPathPlugin
 from hydra.types import RunMode
-from omegaconf import OmegaConf
-from omegaconf.errors import OmegaConfBaseException
+from omegaconf import DictConfig, OmegaConf
 
 from asyncrl import settings
+from asyncrl.config.hydra_block import HydraBlock, Resolver
 from asyncrl.config.overrides import Override, apply, merge
 from asyncrl.config.schema import Config, find_algorithm
 from asyncrl.errors import ConfigError, suggest
@@ -28,6 +31,20 @@ from asyncrl.runs.artifacts import PULLED
 from asyncrl.runs.files import absolute, flatten, read_yaml
 
 _PRIMARY = "asyncrl"
+_PLUGINS = {
+    "launcher/joblib": "hydra-joblib-launcher",
+    "launcher/submitit": "hydra-submitit-launcher",
+    "sweeper/optuna": "hydra-optuna-sweeper",
+}
+
+
+class Composed(NamedTuple):
+    values: dict[str, Any]
+    block: HydraBlock
+    environment: dict[str, str]
+    """From `hydra.job.env_set` and `env_copy`."""
+    subfolder: str
+    """Of a trial, within its sweep's folder."""
 
 
 class Composer:
@@ -37,8 +54,14 @@ class Composer:
     """
 
     def __init__(
-        self, config_dir: str | PathLike[str] | None = None, config_name: str | None = None
+        self,
+        config_dir: str | PathLike[str] | None = None,
+        config_name: str | None = None,
+        hydra_words: Sequence[str] = (),
     ):
+        """`hydra_words` are the overrides of Hydra's own settings."""
+        if config_dir is None and config_name and absolute(config_name).is_file():
+            config_dir, config_name = absolute(config_name).parent, Path(config_name).name
         self._folders = [Path(str(importlib.resources.files("asyncrl.configs")))]
         if config_dir is not None:
             if not absolute(config_dir).is_dir():
@@ -58,12 +81,63 @@ class Composer:
         path.append("hydra", "pkg://hydra.conf")
         for folder in self._folders:
             path.append("main", f"file://{folder}")
+        plugins: list[Any] = Plugins.instance().discover(SearchPathPlugin)
+        for plugin in plugins:
+            plugin().manipulate_search_path(path)
         path.append("schema", "structured://")
-        self._loader = ConfigLoader(path)
+        self.search_path, self._loader = path, ConfigLoader(path)
+        self.hydra_words, self._resolve = list(hydra_words), Resolver()
+        self._loaded: dict[tuple[str | None, ...], tuple[DictConfig, Any]] = {}
+        self._is_plain = config_dir is None and not hydra_words
+        sources = []
+        if not self._is_plain:
+            with contextlib.suppress(ConfigError):  # Its defaults list may need an override.
+                sources = self._load(self._primary, {})[1]["runtime"]["config_sources"]
+        self._folders += [_folder_of(x) for x in sources if "searchpath" in x["provider"]]
 
     def compose(self, overrides: Sequence[Override]) -> dict[str, Any]:
-        choices = {o.key: o.value for o in overrides if self._is_choice(o)}
-        values, chosen = self._load(self._primary, choices)
+        return self.compose_job(overrides).values
+
+    def compose_job(
+        self, overrides: Sequence[Override], number: int | None = None, preset: str | None = None
+    ) -> Composed:
+        """`number` is that of a trial in a sweep. `preset` names an env that is given by value."""
+        block = self.block(overrides)
+        block.describe_job(overrides, number)
+        values, algorithm = self._merged(overrides, preset)
+        folder = block.given.get("run.dir" if number is None else "sweep.dir")
+        named = {"dir": folder, "name": block.given.get("job.name")}
+        if isinstance(run := values.get("run", {}), dict):
+            named = {key: x for key, x in named.items() if x and not run.get(key)}
+            values = merge(values, {"run": named} if named else {})
+        whole = merge(_defaults(algorithm), values)
+        others = block.node["job"]["env_set"], block.given.get("sweep.subdir", number or 0)
+        environment, subfolder = (self._resolve(x, whole, block) for x in others)
+        values = self._resolve(whole, whole, block) if "${" in repr(values) else values
+        return Composed(values, block, {k: str(x) for k, x in environment.items()}, str(subfolder))
+
+    def block(self, overrides: Sequence[Override]) -> HydraBlock:
+        """Hydra's own settings, which any file that the overrides choose may change."""
+        node = self._load(self._primary, self._choices(overrides))[1]
+        return HydraBlock(node, node if self._is_plain else self._load(None, {})[1])
+
+    def hydra_config(self, overrides: Sequence[Override]) -> DictConfig:
+        """What the files say, as Hydra's launchers take it."""
+        return copy.deepcopy(self._chosen(self._primary, self._choices(overrides))[0])
+
+    def find(self, path: str) -> Path | None:
+        """A file in the user's config folder, or else in ours."""
+        return next((x / path for x in self._folders if (x / path).is_file()), None)
+
+    def _choices(self, overrides: Sequence[Override]) -> dict[str, str]:
+        return {o.key: o.value for o in overrides if self._is_choice(o)}
+
+    def _merged(
+        self, overrides: Sequence[Override], preset: str | None
+    ) -> tuple[dict[str, Any], type[Learner]]:
+        choices = self._choices(overrides)
+        values, node = self._load(self._primary, choices)
+        chosen = node["runtime"]["choices"]
         for group in choices.keys() & values.keys() - vars(Config()).keys():
             raise ConfigError(
                 f"{group}/{choices[group]}.yaml needs this first line: # @package _global_"
@@ -86,10 +160,11 @@ class Composer:
         values = merge({"algo": {"_target_": "asyncrl.PPO"}}, values)
         with contextlib.chdir(Path.cwd()):  # Its module may go elsewhere as it is imported.
             algorithm = find_algorithm(values["algo"].get("_target_"))
-        below = merge(settings.plain(algorithm.defaults), self._tuned(algorithm, chosen.get("env")))
+        tuned = self._tuned(algorithm, chosen.get("env") or preset)
+        below = merge(settings.plain(algorithm.defaults), tuned)
         if deletions := [x for x in changes if x.delete]:
             _check_deletions(deletions, merge(merge(_defaults(algorithm), below), before))
-        return _resolve(merge(apply(below, deletions), values), algorithm)
+        return merge(apply(below, deletions), values), algorithm
 
     def algorithms(self, action_spaces: list[Any]) -> list[str]:
         """The names of those that can learn by playing with these actions."""
@@ -129,40 +204,56 @@ class Composer:
         raise ConfigError(f"Unknown {kind} {name}. {suggest(name, options)}{other}")
 
     def _load(self, primary: str | None, choices: dict[str, str]) -> tuple[Any, dict[str, Any]]:
-        """What the files say, and which file of each group was chosen."""
+        """What the files say, and Hydra's own settings."""
+        values = copy.deepcopy(self._chosen(primary, choices)[1])
+        return values, values.pop("hydra")
+
+    def _chosen(self, primary: str | None, choices: dict[str, str]) -> tuple[DictConfig, Any]:
         if primary == _PRIMARY:
             listed: Any = ["algo", "env"]
         else:
             try:
-                listed = self._hydra(primary, []).hydra.runtime.choices
+                listed = self._hydra(primary, [])[0].hydra.runtime.choices
             except ConfigError:
                 listed = choices  # Its defaults list may need one of them.
         words = [f"{'' if key in listed else '+'}{key}='{name}'" for key, name in choices.items()]
-        loaded = self._hydra(primary, words)
-        values: Any = OmegaConf.to_container(loaded)
-        return values, values.pop("hydra")["runtime"]["choices"]
+        return self._hydra(primary, words)
 
-    def _hydra(self, primary: str | None, words: list[str]) -> Any:
+    def _hydra(self, primary: str | None, words: list[str]) -> tuple[DictConfig, Any]:
+        """As Hydra gives it, and as plain values. The trials of a sweep share both."""
+        if (key := (primary, *words)) not in self._loaded:
+            loaded = self._read(primary, words + self.hydra_words if primary else words)
+            self._loaded[key] = loaded, OmegaConf.to_container(loaded)
+        return self._loaded[key]
+
+    def _read(self, primary: str | None, words: list[str]) -> DictConfig:
         try:
             with warnings.catch_warnings(action="ignore"):  # Hydra's notes on its own versions.
                 return self._loader.load_configuration(primary, words, RunMode.RUN)
+        except KeyError as error:
+            raise ConfigError(f"hydra.job.env_copy names {error}. Set that variable.") from None
         except (HydraException, yaml.YAMLError, OSError, ValueError) as error:
             wrapped = isinstance(error, ConfigCompositionException) and not str(error)
             cause = str(error.__cause__ if wrapped else error).partition("Config search path")[0]
             if isinstance(error, UnicodeError):
                 cause = "one of them is not UTF-8. Save it in that encoding."
-            raise ConfigError(
-                f"The config files in {self._folders[0]} cannot be read: {' '.join(cause.split())}"
-            ) from None
+            for name, package in _PLUGINS.items():
+                if re.search(f"Could not find 'hydra/{name}", cause):
+                    cause += f" It comes with: pip install {package}"
+            what = (
+                "Hydra's settings"
+                if "hydra" in cause
+                else f"The config files in {self._folders[0]}"
+            )
+            raise ConfigError(f"{what} cannot be read: {' '.join(cause.split())}") from None
 
     def _tuned(self, algorithm: type, env: str | None) -> dict[str, Any]:
         """A subclass with no settings of its own for `env` gets its parent's, less its defaults."""
         for cls in algorithm.__mro__ if env else ():
-            for folder in self._folders:
-                if (path := folder / "tuned" / cls.__name__.lower() / f"{env}.yaml").is_file():
-                    tuned = _drop_empty(read_yaml(path))
-                    declared = _declared(algorithm, above=cls)
-                    return apply(tuned, [Override(key, None, delete=True) for key in declared])
+            if path := self.find(f"tuned/{cls.__name__.lower()}/{env}.yaml"):
+                tuned = _drop_empty(read_yaml(path))
+                declared = _declared(algorithm, above=cls)
+                return apply(tuned, [Override(key, None, delete=True) for key in declared])
         return {}
 
 
@@ -211,14 +302,13 @@ def _check_deletions(deletions: list[Override], known: dict[str, Any]) -> None:
             warnings.warn(f"~{key} removes nothing. {suggest(key, flatten(known))}", stacklevel=1)
 
 
-def _resolve(values: dict[str, Any], algorithm: type[Learner]) -> dict[str, Any]:
-    """Fill in each `${key}`, which may name a default."""
-    if "${" not in repr(values):
-        return values
+def _folder_of(source: dict[str, str]) -> Path:
+    """Of an entry of `hydra.searchpath`."""
+    if source["schema"] != "pkg":
+        return absolute(source["path"])
     try:
-        resolved: Any = OmegaConf.to_container(
-            OmegaConf.create(merge(_defaults(algorithm), values)), resolve=True
-        )
-    except OmegaConfBaseException as error:
-        raise ConfigError(f"{error.full_key}: {str(error).splitlines()[0]}") from None
-    return resolved
+        return Path(str(importlib.resources.files(source["path"].replace("/", "."))))
+    except ModuleNotFoundError:
+        raise ConfigError(
+            f"hydra.searchpath names {source['path']}, which is no package."
+        ) from None

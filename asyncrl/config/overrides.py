@@ -1,11 +1,14 @@
 """Changes to a config, as typed in Hydra's grammar or passed as Python values."""
 
 import itertools
+import json
 import math
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import IntervalSweep
 from hydra.errors import HydraException
 
 from asyncrl import settings
@@ -29,6 +32,40 @@ def parse(words: Sequence[str], multirun: bool = False) -> list[list[Override]]:
     options = [_options(parser, word, multirun) for word in words]
     _check_trials(math.prod(map(len, options)), "This sweep")
     return [list(x) for x in itertools.product(*options)]
+
+
+def split_hydra(words: Sequence[str]) -> tuple[list[str], list[str]]:
+    """Those that change a run's settings, and those that change Hydra's."""
+    hydras = [word for word in words if re.match(r"[+~]*hydra[./=]", word)]
+    return [word for word in words if word not in hydras], hydras
+
+
+def key_of(word: str) -> str:
+    return word.lstrip("+~").partition("=")[0]
+
+
+def sweep_of(word: str) -> Any:
+    """Hydra's description of the values, if the word gives several."""
+    if key_of(word) in _TEXT_KEYS:
+        return None
+    try:
+        parsed = OverridesParser.create().parse_override(word)
+    except HydraException:
+        return None
+    return parsed.value() if parsed.is_sweep_override() else None
+
+
+def first_values(words: Sequence[str]) -> list[Override]:
+    """One trial of a sweep. A key that is drawn from an interval stays as it was."""
+    parser = OverridesParser.create()
+    listed = [word for word in words if not isinstance(sweep_of(word), IntervalSweep)]
+    return [_options(parser, word, True)[0] for word in listed]
+
+
+def as_typed(override: Override) -> str:
+    key, value, delete = override
+    text = value if isinstance(value, str) else json.dumps(value, separators=(",", ":"))
+    return f"~{key}" if delete else f"{key}={text}"
 
 
 def from_values(values: Mapping[str, Any], prefix: str = "") -> list[Override]:
@@ -77,13 +114,16 @@ def _options(parser: OverridesParser, word: str, multirun: bool) -> list[Overrid
     key, equals, text = word.lstrip("+").partition("=")
     if not key or not (equals or word.startswith("~")):
         raise ConfigError(f"{word} is not an override. Write key=value, as in env=cartpole.")
+    if split_hydra([word])[1]:
+        raise ConfigError(f"{key} is one of Hydra's settings, which this command does not use.")
     if key in _TEXT_KEYS and text != "null" and text[:1] not in ("'", '"'):
         parts = text.split(",") if multirun and key == "init_from" else [text]
         return [Override(key, part) for part in parts]
     try:
         parsed = parser.parse_override(word)
     except HydraException:
-        if text[:1] not in "[{'\"" and key.replace(".", "_").isidentifier():
+        is_sweep = multirun and re.match(r"(tag|interval|range|choice|int)\(", text)
+        if not is_sweep and text[:1] not in "[{'\"" and key.replace(".", "_").isidentifier():
             return [Override(key, text)]  # Text that Hydra's grammar would need quoted.
         raise ConfigError(
             f"{word} cannot be read. Check its brackets and quotes; a list is key=[64,64]."
@@ -96,11 +136,16 @@ def _options(parser: OverridesParser, word: str, multirun: bool) -> list[Overrid
             "and a large number is 1_000_000 or 1e6."
         )
     if not (parsed.is_choice_sweep() or parsed.is_range_sweep()):
-        raise ConfigError(f"{word} cannot be swept. List the values, or use range(start,stop).")
+        raise ConfigError(
+            f"{word} cannot be swept. List the values, use range(start,stop), or search with "
+            "asyncrl tune."
+        )
     if parsed.is_range_sweep():
         values: Any = parsed.value()
         if not values.step:
             raise ConfigError(f"{word} has a step of 0, so it would never end.")
+        if (values.stop - values.start) / values.step <= 0:
+            raise ConfigError(f"{word} has no values. A range leaves out its end.")
         _check_trials((values.stop - values.start) / values.step, word)
     return [_options(parser, f"{key}={x}", False)[0] for x in parsed.sweep_string_iterator()]
 
