@@ -1,12 +1,15 @@
 """Every command and its arguments."""
 
 import argparse
+from collections.abc import Sequence
 from typing import Any
 
 _OVERRIDES = "settings, as in env=cartpole algo.lr=1e-3 stop.steps=1e6"
 _CHECKPOINT = "last (the default), best, a number of env steps, or a file"
 _RUN = "the run's folder or id"
 _REGISTRY = "FILE.yaml|URL"
+_CFG = "job", "hydra", "all"
+_JOBS = "trials that run at once; default: as many as fit"
 
 
 def make_parser() -> argparse.ArgumentParser:
@@ -21,6 +24,12 @@ def make_parser() -> argparse.ArgumentParser:
     return parser
 
 
+def with_cfg_value(words: Sequence[str]) -> list[str]:
+    """A plain `--cfg` must not take the override after it for its value."""
+    pairs = zip(words, [*words[1:], ""], strict=False)
+    return ["--cfg=job" if x in ("--cfg", "-c") and after not in _CFG else x for x, after in pairs]
+
+
 def _choices(parser: argparse.ArgumentParser) -> Any:
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     parser.set_defaults(choices=commands.choices)
@@ -31,16 +40,39 @@ def _add_trust(command: argparse.ArgumentParser) -> None:
     command.add_argument("--trust", action="store_true", help="let other people's code run")
 
 
+def _add_config_files(command: argparse.ArgumentParser) -> None:
+    flags = "-cd", "--config-dir", "-cp", "--config-path"
+    command.add_argument(*flags, metavar="DIR", help="a folder of your configs")
+    command.add_argument("-cn", "--config-name", metavar="NAME", help="the file to start from")
+
+
+def _add_count(
+    command: argparse.ArgumentParser, flag: str, default: int | None, help: str, least: int = 1
+) -> None:
+    def count(text: str) -> int:
+        if not text.isdecimal() or int(text) < least:
+            raise argparse.ArgumentTypeError(f"{text} is not a whole number of at least {least}")
+        return int(text)
+
+    help += f"; default: {default}" * (default is not None)
+    command.add_argument(flag, type=count, default=default, metavar="N", help=help)
+
+
 def _training(commands: Any) -> None:
     train = commands.add_parser("train", help="start a run")
     train.add_argument("-m", "--multirun", action="store_true", help="a run for each of key=a,b")
-    train.add_argument("--cfg", action="store_true", help="print every setting, and do not train")
+    _add_count(train, "--jobs", None, _JOBS)
+    train.add_argument("--metric", help="what a Hydra sweeper optimises; default: return_mean")
+    train.add_argument(
+        "-c", "--cfg", nargs="?", choices=_CFG, help="print every setting, and do not train"
+    )
+    train.add_argument("-p", "--package", metavar="KEY", help="print only that part of --cfg")
+    train.add_argument("--resolve", action="store_true", help="as in Hydra; always on for job")
     check = commands.add_parser("check", help="test an env against the contract, and time it")
     for command in (train, check):
-        command.add_argument("-cd", "--config-dir", metavar="DIR", help="a folder of your configs")
-        command.add_argument("-cn", "--config-name", metavar="NAME", help="the file to start from")
+        _add_config_files(command)
 
-    resume = commands.add_parser("resume", help="go on with a run")
+    resume = commands.add_parser("resume", help="go on with a run, a sweep or a search")
     evaluate = commands.add_parser("eval", help="score a run's policy")
     export = commands.add_parser("export", help="save a run's policy as a torch.export file")
     record = commands.add_parser("record", help="save a run's episodes as a Minari dataset")
@@ -70,13 +102,36 @@ def _training(commands: Any) -> None:
     join.add_argument("--interface", metavar="NAME", help="default: the run's network.interface")
 
 
+def _searches(commands: Any) -> None:
+    tune = commands.add_parser("tune", help="search for good settings, and write them to a file")
+    _add_count(tune, "--trials", 30, "settings to try")
+    _add_count(tune, "--top", 1, "how many of the best to run again")
+    _add_count(tune, "--seeds", 3, "new seeds for each of those", least=0)
+    tune.add_argument("--no-prune", action="store_true", help="let poor trials finish")
+    pbt = commands.add_parser("pbt", help="train a population whose best replace its worst")
+    _add_count(pbt, "--population", 8, "members", least=2)
+    _add_count(pbt, "--generations", 10, "parts that stop.steps is divided into")
+    for command in (tune, pbt):
+        command.add_argument(
+            "overrides", nargs="*", default=[], help="settings, and ranges: 'algo.lr=interval(0,1)'"
+        )
+        command.add_argument(
+            "--hold", action="append", default=[], metavar="KEY", help="do not search this key"
+        )
+        command.add_argument("--metric", help="what to optimise; default: return_mean")
+        command.add_argument("--lowest", action="store_true", help="lower is better")
+        _add_count(command, "--jobs", None, _JOBS)
+        _add_config_files(command)
+
+
 def _cluster(commands: Any) -> None:
     status = commands.add_parser("status", help="show how a run, or each trial of a sweep, stands")
     logs = commands.add_parser("logs", help="print what a run's SLURM jobs have printed")
     cancel = commands.add_parser("cancel", help="stop the SLURM jobs of a run or a sweep")
     for command in (status, logs, cancel):
         command.add_argument("run", help="the run's folder")
-    logs.add_argument("-f", "--follow", action="store_true", help="go on until the jobs end")
+    for command in (status, logs):
+        command.add_argument("-f", "--follow", action="store_true", help="go on until the jobs end")
 
 
 def _runs(commands: Any) -> None:
@@ -146,6 +201,7 @@ def _repos(commands: Any) -> None:
 
 _MODULES = {
     "commands": _training,
+    "sweeps": _searches,
     "runs": _runs,
     "sharing": _sharing,
     "repos": _repos,

@@ -6,9 +6,13 @@ import time
 from argparse import Namespace
 from pathlib import Path
 
+from asyncrl.cli.sweep_display import SweepDisplay
 from asyncrl.errors import ConfigError
+from asyncrl.experiments import journal
+from asyncrl.experiments.board import Board
 from asyncrl.launch import slurm
 from asyncrl.runs import jobs
+from asyncrl.runs.files import absolute
 from asyncrl.runs.folder import write_summary
 
 _POLL_SECONDS = 0.5
@@ -16,8 +20,21 @@ _POLLS_PER_SQUEUE = 10
 
 
 def run_status(arguments: Namespace) -> None:
-    for run in jobs.runs_in(arguments.run):
-        print(*jobs.describe(run), sep="\n")
+    root = absolute(arguments.run)
+    if not (root / journal.NAME).is_file():
+        if arguments.follow:
+            raise ConfigError(f"--follow is for a sweep. For a run: asyncrl logs {root} --follow")
+        for run in jobs.runs_in(arguments.run):
+            print(*jobs.describe(run), sep="\n")
+        return
+    board, display = Board(root, journal.read(root)), SweepDisplay()
+    try:
+        while arguments.follow and (jobs.is_held(root) or board.is_under_way()):
+            display.show(board)
+            time.sleep(_POLL_SECONDS * _POLLS_PER_SQUEUE)
+            board.journal = journal.read(root)
+    finally:
+        display.finish(board)
 
 
 def run_cancel(arguments: Namespace) -> None:
@@ -52,4 +69,4 @@ def run_logs(arguments: Namespace) -> None:
             sys.stdout.flush()
             time.sleep(_POLL_SECONDS * bool(going))
         if not going:
-            return run_status(arguments)
+            return print(*jobs.describe(run), sep="\n")

@@ -1,8 +1,10 @@
 """What each command does with its arguments."""
 
 import contextlib
+import functools
 import json
 import os
+import re
 import sys
 from argparse import Namespace
 from collections.abc import Iterator
@@ -12,14 +14,17 @@ from typing import Any
 import yaml
 
 from asyncrl.cli.display import LiveDisplay
+from asyncrl.cli.sweep_display import SweepDisplay
 from asyncrl.cluster.join import join
 from asyncrl.cluster.start import start
 from asyncrl.config import overrides, schema
 from asyncrl.config.check import check
 from asyncrl.config.compose import Composer
+from asyncrl.config.hydra_block import HydraBlock
 from asyncrl.config.overrides import Override
 from asyncrl.config.trust import using
-from asyncrl.errors import ConfigError, PartFailed
+from asyncrl.errors import ConfigError, PartFailed, suggest
+from asyncrl.experiments import hydra_runner
 from asyncrl.experiments.sweep import run_sweep
 from asyncrl.launch.launcher import Interrupt
 from asyncrl.policy.evaluation import Evaluation
@@ -35,15 +40,67 @@ from asyncrl.training.session import Session
 
 
 def run_train(arguments: Namespace) -> None:
-    trials = overrides.parse(arguments.overrides, arguments.multirun)
-    composer = Composer(arguments.config_dir, arguments.config_name)
+    words, hydra_words = overrides.split_hydra(arguments.overrides)
+    hydra_runner.set_plugin_defaults()
+    composer = Composer(arguments.config_dir, arguments.config_name, hydra_words)
+    block = composer.block(overrides.first_values(words))
+    multirun = arguments.multirun or block.is_multirun
+    by_hydra = block.job_keys + block.plugins * multirun
+    start_here = functools.partial(_start, arguments)
     if arguments.cfg:
-        configs = [schema.unparse(*schema.parse(composer.compose(trial))) for trial in trials]
-        print(yaml.safe_dump_all(configs, sort_keys=False, allow_unicode=True), end="")
-    elif arguments.multirun:
-        run_sweep(composer, trials, lambda session: _start(arguments, session))
+        return _print_settings(arguments, composer, words, multirun)
+    _check_flags(arguments, block, multirun)
+    if multirun and by_hydra:
+        hydra_runner.run_multirun(composer, words, SweepDisplay(), arguments.metric)
+    elif multirun:
+        grid = overrides.parse(block.with_params(words), multirun)
+        run_sweep(composer, grid, SweepDisplay(), arguments.jobs, start_here)
+    elif by_hydra:
+        hydra_runner.run_single(composer, words, start_here)
     else:
-        _start(arguments, Session.new(composer.compose(trials[0])))
+        job = composer.compose_job(overrides.parse(words)[0])
+        os.environ.update(job.environment)
+        start_here(Session.new(job.values))
+
+
+def _check_flags(arguments: Namespace, block: HydraBlock, multirun: bool) -> None:
+    """Refuse what would have no effect."""
+    typed = [x for x in arguments.overrides if re.match(r"\+*hydra[./](launcher|sweep)", x)]
+    for word in [] if multirun else typed + ["--jobs"] * bool(arguments.jobs):
+        raise ConfigError(f"{word} is for a sweep. Add --multirun.")
+    for cause in block.plugins + block.job_keys if arguments.jobs else ():
+        raise ConfigError(
+            f"With {cause}, Hydra launches the trials, so --jobs cannot apply. Use "
+            "hydra/launcher=joblib hydra.launcher.n_jobs=N."
+        )
+    if arguments.metric and not (multirun and block.has_sweeper):
+        raise ConfigError("--metric is for a sweeper. Add --multirun hydra/sweeper=optuna.")
+    if arguments.package or arguments.resolve:
+        raise ConfigError("--package and --resolve change what --cfg prints. Add --cfg.")
+
+
+def _print_settings(
+    arguments: Namespace, composer: Composer, words: list[str], multirun: bool
+) -> None:
+    block = composer.block(first := overrides.first_values(words))
+    grid = [first]
+    if not (multirun and block.has_sweeper):
+        grid = overrides.parse(block.with_params(words) if multirun else words, multirun)
+    shown: list[Any] = [{}]
+    if arguments.cfg != "hydra":
+        jobs = (composer.compose_job(x, i if multirun else None) for i, x in enumerate(grid))
+        shown = [schema.unparse(*schema.parse(job.values)) for job in jobs]
+    if arguments.cfg != "job":
+        own = hydra_runner.hydra_settings(composer, words, arguments.resolve)
+        shown = [own | each for each in shown]
+    for name in arguments.package.split(".") if arguments.package else ():
+        if name not in (known := shown[0] if isinstance(shown[0], dict) else {}):
+            raise ConfigError(
+                f"--package {arguments.package} is no setting. {suggest(name, known)}"
+            )
+        shown = [each.get(name) for each in shown]
+    text = yaml.safe_dump_all(shown, sort_keys=False, allow_unicode=True)
+    print(text.removesuffix("...\n"), end="")
 
 
 def run_resume(arguments: Namespace) -> None:
@@ -108,8 +165,11 @@ def _scores(result: dict[str, Any], folder: Path) -> str:
 
 
 def run_check(arguments: Namespace) -> None:
-    composer = Composer(arguments.config_dir, arguments.config_name)
-    verdict = check(composer.compose(overrides.parse(arguments.overrides)[0]))
+    words, hydra_words = overrides.split_hydra(arguments.overrides)
+    composer = Composer(arguments.config_dir, arguments.config_name, hydra_words)
+    job = composer.compose_job(overrides.parse(words)[0])
+    os.environ.update(job.environment)
+    verdict = check(job.values)
     spec = verdict.plan.spec
     print(spec.source.name)
     for policy, model_spec in spec.models.items():

@@ -9,14 +9,19 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NoReturn
 
-from asyncrl.cli.arguments import make_parser
+from asyncrl.cli.arguments import make_parser, with_cfg_value
 from asyncrl.errors import ConfigError, PartFailed, suggest
 from asyncrl.internals import parser_options
 
 
 def main() -> NoReturn:
-    sys.path.insert(0, str(Path.cwd()))
     try:
+        words = sys.argv[1:]
+        if len(words) > 1 and words[0] == "resume" and Path(words[1], "sweep.json").is_file():
+            from asyncrl.cli.again import command_of_sweep
+
+            sys.argv[1:] = command_of_sweep(words[1], words[2:])
+        sys.path.insert(0, str(Path.cwd()))
         _run(sys.argv[1:])
     except ConfigError as error:
         _exit(2, f"error: {error}")
@@ -41,14 +46,15 @@ def _run(words: Sequence[str]) -> None:
             parser.parse_args(words or ["--help"])
         parser, names, words = choices[words[0]], [*names, words[0]], words[1:]
         module = module or parser.get_default("module")
-    arguments, unknown = parser.parse_known_intermixed_args(words)
+    arguments, unknown = parser.parse_known_intermixed_args(with_cfg_value(words))
     if unknown:
         raise ConfigError(
             f"Unknown option {unknown[0]}. {suggest(unknown[0], parser_options(parser))} "
             "Settings have no dashes: key=value."
         )
     with contextlib.ExitStack() as stack:
-        if names[0] in ("train", "resume", "rerun", "join") and "launcher=inline" not in words:
+        elsewhere = "launcher=inline" in words or any(map(vars(arguments).get, ["multirun", "cfg"]))
+        if names[0] in ("train", "resume", "rerun", "join") and not elsewhere:
             from asyncrl.launch.program import open_launcher
 
             # Its processes import torch while this one does, which saves seconds.

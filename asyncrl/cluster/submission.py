@@ -23,12 +23,10 @@ from asyncrl.training.session import Session
 Say = Callable[[str], None]
 
 
-def submit(sessions: Sequence[Session], say: Say, root: Path | None = None) -> list[Run]:
-    """Several sessions are one array, whose logs go in `root`."""
+def check_submission(sessions: Sequence[Session], root: Path | None) -> dict[str, dict[str, Any]]:
+    """The parameters of each kind of job, once SLURM accepts them. A dry run gives none."""
     plan = sessions[0].plan
     kinds = _kinds(plan)
-    if not (root or plan.config.slurm.dry_run) and (ended := sessions[0].already_ended(say)):
-        return [ended]
     for session in sessions:
         _check_importable(session.plan.values)
         if session.folder is None and session.plan.config.run.dir:
@@ -42,13 +40,21 @@ def submit(sessions: Sequence[Session], say: Say, root: Path | None = None) -> l
     scripts = [slurm.batch_script(logs / "slurm", x, len(sessions)) for x in examples]
     if plan.config.slurm.dry_run:
         print(*scripts, sep="\n")
-        return []
+        return {}
     for script in scripts:
         slurm.check_accepted(script)
+    return kinds
+
+
+def submit(sessions: Sequence[Session], say: Say, root: Path | None = None) -> list[Run]:
+    """Several sessions are one array, whose logs go in `root`."""
+    plan = sessions[0].plan
+    if not (root or plan.config.slurm.dry_run) and (ended := sessions[0].already_ended(say)):
+        return [ended]
+    if not (kinds := check_submission(sessions, root)):
+        return []
     needed = any(not (x.folder and (x.folder / "code").exists()) for x in sessions)
     code = snapshot.find_code() if needed else []
-    if root:
-        jobs.mark_sweep(root)
     runs = [_prepare(session, code) for session in sessions]
     logs, ids = (root or runs[0].dir) / "slurm", list[list[str]]()
     try:
@@ -67,9 +73,8 @@ def submit(sessions: Sequence[Session], say: Say, root: Path | None = None) -> l
         jobs.write(run.dir, list(own), logs)
         say(f"Submitted {run.dir} as job {' and '.join(own)}.")
     where = shlex.quote(str(root or runs[0].dir))
-    say(
-        f"To follow it: asyncrl status {where}" + f", or asyncrl logs {where} --follow" * (not root)
-    )
+    follow = " --follow" if root else f", or asyncrl logs {where} --follow"
+    say(f"To follow it: asyncrl status {where}{follow}")
     return runs
 
 

@@ -1,1 +1,1 @@
-"""Many runs: sweeps, and comparing them."""
+"""Many runs: sweeps, searches and populations, and comparing them."""

@@ -96,17 +96,15 @@ def test_a_sweep_survives_a_failed_trial_and_then_runs_only_that(cluster, tmp_pa
     assert cluster("asyncrl", *words.split()).stdout.count("Submitted") == 4
     cluster.wait_until(lambda: (states := queue()).count("RUNNING") > 2 or not states, 300)
     assert not queue()
-    lines = cluster("asyncrl", "status", "sweep").stdout
-    assert (lines.count(": finished"), lines.count(": failed")) == (2, 2)
+    assert "2 finished, 2 failed." in cluster("asyncrl", "status", "sweep").stdout
     assert "the simulator is down" in (tmp_path / "sweep/3/logs/error.log").read_text()
     done = (tmp_path / "sweep/0/summary.json").stat().st_mtime_ns
     (tmp_path / "broken").unlink()
     assert (
         "other stop settings" in cluster("asyncrl", *words.split(), "stop.steps=9", code=2).stderr
     )
-    assert cluster("asyncrl", *words.split()).stdout.count("Submitted") == 2
-    cluster.wait_until(lambda: not queue(), 300)
-    assert cluster("asyncrl", "status", "sweep").stdout.count(": finished") == 4
+    assert cluster("asyncrl", "resume", "sweep").stdout.count("Submitted") == 2
+    assert cluster("asyncrl", "status", "sweep", "--follow").stdout.endswith("\n4 finished.\n")
     assert (tmp_path / "sweep/0/summary.json").stat().st_mtime_ns == done
 
 

@@ -1,0 +1,27 @@
+"""`asyncrl resume` of a sweep's folder is the command that made it, given again."""
+
+import os
+from collections.abc import Sequence
+
+from asyncrl.config.overrides import key_of
+from asyncrl.errors import ConfigError
+from asyncrl.experiments import journal
+from asyncrl.runs.files import absolute
+from asyncrl.runs.secrets import reveal
+
+
+def command_of_sweep(folder: str, more: Sequence[str]) -> list[str]:
+    """It also goes to the folder that the command was given in."""
+    kept = journal.read(root := absolute(folder))
+    if not kept.command:
+        raise ConfigError(f"{root} does not say what made it. Give its --multirun command again.")
+    try:
+        os.chdir(kept.cwd)
+    except OSError as error:
+        raise ConfigError(
+            f"The sweep was started in {kept.cwd}: {error.strerror}. Give its command again, "
+            f"with run.dir={root}."
+        ) from None
+    more = [*more, f"run.dir={root}"]
+    given = {key_of(word) for word in more if "=" in word and not word.startswith("-")}
+    return [x for x in reveal(kept.command) if "=" not in x or key_of(x) not in given] + more

@@ -1,0 +1,182 @@
+"""Lets Hydra's own launchers, sweepers and callbacks run what asyncrl composes."""
+
+import contextlib
+import os
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import hydra.version
+from hydra.core.config_store import ConfigStore
+from hydra.core.hydra_config import HydraConfig
+from hydra.core.plugins import Plugins
+from hydra.errors import HydraException
+from omegaconf import DictConfig, OmegaConf, open_dict
+
+from asyncrl import cpu
+from asyncrl.config import overrides
+from asyncrl.config.compose import Composer
+from asyncrl.config.hydra_block import HydraBlock
+from asyncrl.config.overrides import Override, apply
+from asyncrl.errors import ConfigError, PartFailed
+from asyncrl.experiments import journal
+from asyncrl.experiments.board import Board, Watcher
+from asyncrl.experiments.hydra_job import Job
+from asyncrl.experiments.sweep import new_root
+from asyncrl.experiments.trial import complete, usual_metric
+from asyncrl.internals import ConfigLoader, Hydra
+from asyncrl.runs.files import absolute
+from asyncrl.runs.folder import check_unused, new_folder
+from asyncrl.training.session import Session
+
+_DEFAULTS: dict[str, dict[str, Any]] = {
+    "hydra/sweeper/optuna": {"direction": "maximize", "max_failure_rate": 1.0},
+    "hydra/sweeper/sampler/tpe": {"seed": 0},
+    "hydra/sweeper/sampler/random": {"seed": 0},
+}
+"""The Optuna plugin's own would look for the lowest return, stop at the first failed trial, and
+draw other trials when a sweep goes on."""
+
+_SECONDS_PER_LOOK = 1.0
+
+
+def set_plugin_defaults() -> None:
+    """For this whole process, so only the command line does it."""
+    Plugins.instance()
+    store = ConfigStore.instance()
+    for path, values in _DEFAULTS.items() if "optuna.yaml" in store.list("hydra/sweeper") else ():
+        found, (group, _, name) = store.load(f"{path}.yaml"), path.rpartition("/")
+        found.node.update({key: x for key, x in values.items() if key in found.node})
+        store.store(name, found.node, group, found.package, found.provider)
+
+
+class _Loader(ConfigLoader):
+    """Gives Hydra the settings of a Composer, beside its own."""
+
+    def __init__(self, composer: Composer, folder: Path | None) -> None:
+        super().__init__(composer.search_path)
+        self._composer, self._folder = composer, folder
+
+    def load_configuration(
+        self, config_name: str | None, overrides: list[str], *_: Any, **__: Any
+    ) -> DictConfig:
+        return _load(self._composer, overrides, self._folder)
+
+
+def _load(composer: Composer, words: list[str], folder: Path | None) -> DictConfig:
+    words = overrides.split_hydra(words)[0]
+    changes = overrides.first_values(words)
+    config, job = composer.hydra_config(changes), composer.compose_job(changes, 0)
+    with open_dict(config):
+        for key in set(config) - {"hydra"}:
+            del config[key]
+        config.update(complete(job.values))
+    own, named = config.hydra, job.block.node["job"]
+    own.overrides.task, own.overrides.hydra = words, composer.hydra_words
+    own.job.name, own.job.override_dirname = named["name"], named["override_dirname"]
+    if folder:
+        own.run.dir = own.sweep.dir = str(folder)
+    return config
+
+
+def hydra_settings(composer: Composer, words: Sequence[str], resolve: bool) -> dict[str, Any]:
+    """What `--cfg hydra` prints."""
+    config = _load(composer, list(words), None)
+    with open_dict(config.hydra):
+        del config.hydra["help"], config.hydra["hydra_help"]
+    if resolve:  # As for the first trial.
+        config.hydra.job.num, config.hydra.runtime.output_dir = 0, "${hydra.run.dir}"
+        HydraConfig.instance().set_config(config)
+    return {"hydra": OmegaConf.to_container(config.hydra, resolve=resolve, enum_to_str=True)}
+
+
+def run_single(composer: Composer, words: list[str], start: Callable[[Session], object]) -> None:
+    job = composer.compose_job(overrides.parse(words)[0])
+    os.environ.update(job.environment)
+    plan = Session.new(job.values).plan
+    if wanted := plan.config.run.dir:
+        check_unused(absolute(wanted))
+    folder = absolute(wanted) if wanted else new_folder(None, plan.name)
+    values = apply(plan.values, [Override("run.dir", str(folder))])
+    with _as_hydra_app(composer, folder) as app:
+        app.run(None, lambda _: start(Session.new(values)), words)
+
+
+def run_multirun(
+    composer: Composer, words: list[str], watcher: Watcher, metric: str | None
+) -> None:
+    block = composer.block(overrides.first_values(words))
+    session = _check_trials(composer, block.with_params(words), block)
+    wanted = session.plan.config.run.dir
+    root = absolute(wanted) if wanted else new_root(session, "sweep")
+    at_once = block.node["launcher"].get("n_jobs") or 1
+    at_once = at_once if at_once > 0 else max(cpu.cores() + 1 + at_once, 1)  # As joblib counts.
+    metric = (metric or usual_metric(session.plan)) if block.has_sweeper else None
+    job = Job(composer, root, at_once, metric)
+    with journal.holding(root, "train") as kept:
+        kept.trials = []  # The sweeper decides them as it goes.
+        journal.write(root, kept)
+        board = Board(root, kept)
+        try:
+            with _watching(board, watcher), _as_hydra_app(composer, root) as app:
+                app.multirun(None, job, words)
+        except PartFailed:
+            if not _failed(board):
+                raise
+        except ValueError as error:
+            if isinstance(error, ConfigError) or not block.has_sweeper:
+                raise
+            raise PartFailed(f"The sweeper has no result. {error} Its log is above.") from None
+    if failed := _failed(board):
+        raise PartFailed(f"{len(failed)} trials failed: {', '.join(failed)}")
+
+
+def _failed(board: Board) -> list[str]:
+    return [str(board.root / x.trial) for x in board.standings() if x.status == "failed"]
+
+
+def _check_trials(composer: Composer, words: list[str], block: HydraBlock) -> Session:
+    """Each trial of a grid, or one of a search. Gives the first."""
+    grid = [overrides.first_values(words)] if block.has_sweeper else overrides.parse(words, True)
+    jobs = [composer.compose_job(each, number) for number, each in enumerate(grid)]
+    os.environ.update(jobs[0].environment)
+    sessions = [Session.new(job.values) for job in jobs]
+    cause = (block.plugins + block.job_keys)[0]
+    if any(session.plan.config.launcher == "slurm" for session in sessions):
+        raise ConfigError(
+            f"With {cause}, Hydra launches the trials, so launcher=slurm cannot. Remove one of "
+            "them, or use hydra/launcher=submitit_slurm."
+        )
+    if len({session.plan.config.run.dir for session in sessions}) > 1:
+        raise ConfigError(
+            f"With {cause}, the trials need one run.dir. Name each with hydra.sweep.subdir."
+        )
+    return sessions[0]
+
+
+@contextlib.contextmanager
+def _as_hydra_app(composer: Composer, folder: Path) -> Iterator[Any]:
+    hydra.version.setbase("1.3")
+    try:
+        yield Hydra("asyncrl", _Loader(composer, folder))
+    except HydraException as error:
+        raise ConfigError(" ".join(str(error).split())) from None
+
+
+@contextlib.contextmanager
+def _watching(board: Board, watcher: Watcher) -> Iterator[None]:
+    """A launcher returns only once its trials have ended, so another thread shows them."""
+    over = threading.Event()
+
+    def watch() -> None:
+        while not over.wait(_SECONDS_PER_LOOK):
+            watcher.show(board)
+
+    (thread := threading.Thread(target=watch)).start()
+    try:
+        yield
+    finally:
+        over.set()
+        thread.join()
+        watcher.finish(board)

@@ -1,0 +1,55 @@
+"""Optuna's sampler and pruner. The study is kept in memory, and built again from the trials."""
+
+import warnings
+from typing import Any
+
+from asyncrl import seeds
+from asyncrl.experiments.space import Space
+from asyncrl.extras import require
+
+_RANDOM_TRIALS = 8
+"""Before the sampler has enough to go on."""
+_FINISHED_BEFORE_PRUNING = 3
+
+
+class Study:
+    """Higher scores are better. It uses only the calls that Optuna 2 and later share."""
+
+    def __init__(self, space: Space, seed: int, earlier: int) -> None:
+        """`earlier` is the number of trials so far, which the sampler must not draw again."""
+        self._optuna, self._space = require("optuna", "asyncrl tune"), space
+        self._trials: dict[str, Any] = {}
+        self._optuna.logging.set_verbosity(self._optuna.logging.WARNING)
+        sampler = self._optuna.samplers.TPESampler(
+            n_startup_trials=_RANDOM_TRIALS, seed=seeds.derive(seed, "tune", earlier) % 2**32
+        )
+        pruner = self._optuna.pruners.MedianPruner(_FINISHED_BEFORE_PRUNING)
+        self._study = self._optuna.create_study(
+            sampler=sampler, pruner=pruner, direction="maximize"
+        )
+
+    def ask(self, name: str) -> dict[str, Any]:
+        trial = self._trials[name] = self._study.ask()
+        return {key: values.suggest(trial, key) for key, values in self._space.items()}
+
+    def add(self, name: str, settings: dict[str, Any]) -> None:
+        """A trial whose settings are decided. With none, only the pruner learns from it."""
+        if not settings:
+            self._trials[name] = self._study.ask()
+            return
+        with warnings.catch_warnings(action="ignore"):  # Optuna 2 calls this experimental.
+            self._study.enqueue_trial(
+                {k: x.as_parameter(settings[k]) for k, x in self._space.items()}
+            )
+        self.ask(name)
+
+    def report(self, name: str, milestone: int, score: float) -> bool:
+        """Whether the trial should be stopped."""
+        self._trials[name].report(score, milestone)
+        return self._trials[name].should_prune()
+
+    def tell(self, name: str, score: float | None, pruned: bool) -> None:
+        """A trial with no score that was not pruned has failed."""
+        states = self._optuna.trial.TrialState
+        state = states.PRUNED if pruned else states.FAIL if score is None else states.COMPLETE
+        self._study.tell(self._trials.pop(name), None if pruned else score, state)

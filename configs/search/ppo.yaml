@@ -1,0 +1,7 @@
+algo.lr: tag(log, interval(3e-5, 1e-2))
+algo.gamma: 0.9, 0.95, 0.98, 0.99, 0.995
+algo.gae_lambda: 0.8, 0.9, 0.95, 0.98
+algo.clip: interval(0.1, 0.4)
+algo.entropy_coef: tag(log, interval(1e-4, 0.03))
+algo.epochs: 2, 4, 10
+algo.minibatch_size: 64, 128, 256, 512
