@@ -39,9 +39,10 @@ def train(
     `KeyboardInterrupt` once Ctrl-C has saved the run. With `launcher="slurm"` it returns as soon
     as the job is queued.
     """
-    whole = isinstance(algo, Mapping) and "_target_" not in algo
-    changes = changes_in(algo if whole else {"algo": algo or None}) + changes_of(overrides)
-    preset = preset_of(algo) if whole and "env" not in overrides else None
+    config = algo if isinstance(algo, Mapping) and "_target_" not in algo else {"algo": algo}
+    chosen = [key for key in ("algo", "env") if not isinstance(overrides.get(key, {}), Mapping)]
+    changes = changes_in(config, without=chosen) + changes_of(overrides)
+    preset = None if "env" in chosen else preset_of(config)
     job = Composer(config_dir, config_name).compose_job(changes, preset=preset)
     job.block.refuse_job_keys("asyncrl.train")
     if job.block.is_multirun:

@@ -105,7 +105,7 @@ def _training(commands: Any) -> None:
 def _searches(commands: Any) -> None:
     tune = commands.add_parser("tune", help="search for good settings, and write them to a file")
     _add_count(tune, "--trials", 30, "settings to try")
-    _add_count(tune, "--top", 1, "how many of the best to run again")
+    _add_count(tune, "--top", 3, "how many of the best to run again")
     _add_count(tune, "--seeds", 3, "new seeds for each of those", least=0)
     tune.add_argument("--no-prune", action="store_true", help="let poor trials finish")
     pbt = commands.add_parser("pbt", help="train a population whose best replace its worst")

@@ -49,7 +49,7 @@ class SweepDisplay:
         print_table(_names(board), map(_cells, standings))
         self.say(_tally(standings))
         for each in (each for each in standings if each.error):
-            self.say(plain(f"Trial {each.trial} failed. {each.error}"))
+            self.say(plain(f"Trial {each.trial} failed. {each.error}".replace(" \n", "\n")))
 
     def _say_changes(self, board: Board, standings: list[Standing]) -> None:
         due = time.monotonic() > self._said_at + _SECONDS_PER_LINE

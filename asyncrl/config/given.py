@@ -1,6 +1,6 @@
 """A whole config that the user has composed, as in their own `@hydra.main`."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from hydra.core.hydra_config import HydraConfig
@@ -13,10 +13,10 @@ from asyncrl.config.schema import Config
 from asyncrl.errors import ConfigError
 
 
-def changes_in(config: Mapping[str, Any]) -> list[Override]:
+def changes_in(config: Mapping[str, Any], without: Sequence[str]) -> list[Override]:
     """An override for each of its settings. Its `hydra` node is for the Hydra that made it."""
     try:
-        values = {key: _plain(config[key]) for key in config if key != "hydra"}
+        values = {key: _plain(config[key]) for key in config if key not in ("hydra", *without)}
     except OmegaConfBaseException as error:
         raise ConfigError(f"{error.full_key}: {str(error).splitlines()[0]}") from None
     values = settings.without_empty_groups(Config, values)

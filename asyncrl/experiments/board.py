@@ -62,10 +62,11 @@ class Board:
         if status == "finished" and summary.get("stopped_by") == "stop.steps":
             # A member of a population ends each generation as a finished run.
             status = "waiting" if summary["env_steps"] < (entry.steps or 0) else status
-        score = entry.score if self.journal.metric else summary.get("return_mean")
+        usual = self.journal.metric in (None, "return_mean")
+        score = summary.get("return_mean") if usual else entry.score
         error = entry.error
         if status == "failed" and (log := folder / "logs" / "error.log").exists():
-            error = f"The cause is in {os.path.relpath(log)}."
+            error = f"{error or ''}\n  The cause is in {os.path.relpath(log)}."
         steps = summary.get("env_steps")
         return Standing(entry.dir, status, steps, entry.steps, score, entry.settings, error)
 

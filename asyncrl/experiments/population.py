@@ -165,6 +165,14 @@ def _has_reached(summary: dict[str, Any], steps: int) -> bool:
     return finished and (summary["env_steps"] >= steps or summary["stopped_by"] != "stop.steps")
 
 
+def _link(source: str, target: str) -> None:
+    """Replay's files are large, and are never changed once written."""
+    try:
+        os.link(source, target)
+    except OSError:
+        shutil.copy2(source, target)
+
+
 def _copy_run(parent: Path, child: Trial) -> None:
     """With its optimiser, replay and curve, so that the copy goes on as a resumed run does."""
     partial = child.folder.with_name(f".{child.folder.name}.partial")
@@ -175,7 +183,8 @@ def _copy_run(parent: Path, child: Trial) -> None:
         if (parent / name).exists():
             shutil.copyfile(parent / name, partial / name)
     for name in (name for name in _COPIED_FOLDERS if (parent / name).exists()):
-        shutil.copytree(parent / name, partial / name, symlinks=True)
+        copy = _link if name == replay_file.FOLDER else shutil.copy2
+        shutil.copytree(parent / name, partial / name, symlinks=True, copy_function=copy)
     name, config = child.values["run"]["name"], run.config
     same = {"actors.groups": config["actors"]["groups"], "run.dir": str(child.folder)}
     write_config(partial, apply(child.values, [Override(*pair) for pair in same.items()]))

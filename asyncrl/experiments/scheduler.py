@@ -108,6 +108,6 @@ def scheduling(
 
 
 def _gist(error: str) -> str:
-    """The run's own log has the traceback."""
-    lines = error.strip().splitlines()
-    return " ".join(dict.fromkeys([lines[0], lines[-1]]))
+    """A traceback's exception, or else the first line. The run's own log has it all."""
+    after = error.rpartition("\n  File ")[2].splitlines()[1:] if "Traceback" in error else []
+    return next((line for line in after if line[:1].strip()), error.partition("\n")[0])

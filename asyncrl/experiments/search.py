@@ -51,6 +51,8 @@ class Search:
                 f"asyncrl {kind} launches its own trials, and cannot use {plugin}. Remove it, and "
                 "use --jobs or launcher=slurm."
             )
+        if "sweep.subdir" in block.given:
+            raise ConfigError(f"asyncrl {kind} numbers its trials. Remove hydra.sweep.subdir.")
         words = block.with_params(words)
         self.words = [word for word in words if overrides.sweep_of(word)]
         for key in map(overrides.key_of, self.words):

@@ -40,6 +40,8 @@ def run_sweep(
     sessions = [Session.new(each.values) for each in composed]
     plans = [session.plan for session in sessions]
     on_slurm = any(plan.config.launcher == "slurm" for plan in plans)
+    if on_slurm and at_once:
+        raise ConfigError("--jobs is for this machine. For an array, set slurm.max_parallel.")
     if on_slurm and len({(x.config.run.dir, x.config.launcher) for x in plans}) > 1:
         raise ConfigError("The trials of an array need launcher=slurm and one run.dir for all.")
     root, folders = _choose_folders(sessions, [each.subfolder for each in composed], on_slurm)

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
 import yaml
 
 from asyncrl.config.overrides import Override, as_typed
@@ -18,6 +19,7 @@ from asyncrl.experiments.search import Search
 from asyncrl.experiments.study import Study
 from asyncrl.experiments.trial import Trial
 from asyncrl.extras import check_installed
+from asyncrl.runs import Run
 from asyncrl.runs.files import replacing
 from asyncrl.runs.metrics import MetricsFile
 
@@ -111,7 +113,7 @@ class _Tuner:
         scored = [x for x in self._trials if not (x.error or x.verdict)]
         if not scored:
             raise PartFailed(f"No trial in {self._board.root} finished with a score.")
-        finalists = sorted(scored, key=lambda x: -sign * (x.score or 0))[: self._options.top]
+        finalists = sorted(scored, key=self._merit, reverse=True)[: self._options.top]
         seeds = range(seed + 1, seed + 1 + self._options.seeds)
         reruns = {x.dir: [self._rerun(x, seed) for seed in seeds] for x in finalists}
         entries = [entry for each in reruns.values() for entry in each]
@@ -137,6 +139,14 @@ class _Tuner:
             confirmed, key=lambda x: (len(scores[x.dir]), sign * statistics.fmean(scores[x.dir]))
         )
         return best, scores[best.dir]
+
+    def _merit(self, entry: Entry) -> tuple[float, ...]:
+        """Where several reach the most that a task pays, the one that learned soonest is best."""
+        rows, metric = Run(self._board.folder(entry)).metrics, self._search.metric
+        points = [(x["env_steps"], x[metric]) for x in rows if x.get(metric) is not None]
+        steps, values = np.array(points).T
+        mean = np.average(values, weights=np.diff(steps, prepend=0))
+        return self._search.sign * values[-1], self._search.sign * mean
 
     def _due(self, unfinished: list[Entry]) -> Iterator[tuple[Entry, Trial]]:
         for entry in itertools.chain(unfinished, self._new_trials()):

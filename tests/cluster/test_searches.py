@@ -23,7 +23,7 @@ def test_a_killed_search_takes_over_the_jobs_that_it_had_submitted(cluster, tmp_
     root = tmp_path / "tune"
     (tmp_path / "slow-a").touch()
     words = *SMALL, "+env.kwargs.name=a", "+env.kwargs.pay=interval(1,2)", "stop.steps=4096"
-    words += "launcher=slurm", "run.dir=tune", "--trials=2", "--seeds=1"
+    words += "launcher=slurm", "run.dir=tune", "--trials=2", "--top=1", "--seeds=1"
     process = cluster.start("asyncrl", "tune", *words)
     cluster.wait_until(lambda: summary(root / "0")["env_steps"], 300)
     kill(process, whole_tree=False)

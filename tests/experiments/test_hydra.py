@@ -121,6 +121,8 @@ def test_train_takes_a_whole_config_and_more_settings(tmp_path):
     assert (first.config["algo"]["batch_size"], first.config["seed"]) == (128, 3)
     second = asyncrl.train(first.config, run={"dir": tmp_path / "second"})
     assert second.summary["weights_digest"] == first.summary["weights_digest"]
+    third = asyncrl.train(first.config, env="Acrobot-v1", run={"dir": tmp_path / "third"})
+    assert third.config["env"]["id"] == "Acrobot-v1"
 
 
 APP = """

@@ -30,7 +30,7 @@ def test_a_killed_search_goes_on_prunes_poor_trials_and_writes_the_best(shell, t
     root = tmp_path / "tune"
     (tmp_path / "slow-poor").touch()
     words = *WORDS, "+env.kwargs.pay=0.4", PAY, "run.dir=tune", "--trials=10", "--seeds=2"
-    process = shell.start("asyncrl", "tune", *words, "--jobs=1")
+    process = shell.start("asyncrl", "tune", *words, "--top=1", "--jobs=1")
     shell.wait_until(lambda: saved_steps(root / "0"), 200)
     children = kill(process, whole_tree=False)
     shell.wait_until(lambda: have_gone(children), 30)
@@ -75,8 +75,8 @@ def test_a_search_survives_failed_trials_and_goes_on_with_more_but_not_other_one
 
 @pytest.mark.long
 def test_tuning_from_poor_settings_finds_ones_that_solve_cartpole(shell, tmp_path):
-    poor = "env=cartpole", "algo.lr=1e-5", "algo.gamma=0.8", "launcher=inline", "eval.every=null"
-    shell("asyncrl", "tune", *poor, "stop.window=20", "--trials=12", "run.dir=tune")
+    poor = "env=cartpole", "algo.lr=1e-5", "algo.gamma=0.8", "stop.steps=50_000", "stop.window=20"
+    shell("asyncrl", "tune", *poor, "--trials=16", "run.dir=tune")
     assert summary(tmp_path / "tune/0")["return_mean"] < 50
     shell("asyncrl", "train", "--config-name", "tune/best.yaml", "seed=9", "run.dir=run")
     assert asyncrl.evaluate(tmp_path / "run")["return_mean"] >= 475
