@@ -77,6 +77,8 @@ nav:
       - migrating.md
   - Manual:
       - training.md
+      - sweeps.md
+      - tuning.md
       - envs.md
       - loops.md
       - multi-agent.md

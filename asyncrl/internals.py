@@ -21,6 +21,8 @@ _PLACES = {
     # Hydra's public `compose` uses a global, which a user's own `@hydra.main` may hold.
     "ConfigLoader": "hydra._internal.config_loader_impl:ConfigLoaderImpl",
     "ConfigSearchPath": "hydra._internal.config_search_path_impl:ConfigSearchPathImpl",
+    # `@hydra.main` is the public way to its launchers, and would parse the command line itself.
+    "Hydra": "hydra._internal.hydra:Hydra",
     # Unlike gymnasium.spec, this is what `make` uses: it takes `module:id` and no version.
     "find_env_spec": "gymnasium.envs.registration:_find_spec",
 }

@@ -38,8 +38,11 @@ def run_asyncrl(command, *words):
     more = []
     if "launcher=slurm" not in words and re.search(r"actors.processes=\d\d", " ".join(words)):
         more = ["--cfg"]  # It is for a larger machine, so only its settings are checked.
-    elif command in ("train", "resume"):
+    elif command == "resume" and Path(words[0], "sweep.json").exists():
+        pass  # It has the limits of the command that made it.
+    elif command in ("train", "resume", "tune", "pbt"):
         more = [f"{key}={value}" for key, value in limits(command, " ".join(words)).items()]
+        more += {"tune": ["--trials=2", "--seeds=1"], "pbt": ["--generations=2"]}.get(command, [])
     elif command in ("eval", "record"):
         more = [f"--episodes={FEW_EPISODES}"]
     sys.argv = ["asyncrl", command, *words, *more]

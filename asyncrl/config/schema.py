@@ -73,6 +73,7 @@ class StopConfig:
     seconds: float | None = setting(None, "Training time, without start-up.", gt=0)
     score: float | None = setting(None, "Mean return of the last `window` training episodes.")
     window: int = setting(100, "Episodes in that mean, and in `return_mean`.", ge=1, le=10**6)
+    schedule_steps: int | None = setting(None, "Where schedules end; null is `steps`.", ge=1)
 
     def __post_init__(self) -> None:
         if self.steps is None and self.seconds is None and self.score is None:

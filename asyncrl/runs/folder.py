@@ -35,7 +35,9 @@ def mark_failed(folder: Path, summary: dict[str, Any], cause: Exception) -> None
 
 
 def check_unused(folder: Path, key: str = "run.dir") -> None:
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+    """Hydra puts `.hydra` and a log in its output folder before it starts the job."""
+    others = (x for x in folder.glob("*") if x.name != ".hydra" and x.suffix != ".log")
+    if folder.exists() and (not folder.is_dir() or any(others)):
         resumable = key == "run.dir" and (folder / "config.yaml").exists()
         raise ConfigError(
             f"{folder} already exists, and is never overwritten. Choose another {key}"

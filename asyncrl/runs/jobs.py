@@ -21,11 +21,6 @@ def write(run: Path, ids: list[str], logs: Path) -> None:
         file.write(msgspec.json.encode(content))
 
 
-def mark_sweep(root: Path) -> None:
-    root.mkdir(parents=True, exist_ok=True)
-    (root / "sweep.json").write_bytes(msgspec.json.encode({"format": FORMAT}))
-
-
 def ids(run: Path) -> list[str]:
     """The job with its learner is the first."""
     return _read(run)["ids"]
@@ -72,16 +67,20 @@ def search(folder: Path, inputs: bool) -> list[Path]:
     return found
 
 
-def describe(run: Run) -> Iterator[str]:
-    summary = {"return_mean": None, "env_steps": 0, "restarts": 0} | run.summary
-    jobs = live(run.dir)
-    status = summary["status"]
+def status_of(run: Run, status: str, jobs: dict[str, str]) -> str:
+    """The `status` of its summary, in the light of its lock and its live jobs."""
     if status == "running" and not (jobs or is_held(run.dir)):
         status = "stopped without warning"
     elif status in ("running", "interrupted") and are_ending(jobs):
         status = "stopping"
     elif status in ("running", "interrupted") and jobs and not is_held(run.dir):
         status = "starting" if any(x.startswith("RUNNING") for x in jobs.values()) else "queued"
+    return status
+
+
+def describe(run: Run) -> Iterator[str]:
+    summary = {"return_mean": None, "env_steps": 0, "restarts": 0} | run.summary
+    status = status_of(run, str(summary["status"]), jobs := live(run.dir))
     score = "-" if summary["return_mean"] is None else f"{summary['return_mean']:,.5g}"
     yield (
         f"{os.path.relpath(run.dir)}: {status}, step {summary['env_steps']:,}, return {score}, "

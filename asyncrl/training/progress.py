@@ -62,5 +62,6 @@ class Progress:
 
 def fraction_done(stop: StopConfig, env_steps: int, seconds: float) -> float:
     """For schedules. Steps decide if they can, because time would make runs unrepeatable."""
-    done = env_steps / stop.steps if stop.steps else seconds / stop.seconds if stop.seconds else 0
+    steps = stop.schedule_steps or stop.steps
+    done = env_steps / steps if steps else seconds / stop.seconds if stop.seconds else 0
     return min(done, 1.0)
