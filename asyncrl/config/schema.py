@@ -95,6 +95,7 @@ class StopConfig:
     window: int = setting(
         100, "Training episodes in `return_mean` and in each `info/` metric.", ge=1, le=10**6
     )
+    schedule_steps: int | None = setting(None, "Where schedules end; null is `steps`.", ge=1)
 
     def __post_init__(self) -> None:
         if self.steps is None and self.seconds is None and self.score is None:
