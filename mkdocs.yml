@@ -71,6 +71,7 @@ nav:
       - tutorials/new-algorithm.md
       - tutorials/remotes.md
       - tutorials/several-agents.md
+      - tutorials/study.md
       - tutorials/slurm.md
       - tutorials/publishing.md
       - scheduling.md

@@ -22,6 +22,8 @@ def count_slots(plans: Sequence[Plan]) -> int:
 
 def _fitting(plan: Plan) -> int:
     config = plan.config
+    if plan.spec.source.text and plan.device == "cpu":
+        return 1  # A language model uses every core, and much of the memory.
     # Actors and learners wait for each other, so the busier side is what needs the cores.
     actors = config.actors.processes * (config.launcher != "inline")
     cores = max(actors, config.learners.count * (config.learners.threads or 1))
