@@ -17,7 +17,7 @@ TEMPLATE = (
 )
 
 
-def make_model(folder, seed=0, template=TEMPLATE):
+def make_model(folder, seed=0, template=TEMPLATE, kind="llama", **sizes):
     """`ab` is one token, so that a sampled `a`, `b` has another tokenisation."""
     import tokenizers
     import transformers
@@ -30,7 +30,8 @@ def make_model(folder, seed=0, template=TEMPLATE):
         tokenizer_object=backend, eos_token="<end>", extra_special_tokens=SPECIAL[1:]
     )
     tokenizer.chat_template = template
-    config = transformers.LlamaConfig(
+    config = transformers.AutoConfig.for_model(
+        kind,
         vocab_size=len(words),
         hidden_size=192,
         intermediate_size=576,
@@ -41,10 +42,12 @@ def make_model(folder, seed=0, template=TEMPLATE):
         attention_dropout=0.5,
         eos_token_id=0,
         bos_token_id=None,
+        pad_token_id=None,
+        **sizes,
     )
     with torch.random.fork_rng():
         torch.manual_seed(seed)
-        model = transformers.LlamaForCausalLM(config)
+        model = transformers.AutoModelForCausalLM.from_config(config)
     model.generation_config.update(do_sample=True, top_k=2, top_p=0.5, repetition_penalty=2.0)
     model.save_pretrained(folder)
     tokenizer.save_pretrained(folder)

@@ -58,6 +58,31 @@ def test_sampler_and_learner_agree_before_and_after_an_update(tiny, temperature,
     serve(spec, work)
 
 
+@pytest.mark.parametrize(
+    ("kind", "sizes"),
+    [
+        ("gpt2", {}),
+        ("qwen3", {"num_key_value_heads": 2}),
+        ("mistral", {"num_key_value_heads": 2, "sliding_window": 8}),
+        ("gemma2", {"num_key_value_heads": 2, "sliding_window": 8, "final_logit_softcapping": 1.0}),
+    ],
+)
+def test_they_agree_on_other_architectures_with_a_prompt_that_is_read_once(tmp_path, kind, sizes):
+    spec = spec_of(make_model(tmp_path, kind=kind, **sizes), max_reply_tokens=12)
+    model = shaken(spec.build(), 0)
+
+    async def work(generator):
+        generator._model.chat.ends.clear()
+        await generator.load(model.state_dict())
+        return await asyncio.gather(*(generator.reply([], say("wxyzc" * 5)) for _ in range(4)))
+
+    turns = serve(spec, work)
+    tokens = torch.tensor([x.context + x.reply for x in turns])
+    valid = (torch.arange(tokens.shape[1]) >= len(turns[0].context)).expand_as(tokens)
+    found = model.log_probs(asyncrl.Batch(tokens=tokens, valid=valid))[:, -12:]
+    torch.testing.assert_close(found, torch.tensor([x.log_probs for x in turns]), atol=1e-3, rtol=0)
+
+
 def test_a_reply_goes_on_through_an_update_with_no_cache_of_the_old_weights(tiny):
     spec = spec_of(tiny, max_reply_tokens=200)
     old = spec.build()
