@@ -12,6 +12,8 @@ from asyncrl.actors.fragment_sender import FragmentSender
 from asyncrl.replay.conversations import Conversation
 from asyncrl.replay.fragments import Episode
 
+_MOST_EMPTY_GROUPS = 50
+
 
 @dataclass
 class Group:
@@ -30,7 +32,7 @@ class Groups:
         self.rollout = size
         self._seeds = (seeds.derive(seed, "group", number) for number in itertools.count())
         self._places: deque[Group] = deque()
-        self._warned = False
+        self._warned, self._empty = False, 0
 
     async def take_place(self, sender: FragmentSender) -> Group:
         """Any free Loop plays a group's next episode, so a slow one holds up no other."""
@@ -40,12 +42,9 @@ class Groups:
         try:
             await sender.wait(group.ticket)
         except asyncio.CancelledError:
-            self.give_back(group)
+            self._places.appendleft(group)
             raise
         return group
-
-    def give_back(self, group: Group) -> None:
-        self._places.appendleft(group)
 
     def check_opening(self, group: Group, obs: Any) -> None:
         group.opening = obs if group.opening is None else group.opening
@@ -62,6 +61,13 @@ class Groups:
     ) -> None:
         group.conversations.append(played)
         group.episodes += episodes
+        self._empty = 0 if played.tokens else self._empty + 1
+        if self._empty >= _MOST_EMPTY_GROUPS * self.rollout:
+            raise ValueError(
+                f"{self._empty} episodes in a row had no reply to train on. If their prompts leave "
+                "no room for one, shorten them, or raise algo.max_tokens up to the model's "
+                "context. Otherwise, check that the Loop calls agent.act and agent.observe."
+            )
         if len(group.conversations) == self.rollout:
             sender.ship([group], group.ticket.result(), group.episodes)
 

@@ -20,8 +20,6 @@ from asyncrl.replay.conversations import Conversation
 from asyncrl.rpc.tasks import persistently
 from asyncrl.rpc.worker import Worker
 
-_MOST_LONG_PROMPTS = 50
-"""In a row, for one Loop."""
 _SECONDS_TO_CLOSE = 5.0
 
 
@@ -66,7 +64,6 @@ class TextAgent(AgentCore):
         self._pending: tuple[list[Message], Turn] | None = None
         self._used = False
         """Whether the env has been stepped since that reply."""
-        self._long_prompts = 0
 
     async def prepare(self) -> None:
         """Its tickets are those of its groups."""
@@ -91,19 +88,20 @@ class TextAgent(AgentCore):
     async def _act(self, step: Step) -> str:
         if self._sender and not self._group:
             raise RuntimeError("No episode is in play. Call `await self.reset()` before an act.")
-        if self._pending:
+        self._check_observed()
+        if step is self._acted:
             self._count_unobserved()
-            if self._used:  # The env's answer would make no sense without it.
-                self._append(trained=False)
+        elif self._pending:  # The Loop has answered that reply itself, as with a tool of its own.
+            self._append()
         self._pending = self._acted = None
         conversation = self._conversation
         messages = new_messages(step.obs, conversation.messages)
         with self.off_the_clock():
             turn = await self._client.reply(conversation.tokens, messages)
         if not turn.reply:
-            self._run_out_of_room(len(turn.context))
+            self.counts["out_of_room"] = 1
+            raise OutOfRoom(len(conversation.tokens) + len(turn.context))
         self._pending, self._acted, self._used = (messages, turn), step, False
-        self._long_prompts = 0
         return turn.text
 
     async def observe(self, action: Any, step: Step, extras: dict[str, Nest] | None = None) -> None:
@@ -111,27 +109,23 @@ class TextAgent(AgentCore):
             self._refuse_observe()
         if action != self._pending[1].text:
             raise ValueError(
-                "agent.observe needs the very reply that agent.act gave, since its tokens are "
-                "trained on. Only self.step may be given a changed one."
+                "agent.observe needs the very reply that the latest agent.act gave, since its "
+                "tokens are trained on. Only self.step may be given a changed one. For several "
+                "replies to one prompt, use algo.group_size."
             )
         self._conversation.reward += contract.read_reward(step.reward)
-        self._append(trained=True, extras=copy.deepcopy(extras))
+        self._append(copy.deepcopy(extras))
         self._acted, self._unobserved = None, 0
         self.stored += 1
 
-    def time_out(self) -> None:
-        """The reply that led to it is trained on too."""
-        self._conversation.timed_out, self.counts["timeouts"] = True, 1
+    def fail(self) -> None:
+        """The reply that led to it is trained on too, or the model would not learn to avoid it."""
+        self._conversation.failed = True
         if self._pending:
-            self._append(trained=True)
-
-    def drop_episode(self) -> None:
-        """Its env broke, so another is played in its place."""
-        if self._groups and self._group:
-            self._groups.give_back(self._group)
-        self._group = None
+            self._append()
 
     def start_episode(self) -> None:
+        self._check_observed()
         if self._groups and self._group and self._sender:
             self._groups.fill(self._sender, self._group, self._conversation, self.episodes)
             self.episodes = []
@@ -150,28 +144,24 @@ class TextAgent(AgentCore):
         if self.deadline and not self.deadline.expired():
             self.deadline.reschedule(when)
 
-    def _append(self, trained: bool, extras: Nest = None) -> None:
+    def _check_observed(self) -> None:
+        if self._group and self._pending and self._used:
+            raise RuntimeError(
+                "A Loop stepped its env and did not observe the result, so its reward would be "
+                "lost. Add `await self.agent.observe(reply, step)` after each step, the last too."
+            )
+
+    def _append(self, extras: Nest = None) -> None:
         assert self._pending
         (messages, turn), conversation, self._pending = self._pending, self._conversation, None
-        number = len(conversation.extras) if trained else -1
+        number = len(conversation.extras)
         conversation.tokens += turn.context + turn.reply
-        conversation.log_prob += [0.0] * len(turn.context)
-        conversation.log_prob += turn.log_probs if trained else [0.0] * len(turn.reply)
+        conversation.log_prob += [0.0] * len(turn.context) + turn.log_probs
         conversation.turn += [-1] * len(turn.context) + [number] * len(turn.reply)
         conversation.messages += [*messages, {"role": "assistant", "content": turn.text}]
-        conversation.extras += [extras] * trained
+        conversation.extras.append(extras)
         self.counts["reply_tokens"] += len(turn.reply)
         self.counts["cut_replies"] += turn.cut
-
-    def _run_out_of_room(self, added: int) -> None:
-        self._long_prompts += not self._conversation.tokens
-        if self._long_prompts >= _MOST_LONG_PROMPTS:
-            raise ValueError(
-                f"{_MOST_LONG_PROMPTS} prompts in a row left no room for a reply, the last with "
-                f"{added:,} tokens. Raise algo.max_tokens, up to the model's own context."
-            )
-        self.counts["out_of_room"] = 1
-        raise OutOfRoom
 
 
 def new_messages(obs: Any, earlier: list[Message]) -> list[Message]:
@@ -201,11 +191,11 @@ class TextStepper(SingleStepper):
         try:
             async with asyncio.timeout(agent.patience) as agent.deadline:
                 await loop.run_episode()
-        except OutOfRoom:
+        except OutOfRoom as full:
             if not TextStepper._warned:
                 print(
-                    f"{self.place()} reached algo.max_tokens, so its episode was truncated. "
-                    "The metric out_of_room counts these.",
+                    f"{self.place()} has {full} tokens, which leave no room in algo.max_tokens or "
+                    "the model's context, so it was truncated. out_of_room counts these.",
                     file=sys.stderr,
                 )
             TextStepper._warned = True
@@ -218,7 +208,8 @@ class TextStepper(SingleStepper):
                 "episode was truncated and the env is rebuilt.",
                 file=sys.stderr,
             )
-            agent.time_out()
+            agent.fail()
+            agent.counts["timeouts"] = 1
             self._cut()
             await self._rebuild()
             loop.env = self.env
@@ -240,7 +231,7 @@ class TextStepper(SingleStepper):
 
     def drop_episode(self) -> None:
         super().drop_episode()
-        self._agent.drop_episode()
+        self._agent.fail()
         self._report()
 
     def _vet(self, action: Any) -> str:

@@ -32,8 +32,8 @@ class GRPO(LanguageLearner[C, M]):
     def prepare(self, model: M, batch: Batch) -> Batch:
         played = batch.valid.any(-1)  # A Loop may return without a reply.
         lowest = batch.reward.where(played, torch.inf).amin(1, keepdim=True)
-        # From the lowest, so that equal rewards give exactly 0. A time-out must never pay.
-        reward = (batch.reward - lowest).where(played & ~batch.timed_out, 0)
+        # From the lowest, so that equal rewards give exactly 0. A time-out or a crash never pays.
+        reward = (batch.reward - lowest).where(played & ~batch.failed, 0)
         count = played.sum(1, keepdim=True).clamp_min(1)
         advantage = (reward - reward.sum(1, keepdim=True) / count) * played
         deviation = (advantage.square().sum(1, keepdim=True) / count).sqrt()

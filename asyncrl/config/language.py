@@ -16,7 +16,7 @@ def check_language(algorithm: type[Learner], config: Config, source: EnvSource) 
     name, language = algorithm.__name__.lower(), issubclass(algorithm, LanguageLearner)
     if source.text and not language:
         raise ConfigError(
-            f"{source.name} has a Text action space, which {name} cannot play. "
+            f"{source.name} has a Text action space, so it needs a language model, not {name}. "
             "Use algo=grpo model.pretrained=NAME."
         )
     if language and not source.text:

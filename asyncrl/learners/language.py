@@ -24,7 +24,7 @@ M = TypeVar("M", bound=LanguageModel, default=LanguageModel)
 class LanguageLearner(Learner[C, M]):
     """`prepare` sees `[group, episode]`. `loss` sees a few episodes at a time, as rows.
 
-    Each episode has its `reward`, `timed_out`, `version` and `extras`. Along one more axis it has
+    Each episode has its `reward`, `failed`, `version` and `extras`. Along one more axis it has
     `tokens`, the sampler's `log_prob`, and `valid`, which is true for the model's own tokens. A
     loss that is `batch.mean(values)` weighs each of those alike, however the batch is divided.
     """

@@ -49,11 +49,7 @@ class Generator:
             model.bfloat16()
         self._most_tokens = min(algo.max_tokens, model.context or algo.max_tokens)
         self._most_reply = algo.max_reply_tokens
-        # Not the model's own settings: its top-k or penalties would apply to the sampler alone.
-        sampling = {"do_sample": True, "temperature": model.temperature, "top_k": 0}
-        generation = transformers.GenerationConfig(
-            **{} if deterministic else sampling, eos_token_id=model.chat.ends or -1
-        )
+        generation = model.generation_config(deterministic)
         page = _PAGE_ON_A_CPU if device == "cpu" else _PAGE_ON_A_GPU
         batching = transformers.ContinuousBatchingConfig(
             page_size=page,

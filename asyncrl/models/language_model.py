@@ -70,12 +70,23 @@ class LanguageModel(nn.Module):
             self._outside["pretrained"] = network.to(batch.tokens.device)
         return self._log_probs(self._outside["pretrained"], batch)
 
+    def generation_config(self, deterministic: bool = False) -> Any:
+        """Not the model's own, whose top-k or penalties would apply to the sampler alone."""
+        sampling = {"do_sample": True, "temperature": self.temperature, "top_k": 0}
+        return require("transformers", "Sampling").GenerationConfig(
+            **{} if deterministic else sampling,
+            eos_token_id=self.chat.ends or None,
+            pad_token_id=self.tokenizer.pad_token_id,
+        )
+
     def save_pretrained(self, folder: Path) -> None:
         """As one model, with the adapter merged in."""
         adapted = self._outside.get("adapted")
         network = copy.deepcopy(adapted).merge_and_unload() if adapted else self.network
-        with _without_progress_bars(require("transformers", "Exporting").logging):
+        transformers = require("transformers", "Exporting")
+        with _without_progress_bars(transformers.logging):
             network.save_pretrained(folder)
+        self.generation_config().save_pretrained(folder)
         self.tokenizer.save_pretrained(folder)
 
     def state_dict(self, *, keep_vars: bool = False) -> dict[str, Tensor]:  # type: ignore[override]
@@ -129,7 +140,11 @@ def _load(name: str | None, dtype: torch.dtype) -> tuple[Any, Any]:
             "Name a language model or its folder, as in "
             "model.pretrained=HuggingFaceTB/SmolLM2-135M-Instruct."
         )
-    transformers = require("transformers", "model.pretrained")
+    transformers, folder = require("transformers", "model.pretrained"), Path(name)
+    if (folder / "summary.json").exists():
+        raise ConfigError(
+            f"model.pretrained={name} is a run. Use init_from, or the folder of `asyncrl export`."
+        )
     try:
         tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
         with _without_progress_bars(transformers.logging):
@@ -137,9 +152,10 @@ def _load(name: str | None, dtype: torch.dtype) -> tuple[Any, Any]:
                 name, dtype=dtype, trust_remote_code=False
             )
     except (OSError, ValueError) as error:
+        found = "That folder has none" if folder.is_dir() else "There is no such folder. The Hub"
         raise ConfigError(
             f"model.pretrained={name} must be a causal language model on the Hugging Face Hub, or "
-            f"its folder: {' '.join(str(error).split())[:400]}"
+            f"its folder. {found}: {' '.join(str(error).split())[:400]}"
         ) from None
     return network, tokenizer
 

@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 import torch
 from gymnasium import Space
+from gymnasium.spaces import Text
 from torch import Tensor, nn
 
 from asyncrl.data import Batch, Nest, map_nest
@@ -72,7 +73,7 @@ class Model(nn.Module):
     @staticmethod
     def needs(action_space: Space[Any]) -> str | None:
         """None if this model suits the space, and otherwise words for the kind that it needs."""
-        return None
+        return "actions that are not text" if isinstance(action_space, Text) else None
 
     def act(self, inputs: Batch, deterministic: bool) -> dict[str, Nest]:
         """An `action` for each row of `inputs.obs`, and its `log_prob` if the loss needs one.

@@ -15,12 +15,13 @@ class Conversation:
     tokens: list[int] = field(default_factory=list)
     log_prob: list[float] = field(default_factory=list)
     turn: list[int] = field(default_factory=list)
-    """For each token, the number of the observed reply that it is in, or -1."""
+    """For each token, the number of the reply that it is in, or -1."""
     extras: list[Nest] = field(default_factory=list)
-    """Of each observed reply."""
+    """Of each reply."""
     messages: list[dict[str, Any]] = field(default_factory=list)
     reward: float = 0.0
-    timed_out: bool = False
+    failed: bool = False
+    """Whether it timed out, or its env raised."""
 
 
 def join(groups: list[list[Conversation]], tickets: list[int]) -> Batch:
@@ -31,7 +32,7 @@ def join(groups: list[list[Conversation]], tickets: list[int]) -> Batch:
         log_prob=_padded([x.log_prob for x in episodes], np.float32),
         turn=_padded([x.turn for x in episodes], np.int64, -1),
         reward=np.array([x.reward for x in episodes], np.float32),
-        timed_out=np.array([x.timed_out for x in episodes]),
+        failed=np.array([x.failed for x in episodes]),
         version=np.repeat(tickets, len(groups[0])),
         group=np.arange(len(groups)).repeat(len(groups[0])),
         extras=_extras(episodes),

@@ -78,9 +78,9 @@ class Checkpoints:
         if not known:
             raise ConfigError(f"{self._folder.parent} has no checkpoint yet.")
         reason = " Only a run with eval.every has one." if choice == "best" else ""
-        raise ConfigError(
-            f"{self._folder.parent} has no checkpoint {choice}.{reason} {suggest('', known)}"
-        )
+        named = [x.stem for x in self._folder.glob("*.pt") if x not in known.values()]
+        advice = suggest("", [*known, *named])
+        raise ConfigError(f"{self._folder.parent} has no checkpoint {choice}.{reason} {advice}")
 
 
 def _ranking(config: dict[str, Any]) -> tuple[Any, ...]:

@@ -91,9 +91,9 @@ def test_equal_rewards_give_no_advantage_and_no_nan(learner, reward):
     assert metrics["equal_groups"] == 1
 
 
-def test_a_time_out_ranks_last_and_an_episode_with_no_reply_has_no_rank(learner):
+def test_a_failed_episode_ranks_last_and_an_episode_with_no_reply_has_no_rank(learner):
     grpo = learner(normalize_advantage=False)
-    played = [conversation(0, -4), conversation(1, -1), conversation(2, 0, timed_out=True)]
+    played = [conversation(0, -4), conversation(1, -1), conversation(2, 0, failed=True)]
     grpo.update(join([[*played, Conversation()], [Conversation()] * 4], [0, 0]))
     assert grpo.advantage.tolist() == [[-1, 2, -1, 0], [0] * 4]
 

@@ -65,6 +65,7 @@ def test_it_learns_a_tool_task_from_chance_and_the_export_plays_it(train, shell)
     shell("asyncrl", "export", run.dir, "exported")
     model = transformers.AutoModelForCausalLM.from_pretrained(shell.folder / "exported")
     tokenizer = transformers.AutoTokenizer.from_pretrained(shell.folder / "exported")
+    assert (model.generation_config.top_k, model.generation_config.repetition_penalty) == (0, None)
     policy, env = asyncrl.load(run.dir), Lookup()
     for seed in range(8):
         policy.reset()
@@ -186,8 +187,8 @@ def test_a_conversation_that_outgrows_the_context_is_truncated_and_counted(train
 
 
 def test_prompts_that_never_fit_end_the_run(train):
-    with pytest.raises(asyncrl.PartFailed, match=r"no room for a reply.* Raise algo.max_tokens"):
-        train(algo={"max_tokens": 3, "batch_size": 400}, actors={"loops": 1})
+    with pytest.raises(asyncrl.PartFailed, match=r"200 episodes .* raise algo.max_tokens"):
+        train(algo={"max_tokens": 3, "batch_size": 80})
 
 
 class Breaks(Lookup):
@@ -200,11 +201,12 @@ class Breaks(Lookup):
         return super().step(reply)
 
 
-def test_an_episode_whose_env_breaks_is_played_again(train):
+def test_an_episode_whose_env_breaks_is_trained_on_as_failed(train):
     Breaks.broken = False
     run = train(env=Breaks, faults={"restarts": 1})
     assert run.summary["restarts"] == 1
     assert all((batch.turn.max(-1) == 1).all() for batch in Recorder.batches)
+    assert sum(batch.failed.sum() for batch in Recorder.batches) == 1
 
 
 def test_it_evaluates_resumes_and_keeps_samples(train):
@@ -264,6 +266,26 @@ class Strips(asyncrl.Loop):
         await self.agent.observe(reply, await self.step(reply))
 
 
+class SkipsTheLast(asyncrl.Loop):
+    async def run_episode(self):
+        reply = await self.agent.act(await self.reset())
+        await self.agent.observe(reply, step := await self.step(reply))
+        await self.step(await self.agent.act(step))
+
+
+class OwnTool(asyncrl.Loop):
+    async def run_episode(self):
+        await self.agent.act(step := await self.reset())
+        reply = await self.agent.act(step._replace(obs="z"))
+        await self.agent.observe(reply, await self.step(reply))
+
+
+def test_a_loop_may_answer_a_reply_itself(train):
+    train(loop=OwnTool, stop={"steps": 16})
+    assert (Recorder.batches[0].valid.sum(-1) == 2).all()
+    assert (Recorder.batches[0].turn[..., 4] == 0).all()
+
+
 def test_an_env_may_repeat_the_conversation(train):
     train(env=History, stop={"steps": 16})
     assert Recorder.batches[0].tokens.shape[-1] == 11
@@ -271,7 +293,11 @@ def test_an_env_may_repeat_the_conversation(train):
 
 @pytest.mark.parametrize(
     ("settings", "message"),
-    [({"env": Rewrites}, "can only grow"), ({"loop": Strips}, "needs the very reply")],
+    [
+        ({"env": Rewrites}, "can only grow"),
+        ({"loop": Strips}, "needs the very reply"),
+        ({"loop": SkipsTheLast}, "its reward would be lost"),
+    ],
 )
 def test_what_would_part_text_from_tokens_is_refused(train, settings, message):
     with pytest.raises(asyncrl.PartFailed, match=message):
@@ -283,7 +309,7 @@ def test_what_would_part_text_from_tokens_is_refused(train, settings, message):
     [
         ({"env": "cartpole"}, "needs a single env with a Text action space"),
         ({"model": {"pretrained": None}}, "Name a language model"),
-        ({"model": {"pretrained": "/no/such/folder"}}, "must be a causal language model"),
+        ({"model": {"pretrained": "/no/such/folder"}}, "There is no such folder"),
         ({"model": {"lora_targets": ["nothing"]}}, "model.lora_targets does not fit"),
         ({"model": {"hidden": [8]}}, "model.hidden is not for language models"),
         ({"algo": {"batch_size": 6}}, "whole groups"),
@@ -316,6 +342,7 @@ def test_prompts_and_a_reward_make_an_env_that_keeps_the_contract(tiny, reward):
     settings = {"model": {"pretrained": tiny}, "env": lambda: asyncrl.prompt_env(prompts, reward)}
     verdict = check(Composer().compose(changes_of({"algo": "grpo"}) + changes_of(settings)), 400)
     assert (verdict.breaches, verdict.warnings) == ([], [])
+    assert Composer().algorithms([verdict.plan.spec.model.spaces.action]) == ["grpo"]
     assert 1.8 < float(verdict.facts[-1].split("return ")[1].split(",")[0]) < 2.2
 
 
