@@ -115,6 +115,8 @@ def _make_plan(values: Mapping[str, Any], home: Path, for_training: bool, in_job
         config.actors.groups = groups  # Into config.yaml: a resumed run must have the same Loops.
     width = _choose_width(config.actors.loops, groups, source)
     most = max(cpu.cores() // count, 1)
+    if source.text and for_training and config.algo.max_lag:
+        most = max(most // 2, 1)  # The model server is as busy, and at the same time.
     threads = config.learners.threads or choose_threads(
         config.algo, spec.sees_images or source.text, parameters, most
     )

@@ -3,6 +3,7 @@
 import asyncio
 import dataclasses
 import itertools
+import math
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
@@ -16,6 +17,8 @@ from asyncrl.models.model import ModelSpec
 _PAGE_ON_A_CPU, _PAGE_ON_A_GPU = 4, 256
 """Tokens in a page of the cache. Only whole pages are shared, and GPU kernels need large ones."""
 _TOKENS_PER_PASS = 512
+_MOST_REPLIES_ON_A_CPU = 32
+"""In one pass. More would only slow each other, and then all end together."""
 
 
 class Turn(NamedTuple):
@@ -51,15 +54,18 @@ class Generator:
         self._most_reply = algo.max_reply_tokens
         generation = model.generation_config(deterministic)
         page = _PAGE_ON_A_CPU if device == "cpu" else _PAGE_ON_A_GPU
+        most_replies = _MOST_REPLIES_ON_A_CPU if device == "cpu" else None
+        self._busy_from = most_replies // 2 if most_replies else math.inf
         batching = transformers.ContinuousBatchingConfig(
             page_size=page,
             num_blocks=max(algo.cache_tokens, 2 * self._most_tokens) // page + 2,
             max_batch_tokens=_TOKENS_PER_PASS,
+            max_requests_per_batch=most_replies,
             return_logprobs=True,
             auto_switch_to_flash=False,  # It would download and run a kernel.
         )
         self._manager = model.network.init_continuous_batching(generation, batching)
-        self._running = asyncio.Event()
+        self._running, self._answered = asyncio.Event(), asyncio.Event()
         self._restarter, self._loads = ThreadPoolExecutor(1), 0
         self._names = map(str, itertools.count())
         self._unanswered: dict[str, tuple[list[int], int]] = {}
@@ -67,6 +73,10 @@ class Generator:
 
     async def load(self, weights: dict[str, torch.Tensor]) -> None:
         self._running.clear()
+        # While the processor is kept busy, waiting loses nothing and saves reading replies twice.
+        while len(self._unanswered) >= self._busy_from:
+            self._answered.clear()
+            await self._answered.wait()
         self._loads += 1
         await asyncio.wrap_future(self._restarter.submit(self._restart, weights))
         for name in self._unanswered:  # A stop loses those that it was about to take in.
@@ -113,6 +123,7 @@ class Generator:
         def answer(output: Any) -> None:
             del self._unanswered[name]
             outputs.put_nowait(output)
+            self._answered.set()
 
         name, outputs = next(self._names), asyncio.Queue[Any]()
         self._unanswered[name] = tokens, most
