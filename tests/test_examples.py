@@ -87,8 +87,8 @@ def test_a_pretrained_model_calls_the_directory_and_its_learner_agrees_with_it(e
 
 @pytest.mark.long
 @pytest.mark.timeout(2400)
-def test_a_pretrained_model_learns_to_find_the_largest_in_prompts_that_it_has_not_seen(example):
-    run = example("largest.py", "checkpoint.keep=100")
+def test_a_pretrained_model_learns_to_sort_numbers_that_it_has_not_seen(example):
+    run = example("sorting.py", "checkpoint.keep=100")
     held_out = {"episodes": 200, "env": {"kwargs": {"held_out": True}}}
     before, after = (asyncrl.evaluate(run, checkpoint=x, **held_out) for x in (0, "last"))
     assert after["return_mean"] > before["return_mean"] + 0.25

@@ -9,18 +9,18 @@ from bench_envs import wait
 ROOT = Path(__file__).parents[2]
 sys.path += [str(ROOT), str(ROOT / "examples")]
 
-import largest  # noqa: E402
+import sorting  # noqa: E402
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-REPLY_TOKENS, GROUP, RANK, ALPHA = 16, 8, 16, 32
+REPLY_TOKENS, GROUP, RANK, ALPHA = 12, 8, 16, 32
 MEAN_TOOL_WAIT = 2.0
-questions = largest.questions
+questions = sorting.questions
 
 
 async def reward(question: dict, reply: str, tool: bool) -> float:
     if tool:
         await asyncio.sleep(wait(MEAN_TOOL_WAIT))
-    return largest.reward(question, reply)
+    return sorting.reward(question, reply)
 
 
 def make(tool: bool):

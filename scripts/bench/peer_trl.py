@@ -52,12 +52,11 @@ if __name__ == "__main__":
         save_strategy="no",
         report_to="none",
     )
-    rows = [x | {"prompt": [{"role": "user", "content": x["prompt"]}]} for x in task.questions()]
     trl.GRPOTrainer(
         job.model,
         record.reward,
         config,
-        datasets.Dataset.from_list(rows),
+        datasets.Dataset.from_list(task.questions()),
         callbacks=[record],
         peft_config=peft.LoraConfig(
             task_type="CAUSAL_LM", r=task.RANK, lora_alpha=task.ALPHA, target_modules="all-linear"
