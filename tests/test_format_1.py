@@ -6,8 +6,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from omegaconf import OmegaConf
 
 import asyncrl
+from asyncrl.experiments import compare
 from tests.sharing import serve
 
 RUNS = "ppo", "pixels", "sac", "agents", "subclass"
@@ -38,6 +40,18 @@ def test_a_shipped_class_is_read_by_its_public_name(expected):
     assert "asyncrl.loops.loop.Loop" in Path("runs/ppo/config.yaml").read_text()
     config = asyncrl.Run("runs/ppo").config
     assert [config[x]["_target_"] for x in ("algo", "loop")] == ["asyncrl.PPO", "asyncrl.Loop"]
+
+
+@pytest.mark.parametrize("name", ["ppo", "sac"])
+def test_a_run_and_a_new_seed_of_it_are_one_group(expected, name):
+    old = asyncrl.Run(f"runs/{name}")
+    changes = {"seed": 1, "run": {"dir": "runs/new"}, "replay": {"save": True}}
+    new = asyncrl.train(OmegaConf.merge(old.config, changes), quiet=True)
+    (group,) = compare.group([old, new])
+    assert (group.label, len(group.counted)) == (name.upper(), 2)
+    # What a registry's site groups by.
+    first, second = ({k: x for k, x in y.settings.items() if x is not None} for y in group.counted)
+    assert first == second
 
 
 def check_registry(registry, expected):

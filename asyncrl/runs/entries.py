@@ -6,12 +6,13 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from asyncrl.runs.files import flatten
+from asyncrl.runs.migrations import with_added_settings
 from asyncrl.runs.record import Head
 
 EXTERNAL_WINDOW = 100
 """The training episodes in the score of a repository's code."""
 
-_NOT_SETTINGS = ("run.", "slurm.", "checkpoint.")
+_NOT_SETTINGS = ("run.", "slurm.", "checkpoint.", "replay.save")
 
 
 class Described(NamedTuple):
@@ -47,7 +48,7 @@ class Entry:
 
 def make(run: Described, trained: Described | None, code: Mapping[str, str], place: str) -> Entry:
     """`trained` is the run that it evaluated. `code` has the hash of each file in its modules/."""
-    head, config = run.head, flatten(run.config)
+    head, config = run.head, with_added_settings(flatten(run.config))
     seed = _seed(config)
     policy, episodes = seed or head.id, head.outcome.episodes
     if code:

@@ -8,6 +8,22 @@ import asyncrl
 _SECOND_NAMES = {"._readers.": ".cnns.0.", "._parts.": ".parts.0.", "._heads.": ".heads.0."}
 _MUJOCO = {"Ant", "HalfCheetah", "Hopper", "Humanoid", "HumanoidStandup", "InvertedPendulum"}
 _MUJOCO |= {"InvertedDoublePendulum", "Pusher", "Reacher", "Swimmer", "Walker2d"}
+_ADDED = {
+    "stop.window": {
+        "compile": "auto",
+        "precision": "auto",
+        "repeatable": "auto",
+        "model.freeze": [],
+        "model.lora_alpha": 32.0,
+        "model.lora_rank": 16,
+        "replay.her": False,
+        "stop.metric": "return_mean",
+        "stop.mode": "max",
+    },
+    "algo.learning_starts": {"algo.momentum": 0.9},
+    "algo.critics": {"algo.critic_dropout": 0.0, "algo.critic_layer_norm": False},
+}
+"""The settings that format 1 lacks, other than null ones, under one that the same runs have."""
 
 
 def migrate(checkpoint: dict[str, Any]) -> dict[str, Any]:
@@ -35,6 +51,12 @@ def migrate_config(values: Any) -> Any:
     old = re.fullmatch(r"asyncrl\.[\w.]+\.(\w+)", str(values.get("_target_")))
     renamed = {"_target_": f"asyncrl.{old[1]}"} if old and old[1] in dir(asyncrl) else {}
     return {key: migrate_config(x) for key, x in values.items()} | renamed
+
+
+def with_added_settings(settings: dict[str, Any]) -> dict[str, Any]:
+    """By dotted key, with the defaults that a resumed run gets, so that it compares as a seed."""
+    added = (own for key, own in _ADDED.items() if key in settings)
+    return settings | {key: x for own in added for key, x in own.items() if key not in settings}
 
 
 def _is_atari(name: object) -> bool:
