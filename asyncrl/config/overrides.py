@@ -66,7 +66,9 @@ def first_values(words: Sequence[str]) -> list[Override]:
 
 def as_typed(override: Override) -> str:
     key, value, delete = override
-    text = value if isinstance(value, str) else json.dumps(value, separators=(",", ":"))
+    text = (
+        value if isinstance(value, str) else json.dumps(value, separators=(",", ":"), default=str)
+    )
     return f"~{key}" if delete else f"{key}={text}"
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.compat.proto.summary_pb2 import Summary, SummaryMetadata
-from tensorboard.summary.writer.event_file_writer import EventFileWriter
+from tensorboard.summary.writer.record_writer import RecordWriter
 from tensorboard.util.tensor_util import make_tensor_proto
 
 from asyncrl.errors import writing
@@ -17,7 +17,12 @@ class TensorBoardWriter:
     def __init__(self, folder: Path, env_steps: int) -> None:
         """Points after `env_steps`, from before a resume, are hidden."""
         self._folder = folder / "tensorboard"
-        self._writer = EventFileWriter(str(self._folder), flush_secs=5)
+        # Not EventFileWriter, whose thread prints a traceback when a write fails.
+        with writing(self._folder):
+            self._folder.mkdir(exist_ok=True)
+            path = self._folder / f"events.out.tfevents.{time.time():.6f}"
+            self._writer = RecordWriter(path.open("ab"))
+        self._write(file_version="brain.Event:2")
         self._write(step=env_steps + 1, session_log=SessionLog(status=SessionLog.START))
 
     def add(self, row: Row) -> None:
@@ -43,4 +48,5 @@ class TensorBoardWriter:
 
     def _write(self, **fields: Any) -> None:
         with writing(self._folder):
-            self._writer.add_event(Event(wall_time=time.time(), **fields))
+            self._writer.write(Event(wall_time=time.time(), **fields).SerializeToString())
+            self._writer.flush()
