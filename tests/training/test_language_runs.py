@@ -236,7 +236,8 @@ def test_two_learners_two_actors_and_a_killed_model_server(tiny, shell):
         *["actors.processes=2", "actors.loops=8", "algo.batch_size=24", "algo.max_lag=0"],
         *["algo.max_reply_tokens=4", "stop.steps=960"],
     )
-    shell.wait_until((shell.folder / "run/conversations.jsonl").exists, 180)
+    talk = shell.folder / "run/conversations.jsonl"
+    shell.wait_until(lambda: talk.exists() and talk.stat().st_size, 180)
     next(x for x in process.children(recursive=True) if x.name() == "model-server").kill()
     assert process.wait(300) == 0, process.communicate()
     run = asyncrl.Run(shell.folder / "run")
