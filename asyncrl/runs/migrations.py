@@ -8,7 +8,7 @@ import asyncrl
 _SECOND_NAMES = {"._readers.": ".cnns.0.", "._parts.": ".parts.0.", "._heads.": ".heads.0."}
 _MUJOCO = {"Ant", "HalfCheetah", "Hopper", "Humanoid", "HumanoidStandup", "InvertedPendulum"}
 _MUJOCO |= {"InvertedDoublePendulum", "Pusher", "Reacher", "Swimmer", "Walker2d"}
-_ADDED = {
+_ADDED: dict[str, dict[str, Any]] = {
     "stop.window": {
         "compile": "auto",
         "precision": "auto",
