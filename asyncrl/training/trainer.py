@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import os
 import threading
 from collections.abc import Callable
 from pathlib import Path
@@ -16,79 +15,29 @@ from asyncrl import seeds
 from asyncrl.actors.opponents import Listing
 from asyncrl.compute import devices
 from asyncrl.data import Batch
-from asyncrl.envs.changes import ChangeLog
 from asyncrl.errors import ConfigError
 from asyncrl.learners import LearnerGroup
 from asyncrl.learners.learner import as_given
 from asyncrl.models import OffPolicyModel
-from asyncrl.policy.weights import load_weights
 from asyncrl.rpc import Remote, remote
 from asyncrl.rpc.tasks import cancel, until_done
 from asyncrl.rpc.worker import offload
 from asyncrl.runs import checkpoints, digests
 from asyncrl.runs.folder import saving
 from asyncrl.tally import Tally
+from asyncrl.training.assembly import make_learner, make_source
 from asyncrl.training.attempt import Attempt
-from asyncrl.training.batch_source import BatchSource
 from asyncrl.training.callbacks import CallbackRunner
 from asyncrl.training.checkpointer import Checkpointer, Peers
-from asyncrl.training.dataset_source import DatasetSource
-from asyncrl.training.group_source import GroupSource
 from asyncrl.training.metrics_logger import MetricsLogger
 from asyncrl.training.opponents import list_opponents
 from asyncrl.training.progress import fraction_done
 from asyncrl.training.publisher import Publisher, Weights, ready_to_send
-from asyncrl.training.replay_source import ReplayPrefetcher, ReplaySource
+from asyncrl.training.replay_source import ReplayPrefetcher
 from asyncrl.training.tensor_source import TensorSource
 from asyncrl.training.watcher import MetricWatcher
 
-_A_YEAR = 365 * 86_400.0
 _SECONDS_TO_END_A_BATCH = 1.0
-
-
-def _make_learner(attempt: Attempt, saved: checkpoints.Checkpoint) -> Any:
-    plan, start, config, spec = attempt.plan, attempt.start, attempt.plan.config, attempt.plan.spec
-    models = {policy: model_spec.build() for policy, model_spec in spec.models.items()}
-    for policy, origin in () if isinstance(start, Path) else start.items():
-        load_weights(models[policy], checkpoints.read(origin.path), origin, whole=False)
-    opponents = {k: spec.models[x].build() for k, (x, _) in saved.get("opponents", {}).items()}
-    arguments = as_given(models), config.algo
-    if (count := config.learners.count) == 1:
-        learner: Any = plan.algorithm(*arguments, devices.deal(plan.device, 0))
-    else:
-        placing: Any = {"timeout": spec.timeout or _A_YEAR, "folder": attempt.folder / "ranks"}
-        if plan.nodes > 1:
-            placing["loopback"] = False
-            os.environ.update(config.network.environment())
-        learner = LearnerGroup(plan.algorithm, *arguments, plan.device, count=count, **placing)
-    learner.accelerate(False, plan.precision)
-    for name, opponent in opponents.items():
-        if name not in learner.modules:
-            learner.add_module(name, opponent)
-    if saved:
-        learner.load_state_dict(saved["learner"])
-    for policy in models if spec.source.agents else ():
-        learner.freeze_module(policy, policy in spec.frozen)
-    for policy, model in models.items():
-        if isinstance(model, OffPolicyModel):
-            if policy not in spec.frozen:
-                model.env_steps.fill_(attempt.progress.env_steps)
-            model.env_count.fill_(plan.env_count * spec.seats(policy))
-    return learner
-
-
-def _make_source(
-    attempt: Attempt, learner: Any, saved: checkpoints.Checkpoint, changes: ChangeLog
-) -> Any:
-    plan = attempt.plan
-    if plan.steps_in_learner:
-        wrappers = saved.get("wrappers") or attempt.first_wrappers()
-        return TensorSource(attempt, learner, wrappers, changes)
-    if plan.spec.source.text:
-        return GroupSource(attempt)
-    return (ReplaySource if plan.off_policy else DatasetSource if plan.offline else BatchSource)(
-        attempt
-    )
 
 
 def _as_batch(steps: dict[str, Any]) -> Batch:
@@ -110,7 +59,7 @@ class Trainer(Remote):
         # The same at each start, so that a constructor's random constants are.
         seeds.seed_globals(seeds.derive(config.seed, "learner", 0))
         saved = checkpoints.read(attempt.start) if isinstance(attempt.start, Path) else {}
-        self._learner = _make_learner(attempt, saved)
+        self._learner = make_learner(attempt, saved)
         if progress.env_steps:
             seeds.seed_globals(seeds.derive(config.seed, "learner", progress.env_steps))
         self._stop, self._progress = config.stop, progress
@@ -118,9 +67,7 @@ class Trainer(Remote):
         self._callbacks = callbacks = CallbackRunner(attempt, self._learner, saved)
         callbacks.run("on_start", self._watcher.metrics())
         self._spec = plan.spec
-        self._source = peers.source or _make_source(
-            attempt, self._learner, saved, callbacks.changes
-        )
+        self._source = peers.source or make_source(attempt, self._learner, saved, callbacks.changes)
         self._logger = MetricsLogger(folder, plan, progress)
         tally, peers = self._logger.tally, peers._replace(source=self._source)
         self._prefetcher = None

@@ -1,0 +1,66 @@
+"""The Learner of an attempt, as it starts or resumes, and the source of its batches."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from asyncrl.compute import devices
+from asyncrl.envs.changes import ChangeLog
+from asyncrl.learners import LearnerGroup
+from asyncrl.learners.learner import as_given
+from asyncrl.models import OffPolicyModel
+from asyncrl.policy.weights import load_weights
+from asyncrl.runs import checkpoints
+from asyncrl.training.attempt import Attempt
+from asyncrl.training.batch_source import BatchSource
+from asyncrl.training.dataset_source import DatasetSource
+from asyncrl.training.group_source import GroupSource
+from asyncrl.training.replay_source import ReplaySource
+from asyncrl.training.tensor_source import TensorSource
+
+_A_YEAR = 365 * 86_400.0
+
+
+def make_learner(attempt: Attempt, saved: checkpoints.Checkpoint) -> Any:
+    plan, start, config, spec = attempt.plan, attempt.start, attempt.plan.config, attempt.plan.spec
+    models = {policy: model_spec.build() for policy, model_spec in spec.models.items()}
+    for policy, origin in () if isinstance(start, Path) else start.items():
+        load_weights(models[policy], checkpoints.read(origin.path), origin, whole=False)
+    opponents = {k: spec.models[x].build() for k, (x, _) in saved.get("opponents", {}).items()}
+    arguments = as_given(models), config.algo
+    if (count := config.learners.count) == 1:
+        learner: Any = plan.algorithm(*arguments, devices.deal(plan.device, 0))
+    else:
+        placing: Any = {"timeout": spec.timeout or _A_YEAR, "folder": attempt.folder / "ranks"}
+        if plan.nodes > 1:
+            placing["loopback"] = False
+            os.environ.update(config.network.environment())
+        learner = LearnerGroup(plan.algorithm, *arguments, plan.device, count=count, **placing)
+    learner.accelerate(False, plan.precision)
+    for name, opponent in opponents.items():
+        if name not in learner.modules:
+            learner.add_module(name, opponent)
+    if saved:
+        learner.load_state_dict(saved["learner"])
+    for policy in models if spec.source.agents else ():
+        learner.freeze_module(policy, policy in spec.frozen)
+    for policy, model in models.items():
+        if isinstance(model, OffPolicyModel):
+            if policy not in spec.frozen:
+                model.env_steps.fill_(attempt.progress.env_steps)
+            model.env_count.fill_(plan.env_count * spec.seats(policy))
+    return learner
+
+
+def make_source(
+    attempt: Attempt, learner: Any, saved: checkpoints.Checkpoint, changes: ChangeLog
+) -> Any:
+    plan = attempt.plan
+    if plan.steps_in_learner:
+        wrappers = saved.get("wrappers") or attempt.first_wrappers()
+        return TensorSource(attempt, learner, wrappers, changes)
+    if plan.spec.source.text:
+        return GroupSource(attempt)
+    return (ReplaySource if plan.off_policy else DatasetSource if plan.offline else BatchSource)(
+        attempt
+    )
