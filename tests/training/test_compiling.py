@@ -2,9 +2,11 @@ import json
 import signal
 
 import pytest
+import torch
 
 import asyncrl
 from asyncrl.config.planning import make_plan
+from tests.compute.test_placement import CASES
 from tests.config.test_config import compose
 from tests.probes import Match
 
@@ -55,6 +57,24 @@ def test_a_compiled_run_says_so_keeps_its_heartbeats_and_does_not_count_the_wait
     summary = json.loads((shell.folder / "run" / "summary.json").read_text())
     assert summary["compiled"] and summary["compile_seconds"] > 0
     assert all(row["seconds"] > 0 for row in asyncrl.Run(shell.folder / "run").metrics)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", ["pqn", "dqn, recurrent", "iql", "td3bc"])
+def test_a_whole_run_trains_the_same_when_compiled(train, case, tmp_path, monkeypatch):
+    monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path / "datasets"))
+    name, settings = CASES[case]
+    if dataset := settings["algo"].get("dataset"):
+        asyncrl.record(train(env=settings["env"]), dataset, 1)
+    settings = {"env": {"id": "CartPole-v1"}, "stop": {"steps": 64}} | settings
+    options = {"launcher": "inline", "quiet": True, **settings}
+    runs = [
+        asyncrl.train(name, compile=x, run={"dir": tmp_path / f"{x}"}, **options)
+        for x in (False, True)
+    ]
+    assert runs[1].summary["compiled"] and runs[1].summary["updates"] > 4
+    weights = [asyncrl.load(run).model.state_dict() for run in runs]
+    torch.testing.assert_close(*weights, atol=1e-4, rtol=1e-3)
 
 
 @pytest.mark.slow
