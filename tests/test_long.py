@@ -55,7 +55,7 @@ def test_a_clone_of_an_expert_solves_cartpole(tmp_path, monkeypatch):
 @pytest.mark.timeout(1800)
 @pytest.mark.parametrize(
     ("algo", "env", "score"),
-    [("ppo", "simple_spread", -19), ("ddpg", "cartpole_balance_pixels", 600)],
+    [("ppo", "simple_spread", -14), ("ddpg", "cartpole_balance_pixels", 600)],
 )
 def test_the_harder_presets_are_far_above_random_play(tmp_path, algo, env, score):
     run = asyncrl.train(algo, env=env, run={"dir": tmp_path}, quiet=True)

@@ -45,7 +45,7 @@ DEMONSTRATORS = {1000: 60, 3000: 20, 10_000: 20}
 
 _FLIP = Task("dqn", "bit_flip", 20_000, episodes=100, figure="success")
 _REACH = Task("sac", "reach", 20_000, "replay.her=true", episodes=100, figure="success")
-_SPREAD = Task("ppo", "simple_spread", 200_000, episodes=200)
+_SPREAD = Task("ppo", "simple_spread", 1_000_000, episodes=200)
 _CHEETAH = Task("sac", "halfcheetah", 100_000)
 _FEWER_UPDATES = "algo.updates_per_step=4 algo.policy_delay=4"
 

@@ -1,14 +1,15 @@
 algo:
-  gamma: 0.9
+  gamma: 0.95
+  gae_lambda: 0.8
   rollout: 50
-  batch_size: 800
-  minibatch_size: 400
-  epochs: 6
-  lr: 0.002
+  batch_size: 3200
+  minibatch_size: 800
+  epochs: 4
+  lr: 0.003
   lr_schedule: linear
   entropy_coef: 0.01
 stop:
-  steps: 200_000
+  steps: 1_000_000
 eval:
-  every: 50_000
+  every: 200_000
   episodes: 50
