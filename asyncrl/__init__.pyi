@@ -43,6 +43,7 @@ from .loops import VectorLoop as VectorLoop
 from .loops.callback import Callback as Callback
 from .models import ActorCritic as ActorCritic
 from .models import Ensemble as Ensemble
+from .models import Float32Linear as Float32Linear
 from .models import LanguageModel as LanguageModel
 from .models import Model as Model
 from .models import ModelServer as ModelServer

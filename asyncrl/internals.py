@@ -4,8 +4,10 @@ Each is imported on first use, so that this file needs none of the libraries.
 """
 
 import asyncio
+import collections
 import contextlib
 import pkgutil
+import threading
 from collections.abc import Callable, Iterator
 from operator import attrgetter
 from typing import Any
@@ -14,6 +16,13 @@ _PLACES = {
     "dynamo": "torch._dynamo",
     "inductor": "torch._inductor",
     "InvalidCxxCompiler": "torch._inductor.exc:InvalidCxxCompiler",
+    "inductor_config": "torch._inductor.config",
+    "CustomGraphPass": "torch._inductor.custom_graph_pass:CustomGraphPass",
+    "hash_of_files": "torch._inductor.custom_graph_pass:get_hash_for_files",
+    "compile_cache_folder": "torch._inductor.runtime.cache_dir_utils:cache_dir",
+    "compiled_headers_folder": "torch._inductor.codecache:_HEADER_DIR",
+    "fresh_compile_cache": "torch._inductor.utils:fresh_cache",
+    "onednn_linear": "torch:ops.mkldnn._linear_pointwise.default",
     "scan": "torch._higher_order_ops:scan",
     "fused_adam_": "torch:_fused_adam_",
     **{f"foreach_{x}": f"torch:_foreach_{x}" for x in ("add_", "copy_", "lerp_", "mul_", "norm")},
@@ -47,6 +56,37 @@ def with_fields(options: Any, **fields: object) -> Any:
     for name, value in fields.items():
         setattr(options, f"_{name}", value)
     return options
+
+
+def mark_static(placeholder: Any) -> None:
+    """What `mark_static_address(tensor, guard=False)` does, for an input of a traced graph."""
+    placeholder.meta.setdefault("tensor_dict", {})["_dynamo_static_input_type"] = "unguarded"
+
+
+def reason_for_no_cuda_graph() -> str | None:
+    """For use within a compiler's back end, after Inductor has run."""
+    from torch._dynamo.utils import get_metrics_context
+
+    return get_metrics_context()._metrics.get("cudagraph_skip_reason")
+
+
+def allow_cuda_graphs_in_this_thread() -> None:
+    """Before torch 2.13, only the thread that first imported them could use them."""
+    from torch._inductor.cudagraph_trees import local
+
+    if not hasattr(local, "tree_manager_containers"):
+        local.tree_manager_containers = {}
+        local.tree_manager_locks = collections.defaultdict(threading.Lock)
+
+
+def replayed_cuda_graph(device_index: int) -> bool:
+    """Whether this thread has replayed one since it last marked the beginning of a step."""
+    from torch._inductor.cudagraph_trees import ExecutionState, get_manager
+
+    manager = get_manager(device_index, create_if_none_exists=False)
+    if not manager or manager.current_gen != manager.get_curr_generation():
+        return False
+    return manager.path_state is ExecutionState.EXECUTION
 
 
 def sbatch_script(executor: Any) -> str:

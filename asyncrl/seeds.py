@@ -17,7 +17,9 @@ def derive(seed: int, *path: int | str) -> int:
 
 def seed_torch(seed: int, device: torch.device) -> None:
     """`torch.manual_seed` visits every kind of device, which takes as long as a forward pass."""
-    (torch.default_generator.manual_seed if device.type == "cpu" else torch.manual_seed)(seed)
+    torch.default_generator.manual_seed(seed)
+    if device.type != "cpu":
+        torch.get_device_module(device).manual_seed_all(seed)
 
 
 def seed_globals(seed: int) -> None:

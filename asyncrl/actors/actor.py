@@ -14,6 +14,7 @@ from asyncrl.actors.rollout_buffer import RaggedRolloutBuffer, RolloutBuffer
 from asyncrl.actors.runner import LoopRunner
 from asyncrl.actors.scheduled_sender import ScheduledSender
 from asyncrl.actors.spec import ActorSpec
+from asyncrl.compute.precision import cpu_has_bf16
 from asyncrl.models.repeatable import Blocks, make_inference
 from asyncrl.replay.schedule import Schedule
 from asyncrl.rpc import Handle, Remote, remote
@@ -42,6 +43,7 @@ class Actor(Remote):
     faults: Faults
     on_another_machine: bool
     compile: bool
+    precision: str
     schedule: Schedule | None
     """Of a repeatable run, like the `blocks` of each policy."""
     blocks: dict[str, Blocks]
@@ -55,8 +57,11 @@ class Actor(Remote):
         seeds.seed_globals(seeds.derive(self.seed, self.name))
         spec = self.spec
         own = {} if self.servers else spec.models
+        # An on-policy ratio starts at 1 only if the actor rounds as the learner does.
+        as_learner = self.precision == "bf16" and not self.off_policy and cpu_has_bf16()
+        options = {"compile": self.compile, "precision": "bf16" if as_learner else "float32"}
         local = {
-            policy: make_inference(x.build(), self.blocks.get(policy), compile=self.compile)
+            policy: make_inference(x.build(), self.blocks.get(policy), **options)
             for policy, x in own.items()
         }
         runner = LoopRunner(spec, self.envs, self.servers or local, True, self.faults, self.groups)

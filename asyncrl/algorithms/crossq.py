@@ -10,7 +10,7 @@ from typing_extensions import TypeVar
 from asyncrl.algorithms.sac import SAC, SquashedGaussian
 from asyncrl.data import Batch
 from asyncrl.errors import ConfigError
-from asyncrl.models import Ensemble
+from asyncrl.models import Ensemble, Float32Linear
 from asyncrl.settings import setting
 
 _MOMENTUM, _EPSILON = 0.01, 1e-3
@@ -35,7 +35,7 @@ class BatchRenorm(nn.Module):
         self._warm_up = warm_up
 
     def forward(self, x: Tensor) -> Tensor:
-        x, running = x.float(), (self.variance + _EPSILON).rsqrt()
+        running = (self.variance + _EPSILON).rsqrt()
         if not self.training:
             return (x - self.mean) * (running * self.weight) + self.bias
         mean = x.mean(0)
@@ -61,7 +61,7 @@ class NormalisedCritics(SquashedGaussian):
             for before, after in itertools.pairwise(widths):
                 layers += [nn.Linear(before, after), activation()]
                 layers += [BatchRenorm(after, algo.renorm_after)]
-            return nn.Sequential(*layers, nn.Linear(widths[-1], outputs))
+            return nn.Sequential(*layers, Float32Linear(widths[-1], outputs))
 
         return Ensemble(critic() for _ in range(algo.critics))
 

@@ -6,12 +6,12 @@ from typing import Any, ClassVar, Literal
 import torch
 from gymnasium import Space
 from gymnasium.spaces import Discrete
-from torch import Tensor, nn
+from torch import Tensor
 from typing_extensions import TypeVar
 
 from asyncrl.data import Batch, Nest
 from asyncrl.learners import OffPolicyLearner
-from asyncrl.models import OffPolicyModel
+from asyncrl.models import Float32Linear, OffPolicyModel
 from asyncrl.models.distributions import EpsilonGreedy
 from asyncrl.settings import setting
 
@@ -28,7 +28,7 @@ class QNetwork(OffPolicyModel):
         super().__init__(*args)
         self.choices = int(self.action_space.n)  # type: ignore[attr-defined]
         self.encoder = self.make_encoder()
-        self.head = nn.Linear(self.encoder.size, self.choices + self.algo.dueling)
+        self.head = Float32Linear(self.encoder.size, self.choices + self.algo.dueling)
         if self.config.recurrent:
             self.memory, self.state_size = self.make_memory(self.encoder.size), self.encoder.size
 
@@ -42,7 +42,7 @@ class QNetwork(OffPolicyModel):
             if state is None:
                 raise ValueError("A recurrent model needs its state too: model(obs, state).")
             features, _ = self.memory(features, state)
-        outputs = self.head(features).float()
+        outputs = self.head(features)
         if not self.algo.dueling:
             return outputs
         advantage, value = outputs.split([self.choices, 1], 1)

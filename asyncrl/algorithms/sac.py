@@ -12,7 +12,7 @@ from typing_extensions import TypeVar
 from asyncrl.data import Batch
 from asyncrl.errors import ConfigError
 from asyncrl.learners import OffPolicyLearner
-from asyncrl.models import QActorCritic
+from asyncrl.models import Float32Linear, QActorCritic
 from asyncrl.models.distributions import TanhNormal
 from asyncrl.settings import setting
 
@@ -27,7 +27,7 @@ class SquashedGaussian(QActorCritic):
             start = self.config.log_std - 0.5 * math.log(width)
             self.sde_log_std = nn.Parameter(torch.full((width, self.action_size), start))
         else:
-            self.log_std = nn.Linear(width, self.action_size)
+            self.log_std = Float32Linear(width, self.action_size)
         self.log_temperature = nn.Parameter(torch.tensor(self.algo.temperature or 1.0).log())
 
     def log_deviation(self, hidden: Tensor) -> Tensor:

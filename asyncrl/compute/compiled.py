@@ -9,6 +9,7 @@ from typing import Any
 
 from torch import nn
 
+from asyncrl.compute.cuda_graphs import CudaGraphs
 from asyncrl.launch.heartbeat import excused
 
 _MOST_GRAPHS = 8
@@ -42,11 +43,17 @@ class Compiled:
         self._graphs = self._in_a_row = self._refusals = 0
         self._compiled_calls = self._eager_calls = 0
         self._said: set[str] = set()
+        self._cuda_graphs = CudaGraphs(lambda why: self._say(f"has no CUDA graph because {why}."))
 
     @property
     def in_use(self) -> bool:
         """Whether graphs have served at least half of the calls."""
         return self._compiled_calls >= max(self._eager_calls, 1)
+
+    @property
+    def replays(self) -> bool:
+        """Whether at least half of the calls have replayed a CUDA graph."""
+        return 2 * self._cuda_graphs.replays >= max(self._compiled_calls + self._eager_calls, 1)
 
     def abandon(self) -> bool:
         """From another thread. If true, the call in hand is compiling, and will raise, not run."""
@@ -69,10 +76,14 @@ class Compiled:
                 return served[0]
         self._eager_calls += 1
         result = self._function(*args)  # First, in case the cause is an exception of its own.
-        if refusal and refusal not in self._said:
-            self._said.add(refusal)
-            print(f"{self._what} runs eagerly {refusal}", file=sys.stderr, flush=True)
+        if refusal:
+            self._say(f"runs eagerly {refusal}")
         return result
+
+    def _say(self, news: str) -> None:
+        if news not in self._said:
+            self._said.add(news)
+            print(f"{self._what} {news}", file=sys.stderr, flush=True)
 
     def _build(self, args: tuple[Any, ...]) -> tuple[tuple[Any, ...], str | None]:
         """The result of a new graph, or the reason that there is none."""
@@ -81,7 +92,8 @@ class Compiled:
         with excused():
             from asyncrl.compute.compiler import Compiler, Refusal  # It takes seconds to import.
 
-            self._compiler = self._compiler or Compiler(self._function, self._end_building)
+            if not self._compiler:
+                self._compiler = Compiler(self._function, self._end_building, self._cuda_graphs)
             self._classes = _classes_of(self._users())
             self._methods = _methods_of(self._classes)
             try:

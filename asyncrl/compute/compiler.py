@@ -4,6 +4,7 @@ import contextlib
 import logging
 import re
 import sysconfig
+import traceback
 import types
 import warnings
 from collections.abc import Callable, Iterator
@@ -13,6 +14,9 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from asyncrl.compute import cache
+from asyncrl.compute.cuda_graphs import CudaGraphs, mark_changed_state_static
+from asyncrl.compute.products import ProductsInOneDnn, gains_by_onednn
 from asyncrl.internals import InvalidCxxCompiler, dynamo, inductor
 
 _DYNAMO = {
@@ -47,13 +51,20 @@ def _entry(function: Callable[..., Any], args: tuple[Any, ...]) -> tuple[Any, ..
 class Compiler:
     """The graphs of one function. A result comes in a tuple, which is empty if there is none."""
 
-    def __init__(self, function: Callable[..., Any], before_running: Callable[[], None]) -> None:
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        before_running: Callable[[], None],
+        cuda_graphs: CudaGraphs,
+    ) -> None:
         """`before_running` is called when a graph has been compiled, and has not yet run."""
 
         def backend(graph: torch.fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
-            compiled = compile_graph(graph, inputs)
+            mark_changed_state_static(graph)
+            recorded = cuda_graphs.can_record(graph, inputs)
+            compiled = compile_graph(graph, inputs, recorded)
             before_running()
-            return compiled
+            return cuda_graphs.replaying(compiled, inputs) if recorded else compiled
 
         self._function = function
         # Graphs belong to a code object, so each function gets a copy.
@@ -74,7 +85,7 @@ class Compiler:
                 dynamo.config.patch(_DYNAMO | {"error_on_recompile": too_many}),
                 torch.compiler.config.patch(dynamic_sources=_CHANGING),  # type: ignore[attr-defined]
             ):
-                return self._build(self._function, args)
+                return self._build_despite_damage(args)
         except dynamo.exc.RecompileError as error:
             changed = re.search(r"- \d+/\d+: (.*)", str(error))
             cause = re.sub(r"\s+", " ", changed[1] if changed else str(error))[:300]
@@ -88,6 +99,17 @@ class Compiler:
         except dynamo.exc.TorchDynamoException as error:
             message = f"{_place(error)}, which torch cannot compile: {_first_line(error)}"
             raise Refusal(message, final=False) from None
+
+    def _build_despite_damage(self, args: tuple[Any, ...]) -> tuple[Any, ...]:
+        """A failure may be that of a damaged file in the cache, so it tries again with none."""
+        cache.remove_truncated_libraries()
+        try:
+            return self._build(self._function, args)
+        except dynamo.exc.BackendCompilerFailed as error:
+            if isinstance(error.inner_exception, InvalidCxxCompiler):
+                raise
+        with cache.bypassed():
+            return self._build(self._function, args)
 
 
 def _place(error: Exception) -> str:
@@ -106,7 +128,11 @@ def _is_the_users(file: Path) -> bool:
 
 
 def _first_line(error: BaseException) -> str:
-    return str(error).strip().partition("\n")[0][:200]
+    """An error with no text, such as a failed assertion, is told by its type and its place."""
+    if text := str(error).strip():
+        return text.partition("\n")[0][:200]
+    frames = traceback.extract_tb(error.__traceback__)
+    return type(error).__name__ + (f" in {frames[-1].name}" if frames else "")
 
 
 @contextlib.contextmanager
@@ -122,36 +148,23 @@ def _quietly() -> Iterator[None]:
         logging.disable(before)
 
 
-_EVERYWHERE = {
-    "fallback_random": True,  # The same random numbers as without compiling.
-    "size_asserts": False,
-}
+_EVERYWHERE = {"fallback_random": True}  # The same random numbers as without compiling.
 _ON_A_CPU = {
     "cpp_wrapper": True,
     "compile_threads": 1,
     "cpp.use_decompose_tanh": True,  # From exp, which takes a third of the time.
 }
+_ON_A_GPU = {"loop_ordering_after_fusion": False}  # In torch 2.11 it fails on a train step.
 
 
-def compile_graph(graph: fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
-    tensors = [x for x in inputs if isinstance(x, Tensor)]
-    if all(x.is_cpu for x in tensors):
-        return inductor.compile(graph, inputs, _EVERYWHERE | _ON_A_CPU)
-    recorded = any(x.is_cuda for x in tensors) and has_few_variants(graph)
-    run = inductor.compile(graph, inputs, _EVERYWHERE | {"triton.cudagraphs": recorded})
-    if not recorded:
-        return run
-
-    def replay(*args: Any) -> list[Any]:
-        """Each replay overwrites the last one's outputs, which Python may have kept."""
-        torch.compiler.cudagraph_mark_step_begin()
-        return [x.clone() if isinstance(x, Tensor) else x for x in run(*args)]
-
-    return replay
+def inductor_options(on_cpu: bool, recorded: bool) -> dict[str, Any]:
+    if not on_cpu:
+        return _EVERYWHERE | _ON_A_GPU | {"triton.cudagraphs": recorded}
+    products = ProductsInOneDnn() if gains_by_onednn() else None
+    return _EVERYWHERE | _ON_A_CPU | {"post_grad_custom_post_pass": products}
 
 
-def has_few_variants(graph: fx.GraphModule) -> bool:
-    """A CUDA graph is recorded for each value of an integer input. A counter's never repeat."""
-    values = [node.meta["example_value"] for node in graph.graph.find_nodes(op="placeholder")]
-    sizes = {str(n) for x in values if isinstance(x, Tensor) for n in (*x.shape, *x.stride())}
-    return all(str(x) in sizes for x in values if isinstance(x, torch.SymInt))
+def compile_graph(graph: fx.GraphModule, inputs: list[Any], recorded: bool) -> Callable[..., Any]:
+    """If it is to be `recorded`, it becomes a CUDA graph."""
+    on_cpu = all(x.is_cpu for x in inputs if isinstance(x, Tensor))
+    return inductor.compile(graph, inputs, inductor_options(on_cpu, recorded))

@@ -12,6 +12,9 @@ from asyncrl.lazy import Deferred, as_stored
 
 _WIDER = {torch.uint16: torch.int32, torch.uint32: torch.int64, torch.uint64: torch.float64}
 """torch lacks most operations on these, such as writing to some of their places."""
+_HOST = torch.device("cpu")
+_ALIGNMENT = 256
+"""Bytes. A compiled kernel would first copy a tensor that began at an odd address."""
 
 
 def upload(array: Any, device: torch.device) -> Tensor:
@@ -27,6 +30,42 @@ def upload(array: Any, device: torch.device) -> Tensor:
     if not tensor.is_inference():
         tensor.uploaded_from = staged, tensor_version(tensor)
     return tensor
+
+
+def upload_together(nest: Nest, device: torch.device) -> Nest:
+    """As `upload` of each array, but a device gets them all in one copy."""
+    sources = map_nest(lambda array: upload(array, _HOST), nest)
+    if device.type == "cpu":
+        return sources
+    starts, size = {}, 0
+    for _, source in leaves(sources):
+        starts[id(source)], size = size, size + -(-source.nbytes // _ALIGNMENT) * _ALIGNMENT
+
+    def place_in(buffer: Tensor, source: Tensor) -> Tensor:
+        start = starts[id(source)]
+        return buffer[start : start + source.nbytes].view(source.dtype).view(source.shape)
+
+    staged = torch.empty(size, dtype=torch.uint8, pin_memory=True)
+    for _, source in leaves(sources):
+        place_in(staged, source).copy_(source)
+    sent = staged.to(device, non_blocking=True)
+    return map_nest(lambda source: place_in(sent, source), sources)
+
+
+def upload_aside(nest: Nest, device: torch.device) -> Nest:
+    """On a stream of its own, so that no kernel queues behind the copies. This waits for them."""
+    module = torch.get_device_module(device)
+    stream = module.Stream(device)
+    with module.device(device), module.stream(stream), torch.inference_mode():
+        tensors = map_nest(lambda array: upload(array, device), nest)
+        stream.synchronize()
+    return tensors
+
+
+def wait_for(device: torch.device) -> None:
+    """Until it has done all that this thread has queued."""
+    if device.type != "cpu":
+        torch.get_device_module(device).current_stream(device).synchronize()
 
 
 def upload_batch(batch: Batch, device: torch.device) -> Batch:
@@ -51,8 +90,8 @@ def on_host(tensor: Tensor) -> Tensor:
 def download(nest: Nest) -> Nest:
     """Copies of all its tensors on the CPU, for one wait on each device."""
     copies = map_nest(lambda x: x.detach().to("cpu", non_blocking=True, copy=True), nest)
-    for device in {x.device for _, x in leaves(nest) if not x.is_cpu}:
-        torch.get_device_module(device).current_stream(device).synchronize()
+    for device in {x.device for _, x in leaves(nest)}:
+        wait_for(device)
     return copies
 
 

@@ -1,4 +1,4 @@
-"""What `auto` means for the device, threads, compiling and repeating. No clock has a say in it."""
+"""What `auto` means for the device, the layout, compiling and repeating. No clock has a say."""
 
 import math
 from typing import NamedTuple
@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 
 from asyncrl.compute import devices
+from asyncrl.compute.precision import resolve_precision
 from asyncrl.config.schema import Config
 from asyncrl.envs.source import EnvSource
 from asyncrl.errors import ConfigError
@@ -17,11 +18,38 @@ _PARAMETERS_FOR_THREADS = 100_000
 _PARAMETERS_FOR_GPU = 500_000
 _WORK_PER_THREAD = 25_000_000
 """Parameters times the rows of an optimiser step. Images and text take far more than that."""
+_WORK_FOR_A_SERVER = 20_000_000
+"""Parameters times the rows of a forward pass. A CPU does less in the time of a round trip."""
+_THREADS_BESIDE_A_GPU = 4
+"""They only copy batches."""
 
-# About so many calls save the time that compiling takes.
-_UPDATES_TO_REPAY = 20_000
-_FORWARD_PASSES_TO_REPAY = 200_000
-_SECONDS_TO_REPAY = 300
+
+class _Repayment(NamedTuple):
+    """About so many calls, or so long a run, save the time that compiling takes."""
+
+    updates: int
+    forward_passes: int
+    seconds: int
+
+
+_ON_A_CPU = _Repayment(updates=20_000, forward_passes=200_000, seconds=300)
+_ON_A_GPU = _Repayment(updates=5_000, forward_passes=20_000, seconds=90)
+"""There, launching kernels one by one is nearly the whole cost of an eager step."""
+
+
+class Size(NamedTuple):
+    """Of the largest of a run's models."""
+
+    parameters: int
+    images: bool
+    text: bool
+
+    def work(self, algo: Learner.Config) -> float:
+        """Of an optimiser step. Images and text count as more than any number."""
+        rows = min(algo.batch_size, getattr(algo, "minibatch_size", algo.batch_size))
+        if self.parameters <= _PARAMETERS_FOR_THREADS:
+            return 0
+        return math.inf if self.images or self.text else self.parameters * rows
 
 
 class Compiling(NamedTuple):
@@ -50,34 +78,53 @@ def choose_device(wanted: str, parameters: int, learners: int, allotted: bool = 
     return wanted
 
 
-def choose_precision(wanted: str, device: str, language: bool) -> str:
-    large = language and device != "cpu" and wanted == "auto"
-    return "bf16" if large else devices.resolve_precision(wanted, device)
+def choose_precision(config: Config, device: str, size: Size) -> str:
+    if size.text and device != "cpu" and config.precision == "auto":
+        return "bf16"
+    large = not size.text and size.work(config.algo) >= _WORK_PER_THREAD
+    return resolve_precision(config.precision, device, large)
 
 
-def choose_threads(algo: Learner.Config, heavy: bool, parameters: int, most: int) -> int:
-    """A `heavy` model reads images or text."""
-    if parameters <= _PARAMETERS_FOR_THREADS:
-        return 1
-    work = parameters * min(algo.batch_size, getattr(algo, "minibatch_size", algo.batch_size))
-    return most if heavy else max(min(work // _WORK_PER_THREAD, most), 1)
+def choose_inference(config: Config, device: str, size: Size) -> str:
+    if size.text:
+        return "server"
+    if config.inference != "auto":
+        return config.inference
+    large = size.images or size.parameters * config.actors.loops >= _WORK_FOR_A_SERVER
+    return "server" if (device != "cpu" and large) or config.model_servers > 1 else "local"
 
 
-def choose_compiling(config: Config, envs_per_pass: int) -> Compiling:
+def choose_threads(algo: Learner.Config, device: str, size: Size, most: int) -> int:
+    most = most if device == "cpu" else min(most, _THREADS_BESIDE_A_GPU)
+    return max(int(min(size.work(algo) / _WORK_PER_THREAD, most)), 1)
+
+
+def choose_spread(loops: int, spare_cores: int) -> int:
+    """Among how many processes an actor's Loops are shared, equally."""
+    return max(n for n in range(1, max(min(loops, spare_cores), 1) + 1) if not loops % n)
+
+
+def choose_compiling(
+    config: Config, size: Size, envs_per_pass: int, trains_on_gpu: bool, acts_on_gpu: bool
+) -> Compiling:
     """`envs_per_pass` is about how many env steps the run takes for one part's forward pass."""
-    stop = config.stop
+    stop, never = config.stop, Compiling(None, False)
     if config.compile != "auto":
-        return Compiling(0 if config.compile else None, config.compile)
+        return Compiling(0, True) if config.compile else never
     if isinstance(config.algo, LanguageLearner.Config):
-        return Compiling(None, False)
-    if config.launcher == "inline" or (stop.seconds or math.inf) < _SECONDS_TO_REPAY:
-        return Compiling(None, False)  # Inline is for debuggers, which cannot enter a graph.
-    steps = stop.steps or math.inf
-    if steps * _updates_per_step(config.algo) < _UPDATES_TO_REPAY:
-        return Compiling(None, False)
+        return never
+    if config.launcher == "inline":  # It is for debuggers, which cannot enter a graph.
+        return never
+    if size.images and not trains_on_gpu:  # The time goes to convolutions, which it leaves alone.
+        return never
+    training, acting = (_ON_A_GPU if x else _ON_A_CPU for x in (trains_on_gpu, acts_on_gpu))
+    steps, seconds = stop.steps or math.inf, stop.seconds or math.inf
+    if steps * _updates_per_step(config.algo) < training.updates or seconds < training.seconds:
+        return never
     if stop.score is not None:  # It may end at any time, so it first has to last.
-        return Compiling(_UPDATES_TO_REPAY, False)
-    return Compiling(0, steps / envs_per_pass >= _FORWARD_PASSES_TO_REPAY)
+        return Compiling(training.updates, acts_on_gpu)
+    gains = acts_on_gpu or not size.images
+    return Compiling(0, gains and steps / envs_per_pass >= acting.forward_passes)
 
 
 def objection_to_repeating(config: Config, source: EnvSource) -> str | None:
@@ -112,9 +159,15 @@ def objection_to_tensors(algorithm: type[Learner], config: Config) -> str | None
     return next((reason for reason, holds in reasons.items() if holds), None)
 
 
-def choose_block(images: bool, parameters: int) -> int:
-    """The most rows of a repeatable pass. Padding costs a large model more than passes do."""
-    return 16 if images or parameters > _PARAMETERS_FOR_THREADS else 64
+def choose_block(size: Size, acts_on_gpu: bool) -> int:
+    """The most rows of a repeatable pass.
+
+    On a CPU, padding costs a large model more than further passes do. On a GPU it is the reverse.
+    """
+    large = size.images or size.parameters > _PARAMETERS_FOR_THREADS
+    if acts_on_gpu:
+        return 256 if size.images else 1024
+    return 16 if large else 64
 
 
 def _updates_per_step(algo: Learner.Config) -> float:

@@ -6,7 +6,7 @@ from typing import Any
 
 from asyncrl import seeds
 from asyncrl.actors.spec import ActorSpec
-from asyncrl.config.auto import Compiling, choose_precision
+from asyncrl.config.auto import Compiling
 from asyncrl.config.schema import Config
 from asyncrl.learners import Learner, OfflineLearner, OffPolicyLearner
 from asyncrl.models.repeatable import Blocks
@@ -25,6 +25,7 @@ class Plan:
     envs_per_actor: int
     inference: str
     device: str
+    precision: str
     threads: int
     """Of torch."""
     compiling: Compiling
@@ -45,10 +46,6 @@ class Plan:
         config = self.config
         stops = config.deciding_metrics().get("stop.metric", "").startswith("eval/")
         return bool(config.eval.every and (stops or config.evaluation_callbacks()))
-
-    @property
-    def precision(self) -> str:
-        return choose_precision(self.config.precision, self.device, self.spec.source.text)
 
     @property
     def learners_per_node(self) -> int:

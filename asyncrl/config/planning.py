@@ -14,10 +14,13 @@ from asyncrl.actors.runner import loop_kind
 from asyncrl.actors.spec import ActorSpec
 from asyncrl.actors.video import check_can_write
 from asyncrl.config.auto import (
+    Size,
     choose_block,
     choose_compiling,
     choose_device,
+    choose_inference,
     choose_precision,
+    choose_spread,
     choose_threads,
     objection_to_repeating,
     objection_to_tensors,
@@ -28,7 +31,7 @@ from asyncrl.config.language import check_language
 from asyncrl.config.metrics import check_metrics
 from asyncrl.config.plan import Plan
 from asyncrl.config.policies import choose_players
-from asyncrl.config.schema import Config, parse, unparse
+from asyncrl.config.schema import ActorsConfig, Config, parse, unparse
 from asyncrl.envs.config import EnvConfig
 from asyncrl.envs.keys import ObservedKeys
 from asyncrl.envs.source import EnvSource
@@ -100,14 +103,14 @@ def _make_plan(values: Mapping[str, Any], home: Path, for_training: bool, in_job
     in_learner = bool(source.tensors) and not objection_to_tensors(algorithm, config)
     wanted = source.tensors if in_learner and config.device == "auto" else config.device
     device = choose_device(str(wanted), parameters, count, allotted) if here else "cpu"
+    if source.text and not for_training:  # Unlike other models, it is evaluated on any GPU.
+        device = choose_device("cpu" if config.device == "cpu" else "auto", parameters, 1)
+    size = Size(parameters, spec.sees_images, source.text)
+    precision = choose_precision(config, device, size)
     if source.text:
-        if not for_training:  # Unlike other models, it is evaluated on a GPU if there is one.
-            device = choose_device("cpu" if config.device == "cpu" else "auto", parameters, 1)
-        precision = choose_precision(config.precision, device, language=True)
         models |= {key: x._replace(precision=precision) for key, x in models.items()}
-    inference = "server" if source.text else config.inference
-    if inference == "auto":
-        inference = "server" if device != "cpu" or config.model_servers > 1 else "local"
+    inference = choose_inference(config, device, size)
+    acts_on_gpu = device != "cpu" and (inference == "server" or in_learner)
     on_cpu = here and device == "cpu"
     groups = config.actors.groups or _choose_groups(config, source, inference, on_cpu)
     groups = 1 if in_learner else groups
@@ -117,9 +120,11 @@ def _make_plan(values: Mapping[str, Any], home: Path, for_training: bool, in_job
     most = max(cpu.cores() // count, 1)
     if source.text and for_training and config.algo.max_lag:
         most = max(most // 2, 1)  # The model server is as busy, and at the same time.
-    threads = config.learners.threads or choose_threads(
-        config.algo, spec.sees_images or source.text, parameters, most
-    )
+    threads = config.learners.threads or choose_threads(config.algo, device, size, most)
+    written = unparse(algorithm, config)  # Before spreading, which goes by this machine's cores.
+    if here and not in_learner and config.launcher == "local":
+        servers = config.model_servers * len(models) * (inference == "server")
+        _spread(config.actors, width, cpu.cores() - count * threads - servers)
     turns = groups if inference == "server" or source.vector else 1
     envs_per_pass = max(config.actors.loops * config.actors.processes // turns, 1)
     plan = Plan(
@@ -132,12 +137,13 @@ def _make_plan(values: Mapping[str, Any], home: Path, for_training: bool, in_job
         width if in_learner else max(config.actors.loops // width, 1) * width,
         inference,
         device,
+        precision,
         threads,
-        choose_compiling(config, envs_per_pass),
+        choose_compiling(config, size, envs_per_pass, device != "cpu", acts_on_gpu),
         objection_to_repeating(config, source),
-        choose_block(spec.sees_images, parameters),
+        choose_block(size, acts_on_gpu),
         in_learner,
-        unparse(algorithm, config),
+        written,
         _eval_spec(config, spec, spaces, home) if config.eval.env else spec,
         list(source.notes),
     )
@@ -246,6 +252,13 @@ def _choose_groups(config: Config, source: EnvSource, inference: str, on_cpu: bo
     # A batch is whole fragments, so wider ones must not change its size.
     steps = getattr(config.algo, "train_every", config.algo.batch_size)
     return 2 if steps % (getattr(config.algo, "rollout", 1) * config.actors.loops) else 1
+
+
+def _spread(actors: ActorsConfig, width: int, spare_cores: int) -> None:
+    """The Loops, their envs and their seeds are the same in any number of processes."""
+    if actors.spread and actors.processes == 1 and not actors.loops % width:
+        actors.processes = choose_spread(actors.loops // width, spare_cores)
+        actors.loops //= actors.processes
 
 
 def _choose_width(loops: int, most: int, source: EnvSource) -> int:

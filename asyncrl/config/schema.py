@@ -8,6 +8,7 @@ from typing import Any, Literal
 from asyncrl import settings
 from asyncrl.actors.evaluator import EvalConfig
 from asyncrl.compute import devices
+from asyncrl.compute.precision import Precision
 from asyncrl.config.callbacks import by_name
 from asyncrl.config.policies import parse_policies
 from asyncrl.config.subclasses import check_overrides
@@ -49,6 +50,11 @@ def is_of_episodes(metric: str) -> bool:
 class ActorsConfig:
     processes: int = setting(1, "Actor processes.", ge=1, le=4096)
     loops: int = setting(16, "Envs in each.", ge=1, le=100_000)
+    spread: bool = setting(
+        False,
+        "If there is one process, share its envs among the cores that the other parts leave. "
+        "The presets of slow envs set it.",
+    )
     groups: int | None = setting(
         None,
         "Groups of them that take turns: vector envs, or calls to a model server. "
@@ -150,7 +156,7 @@ class Config:
     actors: ActorsConfig = field(default_factory=ActorsConfig)
     learners: LearnersConfig = field(default_factory=LearnersConfig)
     inference: Literal["auto", "local", "server"] = setting(
-        "auto", "A model in each actor, or a model server. `auto` uses a server on a GPU."
+        "auto", "A model in each actor, or a server. `auto` serves large models from a GPU."
     )
     model_servers: int = setting(
         1, "For each policy, with the actors dealt out. More make `auto` use them.", ge=1, le=256
@@ -168,8 +174,10 @@ class Config:
         "One seed gives the same weights on any layout. `auto` is on unless envs are async or "
         "threaded, or machines can join.",
     )
-    precision: devices.Precision = setting(
-        "auto", "Of learners and model servers. `auto` is `float32` on a CPU and `tf32` on a GPU."
+    precision: Precision = setting(
+        "auto",
+        "`auto` is `tf32` on a GPU, `bf16` for a large model on a CPU that has it, and otherwise "
+        "`float32`.",
     )
     launcher: Literal["local", "inline", "slurm"] = setting(
         "local", "A process for each part, all of them in this one, or a job on a cluster."

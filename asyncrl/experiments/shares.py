@@ -25,7 +25,8 @@ def _fitting(plan: Plan) -> int:
     if plan.spec.source.text and plan.device == "cpu":
         return 1  # A language model uses every core, and much of the memory.
     # Actors and learners wait for each other, so the busier side is what needs the cores.
-    actors = config.actors.processes * (config.launcher != "inline")
+    # A trial spreads its envs only over the cores that it is given.
+    actors = plan.values["actors"]["processes"] * (config.launcher != "inline")
     cores = max(actors, config.learners.count * (config.learners.threads or 1))
     steps = min(plan.capacity, config.stop.steps or plan.capacity) * plan.off_policy
     size = _BYTES_BESIDE_REPLAY + (steps and steps * step_bytes(plan))

@@ -1,13 +1,14 @@
 """What algorithms for language models share: groups of conversations, read in micro-batches."""
 
+import contextlib
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 from typing_extensions import TypeVar
 
-from asyncrl.compute import devices
 from asyncrl.compute.transfers import on_host
 from asyncrl.data import Batch
 from asyncrl.errors import ConfigError
@@ -85,11 +86,18 @@ class LanguageLearner(Learner[C, M]):
                 weights[key] = {k: x.bfloat16() if x.is_floating_point() else x for k, x in own}
         return weights
 
+    def _in_precision(self) -> contextlib.AbstractContextManager[Any]:
+        """A language model is made for bf16 throughout, and its weights may be held in it."""
+        if self._precision != "bf16":
+            return contextlib.nullcontext()
+        # A weight that is cached under `no_grad` would get no gradient from its later uses.
+        return torch.autocast(self.device.type, torch.bfloat16, cache_enabled=False)
+
     def _train_step(self, minibatches: dict[str, Batch], fed: list[str], whole: bool) -> Row:
         for key, batch in minibatches.items():
             total, mean = on_host(batch.valid).sum(), torch.zeros((), device=self.device)
             for part in micro_batches(batch, self.config.micro_batch_tokens):
-                with devices.autocast(self.device, self._precision):
+                with self._in_precision():
                     loss = self.joint_loss({key: part}) * (part.valid.sum() / total)
                 loss.backward()
                 mean += loss.detach()

@@ -17,6 +17,7 @@ from typing_extensions import TypeVar
 from asyncrl.attributes import Attributes, load_optimizer, settings_of
 from asyncrl.compute import devices
 from asyncrl.compute.compiled import Compiled
+from asyncrl.compute.precision import Precision, computing_in, resolve_precision
 from asyncrl.compute.transfers import download_shared, true_rows, upload, upload_batch
 from asyncrl.data import Batch, leaves
 from asyncrl.errors import suggest
@@ -148,7 +149,7 @@ class Learner(Generic[C, M]):
         self._rate_factor = 1.0
         self._attributes: Attributes | None = None
         self._metrics = Metrics(self.device)
-        self._precision = devices.resolve_precision("auto", self.device.type)
+        self._precision = resolve_precision("auto", self.device.type)
         self._compiled: Compiled | None = None
         self._read: set[str] = set()
         """The fields of minibatches that a step has read."""
@@ -159,15 +160,19 @@ class Learner(Generic[C, M]):
         for key, model in named.items():
             self._attach(key, model)
 
-    def accelerate(self, compile: bool = True, precision: devices.Precision = "auto") -> None:
+    def accelerate(self, compile: bool = True, precision: Precision = "auto") -> None:
         """Have torch compile the train step, and choose the precision of forward passes."""
-        self._precision = devices.resolve_precision(precision, self.device.type)
+        self._precision = resolve_precision(precision, self.device.type)
         step = Compiled(self._train_step, "The train step", lambda: [self, *self.modules.values()])
         self._compiled = step if compile else None
 
     def compile_status(self) -> tuple[bool, float]:
         """Whether most train steps have run compiled, and the seconds spent on compiling."""
         return (self._compiled.in_use, self._compiled.seconds) if self._compiled else (False, 0.0)
+
+    def replays_cuda_graphs(self) -> bool:
+        """Whether most train steps have replayed a CUDA graph."""
+        return bool(self._compiled and self._compiled.replays)
 
     def abandon_compiling(self) -> bool:
         """From another thread. If true, the update in hand will fail, and changes nothing more."""
@@ -369,6 +374,9 @@ class Learner(Generic[C, M]):
             found, wanted = given.get(name, "missing"), own.get(name, "missing")
             raise ValueError(f"{name} is {found} in these weights, but {wanted} in module {key!r}.")
 
+    def _in_precision(self) -> contextlib.AbstractContextManager[Any]:
+        return computing_in(self._precision)
+
     def _known(self, key: str) -> str:
         if key not in self.modules:
             raise ValueError(f"There is no module {key!r}. {suggest(key, self.modules)}")
@@ -435,7 +443,7 @@ class Learner(Generic[C, M]):
 
     def _update(self, given: dict[str, Batch], abort: Callable[[], bool]) -> None:
         ranks = self._ranks
-        with torch.no_grad(), devices.autocast(self.device, self._precision):
+        with torch.no_grad(), self._in_precision():
             raw, given = given, {k: self._with_bonus(x, b) for k, x, b in self._each(given)}
             whole = {
                 key: given[key] if batch is raw.get(key) else self._with_bonus(model, batch)
@@ -443,7 +451,7 @@ class Learner(Generic[C, M]):
                 if key not in self.frozen
             }
         with ranks.pooling(self):
-            with torch.no_grad(), devices.autocast(self.device, self._precision):
+            with torch.no_grad(), self._in_precision():
                 for _, model, batch in self._each(whole):
                     self._measure_rewards(model, batch)
                 ranks.copy_buffers(self.modules)
@@ -514,7 +522,7 @@ class Learner(Generic[C, M]):
     def _train_step(self, minibatches: dict[str, Batch], fed: list[str], whole: bool) -> Row:
         """This is what is compiled, with every method that it calls."""
         if minibatches:
-            with devices.autocast(self.device, self._precision):
+            with self._in_precision():
                 loss = self.joint_loss(minibatches)
                 self.log("loss", loss)
                 for _, model, batch in self._each(minibatches):

@@ -1,5 +1,6 @@
 """Networks, distributions, and the server that runs them for actors."""
 
+from asyncrl.compute.precision import Float32Linear
 from asyncrl.models.actor_critic import ActorCritic
 from asyncrl.models.critics import Ensemble
 from asyncrl.models.language_model import LanguageModel
@@ -11,6 +12,7 @@ from asyncrl.models.server import ModelServer
 __all__ = [
     "ActorCritic",
     "Ensemble",
+    "Float32Linear",
     "LanguageModel",
     "Model",
     "ModelServer",

@@ -10,9 +10,10 @@ from gymnasium.spaces import Box, Discrete, MultiBinary, MultiDiscrete
 from numpy.typing import DTypeLike
 from torch import Tensor, nn
 
+from asyncrl.compute.precision import Float32Linear
 from asyncrl.data import Nest, leaves, map_nest
+from asyncrl.models.cnns import initialised
 from asyncrl.models.distributions import Bernoulli, Categorical, Distribution, Joint, Normal
-from asyncrl.models.encoders import linear
 from asyncrl.models.nests import fill, outline
 from asyncrl.spaces import LeafSpace, choices, map_space
 
@@ -44,9 +45,8 @@ class _Head(nn.Module):
         kinds = Discrete, MultiDiscrete, MultiBinary, Box
         self._kind = next(kind for kind in kinds if isinstance(space, kind))
         discrete = isinstance(space, Discrete | MultiDiscrete)
-        self.layer = linear(
-            features, int(choices(space).sum()) if discrete else math.prod(space.shape), gain=0.01
-        )
+        outputs = int(choices(space).sum()) if discrete else math.prod(space.shape)
+        self.layer = initialised(Float32Linear(features, outputs), gain=0.01)
         if isinstance(space, Box):
             self.log_std = nn.Parameter(torch.full(space.shape, log_std))
         if isinstance(space, MultiDiscrete):
@@ -58,7 +58,7 @@ class _Head(nn.Module):
             self.register_buffer("padding", torch.from_numpy(index), persistent=False)
 
     def forward(self, features: Tensor, mask: Tensor | None) -> Distribution:
-        out = self.layer(features).float()  # bf16 is too coarse for log-probabilities.
+        out = self.layer(features)
         if mask is not None:
             out = torch.where(mask, out, ILLEGAL)
         if self._kind is Discrete:

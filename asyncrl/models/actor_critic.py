@@ -62,7 +62,7 @@ class ActorCritic(Model):
             towers, outputs.next_state = list(remembering), states.movedim(0, -2).flatten(-2)
         outputs.features = towers[0]
         outputs.policy = self.policy_head(towers[0], inputs.get("action_mask"))
-        outputs.value = self.value_head(towers[-1]).squeeze(-1).float()
+        outputs.value = self.value_head(towers[-1]).squeeze(-1)
         return outputs
 
     def act(self, inputs: Batch, deterministic: bool) -> dict[str, Nest]:

@@ -85,7 +85,7 @@ class Critics(nn.Module):
         for weight, bias in hidden:
             x = getattr(torch.baddbmm(bias, x, weight), self._activation)()
         if self._outputs > 1:
-            return torch.baddbmm(last_bias, x, last_weight).float()
+            return x @ last_weight + last_bias  # Unlike `baddbmm`, this stays float32.
         # A product with one column, as a sum that the compiler fuses with the activation.
         return (x * last_weight.mT).sum(-1) + last_bias.squeeze(-1)
 

@@ -10,7 +10,8 @@ import torch
 from asyncrl import seeds
 from asyncrl.compute import devices
 from asyncrl.compute.compiled import Compiled
-from asyncrl.compute.transfers import download, upload
+from asyncrl.compute.precision import computing_in
+from asyncrl.compute.transfers import download, upload, upload_aside, upload_together, wait_for
 from asyncrl.data import Batch, Nest, leaves, length, map_nest, take
 from asyncrl.models.model import Model
 from asyncrl.rpc import Handle
@@ -38,6 +39,8 @@ class Inference:
         step = Compiled(self._act_step, "The act step", lambda: [model])
         self._compiled = step if compile else None
         self._arrived = asyncio.Event()
+        self._spare_env: int | None = None
+        """The env number of padding. It is kept, because reading it waits for the device."""
 
     @property
     def compile_seconds(self) -> float:
@@ -45,19 +48,12 @@ class Inference:
 
     def __call__(self, inputs: dict[str, Nest]) -> dict[str, Nest]:
         """The model's outputs for some rows, with each row's `env_action` and `version`."""
-        rows = length(inputs["obs"])
         if self.stream:
             seeds.seed_torch(next(self.stream), self._device)
-        if self._device.type == "cpu":
-            outputs = self._forward(inputs, rows)
-        else:
-            # A CUDA graph is recorded for each size, so there must be few.
-            size = padded_size(rows) if self._compiled and self._compiled.in_use else rows
-            padded = inputs if size == rows else take(inputs, np.arange(size).clip(0, rows - 1))
-            with devices.using(self._device, self._precision):
-                outputs = take(self._forward(padded, size), slice(rows))
-        outputs["version"] = np.full(rows, self.version)
-        return outputs
+        if self._device.type != "cpu" and self._compiled and self._compiled.in_use:
+            rows = length(inputs["obs"])  # A CUDA graph is recorded for each size, so have few.
+            return self._forward_padded(inputs, padded_size(rows), np.arange(rows))
+        return self._forward(inputs)
 
     def act(self, inputs: dict[str, Nest], *place: Any) -> dict[str, Nest]:
         """For actors. Only a repeatable run says when and for whom it is."""
@@ -68,12 +64,13 @@ class Inference:
         return map_nest(torch.clone, (self._compiled or self._act_step)(inputs))
 
     def tensors(self, inputs: dict[str, Nest]) -> Batch:
-        return Batch(map_nest(lambda array: upload(array, self._device), inputs))
+        return Batch(upload_together(inputs, self._device))
 
     def load(self, version: int, weights: Weights) -> None:
         with devices.using(self._device, self._precision):
             self.model.load_state_dict(map_nest(lambda x: upload(x, self._device), weights))
-        self.version = version
+            wait_for(self._device)  # Another stream may then take the memory of these weights.
+        self.version, self._spare_env = version, None
 
     def receive(self, version: int, weights: Weights, oldest: int) -> None:
         """No action is still wanted from a version before the `oldest`."""
@@ -83,11 +80,13 @@ class Inference:
     async def follow(self, learner: Handle, policy: str, run: Any = None) -> NoReturn:
         """Load each newer version. `run` is how, if forward passes are on another thread."""
         while True:
-            update = await learner.weights(self.newest, policy)
+            version, weights, oldest = await learner.weights(self.newest, policy)
+            if self._device.type != "cpu":  # Forward passes go on meanwhile.
+                weights = await asyncio.to_thread(upload_aside, weights, self._device)
             if run:
-                await run(self.receive, *update)
+                await run(self.receive, version, weights, oldest)
             else:
-                self.receive(*update)
+                self.receive(version, weights, oldest)
             self._arrived.set()
             self._arrived.clear()
 
@@ -97,16 +96,35 @@ class Inference:
 
     def _act_step(self, inputs: Batch) -> dict[str, Nest]:
         """This is what is compiled."""
-        with devices.autocast(self._device, self._precision):
+        with computing_in(self._precision):
             outputs = dict(self.model.act(inputs, self._deterministic))
-        if self._precision == "bf16":  # numpy has none.
-            outputs = map_nest(lambda x: x.float() if x.dtype is torch.bfloat16 else x, outputs)
         outputs["env_action"] = self.model.to_env(outputs["action"])
         return outputs
 
-    def _forward(self, inputs: dict[str, Nest], rows: int) -> dict[str, Nest]:
-        with torch.inference_mode():
-            outputs = (self._compiled or self._act_step)(self.tensors(inputs))
+    def _forward_padded(
+        self, inputs: dict[str, Nest], size: int, slots: np.ndarray
+    ) -> dict[str, Nest]:
+        """A pass of `size` rows, in which the inputs have the rows `slots`. Only they are sent."""
+        sources, envs = np.zeros(size, int), {}
+        sources[slots] = np.arange(len(slots))
+        if "env" in inputs:  # A model may keep noise for each env, so padding is none of them.
+            self._spare_env = self._spare_env or int(self.model.get_buffer("env_count"))
+            envs["env"] = np.full(size, self._spare_env)
+            envs["env"][slots] = inputs["env"][: len(slots)]
+        return take(self._forward(inputs, sources, envs), slots)
+
+    def _forward(
+        self, inputs: dict[str, Nest], sources: np.ndarray | None = None, own: Any = None
+    ) -> dict[str, Nest]:
+        """With `sources`, the pass has those rows of the inputs, and the fields of `own` whole."""
+        rows = length(inputs["obs"]) if sources is None else len(sources)
+        with devices.using(self._device, self._precision), torch.inference_mode():
+            if sources is None:
+                tensors = self.tensors(inputs)
+            else:
+                sent, index, own = upload_together((inputs, sources, own), self._device)
+                tensors = Batch(map_nest(lambda x: x.index_select(0, index), sent), **own)
+            outputs = (self._compiled or self._act_step)(tensors)
             outputs = outputs if self._device.type == "cpu" else download(outputs)
             outputs = map_nest(lambda tensor: tensor.numpy(force=True), outputs)
         for path, array in leaves(outputs):
@@ -115,6 +133,7 @@ class Inference:
                     f"{type(self.model).__name__}.act must give one row per observation, but "
                     f"for {rows} of them its output {path} has shape {array.shape}."
                 )
+        outputs["version"] = np.full(rows, self.version)
         return outputs
 
 

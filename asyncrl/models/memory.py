@@ -39,7 +39,7 @@ class Memories(nn.ModuleList):
         gates_x, new_x = from_x[..., : 2 * size], from_x[..., 2 * size :]
 
         def step(before: Tensor, gates_x: Tensor, new_x: Tensor) -> Tensor:
-            from_state = torch.baddbmm(b_h, before, w_h).float()
+            from_state = torch.baddbmm(b_h, before, w_h)
             gates = (gates_x + from_state[..., : 2 * size]).sigmoid()
             new = torch.addcmul(new_x, gates[..., :size], from_state[..., 2 * size :]).tanh()
             return new.lerp(before, gates[..., size:])

@@ -6,7 +6,12 @@ from typing import Any
 
 from torch import nn
 
-_MODELESS = nn.Linear, nn.Conv2d, nn.ReLU, nn.Sequential, nn.ModuleList, nn.ParameterList
+from asyncrl.compute.precision import Float32Linear
+
+_MODELESS = (
+    *(nn.Linear, Float32Linear, nn.Conv2d, nn.ReLU),
+    *(nn.Sequential, nn.ModuleList, nn.ParameterList),
+)
 
 
 @contextlib.contextmanager

@@ -10,6 +10,7 @@ import torch
 from gymnasium import Space
 from torch import Tensor, nn
 
+from asyncrl.compute.precision import Float32Linear
 from asyncrl.data import Batch, Nest, map_nest
 from asyncrl.errors import ConfigError
 from asyncrl.models.actions import is_bounded
@@ -35,7 +36,7 @@ class Actor(nn.Module):
         self.encoder = encoder
         widths = [inputs, *config.hidden]
         self.layers = nn.ModuleList(nn.Linear(*pair) for pair in itertools.pairwise(widths))
-        self.head = nn.Linear(widths[-1], outputs)
+        self.head = Float32Linear(widths[-1], outputs)
         self.size = widths[-1]
         self._activation, self._bound = config.activation, bound
 
@@ -44,7 +45,7 @@ class Actor(nn.Module):
         x = features if self.encoder is None else self.encoder(features.actor)
         for layer in self.layers:
             x = getattr(layer(x), self._activation)()
-        mean = self.head(x).float()
+        mean = self.head(x)
         return self._bound * (mean / self._bound).tanh() if self._bound else mean, x
 
 
@@ -94,7 +95,7 @@ class QActorCritic(OffPolicyModel):
         self.actor = Actor(own, actor_size, self.action_size, config, algo.mean_bound)
         self.critics = self.make_critics(size + self.action_size)
         self._noise = EnvNoise(*[self.actor.size] * algo.sde, self.action_size)
-        self._images = [
+        self._actor_images, self._critic_images = [
             map_space(lambda x: bool(image_axes(x)), space)
             for space in (self.actor_space, self.critic_space)
         ]
@@ -117,7 +118,7 @@ class QActorCritic(OffPolicyModel):
                 layers += [nn.Dropout(algo.critic_dropout)] * bool(algo.critic_dropout)
                 layers += [nn.LayerNorm(after)] * algo.critic_layer_norm
                 layers += [nn.ReLU() if activation == "relu" else nn.Tanh()]
-            return nn.Sequential(*layers, nn.Linear(widths[-1], outputs))
+            return nn.Sequential(*layers, Float32Linear(widths[-1], outputs))
 
         return Ensemble(critic() for _ in range(algo.critics))
 
@@ -132,7 +133,7 @@ class QActorCritic(OffPolicyModel):
     def _seen(self, obs: Nest, critic: bool, augment: bool) -> Nest:
         obs = self.preprocess(obs, critic)
         if augment and (most := self.algo.shift):
-            images = self._images[critic]
+            images = self._critic_images if critic else self._actor_images
             obs = map_nest(lambda image, x: shifted(x, most) if image else x, images, obs)
         return obs
 

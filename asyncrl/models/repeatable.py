@@ -50,21 +50,14 @@ class RepeatableInference(Inference):
     def _act_block(
         self, inputs: dict[str, Nest], stamp: Stamp, block: int, slots: np.ndarray
     ) -> dict[str, Nest]:
+        size = self._blocks.size
         if self._cold:  # The first call is eager, which rounds and draws otherwise.
             self._cold = False
-            self(self._padded(inputs, slots[:0]))
-        whole = slots.tolist() == list(range(self._blocks.size))
+            self._forward_padded(inputs, size, slots[:0])
         seeds.seed_torch(hash((self._blocks.seed, block, *stamp[1:])), self._device)
-        return self(inputs) if whole else take(self(self._padded(inputs, slots)), slots)
-
-    def _padded(self, inputs: dict[str, Nest], slots: np.ndarray) -> dict[str, Nest]:
-        rows = np.zeros(self._blocks.size, int)
-        rows[slots] = np.arange(len(slots))
-        padded = take(inputs, rows)
-        if "env" in inputs:  # A model may keep noise for each env, so padding is none of them.
-            padded["env"][:] = int(self.model.get_buffer("env_count"))
-            padded["env"][slots] = inputs["env"][: len(slots)]
-        return padded
+        if slots.tolist() == list(range(size)):
+            return self._forward(inputs)
+        return self._forward_padded(inputs, size, slots)
 
 
 def make_inference(model: Model, blocks: Blocks | None, *args: Any, **options: Any) -> Inference:

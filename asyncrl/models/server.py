@@ -71,7 +71,9 @@ class ModelServer(Remote):
                 await self._answer([x for x in requests if (x.stamp or ()) == stamp])
 
     async def _answer(self, requests: list[_Request]) -> None:
-        inputs, stamp = concatenate([x.inputs for x in requests]), requests[0].stamp
+        inputs, stamp = requests[0].inputs, requests[0].stamp
+        if len(requests) > 1:
+            inputs = concatenate([x.inputs for x in requests])
         place = (stamp, concatenate([x.lanes for x in requests])) if stamp else ()
         outputs, start = await offload(self._inference.act, inputs, *place), 0
         for request in requests:

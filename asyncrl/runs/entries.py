@@ -12,7 +12,7 @@ from asyncrl.runs.record import Head
 EXTERNAL_WINDOW = 100
 """The training episodes in the score of a repository's code."""
 
-_NOT_SETTINGS = ("run.", "slurm.", "checkpoint.", "replay.save")
+_NOT_SETTINGS = ("run.", "slurm.", "checkpoint.", "replay.save", "actors.spread")
 
 
 class Described(NamedTuple):

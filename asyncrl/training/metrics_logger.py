@@ -26,7 +26,7 @@ class MetricsLogger:
         self._file = MetricsFile(folder)
         self._written = progress.env_steps, progress.seconds
         self._longest_lag = 0
-        self.compiled = False
+        self.compiled = self.cuda_graphs = False
         self.compile_seconds = {"update": 0.0, "waiting": 0.0}
         """Of the learner and of the actors, by the learner's stage that they would pass for."""
 
@@ -57,6 +57,7 @@ class MetricsLogger:
         time = {"actors": _shares(actors), "learner": _shares(self.learner_seconds)}
         summary = summarise(self._folder, self._plan, status, progress, reason, time)
         summary |= {"compiled": self.compiled, "compile_seconds": compiling}
+        summary["cuda_graphs"] = self.cuda_graphs
         write_summary(self._folder, summary)
 
 
@@ -81,6 +82,7 @@ def summarise(
         "repeatable": not plan.unrepeatable,
         "weights_digest": progress.weights_digest,
         "compiled": False,
+        "cuda_graphs": False,
         "compile_seconds": 0.0,
         "time": time or {},
     }

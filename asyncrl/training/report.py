@@ -37,6 +37,9 @@ def closing_report(summary: dict[str, Any], plan: Plan) -> str:
         lines[0] += f" Best {plan.config.checkpoint.metric} {summary['best_score']:,.5g}."
     if summary["compiled"]:
         lines.append(f"It ran compiled, after {summary['compile_seconds']:,.0f} s of compiling.")
+        if plan.device != "cpu":
+            replayed = "replayed" if summary["cuda_graphs"] else "did not replay"
+            lines[-1] += f" Its train step {replayed} CUDA graphs."
     time = summary["time"]
     if time["actors"]:
         lines.append("Where the time went:")

@@ -268,6 +268,7 @@ class Trainer(Remote):
         for name, value in (await asyncio.shield(self._update_in_hand)).items():
             self._logger.batch.add(f"learner/{name}", value)
         self._logger.compiled, seconds = self._learner.compile_status()
+        self._logger.cuda_graphs = self._learner.replays_cuda_graphs()
         self._discount("update", seconds)
 
     def _repeatably(self, work: Callable[..., Any], *args: Any) -> Any:

@@ -114,7 +114,7 @@ class Wiring:
 
     def _model_server(self, number: int, _: Checkpoint, seed: int) -> Part:
         plan, model = self._plan, self._plan.spec.models[self._servers[number]]
-        threads = max(plan.threads // plan.config.model_servers, 1)
+        threads = max(plan.threads // plan.config.model_servers, 1) if plan.device == "cpu" else 1
         device = devices.deal(plan.device, plan.learners_per_node + number)
         blocks = plan.blocks(self._attempt.seed).get(model.policy)
         options = {"blocks": blocks, "compile": plan.compiling.acting, "precision": plan.precision}
@@ -157,6 +157,7 @@ class Wiring:
             faults=self._attempt.faults,
             on_another_machine=on_another_machine,
             compile=plan.compiling.acting,
+            precision=plan.precision,
             schedule=self._attempt.schedule,
             blocks=plan.blocks(self._attempt.seed),
             has_callbacks=bool(plan.config.callbacks),

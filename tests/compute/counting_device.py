@@ -100,6 +100,8 @@ vars(_module).update(
     device=_use_device,
     synchronize=_sync,
     current_stream=lambda device=None: types.SimpleNamespace(synchronize=_sync),
+    Stream=lambda device: types.SimpleNamespace(synchronize=_sync),
+    stream=contextlib.nullcontext,
     mem_get_info=lambda device=None: memory,
     get_amp_supported_dtype=lambda: [torch.bfloat16, torch.float16],
     manual_seed_all=lambda seed: None,  # Random numbers come from the CPU's generator.

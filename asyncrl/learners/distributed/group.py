@@ -140,6 +140,9 @@ class LearnerGroup:
     def compile_status(self) -> tuple[bool, float]:
         return self.learner.compile_status()
 
+    def replays_cuda_graphs(self) -> bool:
+        return self.learner.replays_cuda_graphs()
+
     def abandon_compiling(self) -> bool:
         return self.learner.abandon_compiling()
 

@@ -10,6 +10,8 @@ algo:
   noise_std: 0.5
   noise_final_std: 0.1
   noise_steps: 10_000
+actors:
+  spread: true
 stop:
   steps: 15_000
   window: 10

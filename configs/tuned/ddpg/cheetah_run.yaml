@@ -8,6 +8,8 @@ algo:
   noise_std: 1.0
   noise_final_std: 0.1
   noise_steps: 250_000
+actors:
+  spread: true
 stop:
   steps: 1_000_000
   window: 10

@@ -11,6 +11,8 @@ algo:
   noise_steps: 250_000
 replay:
   capacity: 200_000
+actors:
+  spread: true
 stop:
   steps: 1_000_000
   window: 10

@@ -8,6 +8,8 @@ algo:
   noise_std: 1.0
   noise_final_std: 0.1
   noise_steps: 750_000
+actors:
+  spread: true
 stop:
   steps: 3_000_000
   window: 10

@@ -11,6 +11,8 @@ algo:
   noise_steps: 750_000
 replay:
   capacity: 200_000
+actors:
+  spread: true
 stop:
   steps: 3_000_000
   window: 10

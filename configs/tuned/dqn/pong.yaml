@@ -10,6 +10,8 @@ model:
   hidden: []
 replay:
   capacity: 500_000
+actors:
+  spread: true
 stop:
   steps: 2_000_000
   window: 20

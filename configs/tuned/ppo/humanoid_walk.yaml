@@ -5,6 +5,8 @@ algo:
   lr_schedule: linear
 model:
   log_std: -1.0
+actors:
+  spread: true
 stop:
   steps: 1_000_000
   window: 20

@@ -8,6 +8,8 @@ algo:
   normalize_reward: false
 model:
   hidden: []
+actors:
+  spread: true
 stop:
   steps: 10_000_000
   window: 20

@@ -8,6 +8,8 @@ algo:
   temperature: 0.1
 replay:
   capacity: 200_000
+actors:
+  spread: true
 stop:
   steps: 300_000
   window: 10

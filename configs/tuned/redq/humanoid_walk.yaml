@@ -1,6 +1,8 @@
 algo:
   learning_starts: 5000
   temperature: 0.1
+actors:
+  spread: true
 stop:
   steps: 900_000
   window: 10

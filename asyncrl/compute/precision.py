@@ -1,0 +1,127 @@
+"""How many bits a part's matrix products and convolutions use."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any, Literal, get_args
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+
+from asyncrl.errors import ConfigError
+
+Precision = Literal["auto", "float32", "tf32", "bf16"]
+
+# A layer with fewer outputs than these gains little by bf16, and is likely to be a head.
+_WIDE = 128
+_MANY_CHANNELS = 16
+
+
+def cpu_has_bf16() -> bool:
+    """Other CPUs emulate it, at a tenth of float32's speed."""
+    capabilities = torch.cpu.get_capabilities()
+    return bool(capabilities.get("avx512_bf16") or capabilities.get("amx_bf16"))
+
+
+def resolve_precision(precision: str, device: str, large: bool = False) -> str:
+    """A `large` model is one that gains by bf16 on a CPU. A CPU has no TF32."""
+    if precision not in get_args(Precision):
+        raise ConfigError(f"precision={precision} is not one of {', '.join(get_args(Precision))}.")
+    if precision == "auto" and device == "cpu" and large and cpu_has_bf16():
+        return "bf16"
+    if precision in ("auto", "tf32"):
+        return "float32" if device == "cpu" else "tf32"
+    return precision
+
+
+@contextlib.contextmanager
+def allowing_tf32(allowed: bool) -> Iterator[None]:
+    """torch has an old and a new setting for this, and reading the old raises if they disagree.
+
+    So this reads only the new one, and writes both, because the compiler still reads the old one.
+    """
+    cudnn: Any = torch.backends.cudnn
+    operations = torch.backends.cuda.matmul, cudnn.conv, cudnn.rnn
+
+    def write(precisions: list[str]) -> None:
+        torch.backends.cuda.matmul.allow_tf32 = precisions[0] == "tf32"
+        cudnn.allow_tf32 = precisions[1] == "tf32"
+        for operation, precision in zip(operations, precisions, strict=True):
+            operation.fp32_precision = precision
+
+    before = [operation.fp32_precision for operation in operations]
+    try:
+        write(["tf32" if allowed else "ieee"] * len(operations))
+        yield
+    finally:
+        write(before)
+
+
+def computing_in(precision: str) -> contextlib.AbstractContextManager[Any]:
+    """For forward passes. Their backward passes follow them."""
+    return _WideLayersInBf16() if precision == "bf16" else contextlib.nullcontext()
+
+
+class Float32Linear(nn.Linear):
+    """An `nn.Linear` that stays in float32 however wide it is. Use it for a head."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        # `precision=bf16` changes `functional.linear`, and not the operator behind it.
+        return torch.ops.aten.linear.default(x, self.weight, self.bias)
+
+
+class _WideLayersInBf16(TorchFunctionMode):
+    """Wide layers multiply in bf16, and give float32.
+
+    `torch.autocast` would also round narrow layers, which are a model's heads, and would hand
+    bf16 tensors to code that was written for float32.
+    """
+
+    def __torch_function__(
+        self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if function is functional.linear:
+            return _linear(*args, **kwargs)
+        if function is torch.baddbmm and not kwargs:
+            return _batched_linear(*args)
+        if function in _CONVOLUTIONS:
+            return _convolution(function, *args, **kwargs)
+        return function(*args, **kwargs)
+
+
+_CONVOLUTIONS = functional.conv1d, functional.conv2d, functional.conv3d
+
+
+def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    if not (_are_float32(input, weight) and weight.ndim == 2 and weight.shape[0] >= _WIDE):
+        return functional.linear(input, weight, bias)
+    product = functional.linear(input.bfloat16(), weight.bfloat16()).float()
+    return product if bias is None else product + bias
+
+
+def _batched_linear(bias: Tensor, input: Tensor, weight: Tensor) -> Tensor:
+    if not (_are_float32(input, weight) and weight.shape[-1] >= _WIDE):
+        return torch.baddbmm(bias, input, weight)
+    return torch.bmm(input.bfloat16(), weight.bfloat16()).float() + bias
+
+
+def _convolution(
+    function: Callable[..., Tensor],
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    *args: Any,
+    **kwargs: Any,
+) -> Tensor:
+    if not (_are_float32(input, weight) and weight.shape[0] >= _MANY_CHANNELS):
+        return function(input, weight, bias, *args, **kwargs)
+    bias = None if bias is None else bias.bfloat16()
+    return function(input.bfloat16(), weight.bfloat16(), bias, *args, **kwargs).float()
+
+
+def _are_float32(input: Tensor, weight: Tensor) -> bool:
+    """A model that chooses its own types, or its own autocast, is left alone."""
+    own_choice = torch.is_autocast_enabled(input.device.type)
+    return input.dtype == weight.dtype == torch.float32 and not own_choice

@@ -1,0 +1,67 @@
+"""A compiler pass that sends large float32 matrix products to oneDNN.
+
+torch gives them to MKL, which runs at half of oneDNN's speed on processors that are not Intel's.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from asyncrl import cpu
+from asyncrl.internals import CustomGraphPass, hash_of_files, onednn_linear
+
+_LEAST_WORK = 2**22
+"""Multiplications in one product. A smaller one is over before oneDNN has begun."""
+
+aten = torch.ops.aten
+
+# The compiler calls oneDNN only for constant weights, so this operator hides the call from it.
+_library = torch.library.Library("asyncrl", "DEF")
+_library.define("product(Tensor left, Tensor right) -> Tensor")
+
+
+def _product(left: Tensor, right: Tensor) -> Tensor:
+    if left.ndim == 3:
+        return torch.stack(list(map(_product, left, right)))
+    return onednn_linear(left, right.T, None, "none", [], "")
+
+
+_library.impl("product", _product, "CPU")
+_library.impl("product", torch.matmul, "Meta")
+
+
+def gains_by_onednn() -> bool:
+    backends = torch.backends.mkl, torch.backends.mkldnn
+    return all(x.is_available() for x in backends) and "Intel" not in cpu.model()
+
+
+class ProductsInOneDnn(CustomGraphPass):
+    def __call__(self, graph: fx.Graph) -> None:
+        for node in list(filter(_is_large_product, graph.nodes)):
+            *biases, left, right = node.args
+            with graph.inserting_before(node):
+                result = _call(graph, torch.ops.asyncrl.product.default, left, right)
+                for bias in biases:  # The compiler fuses this with the activation that follows.
+                    result = _call(graph, aten.add.Tensor, result, bias)
+            node.replace_all_uses_with(result)
+            graph.erase_node(node)
+
+    def uuid(self) -> bytes:
+        return hash_of_files((__file__,))
+
+
+def _is_large_product(node: fx.Node) -> bool:
+    products = aten.mm.default, aten.addmm.default, aten.bmm.default, aten.baddbmm.default
+    if node.target not in products or node.kwargs:
+        return False
+    right: Any = node.args[-1]
+    result = node.meta["val"]
+    work = result.shape[-2] * result.shape[-1] * right.meta["val"].shape[-2]
+    return result.dtype == torch.float32 and isinstance(work, int) and work >= _LEAST_WORK
+
+
+def _call(graph: fx.Graph, operator: Any, *args: Any) -> fx.Node:
+    node = graph.call_function(operator, args)
+    node.meta["val"] = operator(*(x.meta["val"] for x in args))
+    return node
