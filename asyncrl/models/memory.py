@@ -85,15 +85,23 @@ def _shifted(flags: Tensor) -> Tensor:
 
 def _scan(step: Callable[..., Tensor], state: Tensor, sequences: tuple[Tensor, ...]) -> Tensor:
     """The state after each `step(state, *items)`."""
-    if torch.compiler.is_compiling():
-        # The compiler would unroll a Python loop, and take minutes over it.
+    if _is_compiled_as_a_loop(state):
 
         def carry(state: Tensor, items: tuple[Tensor, ...]) -> tuple[Tensor, Tensor]:
             state = step(state, *items)
             return state, state.clone()
 
-        return scan(carry, state, sequences)[1]
+        # In torch 2.11 every input must take a gradient. Otherwise `scan` refuses a sequence, and
+        # passes no gradient back through the state. The last sequence takes one.
+        zero = 0 * sequences[-1].flatten()[0]
+        inputs = tuple(x if x.requires_grad else x + zero for x in sequences)
+        return scan(carry, state + zero, inputs)[1]
     states = [state]
     for items in zip(*sequences, strict=True):
         states.append(step(states[-1], *items))
     return torch.stack(states[1:])
+
+
+def _is_compiled_as_a_loop(state: Tensor) -> bool:
+    """Unrolling takes the C++ compiler minutes. A CUDA graph can hold only the unrolled steps."""
+    return torch.compiler.is_compiling() and state.is_cpu

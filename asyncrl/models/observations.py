@@ -42,7 +42,7 @@ class Preprocessor(nn.Module):
 
     def forward(self, obs: Nest, critic: bool = False) -> Nest:
         """Of a Dict, the actor's keys or the critic's."""
-        parts, keys = fill(self._ranks, self.parts), self._keys[critic]
+        parts, keys = fill(self._ranks, self.parts), self._keys[1 if critic else 0]
         return map_nest(lambda part, leaf: part(leaf), _only(parts, keys), _only(obs, keys))
 
     def leading(self, obs: Nest) -> tuple[int, ...]:

@@ -8,7 +8,6 @@ import torch
 
 from asyncrl.compute import compiler
 from asyncrl.compute.compiled import Compiled
-from asyncrl.compute.compiler import has_few_variants
 
 X = torch.ones(3)
 
@@ -16,7 +15,7 @@ X = torch.ones(3)
 @pytest.fixture(autouse=True)
 def graphs(monkeypatch):
     traced = []
-    monkeypatch.setattr(compiler, "compile_graph", lambda graph, _: traced.append(graph) or graph)
+    monkeypatch.setattr(compiler, "compile_graph", lambda graph, *_: traced.append(graph) or graph)
     return traced
 
 
@@ -102,7 +101,7 @@ def test_a_hook_or_a_patch_that_comes_after_compiling_is_used(monkeypatch):
 def test_a_call_that_is_abandoned_while_compiling_has_no_effect(monkeypatch):
     began, abandoned, total = threading.Event(), threading.Event(), torch.zeros(3)
 
-    def slow_backend(graph, _):
+    def slow_backend(graph, *_):
         began.set()
         abandoned.wait()
         return graph
@@ -121,13 +120,11 @@ def test_a_call_that_is_abandoned_while_compiling_has_no_effect(monkeypatch):
     assert total.tolist() == [1] * 3
 
 
-def test_cuda_graphs_suit_changing_sizes_and_branches_but_not_a_counter_in_the_graph(graphs):
-    state = State()
-    steps = [lambda x: x * ((state.updates % 2 == 0 and 2) or 3), lambda x: x * state.updates]
-    verdicts = []
-    for step in steps:
-        compiled = Compiled(step, "The step")
-        for state.updates in range(2, 9):
-            compiled(torch.ones(state.updates + 20))
-        verdicts.append(has_few_variants(graphs[-1]))
-    assert verdicts == [True, False]
+def test_a_failure_of_the_compiler_with_no_text_is_named(monkeypatch, capsys):
+    def reorder_loops(*_):
+        raise AssertionError
+
+    monkeypatch.setattr(compiler, "compile_graph", reorder_loops)
+    compiled = Compiled(lambda x: x + 1, "The step")
+    assert [compiled(X).tolist() for _ in range(3)] == [[2] * 3] * 3
+    assert capsys.readouterr().err.endswith("compile it: AssertionError in reorder_loops\n")

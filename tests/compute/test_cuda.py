@@ -22,7 +22,7 @@ def trained(name, device, compile):
     torch.manual_seed(0)
     learner, batch_for = learner_and_batches(getattr(asyncrl, name), device)
     learner.accelerate(compile, "float32")
-    for seed in range(5):
+    for seed in range(8):
         learner.update(batch_for(seed))
     return learner
 
@@ -30,7 +30,7 @@ def trained(name, device, compile):
 @pytest.mark.parametrize("name", ALGORITHMS)
 def test_cuda_graphs_train_as_eager_does(name):
     eager, compiled = (trained(name, "cuda", compile) for compile in (False, True))
-    assert compiled.compile_status()[0]
+    assert compiled.compile_status()[0] and compiled.replays_cuda_graphs()
     torch.testing.assert_close(compiled.get_weights(), eager.get_weights(), atol=1e-4, rtol=1e-3)
 
 
@@ -54,12 +54,35 @@ def test_an_update_waits_for_the_gpu_at_most_once(name, recwarn):
 
 @pytest.mark.parametrize("precision", ["float32", "tf32", "bf16"])
 @pytest.mark.parametrize("compile", [False, True])
-def test_a_run_with_a_model_server_learns_on_the_last_gpu(train, gpus, compile, precision):
+def test_a_run_with_a_model_server_learns_on_the_last_gpu(train, gpus, compile, precision, capfd):
     settings = {"device": f"cuda:{gpus - 1}", "compile": compile, "precision": precision}
+    settings |= {"inference": "server", "model": {"hidden": [128]}}
     settings |= {"algo": {"lr": 3e-3, "epochs": 4}, "stop": {"steps": 1024}}
     run = train(env=Match, launcher="local", **settings)
-    assert run.summary["compiled"] == compile
+    assert run.summary["compiled"] == run.summary["cuda_graphs"] == compile
+    assert "no CUDA graph" not in "".join(capfd.readouterr())
     assert asyncrl.evaluate(run, 20)["return_mean"] == 1
+
+
+def test_a_recurrent_model_replays_a_graph():
+    learner, batch_for = learner_and_batches(asyncrl.PPO, "cuda", recurrent=True)
+    learner.accelerate()
+    for seed in range(5):
+        learner.update(batch_for(seed))
+    assert learner.replays_cuda_graphs()
+
+
+def test_a_step_with_no_graph_says_why(capsys):
+    class Counts(asyncrl.PPO):
+        def loss(self, model, batch):
+            return super().loss(model, batch) / (self.updates + 1)
+
+    learner, batch_for = learner_and_batches(Counts, "cuda")
+    learner.accelerate()
+    for seed in range(3):
+        learner.update(batch_for(seed))
+    assert learner.compile_status()[0] and not learner.replays_cuda_graphs()
+    assert "has no CUDA graph because it computes with a counter" in capsys.readouterr().err
 
 
 def test_replay_on_the_gpu_learns(replay_train, capsys):

@@ -10,38 +10,19 @@ import pytest
 import torch
 
 import asyncrl
-from asyncrl.config.overrides import merge
-from asyncrl.data import leaves
+from asyncrl.data import leaves, length
 from asyncrl.models.inference import Inference
 from asyncrl.runs.files import exclusively
+from tests.compute import cases
+from tests.compute.cases import OFF_POLICY, ON_POLICY, PIXELS, train_case
 
-ON_POLICY = {"algo": {"rollout": 8, "batch_size": 32, "minibatch_size": 16, "epochs": 2}}
-OFF_POLICY = {
-    "algo": {"rollout": 4, "train_every": 8, "batch_size": 8, "learning_starts": 16}
-    | {"updates_per_step": 0.5},
-    "replay": {"capacity": 200},
-}
-OFFLINE = {"algo": {"batch_size": 2, "dataset": "any-v0"}, "eval": {"every": None}}
-PENDULUM, PIXELS = {"env": {"id": "Pendulum-v1"}}, {"env": {"factory": "tests.probes.Pixels"}}
 IMAGE = 2 * 36 * 36
 COUNTS = "syncs", "uploads", "uploaded_bytes", "downloads"
-CASES = {
-    **{name: (name, ON_POLICY) for name in ("ppo", "impala", "appo")},
+CASES = cases.CASES | {
     "ppo, vector": ("ppo", ON_POLICY | {"env": {"id": "CartPole-v1", "backend": "vector"}}),
-    "ppo, recurrent": ("ppo", ON_POLICY | {"model": {"recurrent": True}}),
-    "ppo, bf16": ("ppo", ON_POLICY | PENDULUM | {"precision": "bf16"}),
-    "ppo, pixels": ("ppo", ON_POLICY | PIXELS),
     "ppo, one GPU": ("ppo", ON_POLICY | {"device": "counting:2"}),
-    "dqn": ("dqn", OFF_POLICY),
-    "dqn, pixels": ("dqn", OFF_POLICY | PIXELS),
+    "ppo, padded": ("ppo", ON_POLICY | PIXELS | {"actors": {"processes": 2, "loops": 20}}),
     "dqn, no room": ("dqn", OFF_POLICY | PIXELS),
-    **{
-        name: (name, OFF_POLICY | PENDULUM)
-        for name in ("ddpg", "td3", "sac", "redq", "tqc", "crossq")
-    },
-    "dqn, recurrent": ("dqn", OFF_POLICY | {"model": {"recurrent": True}}),
-    "pqn": ("pqn", ON_POLICY),
-    **{name: (name, OFFLINE | PENDULUM) for name in ("bc", "iql", "td3bc")},
 }
 
 
@@ -68,9 +49,15 @@ def test_an_update_waits_once_at_its_end_and_sends_each_array_once(found, name):
 
 
 @pytest.mark.parametrize("name", [name for name in CASES if name not in ("bc", "iql", "td3bc")])
-def test_a_forward_pass_waits_once(found, name):
-    counts = {(call["syncs"], call["uploads"] - call["arrays"]) for call in found[name]["act"]}
-    assert counts == {(1, 0)}
+def test_a_forward_pass_has_one_copy_in_and_one_wait(found, name):
+    assert {(call["syncs"], call["uploads"]) for call in found[name]["act"]} == {(1, 1)}
+
+
+def test_a_repeatable_pass_serves_a_whole_request_and_sends_no_padding(found):
+    calls = found["ppo, padded"]["act"]
+    assert max(call["rows"] for call in calls) > 1
+    assert all(call["uploaded_bytes"] < (call["rows"] + 1) * IMAGE for call in calls)
+    assert {call["block"] for call in calls} == {40}
 
 
 def test_images_go_as_bytes_and_next_obs_is_made_on_the_device(found):
@@ -104,6 +91,10 @@ def measure(folder):
             on_host = [x for _, x in leaves(inputs) if not isinstance(x, torch.Tensor)]
             place = next((self.model if kind == "act" else self.modules["default"]).parameters())
             facts = {"arrays": len(on_host), "sites": device.sync_sites[:], "on": str(place.device)}
+            if place.is_cpu:  # An offline case's teacher.
+                return result
+            if kind == "act":
+                facts |= {"rows": length(inputs["obs"]), "block": length(result["action"])}
             counts = {key: device.counts[key] for key in COUNTS}
             calls[kind].append(counts | facts)
             return result
@@ -111,24 +102,11 @@ def measure(folder):
         return wrapper
 
     asyncrl.Learner.update = counted("update", asyncrl.Learner.update)
-    forward = Inference.__call__
-    for name, (algorithm, own) in CASES.items():
+    Inference._forward = counted("act", Inference._forward)
+    for number, (name, case) in enumerate(CASES.items()):
         calls = {"update": [], "act": []}
-        if name == "bc":
-            Inference.__call__ = forward
-            asyncrl.record(folder / "sac", "any-v0", episodes=1)
-        Inference.__call__ = counted("act", forward)
         device.memory = (1000 if "no room" in name else 10**9), 10**9
-        settings = {
-            "env": own.get("env", {"id": "CartPole-v1"}),
-            "device": "counting",
-            "launcher": "inline",
-            "actors": {"loops": 4},
-            "model": {"hidden": [8]},
-            "stop": {"steps": 64},
-            "run": {"dir": folder / name},
-        }
-        run = asyncrl.train(algorithm, quiet=True, **merge(settings, own))
+        run = train_case(case, folder / f"run{number}", device="counting", inference="server")
         weights = sum(x.abs().sum().item() for x in asyncrl.load(run).model.parameters())
         yield name, calls | {"weights": weights}
 

@@ -11,6 +11,8 @@ from torch import nn
 
 import asyncrl
 from asyncrl.compute import compiler
+from asyncrl.compute.compiled import Compiled
+from asyncrl.models.memory import Memories
 from tests.batches import fragments, learner_and_batches, ppo_model
 
 CLOSE = {"atol": 2e-5, "rtol": 1e-4}
@@ -127,7 +129,8 @@ odd_training = given(
 def test_odd_layers_and_losses_with_python_state_train_the_same_when_traced(layers, terms):
     """Without generating code, which leaves time for more cases."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(compiler, "compile_graph", torch._dynamo.lookup_backend("aot_eager"))
+        trace = torch._dynamo.lookup_backend("aot_eager")
+        patch.setattr(compiler, "compile_graph", lambda graph, inputs, _: trace(graph, inputs))
         check_odd_training(layers, terms)
 
 
@@ -147,7 +150,10 @@ def test_odd_layers_and_losses_with_python_state_train_the_same_when_compiled(la
 @pytest.mark.parametrize(
     ("name", "options"),
     [
-        *(pytest.param(x, {}, marks=pytest.mark.slow) for x in ("IMPALA", "APPO", "BC", "DQN")),
+        *(
+            pytest.param(x, {}, marks=pytest.mark.slow)
+            for x in ("PPO", "IMPALA", "APPO", "BC", "DQN")
+        ),
         *(
             pytest.param(x, {}, marks=pytest.mark.slow)
             for x in ("DDPG", "TD3", "SAC", "REDQ", "TQC", "CrossQ")
@@ -165,6 +171,32 @@ def test_each_algorithm_compiles_whole_and_trains_the_same(name, options, capsys
             results[-1].append(learner.take_priorities())
     assert learner.compile_status()[0] and "eagerly" not in capsys.readouterr().err
     torch.testing.assert_close(*results, atol=1e-4, rtol=1e-3)
+
+
+@pytest.mark.slow
+def test_compiled_gradients_pass_back_through_a_memorys_state():
+    memories = Memories(2, 8)
+    inputs = torch.randn(2, 5, 3, 8), torch.randn(2, 5, 3, 8), torch.zeros(5, 3, dtype=torch.bool)
+
+    def gradients(*inputs):
+        last = memories(*inputs)[1][:, -1]
+        return torch.autograd.grad(last.square().sum(), list(memories.parameters()))
+
+    compiled = Compiled(gradients, "The step")
+    torch.testing.assert_close(compiled(*inputs), compiled(*inputs), **CLOSE)
+    assert compiled.in_use
+
+
+@pytest.mark.slow
+def test_a_step_in_bf16_compiles_whole_and_trains_nearly_the_same(capsys):
+    losses = []
+    for compile in (False, True):
+        torch.manual_seed(0)
+        learner, batch_for = learner_and_batches(asyncrl.SAC, width=128)
+        learner.accelerate(compile, "bf16")
+        losses.append([learner.update(batch_for(seed))["loss"] for seed in range(5)])
+    assert learner.compile_status()[0] and "eagerly" not in capsys.readouterr().err
+    torch.testing.assert_close(*losses, atol=0.01, rtol=0.01)
 
 
 @pytest.mark.slow

@@ -6,7 +6,7 @@ import torch
 
 import asyncrl
 from asyncrl.config.planning import make_plan
-from tests.compute.test_placement import CASES
+from tests.compute.cases import CASES, train_case
 from tests.config.test_config import compose
 from tests.probes import Match
 
@@ -26,10 +26,11 @@ SMALL = ["env=cartpole", "stop.steps=4096", "eval.every=null", "run.dir=run"]
         ("env.id=CartPole-v1 stop.seconds=3600", 0, True),
         ("env.id=CartPole-v1 stop.score=475", 20_000, False),
         ("env=cartpole compile=true", 0, True),
+        ("env=pong", None, False),
     ],
 )
 def test_the_settings_decide_what_is_compiled(line, from_update, acting):
-    assert make_plan(compose(line)).compiling == (from_update, acting)
+    assert make_plan(compose(f"{line} device=cpu")).compiling == (from_update, acting)
 
 
 @pytest.mark.parametrize(
@@ -61,17 +62,9 @@ def test_a_compiled_run_says_so_keeps_its_heartbeats_and_does_not_count_the_wait
 
 @pytest.mark.slow
 @pytest.mark.parametrize("case", ["pqn", "dqn, recurrent", "iql", "td3bc"])
-def test_a_whole_run_trains_the_same_when_compiled(train, case, tmp_path, monkeypatch):
+def test_a_whole_run_trains_the_same_when_compiled(case, tmp_path, monkeypatch):
     monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path / "datasets"))
-    name, settings = CASES[case]
-    if dataset := settings["algo"].get("dataset"):
-        asyncrl.record(train(env=settings["env"]), dataset, 1)
-    settings = {"env": {"id": "CartPole-v1"}, "stop": {"steps": 64}} | settings
-    options = {"launcher": "inline", "quiet": True, **settings}
-    runs = [
-        asyncrl.train(name, compile=x, run={"dir": tmp_path / f"{x}"}, **options)
-        for x in (False, True)
-    ]
+    runs = [train_case(CASES[case], tmp_path / f"{x}", compile=x) for x in (False, True)]
     assert runs[1].summary["compiled"] and runs[1].summary["updates"] > 4
     weights = [asyncrl.load(run).model.state_dict() for run in runs]
     torch.testing.assert_close(*weights, atol=1e-4, rtol=1e-3)
@@ -104,6 +97,7 @@ def test_ctrl_c_does_not_wait_for_the_compiler(shell):
 )
 def test_bf16_learns(train, replay_train, name, model):
     env = {"factory": Match, "kwargs": {"continuous": name == "sac"}}
+    model = model | {"hidden": [128]}  # A narrower layer stays float32.
     settings = {"env": env, "precision": "bf16", "inference": "server", "model": model}
     if name == "ppo":
         run = train(name, algo={"lr": 3e-3, "epochs": 4}, stop={"steps": 512}, **settings)

@@ -1,0 +1,69 @@
+"""What `auto` chooses on machines that this one may not be."""
+
+import pytest
+
+from asyncrl import cpu
+from asyncrl.compute import devices, precision
+from asyncrl.config.planning import make_plan
+from tests.config.test_config import compose
+
+
+@pytest.fixture
+def plan_on(monkeypatch):
+    def plan(line, cores=16, gpus=0):
+        monkeypatch.setattr(cpu, "cores", lambda: cores)
+        monkeypatch.setattr(devices, "count_of", lambda kind: gpus)
+        monkeypatch.setattr(precision, "cpu_has_bf16", lambda: True)
+        return make_plan(compose(line))
+
+    return plan
+
+
+def test_pong_on_a_gpu_compiles_both_steps_and_serves_a_request_in_one_pass(plan_on):
+    plan = plan_on("env=pong actors.loops=128", gpus=1)
+    assert (plan.device, plan.inference, plan.compiling) == ("cuda", "server", (0, True))
+    assert plan.blocks(0)["default"].size == plan.env_count == 128
+    assert (plan.config.actors.processes, plan.width) == (2, 64)
+
+
+def test_a_small_model_trains_on_the_gpu_and_acts_in_its_actor(plan_on):
+    plan = plan_on("algo=sac env=halfcheetah device=cuda", gpus=1)
+    assert (plan.inference, plan.precision, plan.compiling) == ("local", "tf32", (0, True))
+
+
+def test_a_shorter_run_repays_compiling_on_a_gpu_than_on_a_cpu(plan_on):
+    line = "algo=sac env=pendulum stop.steps=10_000"
+    assert plan_on(f"{line} device=cuda", gpus=1).compiling.from_update == 0
+    assert plan_on(line).compiling.from_update is None
+
+
+@pytest.mark.parametrize(
+    ("line", "chosen"),
+    [("env=pong", "bf16"), ("algo=sac env=halfcheetah", "bf16"), ("env=halfcheetah", "float32")],
+)
+def test_only_a_large_model_trains_in_bf16(plan_on, line, chosen):
+    assert plan_on(line).precision == chosen
+
+
+@pytest.mark.parametrize(
+    ("line", "cores", "layout"),
+    [
+        ("env=halfcheetah", 2, (1, 16)),
+        ("env=halfcheetah", 6, (4, 4)),
+        ("env=halfcheetah", 64, (16, 1)),
+        ("env=halfcheetah actors.processes=2", 64, (2, 16)),
+        ("env=halfcheetah launcher=inline", 64, (1, 16)),
+        ("env.id=HalfCheetah-v5", 64, (1, 16)),
+    ],
+)
+def test_a_preset_of_a_slow_env_spreads_its_envs_over_the_spare_cores(plan_on, line, cores, layout):
+    plan = plan_on(line, cores)
+    assert (plan.config.actors.processes, plan.envs_per_actor) == layout
+    assert plan.values["actors"]["loops"] == 16  # So the run can go on with other cores.
+
+
+def test_spreading_changes_no_weight(train, monkeypatch):
+    monkeypatch.setattr(cpu, "cores", lambda: 3)
+    runs = [train(env="CartPole-v1", launcher="local", actors={"spread": x}) for x in (False, True)]
+    assert [len(list((x.dir / "logs").glob("actor*"))) for x in runs] == [1, 2]
+    assert runs[0].summary["weights_digest"] == runs[1].summary["weights_digest"]
