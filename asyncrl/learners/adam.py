@@ -79,8 +79,9 @@ class Adam:
 
     def _step_in_graph(self, used: list[int]) -> None:
         """The same as arithmetic, which the compiler fuses with what comes before and after."""
-        flags = [float(i in used) for i in range(len(self._parameters))]
-        self._steps.add_(1 if all(flags) else self._steps.new_tensor(flags))
+        # Not a tensor made from a list, which a CUDA graph could not copy from the host.
+        numbers = torch.arange(len(self._parameters), device=self._steps.device)
+        self._steps.add_(1 if len(used) == len(numbers) else sum(numbers == i for i in used))
         first, second = (1 - beta ** self._steps.double() for beta in self._betas)
         rates, scales = (self._rate / first).float(), second.rsqrt().float()
         # A strided view has the compiler store them, and not work them out for every element.

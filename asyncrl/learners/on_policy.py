@@ -88,8 +88,8 @@ class OnPolicyLearner(Learner[C, M]):
                 yield LazyBatch({k: Deferred(_select, x, axis, index) for k, x in batch.items()})
 
     def _value(self, model: M, rows: Batch) -> Tensor:
-        """In pieces, which with no gradients need about the memory of a minibatch."""
-        size = 2 * max(self.config.minibatch_size, 256)
+        """In pieces, so that it needs no more memory than a minibatch."""
+        size = max(self.config.minibatch_size, 256)
         starts = range(0, length(rows), size)
         return torch.cat([model.value(Batch(take(rows, slice(i, i + size)))) for i in starts])
 

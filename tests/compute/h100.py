@@ -101,13 +101,6 @@ def _move(graph, floats):
         moved(x) if isinstance(x, torch.Tensor) and not is_float else x
         for x, is_float in zip(inputs, floats, strict=True)
     ]
-    for node in graph.graph.find_nodes(op="get_attr"):
-        if isinstance(constant := getattr(graph, node.target), torch.Tensor) and constant.ndim:
-            setattr(graph, node.target, moved(constant))
-    for module in list(graph.modules())[1:]:
-        for node in module.graph.nodes:
-            if "val" in node.meta:
-                node.meta["val"] = tree_map_only(torch.Tensor, moved, node.meta["val"])
     torch.fx.passes.fake_tensor_prop.FakeTensorProp(graph, mode).propagate_dont_convert_inputs(
         *inputs
     )

@@ -21,6 +21,8 @@ def test_each_step_is_one_partition_with_no_reason_to_skip_its_graph(name, tmp_p
     def backend(graph, inputs, recorded):
         try:
             found.append((objection_to_recording(graph), h100.lower(graph, inputs)))
+        except torch._dynamo.exc.RestartAnalysis:
+            raise
         except Exception as error:  # Or the run would only go on eagerly.
             failures.append(error)
         return graph
