@@ -38,7 +38,8 @@ def run_runs_list(arguments: Namespace) -> None:
         return
     names = ["id", "kind", "name", "status", "steps", "score"]
     rows = [
-        [x.id, x.kind, x.name, x.outcome.status, x.outcome.env_steps, x.outcome.return_mean]
+        [x.id, x.kind, x.name, x.outcome.status + _cut_off(x)]
+        + [x.outcome.env_steps, x.outcome.return_mean]
         + ([" ".join(x.versions)] if arguments.source else [_short(folder)])
         for x, folder in shown
     ]
@@ -214,7 +215,12 @@ def _save(figure: Any, arguments: Namespace) -> None:
 
 
 def _line(head: Head) -> str:
-    return plain(f"{head.id} {head.kind} {head.name}, score {plain(head.outcome.return_mean)}")
+    score = plain(head.outcome.return_mean)
+    return plain(f"{head.id} {head.kind} {head.name}, score {score}{_cut_off(head)}")
+
+
+def _cut_off(head: Head) -> str:
+    return f", {head.outcome.cut_off:,} cut off" if head.outcome.cut_off else ""
 
 
 def _short(folder: Path) -> str:

@@ -197,13 +197,18 @@ def _read(runs: Sequence[Run], options: Options, of_curves: bool) -> dict[Entry,
 
 
 def _entry(run: Run) -> Entry:
-    own, trained = Described(run.head, run.config), None
+    own, trained = _described(run), None
     if (used := own.head.input("evaluated")) and (folder := index.find(used.id, run.dir)):
-        trained = Described(Run(folder).head, Run(folder).config)
+        trained = _described(Run(folder))
     code = {
         path: artifacts.describe(run.dir / path).sha256
-        for path in artifacts.paths(run.dir)
+        for path in own.files
         if path.startswith(f"{modules.FOLDER}/")
     }
     place = run.dir.relative_to(Path.cwd()) if run.dir.is_relative_to(Path.cwd()) else run.dir
     return entries.make(own, trained, code, str(place))
+
+
+def _described(run: Run) -> Described:
+    lengths = run.summary.get("lengths", ()) if run.head.input("evaluated") else ()
+    return Described(run.head, run.config, list(artifacts.paths(run.dir)), lengths)

@@ -1,13 +1,16 @@
 """What a comparison needs to know of a run, whether that is in a folder or in a registry."""
 
 import hashlib
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import PurePosixPath
 from typing import Any, NamedTuple
 
+from asyncrl.runs import parents
 from asyncrl.runs.files import flatten
 from asyncrl.runs.migrations import with_added_settings
-from asyncrl.runs.record import Head
+from asyncrl.runs.parents import Parent
+from asyncrl.runs.record import Head, Input
 
 EXTERNAL_WINDOW = 100
 """The training episodes in the score of a repository's code."""
@@ -18,6 +21,10 @@ _NOT_SETTINGS = ("run.", "slurm.", "checkpoint.", "replay.save")
 class Described(NamedTuple):
     head: Head
     config: dict[str, Any]
+    files: Sequence[str] = ()
+    """The paths of its artifacts."""
+    lengths: Sequence[int] = ()
+    """Those of an evaluation's episodes."""
 
 
 @dataclass(eq=False, kw_only=True)
@@ -36,10 +43,19 @@ class Entry:
     episodes: int | None
     """Those that its mean return is over, which are the last ones of a training run."""
     settings: dict[str, Any]
-    """By dotted key, without seeds and without those that only say where it ran."""
+    """By dotted key, without seeds and without those that only say where it ran.
+
+    Weights and recorded datasets that it started from are given by digest, not by path.
+    """
     seed: str | None
     policy: str
     """The seed of its policy's training, or else that run's id."""
+    parents: dict[str, str] = field(default_factory=dict)
+    """What a reader knows each digest in its settings by."""
+    stochastic: bool = False
+    """Whether it is an evaluation that sampled its actions."""
+    cut_off: int = 0
+    """The episodes of an evaluation that did not end by themselves."""
 
     @property
     def source(self) -> str:
@@ -51,6 +67,8 @@ def make(run: Described, trained: Described | None, code: Mapping[str, str], pla
     head, config = run.head, with_added_settings(flatten(run.config))
     seed = _seed(config)
     policy, episodes = seed or head.id, head.outcome.episodes
+    found = _parents(run, trained)
+    config |= {key: x.digest for key, x in found.items()}
     if code:
         config["code"] = hashlib.sha256(repr(sorted(code.items())).encode()).hexdigest()[:8]
     if used := head.input("evaluated"):
@@ -59,8 +77,8 @@ def make(run: Described, trained: Described | None, code: Mapping[str, str], pla
             config["evaluated"] = used.id
         elif trained.head.is_external:
             config = flatten(trained.config) | config
-        if used.file:
-            config["evaluated_steps"] = head.outcome.env_steps
+        if used.file or used.sha256:
+            config["evaluated_steps"] = _checkpoint(used, head.outcome.env_steps, config, trained)
     elif head.kind != "evaluation":
         window = EXTERNAL_WINDOW if head.is_external else config.get("stop.window")
         episodes = min(window, episodes) if isinstance(window, int) and episodes else None
@@ -82,6 +100,9 @@ def make(run: Described, trained: Described | None, code: Mapping[str, str], pla
         },
         seed=seed,
         policy=policy,
+        parents={x.digest: x.name for x in found.values() if x.name},
+        stochastic=bool(used) and config.get("eval.deterministic") is False,
+        cut_off=_cut_off(run, config),
     )
 
 
@@ -103,9 +124,45 @@ def span(numbers: Iterable[int | None]) -> str:
 def basis(*entries: Entry) -> str:
     """What the mean returns of runs of one kind are over, as in `training, last 100 episodes`."""
     source, count = entries[0].source, span(x.episodes for x in entries)
-    if not count:
-        return f"{source}, episodes not recorded"
-    return f"{source}, {'last ' * (source == 'training')}{count} episode{'s' * (count != '1')}"
+    episodes = f"{'last ' * (source == 'training')}{count} episode{'s' * (count != '1')}"
+    words = [source, episodes if count else "episodes not recorded"]
+    if all(x.stochastic for x in entries):
+        words[0] = f"stochastic {source}"
+    elif any(x.stochastic for x in entries):
+        words.append("some stochastic")
+    if any(x.cut_off for x in entries):
+        words.append(f"{span(x.cut_off for x in entries)} cut off")
+    return ", ".join(words)
+
+
+def _parents(run: Described, trained: Described | None) -> dict[str, Parent]:
+    """An evaluation has those of its training run, unless it gave a policy other weights."""
+    settings, inherited = flatten(run.config), {}
+    if trained:
+        before, kept = flatten(trained.config), _parents(trained, None)
+        inherited = {key: x for key, x in kept.items() if settings.get(key) == before.get(key)}
+    own = {key: x for key, x in settings.items() if key not in inherited}
+    return inherited | parents.find(run.head, own, run.files)
+
+
+def _checkpoint(
+    used: Input, steps: int | None, config: dict[str, Any], trained: Described | None
+) -> str | int | None:
+    """`last`, `best` or another name if it has one, since seeds may stop at different steps."""
+    name = PurePosixPath(used.file or "").stem
+    if name and not name.startswith("step-"):
+        return name
+    limit = config.get("stop.steps")
+    if isinstance(limit, int) and steps is not None and steps >= limit:
+        return "last"  # Even if its run has since been resumed.
+    end = trained.head.outcome if trained else None
+    return "last" if end and (end.status, end.env_steps) == ("finished", steps) else steps
+
+
+def _cut_off(run: Described, config: dict[str, Any]) -> int:
+    if run.head.outcome.cut_off is not None:
+        return run.head.outcome.cut_off
+    return run.lengths.count(config.get("eval.max_steps"))  # Earlier evaluations do not say.
 
 
 def _is_seed(key: str) -> bool:

@@ -67,6 +67,9 @@ def group(entries: Sequence[Entry], by: Sequence[str] = (), metric: str = "score
     for each task has one label on all of them.
     """
     check_keys(entries, by, "--by")
+    names = dict(sorted(pair for x in entries for pair in x.parents.items()))
+    for x in entries:
+        x.parents = names  # So that one parent has one name, even for a run that had a loose copy.
     shared = [x for x in ("algo", "kind") if len({value(each, x) for each in entries}) > 1]
     keys, groups = swept(entries), dict[tuple[str, str], Group]()
     for x in entries:
@@ -110,7 +113,8 @@ def differing(settings: Sequence[Mapping[str, Any]]) -> list[str]:
 
 def value(entry: Entry, key: str) -> str:
     own = dict(zip(_UNNAMED, (entry.algorithm, entry.kind, entry.name), strict=True))
-    return spelled(own[key] if key in own else entry.settings.get(key))
+    text = spelled(own[key] if key in own else entry.settings.get(key))
+    return f"{entry.parents[text]}@{text}" if text in entry.parents else text
 
 
 def words(entry: Entry, keys: Iterable[str]) -> str:
@@ -155,6 +159,8 @@ def cautions(groups: Sequence[Group]) -> Iterator[str]:
             yield f"The runs of {each.title} differ in {_some(keys)}."
         if len({x.policy for x in each.counted}) < len(each.counted):
             yield f"{each.title} scores one policy more than once, which is not another seed."
+        if cut := sum(x.cut_off for x in each.counted):
+            yield f"{each.title} is scored on unfinished episodes: {cut:,} cut off."
     between = defaultdict(list)
     for label, own in bundle(groups, "label").items():
         keys = differing([x.settings for x in own])

@@ -59,6 +59,8 @@ class Outcome(Struct):
     episodes: Count | None = None
     env_steps: Count | None = None
     seconds: Number | None = None
+    cut_off: Count | None = None
+    """The episodes of an evaluation that did not end by themselves."""
 
 
 class Head(Struct, kw_only=True):
@@ -89,6 +91,8 @@ class Head(Struct, kw_only=True):
 class Record(Head, kw_only=True):
     starts: list[Start] = []
     artifacts: dict[str, Artifact] = {}
+    noted: str = ""
+    """When its notes were written, if that is known."""
 
 
 H = TypeVar("H", bound=Head)

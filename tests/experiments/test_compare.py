@@ -76,3 +76,23 @@ def test_evaluations_of_other_checkpoints_are_not_taken_for_seeds(train):
 def test_looking_at_runs_and_moving_them_need_no_torch(commands):
     code = f"import asyncrl.cli.{commands}, sys; print('torch' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "False\n"
+
+
+def test_the_last_and_the_best_checkpoints_of_seeds_are_two_groups_whatever_their_steps(train):
+    stop, evaluations = {"steps": 4096, "score": 1, "window": 5}, []
+    for seed in range(3):
+        run = train(env="cartpole", seed=seed, stop=stop, eval={"every": 32, "episodes": 1})
+        for checkpoint in ("last", "best"):
+            asyncrl.evaluate(run, 1, checkpoint=checkpoint)
+        evaluations += run.evaluations
+    assert len({x.summary["env_steps"] for x in evaluations[::2]}) > 1
+    found = {x.label: len(x.counted) for x in compare.group(evaluations)}
+    assert found == {"evaluated_steps=best": 3, "evaluated_steps=last": 3}
+
+
+def test_a_score_that_was_sampled_or_cut_off_is_labelled(train, shell):
+    asyncrl.evaluate(run := train(env="Acrobot-v1"), 2, deterministic=False, eval={"max_steps": 9})
+    output = shell("asyncrl", "runs", "compare", run.evaluations[0].id).stdout
+    assert "(stochastic evaluation, 2 episodes, 2 cut off)" in output
+    assert "PPO on Acrobot-v1 is scored on unfinished episodes: 2 cut off." in output
+    assert "finished, 2 cut off" in shell("asyncrl", "runs", "list").stdout
