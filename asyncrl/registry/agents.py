@@ -181,15 +181,29 @@ class SharedAgent:
 def _sources(
     source: PathLike | Repo, registry: PathLike | None, trust: bool
 ) -> tuple[Repo | None, Any]:
-    """A URL with no path is a registry's, and one with a path is a repository's."""
+    """A URL with no path is a registry's. One with a path is too, if git finds nothing there."""
     if isinstance(source, Repo):
         return source, registry
     url = urlsplit(text := os.fspath(source))
-    is_site = url.scheme in ("http", "https") and not url.path.strip("/")
-    if is_site or text.lower().endswith((".yaml", ".yml")):
-        open_store(source)
-        return None, source
-    return Repo(source, trust=trust), registry
+    is_web = url.scheme in ("http", "https")
+    if not (text.lower().endswith((".yaml", ".yml")) or (is_web and not url.path.strip("/"))):
+        try:
+            return Repo(source, trust=trust), registry
+        except ConfigError:
+            if not (is_web and _answers(text)):
+                raise
+    found = open_store(source)
+    if registry and os.fspath(registry) != text:
+        raise ConfigError(f"{found} is itself a registry. Give registry= only with a repository.")
+    return None, source
+
+
+def _answers(url: str) -> bool:
+    try:
+        open_store(url).heads(1)
+    except (ConfigError, ConnectionError):
+        return False  # The caller has git's error to show.
+    return True
 
 
 def _published(registry: PathLike | None) -> dict[str, dict[str, Head]]:

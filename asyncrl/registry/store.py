@@ -47,7 +47,7 @@ def check(record: Record) -> None:
                 f"{version!r} is not AGENT:VERSION, as in walker:v1. Each may have letters, "
                 "digits, dots, dashes and underscores."
             )
-    labels = record.name, record.library, record.env or "", record.created
+    labels = record.name, record.library, record.env or "", record.created, record.noted
     limits = {
         "artifacts": (len(record.artifacts), MOST_ARTIFACTS),
         "inputs": (len(record.inputs), MOST_INPUTS),
@@ -84,7 +84,8 @@ def merged(old: Record | None, new: Record) -> Record:
             "never changes. To train on from a version, start a new run with init_from."
         )
     versions = list(dict.fromkeys(old.versions + new.versions))
-    return msgspec.structs.replace(kept, versions=versions, notes=new.notes or old.notes)
+    writer = old if new.notes in ("", old.notes) else new
+    return msgspec.structs.replace(kept, versions=versions, notes=writer.notes, noted=writer.noted)
 
 
 def taken(version: str, owner: str) -> ConfigError:

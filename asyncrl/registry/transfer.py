@@ -13,7 +13,7 @@ from asyncrl.errors import ConfigError
 from asyncrl.registry import limited_yaml, store
 from asyncrl.registry.file_store import FileStore
 from asyncrl.registry.repos.outputs import check_version
-from asyncrl.runs import Run, artifacts, index, jobs, record, tracking
+from asyncrl.runs import Run, artifacts, index, jobs, provenance, record, tracking
 from asyncrl.runs.files import FORMAT, PathLike, absolute
 from asyncrl.runs.folder import check_unused
 from asyncrl.runs.record import Artifact, Head, Record
@@ -54,7 +54,8 @@ def send(
         raise ConfigError(f"{run} holds no agent, because its status is {root.outcome.status}.")
     if version and not source and Run(run).head.is_external:
         check_version(Run(run), version)
-    root.notes = scrub(notes) or root.notes
+    if notes:
+        root.notes, root.noted = scrub(notes), provenance.now()
     root.versions = list(dict.fromkeys([*root.versions, *filter(None, [version])]))
     records, missing = _closure(root, origin)
     for id in missing:
@@ -64,7 +65,11 @@ def send(
                 "where with: asyncrl runs list FOLDER. To go without it, add --allow-missing."
             )
     records[-1:-1] = _evaluations(records, origin)
-    return records, target.add(records, origin)
+    pulled = origin.pulled if isinstance(origin, _Folders) else set()
+    if version or (root.id in pulled and root.artifacts != Run(run).record.artifacts):
+        pulled.discard(root.id)  # Its publisher has added to it.
+    news = [x if x is root and notes else _news(x, target, x.id in pulled) for x in records]
+    return records, target.add([each for each in news if each], origin)
 
 
 def pull(id: str, /, source: PathLike, into: PathLike) -> Run:
@@ -110,6 +115,8 @@ class _Folders:
     def __init__(self, first: Path) -> None:
         self._first, self._files = first, dict[Artifact, Path]()
         self._near = [first]
+        self.pulled = set[str]()
+        """The ids of those that it gave and that are copies from a registry."""
 
     def get(self, id: str) -> Record | None:
         found = (index.find(id, beside) for beside in self._near)
@@ -120,6 +127,8 @@ class _Folders:
             raise ConfigError(f"{folder} is still being trained. Publish it once it has stopped.")
         own = tracking.hashed(folder)
         self._near.append(folder)
+        if Run(folder).pulled_id == own.id:
+            self.pulled.add(own.id)
         self._files |= {x: folder / path for path, x in own.artifacts.items()}
         small = [path for path, x in own.artifacts.items() if x.size <= _LARGEST_SEARCHED]
         for path in small if (hidden := secrets()) else ():
@@ -133,6 +142,24 @@ class _Folders:
 
     def read(self, artifact: Artifact) -> Iterator[bytes]:
         return store.chunks_of(self._files[artifact])
+
+
+def _news(own: Record, target: store.Store, is_pulled: bool) -> Record | None:
+    """What to send of a copy, so that it undoes nothing that was published since it was made."""
+    if not (own.notes or is_pulled) or not (theirs := target.get(own.id)):
+        return own
+    has_its_training = theirs.starts[: len(own.starts)] == own.starts
+    if is_pulled and has_its_training and theirs.artifacts != own.artifacts:
+        return None
+    if not theirs.notes or (own.notes != theirs.notes and "" < theirs.noted < own.noted):
+        return own
+    if not is_pulled and own.notes not in ("", theirs.notes):
+        warnings.warn(
+            f"{target} keeps its own notes on {own.id}, since this copy's are not known to be "
+            "newer. To replace them, publish that run with --notes.",
+            stacklevel=2,
+        )
+    return msgspec.structs.replace(own, notes="", noted="")
 
 
 def _has_checkpoint(own: Record) -> bool:
@@ -165,13 +192,22 @@ def _closure(root: Record, source: store.Source) -> tuple[list[Record], list[str
 
 def _evaluations(records: list[Record], source: store.Store | _Folders) -> list[Record]:
     """The finished ones of the last of these, unless they would bring in yet other runs."""
-    known, found = {x.id for x in records}, list[Record]()
+    known, found, left = {x.id for x in records}, list[Record](), list[str]()
     for head in reversed(source.heads(sys.maxsize)):
         used, finished = head.input("evaluated"), head.outcome.status == "finished"
         own = head.kind == "evaluation" and used and used.id == records[-1].id
-        if own and finished and head.id not in known and {x.id for x in head.inputs} <= known:
-            found.append(_get(source, head.id))
-            known.add(head.id)
+        if own and finished and head.id not in known:
+            if {x.id for x in head.inputs} <= known:
+                found.append(_get(source, head.id))
+                known.add(head.id)
+            else:
+                left.append(head.id)
+    if left:
+        warnings.warn(
+            f"These evaluations are not sent, since they used other runs too: {', '.join(left)}. "
+            "To send one with those runs, publish it by its id.",
+            stacklevel=2,
+        )
     return found
 
 
