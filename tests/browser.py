@@ -12,12 +12,12 @@ PATIENCE = 60_000
 
 
 @contextlib.contextmanager
-def open_page():
+def open_page(**options):
     with sync_playwright() as playwright:
         flags = [f"--disable-{name}" for name in QUIET]
         flags.append("--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1")
         browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=flags)
-        page = browser.new_page(viewport={"width": 1100, "height": 700})
+        page = browser.new_page(viewport={"width": 1100, "height": 700}, **options)
         page.set_default_timeout(PATIENCE)
         yield page
         browser.close()

@@ -75,6 +75,11 @@ class WebStore:
         try:
             with httpx.stream(method, f"{self._url}/api/v1/{path}", timeout=60, **sent) as response:
                 if "asyncrl-format" not in response.headers:
+                    if response.status_code == 413:
+                        raise ConfigError(
+                            f"A proxy in front of {self} refused an upload as too large. Raise "
+                            "its limit, which in nginx is client_max_body_size."
+                        )
                     moved = response.headers.get("location")
                     raise ConfigError(
                         f"{self} answered {response.status_code}, and not as a registry would."

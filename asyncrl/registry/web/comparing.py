@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any
 
@@ -38,13 +38,15 @@ class Choice:
 class Comparison:
     def __init__(self, database: Database, choice: Choice, apart: bool | None, metric: str) -> None:
         """By default, two runs are `apart`, and seeds among more are grouped."""
-        records = _records(database, choice)
+        members = {x: members_of(database, x) for x in choice.group}
+        records = _records(database, [*choice.run, *(x for ids in members.values() for x in ids)])
         self.rows = {x.entry: x for x in rows.of_ids(database, list(records))}
         self.apart = len(records) <= 2 and not choice.group if apart is None else apart
         self.groups = _groups(list(self.rows), self.apart)
         """By the letter that stands for each."""
         self.metric, self.metrics = metric, set(_VALUES)
         self.notes = [] if self.apart else list(groups.cautions(list(self.groups.values())))
+        self.notes[:0] = self._notes_on_moves(members)
         sources = [trained(database, records[x.id]) for x in self.rows]
         size = sum(x.artifacts[METRICS].size for x in sources if METRICS in x.artifacts)
         self._curves, self._drawn = {}, list[Group]()
@@ -52,20 +54,37 @@ class Comparison:
             limit = _LARGEST_PLOTTED / 1e6
             self.curve_notes = [f"These runs have over {limit:g} MB of metrics. Choose fewer."]
             return
+        self.curve_notes = []
         for entry, source in zip(self.rows, sources, strict=True):
-            self.metrics.update(*(found := metrics(database, source)))
+            try:
+                found = metrics(database, source)
+            except ConfigError as error:
+                found = []
+                self.curve_notes.append(str(error))
+            self.metrics.update(*found)
             self._curves[entry] = curves.points(found, "env_steps", metric)
         if metric not in self.metrics:
             raise ConfigError(f"No run has a curve of {metric}. {suggest(metric, self.metrics)}")
         self._drawn = [
             dataclasses.replace(x, label=f"{k}: {x.label}") for k, x in self.groups.items()
         ]
-        self.curve_notes = list(curves.choose(self._drawn, self._curves, metric))
+        self.curve_notes += curves.choose(self._drawn, self._curves, metric)
         self.curve_notes += [
             f"{x.id} in {each.label} is not drawn: {reason}."
             for each in self._drawn
             for x, reason in each.left_out.items()
         ]
+
+    def _notes_on_moves(self, members: Mapping[str, Sequence[str]]) -> Iterator[str]:
+        present = {x.entry.id: x.group for x in self.rows.values()}
+        moved = {x for group, ids in members.items() for x in ids if present[x] != group}
+        for letter, each in self.groups.items():
+            if ids := [x.id for x in each.entries if x.id in moved]:
+                yield (
+                    f"{letter} has runs that were once in a group that this link names: "
+                    f"{', '.join(ids)}. A run changes its group when it is resumed with other "
+                    "settings and published again."
+                )
 
     @property
     def has_curves(self) -> bool:
@@ -75,8 +94,9 @@ class Comparison:
         """For each setting, the letters of the groups that have each value."""
         found: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
         own = {
-            letter: x.entries[0].settings | ({"seed": x.entries[0].seed} if self.apart else {})
-            for letter, x in self.groups.items()
+            letter: {key: groups.value(first, key) for key in first.settings}
+            | ({"seed": first.seed} if self.apart else {})
+            for letter, first in ((k, x.entries[0]) for k, x in self.groups.items())
         }
         for key in sorted({key for each in own.values() for key in each}):
             for letter, each in own.items():
@@ -99,25 +119,33 @@ def trained(database: Database, run: Record) -> Record:
 
 
 def metrics(database: Database, run: Record) -> list[dict[str, Any]]:
+    """Without a last line that a killed run left unfinished."""
+    if METRICS in run.artifacts and run.artifacts[METRICS].size > _LARGEST_PLOTTED:
+        raise ConfigError(f"{run.id} has over {_LARGEST_PLOTTED / 1e6:g} MB of metrics to draw.")
+    lines = database.content(run, METRICS, _LARGEST_PLOTTED).rpartition(b"\n")[0]
     try:
-        lines = database.content(run, METRICS, _LARGEST_PLOTTED)
         return msgspec.json.Decoder(dict).decode_lines(lines)
     except (ValueError, RecursionError):
-        return []
+        raise ConfigError(f"The {METRICS} of {run.id} is damaged, so it has no curve.") from None
 
 
-def _records(database: Database, choice: Choice) -> dict[str, Record]:
-    ids, found = list(choice.run), {}
-    for group in choice.group:
-        if not (members := database.members(group, _MOST_RUNS + 1)):
-            raise HTTPException(404, f"There is no group of seeds {group}.")
-        ids += members
+def find(database: Database, id: str) -> Record:
+    if not (record := database.get(id)):
+        raise HTTPException(404, f"There is no run {id}.")
+    return record
+
+
+def members_of(database: Database, group: str, limit: int = _MOST_RUNS + 1) -> list[str]:
+    """Also those that have left it, so that a link that was shared loses no run."""
+    if not (members := database.past_and_present_members(group, limit)):
+        raise HTTPException(404, f"There is no group of seeds {group}.")
+    return members
+
+
+def _records(database: Database, ids: Sequence[str]) -> dict[str, Record]:
     if not 0 < len(set(ids)) <= _MOST_RUNS:
         raise ConfigError(f"Tick from 1 to {_MOST_RUNS} runs in the list, and then press Compare.")
-    for id in dict.fromkeys(ids):
-        if not (record := database.get(id)):
-            raise HTTPException(404, f"There is no run {id}.")
-        found[record.id] = record
+    found = {x.id: x for x in (find(database, id) for id in dict.fromkeys(ids))}
     if len({x.env for x in found.values()}) > _MOST_ENVS:
         raise ConfigError(f"A comparison may have {_MOST_ENVS} envs. Choose fewer runs.")
     return found

@@ -16,8 +16,8 @@ from asyncrl.runs import index
 from asyncrl.runs.files import check_format
 from asyncrl.runs.record import Artifact, Head, Record
 
-FORMAT = 3
-"""Format 1 has scores that should not be ranked. Formats 1 and 2 have no `listing`."""
+FORMAT = 4
+"""An earlier format has the same records, from which its scores and listing are made again."""
 
 _SCHEMA = """
 PRAGMA journal_mode = WAL;
@@ -35,6 +35,8 @@ CREATE TABLE IF NOT EXISTS listing (
     kind TEXT, status TEXT, score REAL, steps INTEGER
 );
 CREATE TABLE IF NOT EXISTS details (id TEXT PRIMARY KEY, words TEXT, settings TEXT, listed BLOB);
+-- Each group that a run has ever been in, since links name groups.
+CREATE TABLE IF NOT EXISTS memberships (group_id TEXT, id TEXT, PRIMARY KEY (group_id, id));
 CREATE INDEX IF NOT EXISTS by_group ON listing (group_id);
 CREATE INDEX IF NOT EXISTS by_algorithm ON listing (algorithm, env, kind, group_id, created);
 CREATE INDEX IF NOT EXISTS by_time ON runs (created, id);
@@ -65,6 +67,7 @@ class Database:
                 db.executescript(_SCHEMA)
                 if found < FORMAT:
                     db.execute("BEGIN IMMEDIATE")
+                    db.execute("REPLACE INTO memberships SELECT group_id, id FROM listing")
                     for (subject,) in db.execute("SELECT DISTINCT subject FROM runs").fetchall():
                         self._index(db, subject)
                     db.execute(f"PRAGMA user_version = {FORMAT}")
@@ -116,9 +119,10 @@ class Database:
         found = self._rows(f"SELECT id FROM listing WHERE {where} {order}", *values, limit, offset)
         return self.listed([id for (id,) in found])
 
-    def count(self, search: Search) -> int:
+    def count(self, search: Search, grouped: bool = False) -> int:
         where, values = search.condition()
-        return self._rows(f"SELECT count(*) FROM listing WHERE {where}", *values)[0][0]
+        counted = "DISTINCT group_id" if grouped else "*"
+        return self._rows(f"SELECT count({counted}) FROM listing WHERE {where}", *values)[0][0]
 
     def search_groups(self, search: Search) -> list[Listed]:
         """All the runs of each group that has a match."""
@@ -134,6 +138,12 @@ class Database:
     def members(self, group: str, limit: int) -> list[str]:
         query = "SELECT id FROM listing WHERE group_id = ? ORDER BY created LIMIT ?"
         return [id for (id,) in self._rows(query, group, limit)]
+
+    def past_and_present_members(self, group: str, limit: int) -> list[str]:
+        """The present ones come first."""
+        query = "SELECT id FROM memberships JOIN listing USING (id) WHERE memberships.group_id = ?1"
+        order = "ORDER BY listing.group_id != ?1, created LIMIT ?2"
+        return [id for (id,) in self._rows(f"{query} {order}", group, limit)]
 
     def relatives(self, algorithm: str, env: str, kind: str, limit: int) -> list[Listed]:
         """One run from each of the latest groups."""
@@ -180,16 +190,19 @@ class Database:
         """Rank and list a trained run and its evaluations."""
         query = "SELECT id, record FROM records JOIN runs USING (id) WHERE subject = ?"
         found = {id: msgspec.json.decode(x, type=Record) for id, x in db.execute(query, [subject])}
-        for id, own in found.items():
-            score = ranking.score_of(own, found.get(subject), self.content)
-            db.execute("UPDATE runs SET score = ? WHERE id = ?", (score, id))
-            listed = listing.describe(
-                own, found.get(subject) if id != subject else None, self.content
-            )
+        indexed = {
+            id: listing.describe(own, found.get(subject) if id != subject else None, self.content)
+            for id, own in found.items()
+        }
+        scores = ranking.scores(found, {id: x.listed.entry for id, x in indexed.items()}, subject)
+        for id, (listed, words, settings) in indexed.items():
+            db.execute("UPDATE runs SET score = ? WHERE id = ?", (scores[id], id))
             x = listed.entry
-            row = x.created, x.name, own.env, x.algorithm, x.kind, x.status, x.score, x.steps
+            score = None if x.cut_off else x.score  # So that it sorts last.
+            row = x.created, x.name, found[id].env, x.algorithm, x.kind, x.status, score, x.steps
             db.execute(f"REPLACE INTO listing VALUES (?{', ?' * 9})", (id, listed.group, *row))
-            details = *listing.searchable(own, listed), msgspec.json.encode(listed)
+            db.execute("REPLACE INTO memberships VALUES (?, ?)", (listed.group, id))
+            details = words, settings, msgspec.json.encode(listed)
             db.execute("REPLACE INTO details VALUES (?, ?, ?, ?)", (id, *details))
 
     def _changes(self, db: sqlite3.Connection, records: Sequence[Record]) -> list[Record]:

@@ -6,12 +6,15 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import msgspec
+
 from asyncrl.errors import ConfigError, suggest
 from asyncrl.registry import limited_yaml
-from asyncrl.registry.web.ranking import Reader
+from asyncrl.registry.web import searching
 from asyncrl.runs import entries, modules
 from asyncrl.runs.entries import Described, Entry, spelled
-from asyncrl.runs.groups import Group
+from asyncrl.runs.files import flatten
+from asyncrl.runs.groups import Group, value
 from asyncrl.runs.intervals import iqm
 from asyncrl.runs.migrations import migrate_config
 from asyncrl.runs.record import Record
@@ -19,7 +22,9 @@ from asyncrl.runs.record import Record
 FILTERS = "env", "algorithm", "kind", "status"
 
 _LARGEST_CONFIG = 50_000
-_LONGEST_SEARCH = 200
+
+Reader = Callable[[Record, str], bytes]
+"""Gives a file of a run."""
 
 
 class Sort(NamedTuple):
@@ -31,7 +36,14 @@ class Sort(NamedTuple):
 
 
 def _by_score(sign: int) -> Callable[[Group], Any]:
-    return lambda x: (0, sign * iqm(x.scores)) if x.counted else (1, 0)
+    """A score of episodes that were cut off is no better or worse than one of whole episodes."""
+
+    def key(group: Group) -> tuple[int, float]:
+        if not group.counted:
+            return 2, 0
+        return any(x.cut_off for x in group.counted), sign * iqm(group.scores)
+
+    return key
 
 
 SORTS = {
@@ -65,50 +77,72 @@ class Search:
     def __post_init__(self) -> None:
         if self.sort not in SORTS:
             raise ConfigError(f"Runs cannot be sorted by {self.sort}. {suggest(self.sort, SORTS)}")
-        if len(self.q) > _LONGEST_SEARCH:
-            raise ConfigError(f"A search may have {_LONGEST_SEARCH} characters. Shorten this one.")
+        if len(self.q) > searching.LONGEST:
+            raise ConfigError(f"A search may have {searching.LONGEST} characters. Shorten it.")
+
+    @property
+    def is_narrowed(self) -> bool:
+        return any(getattr(self, key) for key in ("q", *FILTERS))
 
     def condition(self) -> tuple[str, list[str]]:
         """In SQL, with the values of its placeholders. Every word must match."""
         given = {key: x for key in FILTERS if (x := getattr(self, key))}
         tests, values = [f"{key} = ?" for key in given], list(given.values())
-        if words := self.q.casefold().split():
-            each = " AND ".join(["(instr(words, ?) OR instr(settings, ?))"] * len(words))
+        if self.q.strip():
+            each, words = searching.condition(self.q)
             tests.append(f"id IN (SELECT id FROM details WHERE {each})")
-            values += [x for word in words for x in (word, _setting(*word.partition("=")[::2]))]
+            values += words
         return " AND ".join(tests) or "TRUE", values
 
 
-def describe(own: Record, trained: Record | None, read: Reader) -> Listed:
+class Indexed(NamedTuple):
+    listed: Listed
+    words: str
+    """The text that any part of matches a search."""
+    settings: str
+    """These match only as a whole `key=value`."""
+
+
+def describe(own: Record, trained: Record | None, read: Reader) -> Indexed:
     code = {k: x.sha256 for k, x in own.artifacts.items() if k.startswith(f"{modules.FOLDER}/")}
-    evaluated = _described(trained, read) if trained else None
-    entry = entries.make(_described(own, read), evaluated, code, own.id)
-    entry.task = own.env or ""
-    entry.settings = {key: spelled(x) for key, x in entry.settings.items()}
-    given = sorted(x for x in entry.settings.items() if x[1] != "null")
-    group = hashlib.sha256(repr([own.kind, own.env, entry.algorithm, given]).encode())
-    notes = dict.fromkeys(x.notes for x in (own, trained) if x and x.notes)
-    return Listed(entry, group.hexdigest()[:20], "\n".join(notes))
+    run, evaluated = _described(own, read), _described(trained, read) if trained else None
+    x = entries.make(run, evaluated, code, own.id)
+    x.task = own.env or ""
+    x.settings = {key: spelled(each) for key, each in x.settings.items()}
+    given = sorted(pair for pair in x.settings.items() if pair[1] != "null")
+    group = hashlib.sha256(repr([own.kind, own.env, x.algorithm, given]).encode())
+    notes = "\n".join(dict.fromkeys(each.notes for each in (own, trained) if each and each.notes))
+    words = x.id, x.name, x.task, x.algorithm, own.library, notes, *own.versions
+    settings = searching.settings_text(_spellings(x, flatten(run.config), trained or own))
+    return Indexed(Listed(x, group.hexdigest()[:20], notes), "\n".join(words).casefold(), settings)
 
 
-def searchable(own: Record, listed: Listed) -> tuple[str, str]:
-    """The text that any part of matches, and the settings, which match as whole `key=value`."""
-    x = listed.entry
-    words = x.id, x.name, x.task, x.algorithm, own.library, listed.notes, *own.versions
-    settings = x.settings | {"seed": spelled(x.seed), "algo": x.algorithm}
-    return "\n".join(words).casefold(), "".join(_setting(*x) for x in settings.items()).casefold()
+def _spellings(entry: Entry, config: dict[str, Any], trained: Record) -> list[tuple[str, Any]]:
+    """Its settings in each way that a reader may have typed or seen them."""
+    found = [*config.items(), *entry.settings.items(), *searching.presets(config)]
+    found += [("seed", entry.seed), ("algo", entry.algorithm), ("run.name", entry.name)]
+    for key, digest in entry.settings.items():
+        if digest in entry.parents:
+            found += [(key, entry.parents[digest]), (key, value(entry, key))]
+    command = trained.starts[0].command if trained.starts else []
+    # A setting that the config has may have changed since that command, but a parent cannot.
+    typed = searching.typed(command)
+    return found + [(key, x) for key, x in typed if key not in config or key == "init_from"]
 
 
-def _setting(key: str, value: str) -> str:
-    """So that `lr=1e-3` finds `algo.lr=0.001`."""
-    with contextlib.suppress(ValueError):
-        value = str(float(value))
-    return f".{key}={value}\n"
+class _Summary(msgspec.Struct):
+    cut_off: int | None = None
+    lengths: list[int] = []
 
 
 def _described(own: Record, read: Reader) -> Described:
-    with contextlib.suppress(ValueError, LookupError, TypeError, OSError):
-        config = limited_yaml.load(read(own, "config.yaml"), own.id, _LARGEST_CONFIG)
-        if isinstance(config, dict):
-            return Described(own, migrate_config(config))
-    return Described(own, {"unread_config": own.artifacts["config.yaml"].sha256[:16]})
+    config, summary = {"unread_config": own.artifacts["config.yaml"].sha256[:16]}, _Summary()
+    with contextlib.suppress(ValueError, LookupError, TypeError, OSError):  # Its row says so.
+        found = limited_yaml.load(read(own, "config.yaml"), own.id, _LARGEST_CONFIG)
+        config = migrate_config(found) if isinstance(found, dict) else config
+    if own.input("evaluated") and own.outcome.cut_off is None:  # An earlier record does not say.
+        with contextlib.suppress(msgspec.DecodeError, OSError):
+            summary = msgspec.json.decode(read(own, "summary.json"), type=_Summary)
+        outcome = msgspec.structs.replace(own.outcome, cut_off=summary.cut_off)
+        own = msgspec.structs.replace(own, outcome=outcome)
+    return Described(own, config, list(own.artifacts), summary.lengths)

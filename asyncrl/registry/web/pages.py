@@ -1,5 +1,6 @@
-"""The registry's pages. They have no scripts, and the templates escape every value."""
+"""The registry's pages. They work without scripts, and the templates escape every value."""
 
+import hashlib
 import re
 from pathlib import PurePosixPath
 from typing import Annotated, Literal
@@ -8,7 +9,8 @@ from urllib.parse import urlencode
 from fastapi import APIRouter, Depends, HTTPException, Query, Request, Response
 from fastapi.responses import FileResponse
 
-from asyncrl.registry.web import comparing, listing, rendering, rows
+from asyncrl.errors import ConfigError
+from asyncrl.registry.web import addresses, comparing, listing, rendering, rows
 from asyncrl.registry.web.comparing import Choice, Comparison
 from asyncrl.registry.web.database import Database
 from asyncrl.registry.web.listing import Search
@@ -35,24 +37,41 @@ def pages(database: Database) -> APIRouter:
 
 
 def _lists(router: APIRouter, database: Database) -> None:
+    def ticked_runs(choice: Choice) -> list[str]:
+        return list(dict.fromkeys(comparing.find(database, x).id for x in choice.run))
+
     @router.get("/")
     def home(
-        search: Annotated[Search, Depends()], choice: Chosen, view: View = "runs", page: Page = 1
+        request: Request,
+        search: Annotated[Search, Depends()],
+        choice: Chosen,
+        view: View = "runs",
+        page: Page = 1,
+        of: str | None = None,
     ) -> Response:
+        """`of` stands for the list that `page` was counted in, since the form may have changed."""
+        this_list = hashlib.sha256(repr((search, view)).encode()).hexdigest()[:8]
+        total = database.count(search, grouped=view == "groups")
+        is_past_the_end = page > 1 and (page - 1) * ROWS >= total
+        if of not in (None, this_list) or (is_past_the_end and search.is_narrowed):
+            page = 1
+        elif is_past_the_end:
+            raise HTTPException(404, f"This list has no page {page}.")
         start, runs, groups = (page - 1) * ROWS, list[rows.RunRow](), list[rows.GroupRow]()
         if view == "groups":
-            groups, total = rows.of_groups(database, search, start, ROWS)
+            groups = rows.of_groups(database, search, start, ROWS)
         else:
             runs = rows.of_runs(database, database.search(search, ROWS, start))
-            total = database.count(search)
-        if page > 1 and start >= total:
-            raise HTTPException(404, f"This list has no page {page}.")
-        shown = {x.entry.id for x in runs} | {x.id for x in groups}
-        members = {x: database.members(x, 1) for x in choice.group if x not in shown}
+        shown, ticked = {x.entry.id for x in runs} | {x.id for x in groups}, ticked_runs(choice)
+        firsts = {
+            x: comparing.members_of(database, x, 1)[0] for x in choice.group if x not in shown
+        }
         return render(
+            request,
             "home",
             envs=database.envs(),
             search=search,
+            this_list=this_list,
             choices=database.choices(),
             sorts=[(key, x.title) for key, x in listing.SORTS.items()],
             view=view,
@@ -60,21 +79,29 @@ def _lists(router: APIRouter, database: Database) -> None:
             groups=groups,
             total=total,
             page=page,
-            chosen={*choice.run, *choice.group},
-            other_runs=rows.of_ids(database, [x for x in choice.run if x not in shown]),
-            other_groups=rows.of_ids(database, [x for ids in members.values() for x in ids]),
+            chosen={*ticked, *choice.group},
+            other_runs=rows.of_ids(database, [x for x in ticked if x not in shown]),
+            other_groups=dict(zip(firsts, rows.of_ids(database, [*firsts.values()]), strict=True)),
         )
 
     @router.get("/leaderboard")
-    def leaderboard(env: str, page: Page = 1) -> Response:
+    def leaderboard(request: Request, env: str, choice: Chosen, page: Page = 1) -> Response:
         heads = database.leaderboard(env, ROWS + 1, (page - 1) * ROWS)
         if not heads and (page > 1 or not database.count(Search(env=env))):
             raise HTTPException(
                 404, f"There is no leaderboard of {env}{f', page {page}' * (page > 1)}."
             )
-        found = rows.of_ids(database, [x.id for x in heads[:ROWS]])
-        runs = list(zip(heads, found, strict=False))
-        return render("leaderboard", env=env, runs=runs, page=page, more=len(heads) > ROWS)
+        shown, ticked = [x.id for x in heads[:ROWS]], ticked_runs(choice)
+        return render(
+            request,
+            "leaderboard",
+            env=env,
+            runs=list(zip(heads, rows.of_ids(database, shown), strict=False)),
+            page=page,
+            more=len(heads) > ROWS,
+            chosen=ticked,
+            other_runs=rows.of_ids(database, [x for x in ticked if x not in shown]),
+        )
 
 
 def _comparisons(router: APIRouter, database: Database) -> None:
@@ -85,10 +112,10 @@ def _comparisons(router: APIRouter, database: Database) -> None:
 
     @router.get("/compare")
     def compare_page(
-        comparison: Annotated[Comparison, Depends(compare)], choice: Chosen
+        request: Request, comparison: Annotated[Comparison, Depends(compare)], choice: Chosen
     ) -> Response:
         link = urlencode(vars(choice), doseq=True)
-        return render("compare", comparison=comparison, choice=choice, link=link)
+        return render(request, "compare", comparison=comparison, choice=choice, link=link)
 
     @router.get("/compare/curves.png")
     def compared_curves(
@@ -115,21 +142,28 @@ def _runs(router: APIRouter, database: Database) -> None:
             if PurePosixPath(path).suffix in _MEDIA
         )
         (own,) = rows.of_ids(database, [run.id])
+        trained, no_curve = comparing.trained(database, run), None
+        try:
+            comparing.metrics(database, trained)
+        except ConfigError as error:
+            no_curve = str(error)
         return render(
+            request,
             "run",
             run=run,
             own=own,
             has_seeds=len(database.members(own.group, 2)) > 1,
             inputs=[(each, database.get(each.id)) for each in run.inputs],
             users=rows.of_ids(database, [x.id for x in users]),
-            plotted=comparing.METRICS in comparing.trained(database, run).artifacts,
+            plotted=comparing.METRICS in trained.artifacts,
+            no_curve=no_curve,
             video=next(videos, None),
             config=database.content(run, "config.yaml", _LARGEST_SHOWN).decode(errors="replace"),
-            pull=["asyncrl", "pull", run.id, "--from", str(request.base_url).rstrip("/")],
+            pull=["asyncrl", "pull", run.id, "--from", addresses.public(request)],
         )
 
     @router.get("/runs/{id}/code")
-    def code_page(id: str) -> Response:
+    def code_page(id: str, request: Request) -> Response:
         run = find(id)
         names = [x for x in run.artifacts if x == PATCH or x.startswith(f"{FOLDER}/")]
         texts = {
@@ -137,7 +171,7 @@ def _runs(router: APIRouter, database: Database) -> None:
             for i, x in enumerate(names)
         }
         (own,) = rows.of_ids(database, [run.id])
-        return render("code", run=run, own=own, files=texts, commit_url=_commit_url)
+        return render(request, "code", run=run, own=own, files=texts, commit_url=_commit_url)
 
     @router.get("/runs/{id}/curve.png")
     def curve(id: str, narrow: bool = False) -> Response:

@@ -1,43 +1,42 @@
 """Which scores may stand on a leaderboard."""
 
-import contextlib
 import re
-from collections.abc import Callable
+from collections.abc import Mapping
 
-import msgspec
-
-from asyncrl.errors import ConfigError
-from asyncrl.registry import limited_yaml, store
+from asyncrl.runs import parents
+from asyncrl.runs.entries import Entry
 from asyncrl.runs.record import Record
 
-Reader = Callable[[Record, str], bytes]
-"""Gives a file of a run."""
+
+def scores(
+    records: Mapping[str, Record], entries: Mapping[str, Entry], subject: str
+) -> dict[str, float | None]:
+    """Of a trained run and its evaluations, by id. A score is None if it may not stand.
+
+    A stochastic evaluation stands only where its run has no other score.
+    """
+    fair = [x for x in records.values() if _is_fair(x, entries[x.id], records.get(subject))]
+    boards = {x.env for x in fair if not entries[x.id].stochastic}
+    ranked = [x for x in fair if not (entries[x.id].stochastic and x.env in boards)]
+    return dict.fromkeys(records) | {x.id: x.outcome.return_mean for x in ranked}
 
 
-def score_of(own: Record, trained: Record | None, read: Reader) -> float | None:
-    """An evaluation counts if it played whole episodes with the policy that its run has now."""
-    if own.outcome.status == "failed" or own.kind == "recording":
-        return None
-    if own.kind == "evaluation":
-        other_opponents = any(x.role.endswith("init_from") for x in own.inputs)
-        if other_opponents or (trained and _is_earlier(own, trained)) or _was_cut_off(own, read):
-            return None
-    return own.outcome.return_mean
+def _is_fair(own: Record, entry: Entry, trained: Record | None) -> bool:
+    """An evaluation is if it played whole episodes with the policy that its run has now."""
+    if entry.score is None or own.outcome.status == "failed" or own.kind == "recording":
+        return False
+    if own.kind != "evaluation":
+        return True
+    named = any(parents.names_weights(x.role) for x in own.inputs)
+    other_opponents = named or parents.loose_weights(own, own.artifacts)
+    return not (other_opponents or entry.cut_off or (trained and _is_of_others(own, trained)))
 
 
-def _is_earlier(own: Record, trained: Record) -> bool:
+def _is_of_others(own: Record, trained: Record) -> bool:
+    """Whether it played other weights than the last of that run."""
     resumed = len(trained.starts) > 1 and own.created < trained.starts[-1].time
     saved = (re.fullmatch(r"checkpoints/step-(\d{1,30})\.pt", path) for path in trained.artifacts)
     last = max((int(x[1]) for x in saved if x), default=None)
-    return resumed or (last is not None and own.outcome.env_steps != last)
-
-
-def _was_cut_off(own: Record, read: Reader) -> bool:
-    with contextlib.suppress(msgspec.DecodeError, ConfigError, LookupError, TypeError):
-        summary = msgspec.json.decode(read(own, "summary.json"), type=dict)
-        if "cut_off" in summary:
-            return bool(summary["cut_off"])
-        # Earlier evaluations do not say.
-        config = limited_yaml.load(read(own, "config.yaml"), own.id, store.LARGEST_CONFIG)
-        return config["eval"]["max_steps"] in summary["lengths"]
-    return False
+    used, hashes = own.input("evaluated"), {None, *(x.sha256 for x in trained.artifacts.values())}
+    foreign = used is not None and not used.file and used.sha256 not in hashes
+    return resumed or foreign or (last is not None and own.outcome.env_steps != last)

@@ -1,5 +1,7 @@
 """Makes responses of templates and of figures."""
 
+import base64
+import hashlib
 import http
 import io
 import shlex
@@ -7,10 +9,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jinja2
-from fastapi import HTTPException, Response
+from fastapi import HTTPException, Request, Response
 from fastapi.responses import HTMLResponse
 
-from asyncrl.registry.web import rows
+from asyncrl.registry.web import addresses, rows
 from asyncrl.runs import entries, figures
 
 ROWS = 50
@@ -24,16 +26,26 @@ _TEMPLATES = jinja2.Environment(loader=jinja2.PackageLoader(__package__), autoes
 _TEMPLATES.filters |= {"number": _number, "command": shlex.join, "span": entries.span}
 _TEMPLATES.globals |= {"rows": ROWS, "basis": entries.basis, "score_of": rows.score}
 
+_SCRIPT = _TEMPLATES.get_template("address.js").render().encode()
+SCRIPT_HASH = f"sha256-{base64.b64encode(hashlib.sha256(_SCRIPT).digest()).decode()}"
+"""Of the only script that a browser may run on these pages."""
 
-def render(name: str, **values: Any) -> Response:
-    return HTMLResponse(_TEMPLATES.get_template(f"{name}.html").render(values))
+
+def render(request: Request, name: str, **values: Any) -> Response:
+    return HTMLResponse(_page(request, name, **values))
 
 
-def error_page(status: int, message: str, headers: Mapping[str, str] | None = None) -> Response:
+def error_page(
+    request: Request, status: int, message: str, headers: Mapping[str, str] | None = None
+) -> Response:
     title = http.HTTPStatus(status).phrase
     text = "There is no such page." if (status, message) == (404, title) else message
-    page = _TEMPLATES.get_template("error.html").render(title=title.capitalize(), message=text)
+    page = _page(request, "error", title=title.capitalize(), message=text)
     return HTMLResponse(page, status, headers)
+
+
+def _page(request: Request, name: str, **values: Any) -> str:
+    return _TEMPLATES.get_template(f"{name}.html").render(values, root=addresses.root(request))
 
 
 def image(panels: Sequence[figures.Panel], narrow: bool) -> Response:

@@ -6,13 +6,13 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from asyncrl.registry.web.database import Database
+from asyncrl.registry.web.differences import Family, Settings
 from asyncrl.registry.web.listing import SORTS, Listed, Search
 from asyncrl.runs.entries import Entry
-from asyncrl.runs.groups import Group, differing, value
+from asyncrl.runs.groups import Group
 from asyncrl.runs.intervals import Estimate, estimate
 
 _RELATIVES = 50
-_SETTINGS_SHOWN = 4
 
 
 class RunRow(NamedTuple):
@@ -20,7 +20,7 @@ class RunRow(NamedTuple):
     group: str
     notes: str
     settings: list[str]
-    """Some in which the registry's runs of this algorithm and env differ."""
+    """Those that tell it from the registry's other runs of this algorithm and env."""
 
 
 class GroupRow(NamedTuple):
@@ -37,28 +37,27 @@ def of_ids(database: Database, ids: Sequence[str]) -> list[RunRow]:
 
 def of_runs(database: Database, runs: Sequence[Listed]) -> list[RunRow]:
     @functools.cache
-    def varied(*family: str) -> list[str]:
-        algorithm, env, kind = family
-        own = [x for x in runs if (x.entry.algorithm, x.entry.task, x.entry.kind) == family]
-        found = [
-            x.entry.settings for x in own + database.relatives(algorithm, env, kind, _RELATIVES)
-        ]
-        return sorted(differing(found), key=lambda key: (-len({x.get(key) for x in found}), key))
+    def settings(algorithm: str, env: str, kind: str) -> list[Settings]:
+        """Of each group among these runs, and of the registry's latest others."""
+        wanted = algorithm, env, kind
+        own = [x for x in runs if (x.entry.algorithm, x.entry.task, x.entry.kind) == wanted]
+        found = database.relatives(algorithm, env, kind, _RELATIVES) + own
+        return list({x.group: x.entry.settings for x in found}.values())
+
+    @functools.cache
+    def family(algorithm: str, env: str, kinds: tuple[str, ...]) -> Family:
+        return Family(settings(algorithm, env, kind) for kind in kinds)
 
     def row(run: Listed) -> RunRow:
         x = run.entry
-        kinds = ["training", x.kind] if x.source == "evaluation" else [x.kind]
-        keys = list(dict.fromkeys(k for kind in kinds for k in varied(x.algorithm, x.task, kind)))
-        shown = [f"{key}={value(x, key)}" for key in keys[:_SETTINGS_SHOWN]]
-        return RunRow(x, run.group, run.notes, shown + ["…"] * (len(keys) > len(shown)))
+        kinds = ("training", x.kind) if x.source == "evaluation" else (x.kind,)
+        return RunRow(x, run.group, run.notes, family(x.algorithm, x.task, kinds).words(x))
 
     return [row(x) for x in runs]
 
 
-def of_groups(
-    database: Database, search: Search, start: int, limit: int
-) -> tuple[list[GroupRow], int]:
-    """One page of them, and how many there are."""
+def of_groups(database: Database, search: Search, start: int, limit: int) -> list[GroupRow]:
+    """One page of them."""
     members, sort = defaultdict(list), SORTS[search.sort]
     for run in database.search_groups(search):
         members[run.group].append(run)
@@ -71,7 +70,7 @@ def of_groups(
     for each, first in zip(shown, firsts, strict=True):
         notes = dict.fromkeys(x.notes for x in members[each.label] if x.notes)
         rows.append(GroupRow(each.label, each, score(each), first, "\n".join(notes)))
-    return rows, len(groups)
+    return rows
 
 
 def score(group: Group) -> Estimate:

@@ -1,11 +1,13 @@
 """`asyncrl registry serve`: the HTTP API, and who may write through it."""
 
 import os
+import re
 import secrets
 import socket
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any
+from urllib.parse import quote
 
 import anyio.from_thread
 import fastapi
@@ -14,7 +16,8 @@ import uvicorn
 from fastapi import APIRouter, Depends, FastAPI, HTTPException, Query, Request, Response
 from fastapi.exception_handlers import http_exception_handler, request_validation_exception_handler
 from fastapi.exceptions import RequestValidationError
-from fastapi.responses import FileResponse, JSONResponse
+from fastapi.responses import FileResponse, JSONResponse, RedirectResponse
+from fastapi.routing import APIRoute
 from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
 from starlette.exceptions import HTTPException as StarletteHTTPException
 from starlette.requests import ClientDisconnect
@@ -24,7 +27,7 @@ from asyncrl.registry import store
 from asyncrl.registry.web.client import PAGE, TOKEN
 from asyncrl.registry.web.database import Database
 from asyncrl.registry.web.pages import pages
-from asyncrl.registry.web.rendering import error_page
+from asyncrl.registry.web.rendering import SCRIPT_HASH, error_page
 from asyncrl.runs import record
 from asyncrl.runs.files import FORMAT
 from asyncrl.runs.folder import locked
@@ -34,7 +37,7 @@ _HEADERS = {
     "asyncrl-format": str(FORMAT),
     "X-Content-Type-Options": "nosniff",
     "Content-Security-Policy": "default-src 'none'; img-src 'self'; media-src 'self'; "
-    "style-src 'unsafe-inline'",
+    f"style-src 'unsafe-inline'; script-src '{SCRIPT_HASH}'",
 }
 
 Limit = Annotated[int, Query(ge=1, le=PAGE)]
@@ -81,36 +84,41 @@ def make_app(database: Database, token: str) -> FastAPI:
         openapi_url="/api/v1/openapi.json",
         docs_url=None,  # Those pages load scripts from other hosts.
         redoc_url=None,
+        servers=[{"url": "../.."}],  # Relative, as every link is, so that a path prefix is kept.
+        redirect_slashes=False,  # Its redirects name this server's own address.
     )
-    app.include_router(_reading(database), prefix="/api/v1")
+    app.include_router(_with_head(_reading(database)), prefix="/api/v1")
     app.include_router(_writing(database, token), prefix="/api/v1")
-    app.include_router(pages(database), include_in_schema=False)
+    app.include_router(_with_head(pages(database)), include_in_schema=False)
 
     @app.exception_handler(StarletteHTTPException)
     async def explain(request: Request, error: StarletteHTTPException) -> Response:
+        if error.status_code == 404 and (last := re.search(r"/([^/]+)/\Z", request.scope["path"])):
+            query = request.url.query and f"?{request.url.query}"
+            return RedirectResponse(f"../{quote(last[1])}{query}")
         if _is_api(request):
             return await http_exception_handler(request, error)
-        return error_page(error.status_code, error.detail, error.headers)
+        return error_page(request, error.status_code, error.detail, error.headers)
 
     @app.exception_handler(RequestValidationError)
     async def reject(request: Request, error: RequestValidationError) -> Response:
         if _is_api(request):
             return await request_validation_exception_handler(request, error)
         causes = (f"In this link, {x['loc'][1]} is wrong. {x['msg']}." for x in error.errors()[:3])
-        return error_page(400, " ".join(causes))
+        return error_page(request, 400, " ".join(causes))
 
     @app.exception_handler(ConfigError)
     @app.exception_handler(ClientDisconnect)
     def refuse(request: Request, error: Exception) -> Response:
         if _is_api(request):
             return JSONResponse({"detail": str(error)}, 400)
-        return error_page(400, str(error))
+        return error_page(request, 400, str(error))
 
     @app.exception_handler(OSError)
     def fail(request: Request, error: OSError) -> Response:
         if _is_api(request):
             return JSONResponse({"detail": f"It cannot store this: {error.strerror}."}, 507)
-        return error_page(500, f"The registry cannot read its files: {error.strerror}.")
+        return error_page(request, 500, f"The registry cannot read its files: {error.strerror}.")
 
     @app.middleware("http")
     async def mark(request: Request, call_next: Any) -> Response:
@@ -119,6 +127,13 @@ def make_app(database: Database, token: str) -> FastAPI:
         return response
 
     return app
+
+
+def _with_head(router: APIRouter) -> APIRouter:
+    """Health checks and link checkers ask with HEAD."""
+    for route in [x for x in router.routes if isinstance(x, APIRoute)]:
+        router.add_api_route(route.path, route.endpoint, methods=["HEAD"], include_in_schema=False)
+    return router
 
 
 def _is_api(request: Request) -> bool:

@@ -4,21 +4,17 @@ import json
 import re
 import shutil
 import sqlite3
-import threading
 
-import httpx
 import pytest
-import uvicorn
 import yaml
 from playwright.sync_api import expect
 
 import asyncrl
-from asyncrl.registry.web import server
 from asyncrl.registry.web.database import Database
 from asyncrl.registry.web.listing import Search
 from asyncrl.runs import tracking
 from asyncrl.runs.record import Input, Outcome
-from tests import browser, sharing
+from tests import browser, sharing, website
 
 RATES = 0.0001, 0.0003, 0.001, 0.003, 0.01, 0.03
 ENVS = "CartPole-v1", "warehouse.envs.PickAndPlaceWithObstacles (max_steps=500 code 3fa9c2d1)"
@@ -63,23 +59,14 @@ def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("registry")
     small = {"launcher": "inline", "stop": {"steps": 1}, "eval": {"every": None}, "quiet": True}
     runs, made = copies(asyncrl.train("ppo", env="cartpole", run={"dir": folder / "run"}, **small))
-    database = Database(folder)
-    for artifact, content in made.blobs.items():
-        database.path(artifact.sha256).write_bytes(content)
-    database.add(runs)
+    website.fill(folder, runs, made)
     return folder
 
 
 @pytest.fixture(scope="module")
 def site(folder):
-    app = server.make_app(Database(folder), sharing.TOKEN)
-    with server.listen("127.0.0.1", 0) as listener:
-        running = uvicorn.Server(uvicorn.Config(app, log_level="warning", loop="asyncio"))
-        (thread := threading.Thread(target=running.run, args=[[listener]])).start()
-        with httpx.Client(base_url=server.address(listener), timeout=60) as client:
-            yield client
-        running.should_exit = True
-        thread.join()
+    with website.serving(folder) as client:
+        yield client
 
 
 @pytest.fixture(scope="module")
@@ -177,7 +164,7 @@ def test_seeds_are_grouped_and_every_other_page_fits(site, page, width):
 
 def found(site, **query):
     text = site.get("/", params=query).raise_for_status().text
-    return [int(x, 16) for x in re.findall(r'class="name"><a href="/runs/a(\w+)"', text)]
+    return [int(x, 16) for x in re.findall(r'class="name"><a href="./runs/a(\w+)"', text)]
 
 
 def test_searches_filters_sorts_and_pages_give_just_the_right_runs(site):
@@ -200,6 +187,52 @@ def test_a_group_that_a_search_finds_keeps_all_its_seeds(site):
 def test_ticks_outlast_a_change_of_page(site):
     text = site.get("/", params={"run": [id_of(0), id_of(59)], "page": 2}).text
     assert sorted(re.findall(r'value="(\w+)"[^>]* checked', text)) == [id_of(0), id_of(59)]
+
+
+def test_a_new_search_from_a_later_page_starts_at_its_first(site, page):
+    status = page.get_by_role("status")
+    page.goto(f"{site.base_url}/")
+    page.get_by_role("searchbox").fill("zürich")
+    press(page, "Next")
+    expect(status).to_contain_text("2 runs.")
+    page.goto(f"{site.base_url}/")
+    page.get_by_label("sort by").select_option("oldest")
+    press(page, "Next")
+    expect(status).to_contain_text("page 1 of 2")
+    press(page, "Next")
+    expect(status).to_contain_text("page 2 of 2")
+    assert found(site, q=id_of(42), page=2) == [42]
+
+
+def test_ticks_outlast_a_change_of_a_leaderboards_page(page, tmp_path):
+    made = sharing.Made()
+    website.fill(tmp_path, [made.run(i, score=float(i)) for i in range(52)], made)
+    with website.serving(tmp_path) as site:
+        page.goto(f"{site.base_url}/leaderboard?env=Env-v0")
+        for name in ("Next", "Previous"):
+            page.locator("tbody").get_by_role("checkbox").first.check()
+            with page.expect_navigation():
+                page.get_by_text(name).click()
+        expect(page.get_by_role("checkbox", checked=True)).to_have_count(2)
+        press(page, "Compare")
+        assert sorted(page.locator("td.score strong").all_inner_texts()) == ["1", "51"]
+
+
+def test_a_tick_by_the_start_of_an_id_is_kept_and_an_unknown_one_is_named(site, tmp_path):
+    website.fill(tmp_path, [(made := sharing.Made()).run(1)], made)
+    with website.serving(tmp_path) as small:
+        assert re.findall(r'value="(\w+)"[^>]* checked', small.get("/?run=a00000").text) == [
+            id_of(1)
+        ]
+    assert "There is no run abcdef" in site.get("/?run=abcdef").text
+
+
+def test_head_answers_as_get_does_without_a_body(site):
+    run = f"/runs/{id_of(1)}"
+    for path in ("/", "/?page=3", run, f"{run}/files/config.yaml", "/api/v1/runs", "/nowhere"):
+        head, get = site.head(path), site.get(path)
+        assert (head.status_code, head.content) == (get.status_code, b"")
+        assert int(head.headers["content-length"]) == len(get.content)
 
 
 @pytest.mark.parametrize(
