@@ -3,10 +3,13 @@
 import shutil
 from pathlib import Path
 
+import msgspec
+
 from asyncrl.config.dataset import find_dataset
 from asyncrl.config.plan import Plan
 from asyncrl.policy.weights import Origin
 from asyncrl.runs import Run, env_code, index, tracking
+from asyncrl.runs.checkpoints import Checkpoints
 from asyncrl.runs.record import Input, Kind, env_label
 from asyncrl.runs.tracking import Label
 
@@ -18,7 +21,18 @@ _MAKER = "asyncrl-run.txt"
 def label_of(plan: Plan, kind: Kind, inputs: list[Input], data: dict[str, Path]) -> Label:
     """`data` are the files of `run.include`."""
     code = env_code.digest(plan.spec.source.code, data)
-    return Label(kind, plan.name, env_label(plan.values["env"], code), inputs)
+    return Label(kind, plan.name, env_label(plan.values["env"], code), list(map(_marked, inputs)))
+
+
+def _marked(used: Input) -> Input:
+    """Once its run has been resumed, nothing else says that a checkpoint was its last."""
+    if used.role != "evaluated" or not used.file or not (folder := index.find(used.id)):
+        return used
+    saved = Checkpoints(folder).by_step()
+    is_last = bool(saved) and saved[max(saved)] == folder / used.file
+    if is_last and Run(folder).head.outcome.status == "finished":
+        return msgspec.structs.replace(used, was_last=True)
+    return used
 
 
 def inputs_of(plan: Plan, origins: dict[str, Origin]) -> list[Input]:

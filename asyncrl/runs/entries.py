@@ -152,11 +152,11 @@ def _checkpoint(
     name = PurePosixPath(used.file or "").stem
     if name and not name.startswith("step-"):
         return name
-    limit = config.get("stop.steps")
-    if isinstance(limit, int) and steps is not None and steps >= limit:
-        return "last"  # Even if its run has since been resumed.
-    end = trained.head.outcome if trained else None
-    return "last" if end and (end.status, end.env_steps) == ("finished", steps) else steps
+    # An earlier record lacks `was_last`, and so does that of a file outside its run's folder.
+    limit, end = config.get("stop.steps"), trained.head.outcome if trained else None
+    met_its_limit = isinstance(limit, int) and steps is not None and steps >= limit
+    is_at_the_end = end and (end.status, end.env_steps) == ("finished", steps)
+    return "last" if used.was_last or met_its_limit or is_at_the_end else steps
 
 
 def _cut_off(run: Described, config: dict[str, Any]) -> int:

@@ -32,6 +32,8 @@ class Input(Struct):
     file: str | None = None
     """The part of that run that was used, which had this hash."""
     sha256: Hash | None = None
+    was_last: bool = False
+    """Whether an evaluated checkpoint was then the last of a finished run."""
 
 
 class Code(Struct):

@@ -38,8 +38,10 @@ class Family:
         for other in self._members:
             if all(own[key] == other[key] for key in shown):
                 shown += [key for key in unusual if own[key] != other[key]][:1]
-        words = [_fitted(f"{key}={value(entry, key)}") for key in self._keys if key in shown]
-        return [*words, "…"] if len(shown) < len(self._keys) else words
+        words = {key: _fitted(f"{key}={value(entry, key)}") for key in shown}
+        if len(shown) < len(self._keys):
+            return [*words.values(), "…"]
+        return [words[key] for key in self._keys]  # Rows that show them all keep one order.
 
 
 def _fitted(word: str) -> str:

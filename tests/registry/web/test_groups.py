@@ -8,6 +8,8 @@ from pathlib import Path
 import pytest
 
 import asyncrl
+from asyncrl.runs import record as records
+from asyncrl.runs.record import Record
 from tests import website
 from tests.website import cells, ticks
 
@@ -79,6 +81,7 @@ def test_evaluations_of_seeds_that_stopped_at_different_steps_are_one_group(trai
     for run in runs:
         asyncrl.evaluate(run, 1)
         asyncrl.publish(run, url)
+    asyncrl.publish(asyncrl.resume(runs[0], stop={"score": None, "steps": 512}, quiet=True), url)
     (group,) = ticks(site, "group", view="groups", kind="evaluation")
     assert "Comparison of 3 runs" in site.get("/compare", params={"group": group}).text
 
@@ -103,10 +106,8 @@ def test_a_database_of_format_3_opens_whole_and_its_links_still_work(tmp_path):
     then = json.loads((tmp_path / "expected.json").read_text())
     with website.serving(tmp_path / "registry") as site:
         for id, record in then["records"].items():
-            now = site.get(f"/api/v1/runs/{id}").json()
-            assert now.pop("outcome").items() >= record.pop("outcome").items()
-            assert now.items() >= record.items()
-            asyncrl.pull(id, str(site.base_url), tmp_path / id)
+            pulled = asyncrl.pull(id, str(site.base_url), tmp_path / id)
+            assert records.read(pulled.dir, Record) == records.parse(record, "The fixture")
         for group, id in then["groups"].items():
             assert id in site.get("/compare", params={"group": group}).raise_for_status().text
         assert set(board(site, "CartPole-v1")) == {then["parent"], then["plain"]}
