@@ -66,7 +66,8 @@ def send(
             )
     records[-1:-1] = _evaluations(records, origin)
     pulled = origin.pulled if isinstance(origin, _Folders) else set()
-    if version or (root.id in pulled and root.artifacts != Run(run).record.artifacts):
+    if root.id in pulled and (notes or version or root.artifacts != Run(run).record.artifacts):
+        _check_is_current(root, Run(run), target)
         pulled.discard(root.id)  # Its publisher has added to it.
     news = [x if x is root and notes else _news(x, target, x.id in pulled) for x in records]
     return records, target.add([each for each in news if each], origin)
@@ -142,6 +143,16 @@ class _Folders:
 
     def read(self, artifact: Artifact) -> Iterator[bytes]:
         return store.chunks_of(self._files[artifact])
+
+
+def _check_is_current(own: Record, pulled: Run, target: store.Store) -> None:
+    theirs, known = target.get(own.id), [*own.artifacts.items(), *pulled.record.artifacts.items()]
+    if theirs and theirs.starts == own.starts:
+        for path, _ in sorted(theirs.artifacts.items() - known):
+            raise ConfigError(
+                f"{target} has got a new {path} for this run since {pulled.dir} was pulled, "
+                "which publishing would undo. Pull it again, and add to that copy."
+            )
 
 
 def _news(own: Record, target: store.Store, is_pulled: bool) -> Record | None:

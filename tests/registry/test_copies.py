@@ -38,6 +38,10 @@ def test_a_pulled_copy_keeps_the_owners_newer_notes_and_files(
     assert open_store(place).get(evaluation.id)
     colleague(asyncrl.publish, pulled, tmp_path / "own.yaml")
     assert open_store(tmp_path / "own.yaml").get(id).notes == "Looks good."
+    if adds_a_file:
+        with pytest.raises(asyncrl.ConfigError, match=r"new errata\.txt .* Pull it again"):
+            colleague(asyncrl.publish, pulled, place, notes="Looks good.")
+        pulled = colleague(asyncrl.pull, id, place, tmp_path / "again")
     colleague(asyncrl.publish, pulled, place, notes="Looks good.")
     assert open_store(place).get(id).notes == "Looks good.", "Notes that are given always count."
 
