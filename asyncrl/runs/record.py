@@ -32,6 +32,8 @@ class Input(Struct):
     file: str | None = None
     """The part of that run that was used, which had this hash."""
     sha256: Hash | None = None
+    was_last: bool = False
+    """Whether an evaluated checkpoint was then the last of a finished run."""
 
 
 class Code(Struct):
@@ -59,6 +61,8 @@ class Outcome(Struct):
     episodes: Count | None = None
     env_steps: Count | None = None
     seconds: Number | None = None
+    cut_off: Count | None = None
+    """The episodes of an evaluation that did not end by themselves."""
 
 
 class Head(Struct, kw_only=True):
@@ -89,6 +93,8 @@ class Head(Struct, kw_only=True):
 class Record(Head, kw_only=True):
     starts: list[Start] = []
     artifacts: dict[str, Artifact] = {}
+    noted: str = ""
+    """When its notes were written, if that is known."""
 
 
 H = TypeVar("H", bound=Head)
