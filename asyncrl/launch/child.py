@@ -102,7 +102,7 @@ def main(control_fd: int, output_fd: int) -> NoReturn:
 
 def _take_surroundings(spec: PartSpec) -> None:
     with contextlib.suppress(OSError):
-        Path("/proc/self/comm").write_text(spec.name)  # For `top` and `ps`.
+        Path("/proc/self/comm").write_text(spec.name, "utf-8", "replace")  # For `top` and `ps`.
     os.chdir(spec.cwd)
     sys.path[:] = spec.path
     os.environ.clear()

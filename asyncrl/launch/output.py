@@ -8,6 +8,12 @@ from pathlib import Path
 from asyncrl.errors import writing
 
 
+def printable(text: str) -> str:
+    """With an escape for each character that the encoding of stdout lacks."""
+    encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
+    return text.encode(encoding, "backslashreplace").decode(encoding)
+
+
 class Output:
     """The reading end of a child's stdout and stderr."""
 
@@ -50,5 +56,5 @@ class Output:
             self._log = log
         text = data.decode(errors="replace")
         self.last_lines.extend(text.splitlines())
-        sys.stdout.write(text)
+        sys.stdout.write(printable(text))
         sys.stdout.flush()

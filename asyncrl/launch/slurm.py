@@ -16,6 +16,7 @@ from asyncrl.errors import ConfigError
 from asyncrl.internals import sbatch_script
 
 _TRIES = 4
+_TEXT: dict[str, Any] = {"encoding": "utf-8", "errors": "surrogateescape"}
 _SECONDS_PER_TRY = 30
 _OF_AN_ALLOCATION = re.compile(
     r"(SLURM|SLURMD|SRUN|PMI|PMIX)_.*|SUBMITIT_(EXECUTOR|FOLDER)|(CUDA|ROCR)_VISIBLE_DEVICES"
@@ -92,7 +93,7 @@ def check_accepted(script: str) -> None:
         )
     with _outside_any_job():
         command = ["sbatch", "--test-only"]
-        result = subprocess.run(command, input=script, capture_output=True, text=True)
+        result = subprocess.run(command, input=script, capture_output=True, **_TEXT)
     if result.returncode:
         raise _rejected(result.stderr)
 
@@ -171,7 +172,7 @@ def _insist(*command: str) -> str:
 
 def _call(*command: str) -> subprocess.CompletedProcess[str]:
     try:
-        return subprocess.run(command, capture_output=True, text=True, timeout=_SECONDS_PER_TRY)
+        return subprocess.run(command, capture_output=True, **_TEXT, timeout=_SECONDS_PER_TRY)
     except (OSError, subprocess.TimeoutExpired) as error:
         return subprocess.CompletedProcess(command, 1, "", str(error))
 
