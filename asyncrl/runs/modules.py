@@ -2,10 +2,12 @@
 
 import ast
 import contextlib
+import functools
 import importlib.util
 import re
 import sys
 import sysconfig
+import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -16,6 +18,8 @@ from asyncrl.runs.files import replacing
 FOLDER = "modules"
 
 _ENTRY_POINT = re.compile(r"([\w.]+):\w+")
+_LARGEST_OWN_BYTES = 5_000_000
+"""Of a package that is not in the current folder. Reading so much Python takes several seconds."""
 
 
 def named_code(config: Any, key: str = "") -> Iterator[tuple[str, Any]]:
@@ -39,7 +43,22 @@ def is_own(path: Path) -> bool:
     """Neither installed, nor part of Python or of asyncrl."""
     homes = sysconfig.get_path("stdlib"), Path(__file__).parents[1]
     installed = {"site-packages", "dist-packages"} & set(path.parts)
-    return not (installed or any(path.is_relative_to(home) for home in homes))
+    if installed or any(path.is_relative_to(home) for home in homes):
+        return False
+    return not any(x.name in installed_in(x.parent) for x in (path, *path.parents))
+
+
+def installed_in(folder: Path) -> frozenset[str]:
+    """The files and folders that an installer put there, as `pip install --target` does."""
+    return _installed_in(folder, folder.stat().st_mtime_ns) if folder.is_dir() else frozenset()
+
+
+@functools.lru_cache(maxsize=1024)
+def _installed_in(folder: Path, _changed: int) -> frozenset[str]:
+    """An egg-info with no version in its name is that of a project under development."""
+    lists = [*folder.glob("*.dist-info/RECORD"), *folder.glob("*-*.egg-info/top_level.txt")]
+    lines = [x for file in lists for x in file.read_text("utf-8", "replace").splitlines()]
+    return frozenset(re.split("[/,]", line)[0] for line in lines)
 
 
 def find(config: Mapping[str, Any]) -> dict[str, Path]:
@@ -48,14 +67,19 @@ def find(config: Mapping[str, Any]) -> dict[str, Path]:
 
 
 def closure(first: Iterable[str]) -> dict[str, Path]:
-    names, files = list(first), dict[str, Path]()
-    seen = set[str]()
+    """Each package is walked once, however many of its names are imported."""
+    names, files, walked = list(first), dict[str, Path](), set[Path]()
+    places_of = functools.cache(_own_places)
     while names:
-        if (name := names.pop()) not in seen:
-            seen.add(name)
-            for relative, path in _files_of(name):
+        top, *rest = names.pop().split(".")
+        for place in places_of(top):
+            if (module := _descend(place, rest)) in walked:
+                continue
+            walked.add(module)
+            for relative, path in _files_of(top, place, module).items():
                 if relative not in files:
                     files[relative] = path
+                    # A file that Python cannot read imports nothing, and is still saved.
                     with contextlib.suppress(SyntaxError, ValueError):
                         names += imports(ast.parse(path.read_bytes()), Path(relative).parent.parts)
     return files
@@ -84,9 +108,15 @@ def save(files: Mapping[str, Path], run: Path) -> None:
             file.write(content)
 
 
-def _files_of(name: str) -> Iterator[tuple[str, Path]]:
-    """Of a dotted name's module. A package comes whole, since it may import its parts by name."""
-    top, *rest = name.split(".")
+def saved(run: Path) -> dict[str, Path]:
+    """The run's copies, by the same names as `find` and `included` give."""
+    files = (x for x in (run / FOLDER).rglob("*") if x.is_file())
+    named = {x.relative_to(run / FOLDER).as_posix(): x for x in files}
+    return {name: x for name, x in named.items() if x.parent.name != "__pycache__"}
+
+
+def _own_places(top: str) -> list[Path]:
+    """The file or the folders of a top-level module, if they are the user's."""
     if top == "__main__":
         script = Path(getattr(sys.modules[top], "__file__", None) or "").absolute()
         places = [script] if script.suffix == ".py" else []
@@ -94,20 +124,39 @@ def _files_of(name: str) -> Iterator[tuple[str, Path]]:
         try:
             spec = importlib.util.find_spec(top) if top.isidentifier() else None
         except (ImportError, ValueError):
-            return
+            return []
         found = spec and (
             spec.submodule_search_locations or [spec.origin or ""] * spec.has_location
         )
         places = [Path(x).absolute() for x in found or () if x]
-    for place in filter(is_own, places):
-        path = place
-        for part in rest:  # Through folders that have no __init__.py.
-            if path.is_dir() and not (path / "__init__.py").exists():
-                path = path / part if (path / part).is_dir() else path / f"{part}.py"
-        for file in path.rglob("*.py") if (path / "__init__.py").exists() else [path]:
-            inner = file.relative_to(place).parts
-            if file.suffix == ".py" and file.is_file() and "/." not in "/".join(["", *inner]):
-                yield "/".join([top, *inner]) if inner else place.name, file
+    return list(filter(is_own, places))
+
+
+def _descend(place: Path, parts: Sequence[str]) -> Path:
+    """To the first package or module, through folders that have no __init__.py."""
+    for part in parts:
+        if not place.is_dir() or (place / "__init__.py").exists():
+            break
+        place = place / part if (place / part).is_dir() else place / f"{part}.py"
+    return place
+
+
+def _files_of(top: str, place: Path, module: Path) -> dict[str, Path]:
+    """A package comes whole, since it may import its parts by name. `place` is that of `top`."""
+    files = {}
+    for file in module.rglob("*.py") if (module / "__init__.py").exists() else [module]:
+        inner = file.relative_to(place).parts
+        if file.suffix == ".py" and file.is_file() and "/." not in "/".join(["", *inner]):
+            files["/".join([top, *inner]) if inner else place.name] = file
+    size = sum(file.stat().st_size for file in files.values())
+    if size > _LARGEST_OWN_BYTES and place.parent != Path.cwd():
+        warnings.warn(
+            f"{module} has {size / 1e6:,.0f} MB of Python, so it counts as a library, and is not "
+            f"saved with the run. To save it, start the run from {place.parent}.",
+            stacklevel=1,
+        )
+        return {}
+    return files
 
 
 def imports(tree: ast.AST, package: Sequence[str]) -> Iterator[str]:

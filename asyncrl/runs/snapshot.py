@@ -3,10 +3,11 @@
 import os
 import shutil
 import sys
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 
 from asyncrl.errors import ConfigError
+from asyncrl.runs.modules import installed_in
 
 _MOST_FILES = 10_000
 _LARGEST_COPIED = 1_000_000
@@ -15,13 +16,17 @@ _NOT_CODE = ("pyvenv.cfg", "conda-meta", "summary.json", "sweep.json")
 
 
 def find_code() -> list[list[Path]]:
-    """The current folder and each of PYTHONPATH, followed by the files within it."""
+    """The current folder and each of PYTHONPATH, followed by the files within it.
+
+    A job imports the packages that are installed in PYTHONPATH from there, like any others.
+    """
     entries = [".", *filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))]
     roots = dict.fromkeys(Path(entry).resolve() for entry in entries)
     code = []
     for root in filter(Path.is_dir, roots):
         code.append([root])
-        for path in _files(root):
+        installed = frozenset() if root == Path.cwd().resolve() else installed_in(root)
+        for path in _files(root, installed):
             code[-1].append(path)
             if len(code[-1]) > _MOST_FILES:
                 raise ConfigError(
@@ -57,9 +62,9 @@ def use_code(folder: Path) -> None:
     sys.path[:] = [*copies, *(x for x in sys.path if Path(x).resolve() != Path.cwd().resolve())]
 
 
-def _files(folder: Path) -> Iterator[Path]:
+def _files(folder: Path, installed: Collection[str] = ()) -> Iterator[Path]:
     for path in sorted(folder.iterdir()):
-        if path.name.startswith(".") or path.name == "__pycache__":
+        if path.name.startswith(".") or path.name == "__pycache__" or path.name in installed:
             continue
         if path.is_symlink() or path.is_file():
             yield path
