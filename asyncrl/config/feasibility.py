@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from asyncrl.config import sizes
 from asyncrl.config.auto import objection_to_tensors
 from asyncrl.config.dataset import open_dataset
 from asyncrl.config.plan import Plan
@@ -51,6 +52,10 @@ def check_feasible(plan: Plan, here: bool) -> None:
     limit = memory.total() if here else config.slurm.memory_bytes
     if not spec.source.text:
         _check_batch(plan, limit)
+    if here:
+        sizes.check_processes(plan)
+    if limit and not spec.source.text:
+        sizes.check_arrays(plan, step_bytes(plan), limit)
     if plan.offline:
         _check_dataset(plan, limit)
         return

@@ -29,6 +29,7 @@ from asyncrl.config.metrics import check_metrics
 from asyncrl.config.plan import Plan
 from asyncrl.config.policies import choose_players
 from asyncrl.config.schema import Config, parse, unparse
+from asyncrl.config.sizes import check_model_fits
 from asyncrl.envs.config import EnvConfig
 from asyncrl.envs.keys import ObservedKeys
 from asyncrl.envs.source import EnvSource
@@ -70,6 +71,7 @@ def _make_plan(values: Mapping[str, Any], home: Path, for_training: bool, in_job
         own, owner = (spaces[agents[0]], f"{agents[0]} of ") if agents else (spaces, "")
         _check_actions(algorithm, own.action, owner + source.name)
         model_spec = specify_model(algorithm, own, config.model, config.algo)
+        check_model_fits(config, trained_here=here)
         # Most language models are stored in bf16, and are then only mapped into memory.
         model = build_quietly(model_spec._replace(precision="bf16"))
         if not source.text:
