@@ -18,8 +18,8 @@ _EIGHTHS = " ▁▂▃▄▅▆▇█"
 
 
 class LiveDisplay(Display):
-    def start(self, plan: Plan, folder: Path, earlier: list[Row]) -> None:
-        super().start(plan, folder, earlier)
+    def start(self, plan: Plan, folder: Path, earlier: list[Row], step: int) -> None:
+        super().start(plan, folder, earlier, step)
         self._curve = [_point(row) for row in earlier if row["return_mean"] is not None]
         self._live = Live(Text("Starting..."), auto_refresh=False)
         self._live.start(refresh=True)

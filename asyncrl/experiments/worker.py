@@ -59,9 +59,9 @@ def _train(trial: Any, launcher: Launcher | None) -> str | None:
     from asyncrl.training.display import Display
 
     class Logged(Display):
-        def start(self, plan: Any, folder: Path, earlier: Any) -> None:
+        def start(self, plan: Any, folder: Path, earlier: Any, step: int) -> None:
             stack.enter_context(_printing_to(folder / "logs" / "train.log"))
-            super().start(plan, folder, earlier)
+            super().start(plan, folder, earlier, step)
 
     try:
         with contextlib.ExitStack() as stack:

@@ -5,9 +5,10 @@
 
 import shutil
 import uuid
+import warnings
 import zipfile
 from collections.abc import Iterator
-from itertools import takewhile
+from itertools import pairwise, takewhile
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +23,10 @@ NAME, FOLDER = "replay.npz", "replay"
 FORMAT = 2
 
 Part = dict[str, Any]
-"""A `file`, its `steps` by policy, and the `env_steps` of the first checkpoint that it served."""
+"""A `file`, its `steps` by policy, and the `env_steps` of the first checkpoint that it served.
+
+It has `after_gap` if the file before it was lost.
+"""
 
 
 class ReplayFiles:
@@ -32,8 +36,12 @@ class ReplayFiles:
         """For a run that goes on from that step with that config."""
         self._run, self._sources = run, _sources(config)
         self._parts: list[Part] = []
+        self._listed: list[Part] = []
+        """Those that the index has for this step, whether or not their files are there."""
         self._unused: list[str] = []
         """The files of steps that this run does not go on with."""
+        self._lost: list[Part] = []
+        """Those whose files have been removed."""
         self.objection: str | None = None
         """Why none of it can be used."""
         if not (run / NAME).exists():
@@ -50,13 +58,49 @@ class ReplayFiles:
             if values != self._sources[key]:
                 self.objection, self._parts = f"{NAME} was filled with other {key} settings", []
         self._unused = [part["file"] for part in index["parts"][len(self._parts) :]]
+        self._listed = self._parts
+        self._lost = [part for part in self._listed if not (run / part["file"]).exists()]
+        self._parts = [part for part in self._listed if part not in self._lost]
+        for before, part in pairwise(self._listed):
+            if before in self._lost:
+                part["after_gap"] = True
+        if self._lost and not self._parts:
+            self.objection = f"the files that {NAME} lists are missing"
+
+    def check(self) -> None:
+        """Read every byte, to refuse a damaged file before the run is changed, and name losses."""
+        total = sum(map(_count, self._listed))
         for part in self._parts:
-            _read(run / part["file"], arrays=False)
+            if not _is_whole(path := self._run / part["file"]):
+                if part["file"] == NAME:
+                    raise _damaged(path)
+                raise ConfigError(
+                    f"{path} is damaged. It holds {_count(part):,} of replay's {total:,} steps. "
+                    "Restore it from a copy, or remove just that file to go on with the others."
+                )
+        losses = [
+            f"{self._run / part['file']} is missing, so replay goes on without its "
+            f"{_count(part):,} of {total:,} steps."
+            for part in self._lost
+        ]
+        if self._parts and not _is_whole(self._run / NAME):
+            losses.append(f"The priorities in {self._run / NAME} are damaged, and start equal.")
+        for loss in losses:
+            warnings.warn(loss, stacklevel=1)
 
     def read(self) -> Iterator[dict[str, Any]]:
         """Each part's steps by policy. Those that are in the index itself are yet to be `add`ed."""
+        loaded = dict[str, int]()  # By policy, the steps since the last gap.
         for part in self._parts:
-            yield _read(self._run / part["file"])["state"]
+            state = _read(self._run / part["file"])["state"]
+            if part.get("after_gap"):
+                loaded = {}
+            for policy, steps in state.items():
+                if steps:
+                    loaded[policy] = loaded.get(policy, 0) + len(steps["fields"]["reward"])
+                    # The links from the steps of a lost file would fall on those before it.
+                    steps["ahead"] = steps["ahead"][-loaded[policy] :]
+            yield state
         self._parts = [part for part in self._parts if part["file"] != NAME]
 
     def saved_steps(self, policy: str) -> int:
@@ -64,10 +108,20 @@ class ReplayFiles:
 
     def priorities(self) -> dict[str, np.ndarray]:
         """Of the newest steps, by policy. Those of a later checkpoint would be of other steps."""
-        if self.objection or not self._is_latest:
+        if self.objection or not self._is_latest or not _is_whole(self._run / NAME):
             return {}
         state = _read(self._run / NAME)["state"]
-        return {policy: x["priority"] for policy, x in state.items() if "priority" in x}
+        return {
+            k: self._without_lost(k, x["priority"]) for k, x in state.items() if "priority" in x
+        }
+
+    def _without_lost(self, policy: str, priorities: np.ndarray) -> np.ndarray:
+        if not self._lost:
+            return priorities
+        counts = [part["steps"].get(policy, 0) for part in self._listed]
+        kept = np.repeat([part not in self._lost for part in self._listed], counts)
+        newest = min(len(kept), len(priorities))
+        return priorities[len(priorities) - newest :][kept[len(kept) - newest :]]
 
     def add(self, state: dict[str, Any], steps: dict[str, int]) -> None:
         (self._run / FOLDER).mkdir(exist_ok=True)
@@ -143,12 +197,26 @@ def _read(path: Path, arrays: bool = True) -> dict[str, Any]:
             index = msgspec.json.decode(archive["index"].tobytes())
             check_format(index, path, FORMAT)
             return index | {"state": rebuild(*index["state"]) if arrays else None}
-    except ConfigError:
+    except (ConfigError, MemoryError, PermissionError):
         raise
-    except (zipfile.BadZipFile, ValueError, KeyError, EOFError, FileNotFoundError):
-        what = (
-            "is damaged. Remove it"
-            if path.name == NAME
-            else f"is damaged or missing. Remove {NAME}"
-        )
-        raise ConfigError(f"{path} {what}, and the run will refill its replay buffer.") from None
+    except Exception:  # zipfile and numpy raise a dozen kinds, by which byte is wrong.
+        raise _damaged(path) from None
+
+
+def _is_whole(path: Path) -> bool:
+    """numpy sees a checksum only if it reads an array to the end that its header states."""
+    try:
+        _read(path)
+        with zipfile.ZipFile(path) as archive:
+            return archive.testzip() is None
+    except ConfigError:
+        return False
+
+
+def _damaged(path: Path) -> ConfigError:
+    then = "refill its replay buffer" if path.name == NAME else "go on with replay's other files"
+    return ConfigError(f"{path} is damaged. Remove it, and the run will {then}.")
+
+
+def _count(part: Part) -> int:
+    return sum(part["steps"].values())

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from asyncrl.config.plan import Plan
+from asyncrl.launch.output import printable
 from asyncrl.runs.metrics import Row
 from asyncrl.training.report import closing_report, rate
 
@@ -21,9 +22,10 @@ class Display:
 
     def say(self, text: str) -> None:
         if not self._quiet:
-            print(text, flush=True)
+            print(printable(text), flush=True)
 
-    def start(self, plan: Plan, folder: Path, earlier: list[Row]) -> None:
+    def start(self, plan: Plan, folder: Path, earlier: list[Row], step: int) -> None:
+        """`step` is that of the checkpoint, and `earlier` are the rows of metrics up to it."""
         self.plan, config = plan, plan.config
         chosen = " (auto)" if config.inference == "auto" else ""
         self.say(f"{plan.algorithm.__name__} on {plan.spec.source.name}, in {folder}")
@@ -37,7 +39,7 @@ class Display:
             f"{acting}{learners}device={plan.device}{precision} launcher={config.launcher} "
             f"seed={config.seed}"
         )
-        self.say(_repeating(plan, resumed=bool(earlier)))
+        self.say(_repeating(plan, resumed=step > 0))
         if (update := plan.compiling.from_update) is not None:
             steps = "train and act steps" if plan.compiling.acting else "train step"
             when = f" after {update:,} updates" if update else ""
@@ -45,8 +47,8 @@ class Display:
             self.say(f"Compiling the {steps}{when}{why}. That can take a minute the first time.")
         for note in plan.notes:
             self.say(note)
-        if earlier:
-            self.say(f"Going on from step {earlier[-1]['env_steps']:,}.")
+        if step:
+            self.say(f"Going on from step {step:,}.")
 
     def show(self, row: Row) -> None:
         self.evaluation = row.get("eval/return_mean", self.evaluation)

@@ -203,7 +203,7 @@ class Session:
         metrics, tensorboard = MetricsFile(folder), TensorBoardWriter(folder, progress.env_steps)
         metrics.read_new()
         (conversations := MetricsFile(folder, CONVERSATIONS)).read_new()
-        display.start(plan, folder, earlier)
+        display.start(plan, folder, earlier, progress.env_steps)
 
         def follow() -> None:
             (folder / "config.yaml").stat()  # The run ends as soon as its folder has gone.
@@ -233,7 +233,9 @@ class Session:
 
 def _replay_note(run: Run, session: Session) -> str:
     plan, steps = session.plan, session.saved["progress"]["env_steps"]
-    if reason := replay_file.ReplayFiles(run.dir, plan.values, steps).objection:
+    files = replay_file.ReplayFiles(run.dir, plan.values, steps)
+    files.check()
+    if reason := files.objection:
         return f"Replay refills for {plan.config.algo.learning_starts:,} steps first: {reason}."
     return f"The replay buffer starts from {replay_file.NAME}."
 

@@ -83,3 +83,12 @@ def test_a_tensor_with_two_names_is_saved_once(tmp_path):
         {"progress": {"env_steps": 0}, "a": shared, "b": shared}, 1
     )
     assert checkpoints.Checkpoints(tmp_path).find().stat().st_size < 1.1 * shared.nbytes
+
+
+def test_a_resumed_run_names_the_step_of_its_checkpoint(train, capsys):
+    settings = {"checkpoint": {"seconds": 0, "keep": 9}, "run": {"log_seconds": 1000}}
+    run = train(env="CartPole-v1", **settings)
+    step = list(checkpoints.Checkpoints(run.dir).by_step())[-2]
+    assert step and step not in [row["env_steps"] for row in run.metrics]
+    asyncrl.resume(run, checkpoint=step)
+    assert f"Going on from step {step}." in capsys.readouterr().out
