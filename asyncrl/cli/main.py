@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import importlib
+import io
 import os
 import sys
 from collections.abc import Sequence
@@ -15,6 +16,8 @@ from asyncrl.internals import parser_options
 
 
 def main() -> NoReturn:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # A name may be beyond the locale.
     try:
         words = sys.argv[1:]
         if len(words) > 1 and words[0] == "resume" and Path(words[1], "sweep.json").is_file():

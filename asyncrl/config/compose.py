@@ -21,6 +21,7 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
 from asyncrl import settings
+from asyncrl.config import config_files
 from asyncrl.config.hydra_block import HydraBlock, Resolver
 from asyncrl.config.overrides import Override, apply, merge
 from asyncrl.config.schema import Config, find_algorithm
@@ -60,8 +61,11 @@ class Composer:
         hydra_words: Sequence[str] = (),
     ):
         """`hydra_words` are the overrides of Hydra's own settings."""
-        if config_dir is None and config_name and absolute(config_name).is_file():
-            config_dir, config_name = absolute(config_name).parent, Path(config_name).name
+        if config_dir is None and config_name:
+            if absolute(config_name).is_file():
+                config_dir, config_name = absolute(config_name).parent, Path(config_name).name
+            elif config_name.removesuffix(".yaml") != _PRIMARY:
+                raise config_files.not_found(config_name)
         self._folders = [Path(str(importlib.resources.files("asyncrl.configs")))]
         if config_dir is not None:
             if not absolute(config_dir).is_dir():
@@ -71,9 +75,13 @@ class Composer:
             self._folders.insert(0, absolute(config_dir))
         self._primary = (config_name or _PRIMARY).removesuffix(".yaml")
         if self._primary not in (names := self._options("")):
+            stem = config_files.stem_of(self._primary)
+            config_files.check_suffix(self._folders, stem)
+            if (self._folders[0] / self._primary).is_file() and stem not in names:
+                raise config_files.misnamed(self._folders[0] / self._primary)
             raise ConfigError(
-                f"There is no {self._primary}.yaml in the --config-dir. "
-                + suggest(self._primary, names)
+                f"There is no {config_name if '.' in self._primary else f'{stem}.yaml'} in "
+                f"{self._folders[0]}. {suggest(stem, names)}"
             )
         Plugins.instance()  # Registers the sources that the search path names.
         setup_globals()
@@ -127,10 +135,29 @@ class Composer:
 
     def find(self, path: str) -> Path | None:
         """A file in the user's config folder, or else in ours."""
+        config_files.check_suffix(self._folders, path.removesuffix(".yaml"))
         return next((x / path for x in self._folders if (x / path).is_file()), None)
 
     def _choices(self, overrides: Sequence[Override]) -> dict[str, str]:
+        for each in overrides:
+            self._check_choice(each)
         return {o.key: o.value for o in overrides if self._is_choice(o)}
+
+    def _check_choice(self, override: Override) -> None:
+        """Refuse a file's name where a group takes only its stem, and a file that Hydra ignores."""
+        key, name, _ = override
+        if not (isinstance(name, str) and any((x / key).is_dir() for x in self._folders)):
+            return
+        stem, options = config_files.stem_of(name), self._options(key)
+        config_files.check_suffix(self._folders, f"{key}/{stem}")
+        if name != stem and name not in options:
+            if (short := Path(stem).name) in options:
+                raise ConfigError(f"{key}={name} has more than a name. Write {key}={short}.")
+            if not name.endswith("."):
+                raise ConfigError(
+                    f"{key}={name} names a file, and {key} takes a name. Put the file at "
+                    f"DIR/{key}/{short}.yaml, and write --config-dir DIR {key}={short}."
+                )
 
     def _merged(
         self, overrides: Sequence[Override], preset: str | None
@@ -145,6 +172,7 @@ class Composer:
         dotted = [Override(key, values.pop(key)) for key in list(values) if "." in str(key)]
         for group in ("algo", "env"):
             if isinstance(name := values.get(group) or chosen.get(group), str):  # `env: cartpole`
+                self._check_choice(Override(group, name))
                 if name in self._options(group):
                     named = self._load(None, {group: name})[0]  # It may set other groups too.
                     values = merge(named, _drop_empty(values | {group: named[group]}))
@@ -192,12 +220,10 @@ class Composer:
         name = str(name)
         if key == "env" and (name in gymnasium.registry or ":" in name):
             return [Override("env.id", name)]
-        if "." in name:
+        if "." in name.strip("."):
             return [Override("env.factory" if key == "env" else f"{key}._target_", name)]
         if key == "env" and ("-" in name or "/" in name):
             return [Override("env.id", name)]
-        if any((folder / key / f"{name}.yml").exists() for folder in self._folders):
-            raise ConfigError(f"Hydra reads only .yaml files. Rename {key}/{name}.yml.")
         kind = {"algo": "algorithm", "env": "env preset"}.get(key, key)
         other = {"algo": " For your own, write algo=my_module.MyAlgorithm."}.get(key, "")
         other = " For a Gymnasium id, write env.id=ID." if key == "env" else other

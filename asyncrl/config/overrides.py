@@ -115,6 +115,8 @@ def merge(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]
 
 
 def _options(parser: OverridesParser, word: str, multirun: bool) -> list[Override]:
+    if key_of(word) == "run.name":  # Python keeps bytes that the locale lacks as surrogates.
+        word = word.encode(errors="surrogateescape").decode(errors="replace")
     key, equals, text = word.lstrip("+").partition("=")
     if not key or not (equals or word.startswith("~")):
         raise ConfigError(f"{word} is not an override. Write key=value, as in env=cartpole.")

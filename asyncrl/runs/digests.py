@@ -23,13 +23,13 @@ def of(weights: Mapping[str, Mapping[str, torch.Tensor]]) -> str:
 
 
 def append(run: Path, updates: int, digest: str) -> None:
-    with writing(run / NAME), (run / NAME).open("a") as file:
+    with writing(run / NAME), (run / NAME).open("a", encoding="ascii") as file:
         file.write(f"{updates} {digest}\n")
 
 
 def read(run: Path) -> dict[int, str]:
     """By the number of updates."""
-    text = (run / NAME).read_text(errors="replace") if (run / NAME).exists() else ""
+    text = (run / NAME).read_text("ascii", "replace") if (run / NAME).exists() else ""
     return {int(n): x for n, x in re.findall(r"(?m)^(\d{1,20}) ([0-9a-f]{16})$", text)}
 
 

@@ -62,6 +62,13 @@ def check_format(content: object, path: object, newest: int = FORMAT) -> None:
 
 
 def absolute(path: PathLike) -> Path:
+    try:
+        os.fsencode(path)
+    except UnicodeEncodeError as error:
+        raise ConfigError(
+            f"The path {path} cannot be written in this locale's encoding, {error.encoding}. "
+            "Set PYTHONUTF8=1, or choose another path."
+        ) from None
     return Path(path).expanduser().absolute()
 
 

@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import re
+import sys
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -29,14 +30,15 @@ def write_summary(folder: Path, summary: dict[str, Any]) -> None:
 def mark_failed(folder: Path, summary: dict[str, Any], cause: Exception) -> None:
     with contextlib.suppress(OSError):  # A full disk must not hide the cause.
         (folder / "logs").mkdir(exist_ok=True)
-        (folder / "logs" / "error.log").write_text(f"{cause}\n")
+        (folder / "logs" / "error.log").write_text(f"{cause}\n", "utf-8", "backslashreplace")
     with contextlib.suppress(OSError):
         write_summary(folder, summary | {"status": "failed"})
 
 
 def check_unused(folder: Path, key: str = "run.dir") -> None:
-    """Hydra puts `.hydra` and a log in its output folder before it starts the job."""
-    others = (x for x in folder.glob("*") if x.name != ".hydra" and x.suffix != ".log")
+    """Hydra puts its `output_subdir` and a log in its output folder before it starts the job."""
+    hydras = [folder / ".hydra", *(x.parent for x in folder.glob("*/overrides.yaml"))]
+    others = (x for x in folder.glob("*") if x not in hydras and x.suffix != ".log")
     if folder.exists() and (not folder.is_dir() or any(others)):
         resumable = key == "run.dir" and (folder / "config.yaml").exists()
         raise ConfigError(
@@ -52,6 +54,7 @@ def new_folder(wanted: str | None, name: str) -> Path:
             check_unused(absolute(wanted))
             absolute(wanted).mkdir(parents=True, exist_ok=True)
             return absolute(wanted)
+        name = name.encode(encoding := sys.getfilesystemencoding(), "replace").decode(encoding)
         stem = time.strftime("runs/%Y%m%d-%H%M%S-") + re.sub(r"[^\w.-]+", "-", name)[:60]
         for number in itertools.count(1):
             folder = absolute(stem if number == 1 else f"{stem}-{number}")

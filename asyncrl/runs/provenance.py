@@ -59,7 +59,7 @@ def packages(path: Iterable[str]) -> dict[str, str]:
 def _hardware() -> dict[str, str]:
     # From the driver, because asking torch would start CUDA in this process.
     cards = sorted(Path("/proc/driver/nvidia/gpus").glob("*/information"))
-    gpus = [name for card in cards for name in re.findall(r"Model:\s*(.*)", card.read_text())]
+    gpus = re.findall(r"Model:\s*(.*)", "\n".join(x.read_text("utf-8", "replace") for x in cards))
     return {
         "cpu": cpu.model(),
         "cores": str(cpu.cores()),
