@@ -24,4 +24,6 @@ def command_of_sweep(folder: str, more: Sequence[str]) -> list[str]:
         ) from None
     more = [*more, f"run.dir={root}"]
     given = {key_of(word) for word in more if "=" in word and not word.startswith("-")}
-    return [x for x in reveal(kept.command) if "=" not in x or key_of(x) not in given] + more
+    # That flag spoke for the edits that had been made then, and not for later ones.
+    words = [x for x in reveal(kept.command) if x != "--keep-finished"]
+    return [x for x in words if "=" not in x or key_of(x) not in given] + more

@@ -46,6 +46,12 @@ def _add_config_files(command: argparse.ArgumentParser) -> None:
     command.add_argument("-cn", "--config-name", metavar="NAME", help="the file to start from")
 
 
+def _add_keep_finished(command: argparse.ArgumentParser) -> None:
+    command.add_argument(
+        "--keep-finished", action="store_true", help="count finished trials despite edited code"
+    )
+
+
 def _add_count(
     command: argparse.ArgumentParser, flag: str, default: int | None, help: str, least: int = 1
 ) -> None:
@@ -62,6 +68,7 @@ def _training(commands: Any) -> None:
     train = commands.add_parser("train", help="start a run")
     train.add_argument("-m", "--multirun", action="store_true", help="a run for each of key=a,b")
     _add_count(train, "--jobs", None, _JOBS)
+    _add_keep_finished(train)
     train.add_argument("--metric", help="what a Hydra sweeper optimises; default: return_mean")
     train.add_argument(
         "-c", "--cfg", nargs="?", choices=_CFG, help="print every setting, and do not train"
@@ -123,6 +130,7 @@ def _searches(commands: Any) -> None:
         command.add_argument("--metric", help="what to optimise; default: return_mean")
         command.add_argument("--lowest", action="store_true", help="lower is better")
         _add_count(command, "--jobs", None, _JOBS)
+        _add_keep_finished(command)
         _add_config_files(command)
 
 

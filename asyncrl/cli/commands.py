@@ -27,6 +27,7 @@ from asyncrl.errors import ConfigError, PartFailed, suggest
 from asyncrl.experiments import hydra_runner
 from asyncrl.experiments.sweep import run_sweep
 from asyncrl.launch.launcher import Interrupt
+from asyncrl.launch.output import printable
 from asyncrl.policy.evaluation import Evaluation
 from asyncrl.policy.export import USAGE, check_target, export_policy
 from asyncrl.policy.language import LanguagePolicy
@@ -52,10 +53,14 @@ def run_train(arguments: Namespace) -> None:
         return _print_settings(arguments, composer, words, multirun)
     _check_flags(arguments, block, multirun)
     if multirun and by_hydra:
-        hydra_runner.run_multirun(composer, words, SweepDisplay(), arguments.metric)
+        hydra_runner.run_multirun(
+            composer, words, SweepDisplay(), arguments.metric, arguments.keep_finished
+        )
     elif multirun:
         grid = overrides.parse(block.with_params(words), multirun)
-        run_sweep(composer, grid, SweepDisplay(), arguments.jobs, start_here)
+        run_sweep(
+            composer, grid, SweepDisplay(), arguments.jobs, start_here, arguments.keep_finished
+        )
     elif by_hydra:
         hydra_runner.run_single(composer, words, start_here)
     else:
@@ -67,7 +72,8 @@ def run_train(arguments: Namespace) -> None:
 def _check_flags(arguments: Namespace, block: HydraBlock, multirun: bool) -> None:
     """Refuse what would have no effect."""
     typed = [x for x in arguments.overrides if re.match(r"\+*hydra[./](launcher|sweep)", x)]
-    for word in [] if multirun else typed + ["--jobs"] * bool(arguments.jobs):
+    flags = {"--jobs": arguments.jobs, "--keep-finished": arguments.keep_finished}
+    for word in [] if multirun else typed + [flag for flag, given in flags.items() if given]:
         raise ConfigError(f"{word} is for a sweep. Add --multirun.")
     for cause in block.plugins + block.job_keys if arguments.jobs else ():
         raise ConfigError(
@@ -101,6 +107,8 @@ def _print_settings(
             )
         shown = [each.get(name) for each in shown]
     text = yaml.safe_dump_all(shown, sort_keys=False, allow_unicode=True)
+    if printable(text) != text:  # With YAML's own escapes, so that it can be read back.
+        text = yaml.safe_dump_all(shown, sort_keys=False)
     print(text.removesuffix("...\n"), end="")
 
 
@@ -114,6 +122,8 @@ def run_rerun(arguments: Namespace) -> None:
     (changes,) = overrides.parse(arguments.overrides)
     again = Rerun(Run(arguments.run), changes, arguments.trust, quiet=False)
     again.do(lambda session: _start(arguments, session))
+    if again.mismatch:
+        raise PartFailed(again.mismatch)
 
 
 def _start(arguments: Namespace, session: Session) -> Run | None:

@@ -27,5 +27,11 @@ def _search(kind: Kind, arguments: Namespace) -> Search:
     words, hydra_words = overrides.split_hydra(arguments.overrides)
     composer = Composer(arguments.config_dir, arguments.config_name, hydra_words)
     return Search(
-        kind, composer, words, held=arguments.hold, metric=arguments.metric, lowest=arguments.lowest
+        kind,
+        composer,
+        words,
+        held=arguments.hold,
+        metric=arguments.metric,
+        lowest=arguments.lowest,
+        keep_finished=arguments.keep_finished,
     )

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import os
 import signal
 import socket
@@ -19,6 +20,7 @@ from asyncrl.config import overrides
 from asyncrl.config.compose import Composer
 from asyncrl.errors import ConfigError, suggest
 from asyncrl.experiments import shares
+from asyncrl.experiments.earlier import EarlierTrials
 from asyncrl.experiments.trial import Trial, last_value
 from asyncrl.launch.launcher import Interrupt
 from asyncrl.launch.signals import WARNING
@@ -28,16 +30,19 @@ from asyncrl.training.session import Session
 
 _SECONDS_PER_LOOK = 0.2
 _training = threading.Lock()
+_held: dict[Path, filelock.BaseFileLock] = {}
+"""The slot that this process has in a sweep, by the sweep's folder."""
 
 
 @dataclass
 class Job:
     composer: Composer
     root: Path
-    at_once: int
-    """How many trials share this machine."""
+    slots: list[dict[str, str]]
+    """For each trial that this machine runs at once, the variables that show it its own GPUs."""
     metric: str | None
     """What the sweeper is given."""
+    earlier: EarlierTrials
     origin: tuple[str, int] = field(default_factory=lambda: (socket.gethostname(), os.getpid()))
 
     def __call__(self, _: object) -> float | None:
@@ -47,25 +52,32 @@ class Job:
         hydra = HydraConfig.get()
         # Only now does Hydra know the job's number and folder, which settings may refer to.
         (changes,) = overrides.parse(list(hydra.overrides.task))
-        with _training, self._holding_cores(), _passing_on_warning():
-            plan = Session.new(self.composer.compose_job(changes, hydra.job.num).values).plan
-            trial = Trial(Path(hydra.runtime.output_dir), plan.values)
-            trial.check_folder(plan)
+        self._take_share()  # Before the plan, which asks CUDA for its devices and makes an env.
+        with _training, _passing_on_warning():
+            session = Session.new(self.composer.compose_job(changes, hydra.job.num).values)
+            trial = Trial(Path(hydra.runtime.output_dir), session.plan.values)
+            trial.check_folder(session, self.earlier)
             if not (trial.has_begun and Run(trial.folder).summary["status"] == "finished"):
                 start(trial.session(), Display(quiet=True))
         return _score(Run(trial.folder), self.metric) if self.metric else None
 
-    @contextlib.contextmanager
-    def _holding_cores(self) -> Iterator[None]:
-        """Of the first slot that no other trial has."""
-        with contextlib.ExitStack() as stack:
-            for slot in range(self.at_once if shares.cores_of(0, self.at_once) else 0):
-                with contextlib.suppress(filelock.Timeout):
-                    stack.enter_context(filelock.FileLock(self.root / f".slot-{slot}", timeout=0))
-                    stack.callback(os.sched_setaffinity, 0, os.sched_getaffinity(0))
-                    os.sched_setaffinity(0, shares.cores_of(slot, self.at_once))
-                    break
-            yield
+    def _take_share(self) -> None:
+        """Hold this process to the cores and the GPUs of the first slot that no other has.
+
+        It keeps the slot for its later trials, because CUDA reads its variable only once.
+        """
+        if len(self.slots) == 1 or self.root in _held:
+            return
+        for slot in itertools.cycle(range(len(self.slots))):
+            lock = filelock.FileLock(self.root / f".slot-{slot}")
+            # If all are taken, one is held by a worker that joblib is replacing.
+            with contextlib.suppress(filelock.Timeout):
+                lock.acquire(_SECONDS_PER_LOOK if slot == len(self.slots) - 1 else 0)
+                break
+        _held[self.root] = lock
+        os.environ.update(self.slots[slot])
+        if cores := shares.cores_of(slot, len(self.slots)):
+            os.sched_setaffinity(0, cores)
 
 
 def _score(run: Run, metric: str) -> float:

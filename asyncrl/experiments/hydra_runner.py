@@ -20,8 +20,9 @@ from asyncrl.config.compose import Composer
 from asyncrl.config.hydra_block import HydraBlock
 from asyncrl.config.overrides import Override, apply
 from asyncrl.errors import ConfigError, PartFailed
-from asyncrl.experiments import journal
+from asyncrl.experiments import journal, shares
 from asyncrl.experiments.board import Board, Watcher
+from asyncrl.experiments.earlier import EarlierTrials
 from asyncrl.experiments.hydra_job import Job
 from asyncrl.experiments.sweep import new_root
 from asyncrl.experiments.trial import complete, usual_metric
@@ -104,16 +105,22 @@ def run_single(composer: Composer, words: list[str], start: Callable[[Session], 
 
 
 def run_multirun(
-    composer: Composer, words: list[str], watcher: Watcher, metric: str | None
+    composer: Composer,
+    words: list[str],
+    watcher: Watcher,
+    metric: str | None,
+    keep_finished: bool = False,
 ) -> None:
     block = composer.block(overrides.first_values(words))
-    session = _check_trials(composer, block.with_params(words), block)
+    sessions = _check_trials(composer, block.with_params(words), block)
+    session, plans = sessions[0], [each.plan for each in sessions]
     wanted = session.plan.config.run.dir
     root = absolute(wanted) if wanted else new_root(session, "sweep")
     at_once = block.node["launcher"].get("n_jobs") or 1
     at_once = at_once if at_once > 0 else max(cpu.cores() + 1 + at_once, 1)  # As joblib counts.
     metric = (metric or usual_metric(session.plan)) if block.has_sweeper else None
-    job = Job(composer, root, at_once, metric)
+    gpus = [shares.gpu_environment(plans, slot, at_once) for slot in range(at_once)]
+    job = Job(composer, root, gpus, metric, EarlierTrials(keep_finished))
     with journal.holding(root, "train") as kept:
         kept.trials = []  # The sweeper decides them as it goes.
         journal.write(root, kept)
@@ -136,8 +143,8 @@ def _failed(board: Board) -> list[str]:
     return [str(board.root / x.trial) for x in board.standings() if x.status == "failed"]
 
 
-def _check_trials(composer: Composer, words: list[str], block: HydraBlock) -> Session:
-    """Each trial of a grid, or one of a search. Gives the first."""
+def _check_trials(composer: Composer, words: list[str], block: HydraBlock) -> list[Session]:
+    """Each trial of a grid, or one of a search."""
     grid = [overrides.first_values(words)] if block.has_sweeper else overrides.parse(words, True)
     jobs = [composer.compose_job(each, number) for number, each in enumerate(grid)]
     os.environ.update(jobs[0].environment)
@@ -152,7 +159,7 @@ def _check_trials(composer: Composer, words: list[str], block: HydraBlock) -> Se
         raise ConfigError(
             f"With {cause}, the trials need one run.dir. Name each with hydra.sweep.subdir."
         )
-    return sessions[0]
+    return sessions
 
 
 @contextlib.contextmanager

@@ -4,6 +4,7 @@ A trial is written here before it starts. How far it has come is in its own run 
 """
 
 import contextlib
+import json
 import shlex
 import sys
 from collections.abc import Iterator
@@ -46,6 +47,8 @@ class Journal(Struct, kw_only=True):
     command: list[str] = []
     cwd: str = "."
     metric: str | None = None
+    lowest: bool | None = None
+    """Whether a lower `metric` is better. Earlier versions did not record it."""
     fixed: dict[str, Any] = {}
     """What may not change when a search goes on."""
     generation: int = 0
@@ -55,16 +58,17 @@ class Journal(Struct, kw_only=True):
 
 def read(root: Path) -> Journal:
     try:
-        journal = msgspec.json.decode((root / NAME).read_bytes(), type=Journal)
-    except msgspec.DecodeError as error:
+        journal = msgspec.convert(json.loads((root / NAME).read_bytes()), Journal)
+    except (ValueError, msgspec.ValidationError) as error:
         raise ConfigError(f"{root / NAME} is damaged ({error}). Repair or remove it.") from None
     check_format({"format": journal.format}, root / NAME)
     return journal
 
 
 def write(root: Path, journal: Journal) -> None:
+    """With `json`, because msgspec cannot write a path that the locale could not decode."""
     with replacing(root / NAME) as file:
-        file.write(msgspec.json.format(msgspec.json.encode(journal)) + b"\n")
+        file.write(json.dumps(msgspec.to_builtins(journal), indent=2).encode() + b"\n")
 
 
 def check_root(root: Path, kind: Kind) -> None:
@@ -97,14 +101,3 @@ def holding(root: Path, kind: Kind) -> Iterator[Journal]:
             state = str(interrupt).partition("To go on")[0].strip()
             again = f"To go on: asyncrl resume {shlex.quote(str(root))}"
             raise KeyboardInterrupt(f"{state} {again}".strip()) from None
-
-
-def check_fixed(root: Path, journal: Journal, fixed: dict[str, Any]) -> None:
-    """Note these values, or refuse those that differ from the first command's."""
-    fixed = msgspec.json.decode(msgspec.json.encode(fixed))
-    for key in (key for key, x in fixed.items() if journal.fixed.get(key, x) != x):
-        raise ConfigError(
-            f"{root} was started with {key}={journal.fixed[key]}, and this has {fixed[key]}. "
-            "Give the same command as before, or choose another run.dir."
-        )
-    journal.fixed = fixed

@@ -6,6 +6,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
 from asyncrl.cluster.submission import check_submission
 from asyncrl.config import overrides
 from asyncrl.config.compose import Composer
@@ -13,10 +15,11 @@ from asyncrl.config.overrides import Override, apply
 from asyncrl.errors import ConfigError, suggest
 from asyncrl.experiments import journal
 from asyncrl.experiments.board import Board, Watcher
+from asyncrl.experiments.earlier import ADVICE, EarlierTrials, changed_settings, settings_of
 from asyncrl.experiments.journal import Entry, Kind
 from asyncrl.experiments.space import default_words, parse_space
 from asyncrl.experiments.sweep import new_root
-from asyncrl.experiments.trial import Trial, complete, last_value, settings_of, usual_metric
+from asyncrl.experiments.trial import Trial, complete, last_value, usual_metric
 from asyncrl.runs import Run
 from asyncrl.runs.files import absolute, flatten
 from asyncrl.training.session import Session
@@ -41,9 +44,11 @@ class Search:
         held: Sequence[str] = (),
         metric: str | None = None,
         lowest: bool = False,
+        keep_finished: bool = False,
     ) -> None:
         """The words that give several values are the space, and the rest are the settings."""
         self.kind, self._composer, self.sign = kind, composer, -1 if lowest else 1
+        self._earlier = EarlierTrials(keep_finished)
         block = composer.block(overrides.first_values(words))
         block.refuse_job_keys(f"asyncrl {kind}")
         for plugin in block.plugins:
@@ -116,11 +121,31 @@ class Search:
         root = absolute(wanted) if wanted else new_root(self.session, self.kind)
         with journal.holding(root, self.kind) as kept:
             fixed |= settings_of(self.start) | {"the space": sorted(self.words)}
-            journal.check_fixed(root, kept, fixed)
-            kept.metric = self.metric
+            self._check_earlier(board := Board(root, kept), fixed)
+            kept.metric, kept.lowest = self.metric, self.sign < 0
             best = "highest" if self.sign > 0 else "lowest"
             watcher.say(f"Searching for the {best} {self.metric} of {self.plan.name}, in {root}:")
             watcher.say("\n".join(f"  {word}" for word in self.words))
             for key in (x.key for x in self._changes if x.key in self.space):
                 watcher.say(f"{key} is searched too, so your value is only where that starts.")
-            yield Board(root, kept)
+            yield board
+
+    def _check_earlier(self, board: Board, fixed: dict[str, Any]) -> None:
+        """Refuse to go on with the trials of another search, and note what this one has fixed."""
+        kept, fixed = board.journal, msgspec.to_builtins(fixed)
+        for key, (old, new) in changed_settings(kept.fixed or fixed, fixed, self.plan).items():
+            raise ConfigError(
+                f"{board.root} was started with {key}={old}, and this has {new}. {ADVICE}"
+            )
+        reranked = kept.metric != self.metric or kept.lowest not in (None, self.sign < 0)
+        if reranked and any(entry.verdict for entry in kept.trials):
+            raise ConfigError(
+                f"{board.root} has already stopped trials by --metric {kept.metric}"
+                f"{' --lowest' if kept.lowest else ''}, so it cannot rank them otherwise. {ADVICE}"
+            )
+        for entry in kept.trials:
+            if not entry.error and (board.folder(entry) / "config.yaml").exists():
+                session = Session.new(self.values(entry.settings))
+                # A population gives each member a seed, a name and a limit of its own.
+                self._earlier.check(Run(board.folder(entry)), session, ignored=_NOT_SEARCHED)
+        kept.fixed = fixed

@@ -13,6 +13,7 @@ from asyncrl.config.overrides import Override
 from asyncrl.errors import ConfigError, PartFailed
 from asyncrl.experiments import journal
 from asyncrl.experiments.board import Board, Watcher
+from asyncrl.experiments.earlier import EarlierTrials
 from asyncrl.experiments.journal import Entry, Journal
 from asyncrl.experiments.scheduler import scheduling
 from asyncrl.experiments.trial import Trial
@@ -29,6 +30,7 @@ def run_sweep(
     watcher: Watcher,
     at_once: int | None,
     start: Callable[[Session], object],
+    keep_finished: bool = False,
 ) -> None:
     """Every trial is checked before the first starts, and one that fails does not stop the rest.
 
@@ -48,9 +50,10 @@ def run_sweep(
     if root:
         journal.check_root(root, "train")
     trials = [Trial(folder, plan.values) for folder, plan in zip(folders, plans, strict=True)]
-    for trial, plan in zip(trials, plans, strict=True):
-        trial.check_folder(plan)
-        plan.config.run.dir = None  # Each trial's folder has just been checked.
+    earlier = EarlierTrials(keep_finished)
+    for trial, session in zip(trials, sessions, strict=True):
+        trial.check_folder(session, earlier)
+        session.plan.config.run.dir = None  # Each trial's folder has just been checked.
     if on_slurm and not check_submission(sessions, root):
         return
 

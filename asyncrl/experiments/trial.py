@@ -7,17 +7,13 @@ from typing import Any, NamedTuple
 from asyncrl.config import schema
 from asyncrl.config.overrides import Override, apply
 from asyncrl.config.plan import Plan
-from asyncrl.errors import ConfigError
+from asyncrl.experiments.earlier import FREE, EarlierTrials
 from asyncrl.launch.launcher import STOP_GRACE
 from asyncrl.runs import Run, modules, provenance, record
-from asyncrl.runs.files import flatten
 from asyncrl.runs.folder import check_unused, locked
 from asyncrl.runs.metrics import Row
 from asyncrl.training.attempt import LIVE
 from asyncrl.training.session import Session
-
-FREE = "launcher", "slurm", "faults", "network", "checkpoint"
-"""The settings that may change when a sweep goes on."""
 
 _WRITTEN_FIRST = [".lock", LIVE, record.NAME, provenance.PATCH, modules.FOLDER, "used"]
 _WRITTEN_FIRST += ["summary.json", ".*.partial"]
@@ -43,20 +39,12 @@ class Trial(NamedTuple):
         changes = [Override(key, self.values[key]) for key in (*FREE, "stop")]
         return Session.resumed(Run(self.folder), changes, "last")
 
-    def check_folder(self, plan: Plan) -> None:
-        """Refuse a folder that holds anything but this trial."""
+    def check_folder(self, session: Session, earlier: EarlierTrials) -> None:
+        """Refuse a folder that holds anything but this trial, which `session` would start."""
         if not self.has_begun:
             self.clear_false_start()
             return check_unused(self.folder)
-        had, wanted = settings_of(Run(self.folder).config), settings_of(plan.values)
-        # A stored run lacks the settings that are newer than it, and an argument may be added.
-        keys = [key for key in had | wanted if key in had or ".kwargs." in key]
-        for key in (key for key in keys if had.get(key) != wanted.get(key)):
-            raise ConfigError(
-                f"{self.folder} has other {key.partition('.')[0]} settings than this trial: "
-                f"{key}={had.get(key)} and not {wanted.get(key)}. "
-                "Give the same command as before, or choose another run.dir."
-            )
+        earlier.check(Run(self.folder), session)
 
     def clear_false_start(self) -> None:
         """Remove what a run left that was killed before it had written its settings."""
@@ -71,12 +59,6 @@ class Trial(NamedTuple):
 def complete(values: dict[str, Any]) -> dict[str, Any]:
     """Checked, and with every default."""
     return schema.unparse(*schema.parse(values))
-
-
-def settings_of(values: dict[str, Any]) -> dict[str, Any]:
-    """By dotted key, those that make it the trial that it is. Its machine chooses the groups."""
-    kept = flatten({key: x for key, x in values.items() if key not in FREE})
-    return {key: x for key, x in kept.items() if key not in ("run.dir", "actors.groups")}
 
 
 def usual_metric(plan: Plan) -> str:

@@ -1,6 +1,7 @@
 """Running a run again, whether it is ours or a repository's: `evaluate` and `rerun`."""
 
 import os
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,7 +17,8 @@ from asyncrl.errors import ConfigError
 from asyncrl.policy.evaluation import Evaluation
 from asyncrl.policy.recording import RAW, record_with
 from asyncrl.registry.repos import external
-from asyncrl.runs import Run, artifacts, digests, index, jobs, modules, tracking
+from asyncrl.registry.verdict import compare_weights
+from asyncrl.runs import Run, artifacts, index, modules, tracking
 from asyncrl.runs.files import PathLike
 from asyncrl.runs.record import Input, Record
 from asyncrl.training.display import Display
@@ -29,10 +31,13 @@ class Rerun:
     changes: Sequence[Override]
     trust: bool
     quiet: bool
+    mismatch: str | None = None
+    """After `do`, what to tell the user if weights that should match do not."""
 
     def do(self, train: Callable[[Session], Run | None]) -> Any:
         """Gives the new run, or None after SLURM's dry run."""
         first, link = (self.run.record, tracking.as_input(self.run.dir, "rerun"))
+        weights = []
         if self.run.head.is_external:
             external.check_run(self.run, self.trust)
             config = apply(self.run.config, [Override("run.dir", None), *self.changes])
@@ -50,9 +55,12 @@ class Rerun:
                 session = Session.new(config, root=self.run.dir / modules.FOLDER)
                 session.inputs += [*self._lost_inputs(first, session.inputs), link]
                 new = train(session)
+            if new and new.summary["status"] != "running":
+                keys = [change.key for change in self.changes]
+                text, self.mismatch = compare_weights(self.run, new, session.plan, keys)
+                weights.append(text)
         if new and not self.quiet and new.summary["status"] != "running":
             opening, *rest = differences(first, new.record)
-            weights = [_compare_weights(self.run, new)] if first.kind == "training" else []
             print(opening, *weights, *rest, sep="\n")
         return new
 
@@ -112,34 +120,6 @@ class Rerun:
         return path
 
 
-def _compare_weights(first: Run, second: Run) -> str:
-    if not (digest := first.summary.get("weights_digest")):
-        return "Weights: the first run has no digest of them."
-    if digest == second.summary.get("weights_digest"):
-        return f"Weights: they match, with the digest {digest}."
-    old, new = digests.read(first.dir), digests.read(second.dir)
-    both = sorted(old.keys() & new.keys())
-    if (parted := next((n for n in both if old[n] != new[n]), None)) is None:
-        where = f"agree up to update {max(both, default=0):,}, the last that both runs reached"
-    elif agreed := [n for n in both if n < parted]:
-        where = f"part at update {agreed[-1] + 1:,}"
-        where += f" or later in its batch, which ends at {parted:,}" * (parted > agreed[-1] + 1)
-    else:
-        where = "part at update 0" if 0 in both and not parted else "have no batch in common"
-    causes = {
-        " One of them was not repeatable.": not all(
-            x.summary.get("repeatable") for x in (first, second)
-        ),
-        " One of them was resumed, or had a fault.": any(
-            x.summary.get("restarts") or len(x.record.starts) > 1 + bool(jobs.ids(x.dir))
-            for x in (first, second)
-        ),
-    }
-    return f"Weights: they differ. They {where}." + "".join(
-        x for x, holds in causes.items() if holds
-    )
-
-
 def differences(first: Record, second: Record) -> Iterator[str]:
     yield f"Run {second.id} is a re-run of {first.id}."
     before, after = first.outcome.return_mean, second.outcome.return_mean
@@ -163,10 +143,14 @@ def differences(first: Record, second: Record) -> Iterator[str]:
 def rerun(run: PathLike, /, *, trust: bool = False, quiet: bool = False, **overrides: Any) -> Run:
     """Do a run again with its own config and code, as a new run that is linked to it.
 
-    Unless `quiet`, this prints how the weights, the score and the packages differ.
+    Unless `quiet`, this prints how the weights, the score and the packages differ. It warns if
+    weights that should match do not.
     """
     again = Rerun(Run(run), changes_of(overrides), trust, quiet)
-    return again.do(lambda session: start(session, Display(quiet)))
+    new = again.do(lambda session: start(session, Display(quiet)))
+    if again.mismatch:
+        warnings.warn(again.mismatch, stacklevel=2)
+    return new
 
 
 def evaluate(

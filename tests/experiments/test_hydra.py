@@ -202,3 +202,29 @@ def test_a_joblib_sweep_shares_the_cores_leaves_when_killed_and_goes_on(shell, t
         file.unlink()
     assert shell("asyncrl", "resume", "out").stdout.endswith("\n3 finished.\n")
     assert [len(asyncrl.Run(root / x).record.starts) for x in "012"] == [2, 2, 1]
+
+
+ON_GPU = """
+import os, pathlib, time, torch
+import gymnasium
+
+torch.cuda.is_available, torch.cuda.device_count = lambda: True, lambda: 2
+
+def make():
+    '''An env that computes on a GPU would start a context on the first that it sees.'''
+    if os.getppid() != {tests}:
+        pathlib.Path(f"seen-{{os.getpid()}}").write_text(os.environ["CUDA_VISIBLE_DEVICES"])
+        while len(list(pathlib.Path().glob("seen-*"))) < 2:
+            time.sleep(0.02)
+        raise OSError("there is no real GPU")
+    return gymnasium.make("CartPole-v1")
+"""
+
+
+@pytest.mark.slow
+def test_each_joblib_job_sees_only_its_own_gpu_from_the_start(shell, tmp_path):
+    (tmp_path / "on_gpu.py").write_text(ON_GPU.format(tests=os.getpid()))
+    shell.env["CUDA_VISIBLE_DEVICES"] = "4,6"
+    words = "env=on_gpu.make device=cuda seed=0,1 hydra/launcher=joblib hydra.launcher.n_jobs=2"
+    assert "no real GPU" in shell("asyncrl", "train", "-m", *words.split(), code=1).stderr
+    assert sorted(x.read_text() for x in tmp_path.glob("seen-*")) == ["4", "6"]
