@@ -1,7 +1,10 @@
 """Repositories, registries and published runs for the tests."""
 
 import hashlib
+import json
 import subprocess
+import tarfile
+from pathlib import Path
 
 from asyncrl.runs.record import Artifact, Outcome, Record
 
@@ -102,6 +105,13 @@ def serve(shell, *words):
     shell.env["ASYNCRL_TOKEN"] = TOKEN
     process = shell.start("asyncrl", "registry", "serve", "--port", "0", *words)
     return process, process.stdout.readline().split()[-1]
+
+
+def unpack(name):
+    """A fixture, into the current folder. Gives what the code that stored it made of its runs."""
+    with tarfile.open(Path(__file__).parent / f"fixtures/{name}.tar.xz") as archive:
+        archive.extractall(filter="data")
+    return json.loads(Path("expected.json").read_text())
 
 
 def contents(folder):

@@ -1,7 +1,5 @@
 """What commit 6e69390 stored. `expected.json` has what that commit's own code made of each run."""
 
-import json
-import tarfile
 from pathlib import Path
 
 import numpy as np
@@ -10,17 +8,15 @@ from omegaconf import OmegaConf
 
 import asyncrl
 from asyncrl.experiments import compare
-from tests.sharing import serve
+from tests.sharing import serve, unpack
 
 RUNS = "ppo", "pixels", "sac", "agents", "subclass"
 
 
 @pytest.fixture
 def expected(tmp_path, monkeypatch):
-    with tarfile.open(Path(__file__).parent / "fixtures/format-1.tar.xz") as archive:
-        archive.extractall(tmp_path, filter="data")
     monkeypatch.chdir(tmp_path)
-    return json.loads(Path("expected.json").read_text())
+    return unpack("format-1")
 
 
 @pytest.mark.parametrize("name", RUNS)
