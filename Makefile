@@ -5,7 +5,7 @@ PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 PYTEST := $(BIN)/python -m compileall -q asyncrl && $(BIN)/pytest --numprocesses 2 --dist worksteal
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 
-.PHONY: install demo test test-slow test-cluster test-moolib test-long test-gpu lint docs bench bench-gpu scores osmesa slurm moolib chromium
+.PHONY: install demo test test-slow test-cluster test-moolib test-long test-gpu lint docs bench bench-gpu wheels scores osmesa slurm moolib chromium
 
 install: .venv/.tools
 
@@ -54,9 +54,6 @@ slurm:
 test-long: install osmesa
 	$(BIN)/pytest -m long
 
-test-gpu: install
-	$(BIN)/pytest -m gpu
-
 # With no screen, MuJoCo draws through this library. The tests of pixels and videos need it.
 osmesa:
 	/sbin/ldconfig -p | grep -q libOSMesa || \
@@ -82,5 +79,37 @@ bench: install moolib
 scores: install
 	$(BIN)/python scripts/bench/scores.py claims
 
-bench-gpu: install
-	$(BIN)/python scripts/bench/run.py gpu-sac gpu-pong
+# For an offline machine that has torch. HAS may name a file with its `pip freeze`.
+WHEELS_PYTHON ?= 3.12
+WHEELS_ARCH ?= x86_64
+
+wheels: .venv/.core
+	$(BIN)/python scripts/gpu/wheels.py .wheels --python $(WHEELS_PYTHON) --arch $(WHEELS_ARCH) \
+		$(if $(HAS),--has "$(HAS)")
+
+# With installing and stopping, this many seconds keep each command within eight minutes.
+GPU_SECONDS ?= 440
+RESULTS ?= .bench/gpu
+GPU_OPTIONS = --results "$(RESULTS)" --seconds $(GPU_SECONDS) $(ARGS)
+
+ifeq ($(wildcard .wheels),)
+test-gpu: install
+bench-gpu: .bench/wheels/requirements.txt
+TEST_PYTHON = $(BIN)/python
+BENCH_PYTHON = $(BIN)/python scripts/gpu/offline.py .bench/wheels
+else
+TEST_PYTHON = $(PYTHON) scripts/gpu/offline.py .wheels
+BENCH_PYTHON = $(TEST_PYTHON)
+endif
+
+test-gpu:
+	$(TEST_PYTHON) scripts/gpu/run_tests.py $(GPU_OPTIONS)
+
+bench-gpu:
+	$(BENCH_PYTHON) scripts/bench/gpu.py $(if $(LEANRL),--leanrl "$(LEANRL)") $(GPU_OPTIONS)
+
+# The peers' packages, which stay out of .venv.
+.bench/wheels/requirements.txt: .venv/.tools scripts/bench/pins/leanrl.txt scripts/bench/pins/sbx.txt
+	mkdir -p $(@D) && $(BIN)/pip list --format freeze >.bench/has.txt
+	$(BIN)/python scripts/gpu/wheels.py $(@D) --has .bench/has.txt --arch $$(uname -m) \
+		--python $$($(BIN)/python -c 'import sysconfig; print(sysconfig.get_python_version())')

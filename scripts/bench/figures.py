@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 from job import SOLVED
-from scipy import stats
 from window import Window
 
 
@@ -32,6 +31,8 @@ def spread(runs: list[dict[str, Any]], figure: str) -> tuple[float, float, float
 
 def interval(values: Any) -> tuple[Any, Any]:
     """The mean over the first axis, and the half-width of its 95% Student's t interval."""
+    from scipy import stats  # Here, because an offline machine with a GPU may lack it.
+
     mean, count = np.mean(values, axis=0), len(values)
     if count < 2:
         return mean, mean * math.nan

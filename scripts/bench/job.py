@@ -14,6 +14,7 @@ from window import Window
 EPISODES = 20
 """How many a mean return is of."""
 SOLVED = 475
+_SECONDS_PER_ROW = 0.05
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,12 @@ class Job:
     tool: bool = False
     continuous: bool = False
     device: str = "cpu"
+    compile: bool = True
+    """Off only in a rehearsal of the workloads on a GPU."""
+    script: str = ""
+    """Of a peer that is a script in a checkout."""
+    live: bool = False
+    """The side writes metrics.jsonl as it goes, and is timed and ended from outside."""
     threads: int = 1
     """Of torch. 0 is for a peer that does not compute with torch."""
     workers: int = 0
@@ -72,14 +79,26 @@ class Recorder:
     def __init__(self, job: Job) -> None:
         self.returns: deque[float] = deque(maxlen=EPISODES)
         self._job, self._window = job, Window(job.warm_up, job.seconds)
+        self._row_at = 0.0
 
     def trained(self, steps: int) -> None:
         """Ends the process once the job is done, because not every peer stops when asked to."""
         if not steps:
             return
         job, window = self._job, self._window
-        score = statistics.fmean(self.returns) if self.returns else None
-        window.add(steps, time.time(), score)
+        if job.live:
+            self._write_row(steps)
+            return
+        window.add(steps, time.time(), score := self._score())
         if window.over or steps >= job.steps or (job.until_solved and (score or 0) >= SOLVED):
             Path(job.folder, "curve.json").write_text(json.dumps(window.curve))
             os._exit(0)
+
+    def _score(self) -> float | None:
+        return statistics.fmean(self.returns) if self.returns else None
+
+    def _write_row(self, steps: int) -> None:
+        if (now := time.monotonic()) >= self._row_at:
+            self._row_at = now + _SECONDS_PER_ROW
+            with Path(self._job.folder, "metrics.jsonl").open("a") as file:
+                file.write(json.dumps({"env_steps": steps, "return_mean": self._score()}) + "\n")

@@ -9,6 +9,7 @@ import signal
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import rounds
 from shell import HERE, ROOT, machine
@@ -25,27 +26,33 @@ def publish(results: Results) -> int:
     return subprocess.run([sys.executable, HERE / "report.py", RESULTS.parent]).returncode
 
 
-def has_cuda() -> bool:
-    check = "import sys, torch; sys.exit(not torch.cuda.is_available())"
-    return subprocess.run([sys.executable, "-c", check]).returncode == 0
+def measured_on_a_gpu(file: Path) -> Results:
+    if not file.is_file():
+        sys.exit(f"There is no file {file}. Give the bench.json that `make bench-gpu` wrote.")
+    results = json.loads(file.read_text())
+    if any(result.get("rehearsal") for result in results.values()):
+        sys.exit(f"{file} is of a rehearsal, so its figures cannot be published.")
+    return results
 
 
 def main(argv: list[str]) -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", metavar="WORKLOAD", help=" ".join(WORKLOADS))
     parser.add_argument("--seeds", type=int, metavar="N", help="run no side more than N times")
+    parser.add_argument("--add", type=Path, metavar="FILE", help="publish a GPU's bench.json")
     arguments = parser.parse_args(argv)
     chosen = arguments.workloads or [x for x in WORKLOADS if x not in ON_A_GPU]
     if unknown := set(chosen) - set(WORKLOADS):
         parser.error(f"unknown workload {min(unknown)}; choose from {', '.join(WORKLOADS)}")
     if arguments.seeds is not None and arguments.seeds < 1:
         parser.error(f"--seeds is {arguments.seeds}, but must be at least 1")
-    if (on_a_gpu := [x for x in chosen if x in ON_A_GPU]) and not has_cuda():
-        sys.exit(
-            f"{' and '.join(on_a_gpu)} cannot run: torch finds no CUDA device. Use a machine with "
-            "an NVIDIA GPU and a CUDA build of torch. The stored results are unchanged."
-        )
+    if on_a_gpu := [x for x in chosen if x in ON_A_GPU]:
+        parser.error(f"run {on_a_gpu[0]} by `make bench-gpu`, and give its bench.json to --add")
+    if arguments.add and (arguments.workloads or arguments.seeds):
+        parser.error("--add runs nothing, so it takes no other arguments")
     results, status = json.loads(RESULTS.read_text()) if RESULTS.exists() else {}, 0
+    if arguments.add:
+        return publish(results | measured_on_a_gpu(arguments.add))
     try:
         for name in chosen:
             began = time.monotonic()

@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Any
 
 import figures
-import huggingface_hub
 import shell
 from job import EPISODES, Job
 from shell import HERE, ROOT
@@ -28,6 +27,7 @@ PEERS = {
     "Sample Factory": "sample_factory",
     "TorchRL": "torchrl",
     "TRL": "trl",
+    "LeanRL": "leanrl",
 }
 _COMPILING = 300
 """Seconds that asyncrl gets beyond a workload's time-out."""
@@ -100,6 +100,8 @@ def install(name: str) -> Path:
 
 def _fetch(model: str) -> str:
     """Its folder, because peers run offline."""
+    import huggingface_hub  # Here, because an offline machine with a GPU may lack it.
+
     return model and huggingface_hub.snapshot_download(
         model, allow_patterns=["*.json", "*.txt", "*.safetensors"]
     )

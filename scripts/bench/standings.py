@@ -57,7 +57,8 @@ class Standings:
     def meets(self, target: Target, side: str) -> tuple[float | None, bool]:
         if (ratio := self.ratio(side, target.of, target.value)) is None:
             return None, False
-        return ratio, ratio <= target.ratio if self.less_is_better else ratio >= target.ratio
+        met = ratio <= target.ratio if self.less_is_better else ratio >= target.ratio
+        return ratio, met or bool(target.otherwise and self.meets(target.otherwise, side)[1])
 
     def _rivals(self) -> list[str]:
         return [side for side in self.peers if side in self.result.get("rivals", self.peers)]

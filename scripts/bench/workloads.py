@@ -9,6 +9,7 @@ import bench_language
 import sides
 from bench_envs import MEAN_WAIT
 from job import Job
+from turns import Entrant
 
 Side = Callable[[int, float], sides.Figures]
 """Takes a seed and a time-out."""
@@ -23,6 +24,8 @@ class Target(NamedTuple):
     of: str = FASTEST
     """Or the start of some sides' names, another workload, or a description of `value`."""
     value: float | None = None
+    otherwise: "Target | None" = None
+    """Meeting this one will do as well."""
 
 
 class Rivals(NamedTuple):
@@ -33,7 +36,7 @@ class Rivals(NamedTuple):
 
 
 class Workload(NamedTuple):
-    sides: dict[str, Side]
+    sides: dict[str, Side] | dict[str, Entrant]
     must: Target | None = None
     aim: Target | None = None
     figure: str = "steps_per_second"
@@ -288,20 +291,29 @@ def memory() -> Workload:
     )
 
 
-def on_a_gpu(overrides: str, job: Job, leanrl: int) -> Workload:
-    job, published = replace(job, device="cuda"), f"LeanRL's {leanrl:,} steps/s on an H100"
-    return Workload(
-        subclass_and_stock(f"{overrides} device=cuda", job) | (beside := peer(SB3, job)),
-        must=Target(1, published, leanrl),
-        aim=Target(2, published, leanrl),
-        timeout=300,
-        once=(*beside,),
-    )
+LEANRL, ENVS_ALONE = "LeanRL", "the envs alone"
 
 
-def gpu_pong() -> Workload:
-    job = replace(PONG, envs=128)
-    return on_a_gpu(f"{on_atari('Pong', job)} inference=server", job, leanrl=6809)
+def on_a_gpu(overrides: str, job: Job, must: Target, aim: Target, **peers: str) -> Workload:
+    """gpu.py runs these, and times each side as often as the workload has seeds."""
+    scripts = {LEANRL: "peer_leanrl.py", **peers, ENVS_ALONE: "envs_alone.py"}
+    entrants = {
+        SUBCLASS: Entrant(job, overrides=f"{subclassed(job.algorithm)} {overrides}"),
+        STOCK: Entrant(job, overrides=f"algo={job.algorithm} {overrides}"),
+        **{name: Entrant(job, script) for name, script in scripts.items()},
+    }
+    return Workload(entrants, must, aim, once=(ENVS_ALONE,))
+
+
+def gpu_sac() -> Workload:
+    job = replace(CHEETAH, warm_up=1000)
+    return on_a_gpu(ON_CHEETAH, job, Target(2), Target(4), SBX="peer_sbx.py")
+
+
+def gpu_pong(envs: int, aim: Target) -> Workload:
+    job = replace(PONG, envs=envs)
+    job = replace(job, minibatch=job.batch // 4, warm_up=5 * job.batch)
+    return on_a_gpu(on_atari("Pong", job), job, Target(1.2, LEANRL), aim)
 
 
 def alone(*command: str, runs: int, isolated: bool = False) -> Workload:
@@ -329,7 +341,8 @@ WORKLOADS = {
     "rpc": alone("rpc.py", runs=5),
     "rpc-moolib": alone("rpc.py", "moolib", runs=5, isolated=True),  # It listens everywhere.
     "ppo-solve": ppo_solve(),
-    "gpu-sac": on_a_gpu(ON_CHEETAH, CHEETAH, leanrl=725),
-    "gpu-pong": gpu_pong(),
+    "gpu-sac": gpu_sac(),
+    "gpu-pong": gpu_pong(16, aim=Target(2, LEANRL)),
+    "gpu-pong-wide": gpu_pong(128, aim=Target(2, LEANRL, otherwise=Target(0.9, ENVS_ALONE))),
 }
-ON_A_GPU = "gpu-sac", "gpu-pong"
+ON_A_GPU = "gpu-sac", "gpu-pong", "gpu-pong-wide"
