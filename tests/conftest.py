@@ -123,7 +123,8 @@ class Shell:
     def __init__(self, folder, temp):
         self.folder, self.temp, self.started = folder, temp, []
         path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
-        imports = os.pathsep.join([str(ROOT), str(ROOT / "examples")])
+        inherited = os.environ.get("PYTHONPATH")  # `make test-gpu` may have put its wheels there.
+        imports = os.pathsep.join(filter(None, [str(ROOT), str(ROOT / "examples"), inherited]))
         self.env = os.environ | {"PATH": path, "PYTHONPATH": imports, "TMPDIR": str(temp)}
 
     def start(self, *words):
