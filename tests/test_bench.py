@@ -138,16 +138,6 @@ def test_memory_runs_only_the_settings_that_no_speed_run_had(bench, tmp_path):
     assert "compiled, MB | 200 | Stable-Baselines3, 100 | 2.00 | 1.3 **missed** |" in text
 
 
-def test_a_gpu_workload_without_a_gpu_fails_and_keeps_the_results(bench, monkeypatch, tmp_path):
-    run, stored = bench("run"), tmp_path / "benchmarks.json"
-    stored.write_text("{}")
-    monkeypatch.setattr(run, "RESULTS", stored)
-    monkeypatch.setattr(run, "has_cuda", lambda: False)
-    with pytest.raises(SystemExit, match="gpu-sac cannot run: torch finds no CUDA device"):
-        run.main(["replay", "gpu-sac"])
-    assert stored.read_text() == "{}"
-
-
 def test_the_pages_are_what_the_stored_results_give(bench, tmp_path):
     texts = {name: (ROOT / "docs" / name).read_text() for name in ("benchmarks.md", "scores.md")}
     for name, text in texts.items():

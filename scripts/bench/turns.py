@@ -27,6 +27,8 @@ SETTLING = 1.0
 POLL_SECONDS = 0.01
 _OURS = "run.log_seconds=0.2", "faults.timeout=86400", "faults.restarts=0"
 """Rows come often enough for a short window, and a pause does not pass for a fault."""
+_GUARD = 'while read -r line; do paused=$line; done; kill -KILL "-$0"; kill -CONT $paused'
+"""If this process is killed, the side is too. Its paused parts must then run, so as to end."""
 _OF_SUMMARY = "compiled", "cuda_graphs"
 
 
@@ -70,6 +72,12 @@ class Running:
                 stderr=output,
                 process_group=0,
             )
+        self._guard = subprocess.Popen(
+            ["sh", "-c", _GUARD, str(self._process.pid)],
+            stdin=subprocess.PIPE,
+            start_new_session=True,
+            text=True,
+        )
         self.steps = 0
         self._family: set[psutil.Process] = set()
 
@@ -106,6 +114,8 @@ class Running:
         for process in self._family:
             with contextlib.suppress(psutil.NoSuchProcess):
                 process.kill()
+        with self._guard:
+            self._guard.kill()
         self._process.wait()
         with self._temporary:
             return self._output.read_text(errors="replace")
@@ -129,3 +139,4 @@ class Running:
             paused |= running
             with contextlib.suppress(psutil.NoSuchProcess):
                 self._family |= set(self._process.children(recursive=True))
+        print(*(process.pid for process in paused), file=self._guard.stdin, flush=True)

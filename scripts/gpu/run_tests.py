@@ -67,7 +67,8 @@ class Journal:
 
 def marked_files() -> list[str]:
     """The other files import packages that the machine may lack."""
-    return [str(x) for x in sorted(ROOT.glob("tests/**/test_*.py")) if "mark.gpu" in x.read_text()]
+    files = sorted(ROOT.glob("tests/**/test_*.py"))
+    return [str(file) for file in files if "mark.gpu" in file.read_text()]
 
 
 def cut_off(journal: Journal, seconds: float) -> None:
@@ -93,6 +94,7 @@ def main(argv: list[str]) -> int:
     os.environ["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"  # The machine may have any others.
     options = ["-p", "xdist", "-p", "timeout", "-p", "no:cacheprovider", "-m", "gpu", "--tb=short"]
     options += [f"--numprocesses={min(cpu.cores(), _MOST_WORKERS)}", "--dist=worksteal", "-rN"]
+    options += ["--continue-on-collection-errors"]
     named = any(x.partition("::")[0].endswith(".py") for x in others)
     status = pytest.main([*options, *others, *([] if named else marked_files())], [journal])
     deadline.cancel()
