@@ -3,9 +3,10 @@ BIN := .venv/bin
 PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 # Where Python may not write bytecode, each of the tests' processes would compile the package.
 PYTEST := $(BIN)/python -m compileall -q asyncrl && $(BIN)/pytest --numprocesses 2 --dist worksteal
+SITE := 'import site; print(site.getsitepackages()[0])'
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 
-.PHONY: install demo test test-slow test-cluster test-moolib test-long test-gpu lint docs bench bench-gpu wheels scores osmesa slurm moolib chromium
+.PHONY: install demo test test-slow test-cluster test-moolib test-long test-gpu test-oldest test-lowering lint docs bench bench-gpu wheels scores osmesa slurm moolib chromium nginx
 
 install: .venv/.tools
 
@@ -25,7 +26,7 @@ demo: .venv/.core
 	$(BIN)/asyncrl train algo=ppo env=cartpole run.dir=$$run && \
 	$(BIN)/asyncrl eval $$run --episodes 20
 
-test: install osmesa chromium
+test: install osmesa chromium nginx
 	$(PYTEST)
 
 test-slow: install osmesa chromium .venv/sources/stable_baselines3-2.9.0.tar.gz
@@ -54,6 +55,25 @@ slurm:
 test-long: install osmesa
 	$(BIN)/pytest -m long
 
+# CUDA builds of the oldest torch that asyncrl claims and of the newest, at 6 GB each. All other
+# packages are those of .venv.
+TORCH_oldest := 'torch==2.11.*'
+TORCH_newest := --upgrade torch
+.PRECIOUS: .venv/torch-%/.installed
+.venv/torch-%/.installed: | .venv/.tools
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet $(TORCH_$*)
+	echo "import site; site.addsitedir('$$($(BIN)/python -c $(SITE))')" \
+		>"$$($(@D)/bin/python -c $(SITE))/shared.pth"
+	touch $@
+
+test-oldest: install .venv/torch-oldest/.installed
+	.venv/torch-oldest/bin/python -m pytest --numprocesses 2 --dist worksteal -m oldest
+
+test-lowering: install .venv/torch-oldest/.installed .venv/torch-newest/.installed
+	.venv/torch-oldest/bin/python -m pytest --numprocesses 2 --dist worksteal -m lowering
+	.venv/torch-newest/bin/python -m pytest --numprocesses 2 --dist worksteal -m lowering
+
 # With no screen, MuJoCo draws through this library. The tests of pixels and videos need it.
 osmesa:
 	/sbin/ldconfig -p | grep -q libOSMesa || \
@@ -63,6 +83,12 @@ osmesa:
 chromium:
 	command -v chromium >/dev/null || \
 	($(SUDO) apt-get update -qq && $(SUDO) apt-get install -y -qq --no-install-recommends chromium)
+
+# The tests of the registry behind a proxy start an nginx of their own, on loopback.
+nginx:
+	test -x /usr/sbin/nginx -a -x /usr/bin/openssl || ($(SUDO) apt-get update -qq && \
+	$(SUDO) apt-get install -y -qq --no-install-recommends nginx-light openssl && \
+	$(SUDO) service nginx stop && $(SUDO) update-rc.d nginx disable)
 
 docs: install
 	$(BIN)/mkdocs build --strict

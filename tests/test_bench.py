@@ -9,6 +9,7 @@ import pytest
 ROOT = Path(__file__).parent.parent
 PEER, OTHER = "Stable-Baselines3, 1 thread", "RLlib, 1 thread"
 SUBCLASS, STOCK = "asyncrl, subclass", "asyncrl, stock"
+FLOAT32 = "asyncrl, subclass, float32"
 
 
 @pytest.fixture
@@ -125,7 +126,14 @@ def test_breakout_runs_the_peers_that_were_fastest_on_pong(bench, monkeypatch):
     fast, slow = "TorchRL, 2 threads", "Tianshou, 2 threads"
     results = {"ppo-pong": {"runs": {fast: speeds(300), slow: speeds(100)}}}
     counts = counts_of_runs(bench, monkeypatch, "ppo-breakout", {}, results)
-    assert set(counts) == {SUBCLASS, STOCK, "the ceiling", fast}
+    assert set(counts) - {FLOAT32} == {SUBCLASS, STOCK, "the ceiling", fast}
+
+
+def test_bf16_and_float32_are_each_held_to_their_own_must(bench, tmp_path):
+    sides = {SUBCLASS: speeds(190), STOCK: speeds(190), "SBX": speeds(100)}
+    assert "| 1.90 | 1.2 |" in page_of(bench, tmp_path, sac_cheetah=sides)
+    text = page_of(bench, tmp_path, sac_cheetah=sides | {FLOAT32: speeds(130)})
+    assert "| 1.90 | 2 **missed** |" in text and "float32 | 130.0 |  |  | 1.30 | 1.2 |" in text
 
 
 def test_memory_runs_only_the_settings_that_no_speed_run_had(bench, tmp_path):

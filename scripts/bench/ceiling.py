@@ -1,4 +1,6 @@
-"""A workload's speed if every core did nothing but its largest operations, in float32.
+"""A workload's speed if every core did nothing but its largest operations.
+
+They are in bf16 if the CPU has it.
 
 python scripts/bench/ceiling.py convolutions ENVS MINIBATCH EPOCHS
 python scripts/bench/ceiling.py products BATCH
@@ -16,6 +18,7 @@ import torch
 from torch.nn.functional import conv2d
 
 from asyncrl import cpu
+from asyncrl.compute.precision import cpu_has_bf16
 
 SECONDS = 1.5
 NATURE = (4, 32, 8, 4, 84), (32, 64, 4, 2, 20), (64, 64, 3, 1, 9)
@@ -106,5 +109,6 @@ def product(rows: int, inner: int, columns: int) -> Work:
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
+    torch.set_default_dtype(torch.bfloat16 if cpu_has_bf16() else torch.float32)
     measure = {"convolutions": convolutions, "products": products}[sys.argv[1]]
     print(json.dumps({"steps_per_second": measure(*map(int, sys.argv[2:]))}))

@@ -11,10 +11,13 @@ FAILURES = 2
 """After this many, a side's other seeds are left out."""
 
 
-def measure(name: str, results: Results, most_seeds: int | None = None) -> dict[str, Any]:
-    """The sides alternate, so that drift hits them alike."""
+def measure(
+    name: str, results: Results, most_seeds: int | None = None, without: tuple[str, ...] = ()
+) -> dict[str, Any]:
+    """The sides alternate, so that drift hits them alike. `without` names peers to leave out."""
     workload, rivals = WORKLOADS[name], rivals_of(name, results)
     sides = unmeasured_memory(results) if name == "memory" else workload.sides | rivals
+    sides = {side: run for side, run in sides.items() if not side.startswith(without)}
     runs: dict[str, list[Any]] = {side: [] for side in sides}
     result = {"runs": runs} | ({"rivals": list(rivals)} if rivals else {})
     for seed in range(workload.seeds)[:most_seeds]:

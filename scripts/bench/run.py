@@ -13,6 +13,7 @@ from pathlib import Path
 
 import rounds
 from shell import HERE, ROOT, machine
+from sides import PEERS
 from standings import Results
 from workloads import ON_A_GPU, WORKLOADS
 
@@ -39,6 +40,7 @@ def main(argv: list[str]) -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", metavar="WORKLOAD", help=" ".join(WORKLOADS))
     parser.add_argument("--seeds", type=int, metavar="N", help="run no side more than N times")
+    parser.add_argument("--without", nargs="+", default=[], choices=PEERS, help="peers to skip")
     parser.add_argument("--add", type=Path, metavar="FILE", help="publish a GPU's bench.json")
     arguments = parser.parse_args(argv)
     chosen = arguments.workloads or [x for x in WORKLOADS if x not in ON_A_GPU]
@@ -56,7 +58,8 @@ def main(argv: list[str]) -> int:
     try:
         for name in chosen:
             began = time.monotonic()
-            results[name] = {"machine": machine(), **rounds.measure(name, results, arguments.seeds)}
+            result = rounds.measure(name, results, arguments.seeds, tuple(arguments.without))
+            results[name] = {"machine": machine(), **result}
             status = publish(results)
             print(f"{name} took {(time.monotonic() - began) / 60:.1f} minutes.", flush=True)
     except KeyboardInterrupt:

@@ -5,7 +5,7 @@ from typing import Any
 
 import figures
 from sides import PEERS
-from workloads import FASTEST, WORKLOADS, Target
+from workloads import FASTEST, FLOAT32, WORKLOADS, Target
 
 Results = dict[str, Any]
 """What benchmarks.json holds: a result for each workload that has been run."""
@@ -24,6 +24,8 @@ class Standings:
         }
         self.ours = next(iter(self.workload.sides))
         self.peers = [side for side in self.runs if side.startswith(tuple(PEERS))]
+        in_bf16 = FLOAT32 in result["runs"]
+        self.must = self.workload.must_with_bf16 if in_bf16 else self.workload.must
         self.less_is_better = self.workload.figure == "solved"
 
     def median(self, side: str, figure: str | None = None) -> float:

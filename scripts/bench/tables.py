@@ -6,6 +6,7 @@ import statistics
 import figures
 from standings import Results, Standings
 from workloads import (
+    FLOAT32,
     MEMORY,
     SB3,
     STOCK,
@@ -24,7 +25,8 @@ Row = list[str]
 def speeds(results: Results) -> str:
     header = ["workload", "subclass", "stock", "compared with", "ratio", "must", "aim"]
     races = [Standings(name, results) for name, x in WORKLOADS.items() if x.must]
-    rows = [_race(x) for x in races if {SUBCLASS, STOCK} <= x.runs.keys()]
+    run = [x for x in races if {SUBCLASS, STOCK} <= x.runs.keys()]
+    rows = [row for x in run for row in (_race(x), *_in_float32(x))]
     lacking = ", ".join(f"`{x.name}`" for x in races if x.name not in results)
     notes = [f"Not run: {lacking}."] * bool(lacking)
     notes += [
@@ -32,8 +34,9 @@ def speeds(results: Results) -> str:
         for x in races
         for side, reasons in x.failures.items()
     ]
-    machines = ", and ".join(sorted({x["machine"] for x in results.values()}))
-    notes.append(f"Measured on: {machines}.")
+    for machine in sorted({x["machine"] for x in results.values()}):
+        names = ", ".join(f"`{name}`" for name, x in results.items() if x["machine"] == machine)
+        notes.append(f"Measured on {machine}: {names}.")
     return table([*header, "warm-up, s"], rows) + "\n\n" + " ".join(notes)
 
 
@@ -53,7 +56,7 @@ def number(value: float | None, digits: int = 0) -> str:
 
 
 def _race(standings: Standings) -> Row:
-    must, aim = standings.workload.must, standings.workload.aim
+    must, aim = standings.must, standings.workload.aim
     digits = int(standings.median(STOCK) < 1000)
     peer = None if must.value else standings.fastest(must.of)
     other = f"{peer.split(',')[0]}, {number(standings.median(peer), digits)}" if peer else must.of
@@ -74,6 +77,15 @@ def _race(standings: Standings) -> Row:
         aimed,
         ", ".join(map(number, starts)),
     ]
+
+
+def _in_float32(standings: Standings) -> list[Row]:
+    if FLOAT32 not in standings.runs:
+        return []
+    must, own = standings.workload.must, standings.median(FLOAT32)
+    ratio, met = standings.meets(must, FLOAT32)
+    cells = [number(own, int(own < 1000)), "", "", number(ratio, 2), _verdict(must.ratio, met)]
+    return [[f"`{standings.name}`, float32", *cells, "", ""]]
 
 
 def _both_meet(standings: Standings, target: Target) -> bool:

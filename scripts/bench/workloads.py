@@ -11,11 +11,14 @@ from bench_envs import MEAN_WAIT
 from job import Job
 from turns import Entrant
 
+from asyncrl.compute.precision import cpu_has_bf16
+
 Side = Callable[[int, float], sides.Figures]
 """Takes a seed and a time-out."""
 FASTEST = "the fastest peer"
 SB3, CEILING = "Stable-Baselines3", "the ceiling"
 SUBCLASS, STOCK = "asyncrl, subclass", "asyncrl, stock"
+FLOAT32 = "asyncrl, subclass, float32"
 SECONDS = 30
 
 
@@ -47,6 +50,8 @@ class Workload(NamedTuple):
     once: tuple[str, ...] = ()
     """Sides that get one seed, however fast they are."""
     rivals: Rivals | None = None
+    must_with_bf16: Target | None = None
+    """On a CPU that has bf16. The side in float32 is then held to `must`."""
 
 
 def ours(overrides: str, job: Job) -> Side:
@@ -62,6 +67,12 @@ def subclass_and_stock(overrides: str, job: Job) -> dict[str, Side]:
         SUBCLASS: ours(f"{subclassed(job.algorithm)} {overrides}", job),
         STOCK: ours(f"algo={job.algorithm} {overrides}", job),
     }
+
+
+def in_float32(overrides: str, job: Job) -> dict[str, Side]:
+    """The peers compute in float32, so that stands beside a default of bf16."""
+    side = ours(f"{subclassed(job.algorithm)} {overrides} precision=float32", job)
+    return {FLOAT32: side} if cpu_has_bf16() else {}
 
 
 def peer(name: str, job: Job, note: str = "", **changes: object) -> dict[str, Side]:
@@ -196,10 +207,12 @@ def ppo_atari(game: str, peers_from: str | None = None) -> Workload:
     }
     return Workload(
         subclass_and_stock(on_atari(game), job)
+        | in_float32(on_atari(game), job)
         | ceiling("convolutions", job.envs, job.minibatch, job.epochs)
         | ({} if peers_from else peers),
-        must=Target(1.2),
-        aim=Target(0.95, CEILING),
+        must=Target(1.5),
+        must_with_bf16=Target(2.5),
+        aim=Target(0.8, CEILING),
         rivals=Rivals(peers_from, peers) if peers_from else None,
     )
 
@@ -213,6 +226,7 @@ def sac_cheetah() -> Workload:
     return Workload(
         {
             **subclass_and_stock(ON_CHEETAH, CHEETAH),
+            **in_float32(ON_CHEETAH, CHEETAH),
             **ceiling("products", CHEETAH.minibatch),
             **peer("SBX", CHEETAH, threads=0),
             **peer(SB3, CHEETAH),
@@ -220,7 +234,8 @@ def sac_cheetah() -> Workload:
             **peer("TorchRL", CHEETAH),
             **peer("RLlib", CHEETAH, warm_up=120),
         },
-        must=Target(1, "SBX"),
+        must=Target(1.2),
+        must_with_bf16=Target(2),
         aim=Target(0.8, CEILING),
     )
 

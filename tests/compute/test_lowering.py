@@ -9,9 +9,12 @@ from asyncrl.models import memory
 from tests.compute.cases import CASES, train_case
 
 pytestmark = pytest.mark.lowering
+IN_CI = "ppo, schedules", "ppo, recurrent", "sac"
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize(
+    "name", [pytest.param(x, marks=[pytest.mark.oldest] * (x in IN_CI)) for x in CASES]
+)
 def test_each_step_is_one_partition_with_no_reason_to_skip_its_graph(name, tmp_path, monkeypatch):
     assert torch.version.cuda, "This needs a CUDA build of torch. Use make test-lowering."
     from tests.compute import h100

@@ -6,6 +6,7 @@ from asyncrl.compute.compiled import Compiled
 
 
 @pytest.mark.slow
+@pytest.mark.oldest
 def test_large_float32_products_of_any_model_go_to_onednn_and_give_the_same(monkeypatch):
     monkeypatch.setattr(compiler, "gains_by_onednn", lambda: True)
     layer, stack = torch.nn.Linear(256, 192), torch.randn(2, 192, 160)

@@ -147,18 +147,13 @@ def test_odd_layers_and_losses_with_python_state_train_the_same_when_compiled(la
     check_odd_training(layers, terms)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "options"),
     [
-        *(
-            pytest.param(x, {}, marks=pytest.mark.slow)
-            for x in ("PPO", "IMPALA", "APPO", "BC", "DQN")
-        ),
-        *(
-            pytest.param(x, {}, marks=pytest.mark.slow)
-            for x in ("DDPG", "TD3", "SAC", "REDQ", "TQC", "CrossQ")
-        ),
-        pytest.param("PPO", {"recurrent": True}, marks=pytest.mark.slow),
+        *((x, {}) for x in ("IMPALA", "APPO", "BC", "DQN", "DDPG", "TD3", "REDQ", "TQC", "CrossQ")),
+        *(pytest.param(x, {}, marks=pytest.mark.oldest) for x in ("PPO", "SAC")),
+        pytest.param("PPO", {"recurrent": True}, marks=pytest.mark.oldest),
     ],
 )
 def test_each_algorithm_compiles_whole_and_trains_the_same(name, options, capsys):
@@ -174,6 +169,7 @@ def test_each_algorithm_compiles_whole_and_trains_the_same(name, options, capsys
 
 
 @pytest.mark.slow
+@pytest.mark.oldest
 def test_compiled_gradients_pass_back_through_a_memorys_state():
     memories = Memories(2, 8)
     inputs = torch.randn(2, 5, 3, 8), torch.randn(2, 5, 3, 8), torch.zeros(5, 3, dtype=torch.bool)
@@ -188,6 +184,7 @@ def test_compiled_gradients_pass_back_through_a_memorys_state():
 
 
 @pytest.mark.slow
+@pytest.mark.oldest
 def test_a_step_in_bf16_compiles_whole_and_trains_nearly_the_same(capsys):
     losses = []
     for compile in (False, True):
