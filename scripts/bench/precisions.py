@@ -21,7 +21,9 @@ STORED, FIGURE = ROOT / "docs/precisions.json", ROOT / "docs/precisions.png"
 TASKS = {
     "PPO on Pong": "algo=ppo env=pong stop.steps=250_000 stop.schedule_steps=10_000_000",
     "SAC on HalfCheetah": "algo=sac env=halfcheetah stop.steps=100_000",
-    "SAC on Pendulum, rewards times 100": "algo=sac env=pendulum env.reward_scale=100 model.hidden=[256,256]",
+    "SAC on Pendulum, rewards times 100": (
+        "algo=sac env=pendulum env.reward_scale=100 model.hidden=[256,256] stop.steps=10_000"
+    ),
 }
 COLOURS = {"float32": "0.45", "bf16": "tab:blue"}
 SEEDS, POINTS = 2, 40
