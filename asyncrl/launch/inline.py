@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import uvloop
@@ -11,25 +10,17 @@ from asyncrl.launch.launcher import FAILURE_GRACE, STOP_GRACE, TICK, Interrupt, 
 from asyncrl.launch.part import Host, failed, stop_order
 from asyncrl.rpc.client import Client
 from asyncrl.rpc.transport import InProcess
+from asyncrl.rpc.worker import OwnLoop
 
 
 class InlineLauncher:
     def run(self, job: Job) -> dict[str, Any]:
         with Interrupt() as interrupt:
-            if not _in_event_loop():
-                return uvloop.run(_run(job, interrupt))
-            # A notebook's loop is already running, and one thread holds only one.
-            with ThreadPoolExecutor(1) as thread:
-                return thread.submit(uvloop.run, _run(job, interrupt)).result()
+            # Even in a notebook, whose own loop is running, since alarms need the main thread.
+            return OwnLoop().call(uvloop.run, _run(job, interrupt))
 
     def close(self) -> None:
         pass
-
-
-def _in_event_loop() -> bool:
-    with contextlib.suppress(RuntimeError):
-        return bool(asyncio.get_running_loop())
-    return False
 
 
 async def _run(job: Job, interrupt: Interrupt) -> dict[str, Any]:
