@@ -49,6 +49,18 @@ def with_fields(options: Any, **fields: object) -> Any:
     return options
 
 
+def on_setting_a_signal_handler(listener: Callable[[int], None]) -> None:
+    """`signal.signal` has no audit event, and is often imported by name. It calls this function."""
+    module = pkgutil.resolve_name("_signal")
+    set_handler = module.signal
+
+    def announce_and_set(number: int, handler: Any) -> Any:
+        listener(number)
+        return set_handler(number, handler)
+
+    module.signal = announce_and_set
+
+
 def sbatch_script(executor: Any) -> str:
     return executor._make_submission_file_text(executor._submitit_command_str, "")
 

@@ -24,7 +24,7 @@ from asyncrl.launch.part import Part
 from asyncrl.launch.program import open_launcher
 from asyncrl.policy import lineage
 from asyncrl.policy.weights import check_fits, find_origins, swapped_policies, weights_of
-from asyncrl.rpc import Handle
+from asyncrl.rpc import Handle, alarms
 from asyncrl.runs import Run, checkpoints, modules, tracking
 from asyncrl.runs.checkpoints import Checkpoint
 from asyncrl.runs.faults import Faults
@@ -124,6 +124,7 @@ def service_part(plan: Plan, key: str, saved: Checkpoint, *_: object) -> Part:
 
 def _build(target: Target, services: dict[str, Handle]) -> Any:
     """A service has the others' handles by the time that its constructor runs, as a Loop does."""
+    alarms.watch()
     service = target.cls.__new__(target.cls, **target.kwargs)
     vars(service)["services"] = Services(services)
     service.__init__(**target.kwargs)

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from asyncrl.internals import outside_task, running_loop, set_running_loop
+from asyncrl.rpc import alarms
 
 T = TypeVar("T")
 
@@ -92,7 +93,10 @@ async def offload(function: Callable[..., T], *args: Any) -> T:
 def _run(future: asyncio.Future[Any], function: Callable[..., Any], args: Any) -> None:
     result, error = None, None
     try:
-        result = function(*args)
+        try:
+            result = function(*args)
+        finally:
+            alarms.check()
     except StopIteration as stop:  # A future refuses to carry this one.
         error = RuntimeError(f"{function!r} raised StopIteration")
         error.__cause__ = stop
