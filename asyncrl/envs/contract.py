@@ -62,16 +62,27 @@ def reader(space: Space[Any], field: str, leading: tuple[int, ...] = ()) -> Read
 
 
 def read_text(value: Any, field: str) -> Any:
-    """Text, or a copy of a list of chat messages."""
+    """Text, or a copy of a list of chat messages. Arrays, as tables give them, become lists."""
+    value = _without_arrays(value)
     if isinstance(value, str):
         return str(value)
-    if isinstance(value, list | tuple) and all(
-        isinstance(x, Mapping) and {"role", "content"} <= x.keys() for x in value
+    if isinstance(value, list) and all(
+        isinstance(x, dict) and {"role", "content"} <= x.keys() for x in value
     ):
-        return [copy.deepcopy(dict(x)) for x in value]
+        return value
     raise Breach(
         f"{field} is {value!r:.80}, but must be text, or a list of messages with role and content"
     )
+
+
+def _without_arrays(value: Any) -> Any:
+    if isinstance(value, ndarray | np.generic):
+        value = value.tolist()
+    if isinstance(value, Mapping):
+        return {key: _without_arrays(x) for key, x in value.items()}
+    if isinstance(value, list | tuple):
+        return [_without_arrays(x) for x in value]
+    return copy.deepcopy(value)
 
 
 def read_action(space: Space[Any], action: Nest, leading: tuple[int, ...] = ()) -> Any:
