@@ -1,10 +1,11 @@
 """A list of prompts and a reward function, as an env."""
 
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import gymnasium
+import numpy as np
 from gymnasium.spaces import Text
 
 from asyncrl.envs import contract
@@ -14,13 +15,14 @@ from asyncrl.errors import ConfigError
 class _Prompts(gymnasium.Env[Any, str]):
     observation_space = action_space = Text(2**31, min_length=0)
 
-    def __init__(self, prompts: Sequence[Any], reward: Callable[[Any, str], Any]) -> None:
+    def __init__(self, prompts: Any, reward: Callable[[Any, str], Any]) -> None:
         self._prompts, self._reward = prompts, reward
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
         super().reset(seed=seed)
-        self._item = self._prompts[int(self.np_random.integers(len(self._prompts)))]
-        return _prompt_of(self._item), {}
+        number = int(self.np_random.integers(len(self._prompts)))
+        self._item = _item_of(self._prompts, number)
+        return _prompt_of(self._item, number), {}
 
     def step(self, reply: str) -> Any:
         return "", self._reward(self._item, reply), True, False, {}
@@ -31,25 +33,50 @@ class _AsyncPrompts(_Prompts):
         return "", await self._reward(self._item, reply), True, False, {}
 
 
-def prompt_env(
-    prompts: Sequence[Any], reward: Callable[[Any, str], Any]
-) -> gymnasium.Env[Any, str]:
+def prompt_env(prompts: Any, reward: Callable[[Any, str], Any]) -> gymnasium.Env[Any, str]:
     """An env whose episode is one reply to one of `prompts`, which the seed draws.
 
-    Each is text, chat messages, or a dict with either under `prompt`. `reward(item, reply)` gets
-    that same item and gives a number. It may be an `async def`.
+    `prompts` is a list, an array, or a table or column of pandas, Arrow, Polars or `datasets`. Each
+    item is text, chat messages, or a dict with either under `prompt`, and a table's row is such a
+    dict. `reward(item, reply)` gets that same item and gives a number. It may be an `async def`.
     """
-    if isinstance(prompts, str | Mapping) or not (hasattr(prompts, "__len__") and len(prompts)):
-        raise ConfigError(f"prompt_env needs a list of prompts, but got {prompts!r:.80}.")
+    listed = hasattr(prompts, "__len__") and hasattr(prompts, "__getitem__")
+    if isinstance(prompts, str | Mapping) or not (listed and len(prompts)):
+        raise ConfigError(
+            f"prompt_env needs a list or a table of prompts, but got {prompts!r:.80}."
+        )
     try:
-        contract.read_text(_prompt_of(prompts[0]), "The first prompt")
+        _prompt_of(_item_of(prompts, 0), 0)
     except contract.Breach as breach:
-        raise ConfigError(f"{breach}. A dict needs one of those under 'prompt'.") from None
+        raise ConfigError(f"{breach}.") from None
     calls = reward, type(reward).__call__
     return (_AsyncPrompts if any(map(inspect.iscoroutinefunction, calls)) else _Prompts)(
         prompts, reward
     )
 
 
-def _prompt_of(item: Any) -> Any:
-    return item.get("prompt", item) if isinstance(item, Mapping) else item
+def _item_of(prompts: Any, number: int) -> Any:
+    """By its position, where the brackets of pandas and Polars would take a label or a column."""
+    if hasattr(prompts, "iloc") and prompts.ndim == 2:
+        return prompts.iloc[[number]].to_dict("records")[0]
+    if hasattr(prompts, "to_pylist"):
+        return prompts.slice(number, 1).to_pylist()[0]
+    if hasattr(prompts, "to_dicts"):
+        return prompts.row(number, named=True)
+    item = getattr(prompts, "iloc", prompts)[number]
+    if isinstance(item, np.void):  # A row of an array with named fields.
+        return dict(zip(item.dtype.names or (), item.tolist(), strict=True))
+    return item
+
+
+def _prompt_of(item: Any, number: int) -> Any:
+    if hasattr(item, "keys"):  # A dict, or a row of pandas.
+        if "prompt" not in item:
+            raise contract.Breach(
+                f"Item {number} has the keys {list(item.keys())}. Put its text or its messages "
+                "under 'prompt'"
+            )
+        item = item["prompt"]
+    if hasattr(item, "to_list"):  # Polars gives a column's list as a Series.
+        item = item.to_list()
+    return contract.read_text(item, f"The prompt of item {number}")
