@@ -1,19 +1,18 @@
 """Messages as tokens. Only what is new is rendered, so earlier turns never change."""
 
+import json
 import re
-import uuid
 from collections.abc import Callable, Sequence
 from typing import Any
 
-Message = dict[str, Any]
+from asyncrl.models.chat_template import MARK, ChatTemplate, Message, has_opening
 
-_MARK = uuid.uuid4().hex
-"""Stands in for text that the template or the tokenizer must not see."""
+_OTHER_MEDIA = {"image", "image_url", "audio", "input_audio", "video"}
 
 
 class Chat:
     def __init__(self, tokenizer: Any, generation: Any, template_kwargs: dict[str, Any]) -> None:
-        self._tokenizer, self._template_kwargs = tokenizer, template_kwargs
+        self._tokenizer, self.template = tokenizer, ChatTemplate(tokenizer, template_kwargs)
         ends = generation.eos_token_id
         ends = [*(ends if isinstance(ends, list) else [ends]), tokenizer.eos_token_id]
         self.ends = sorted({x for x in ends if x is not None})
@@ -23,18 +22,15 @@ class Chat:
         self._any_special = re.compile("|".join(map(re.escape, self._special)) or "(?!)")
 
     def extension(self, tokens: Sequence[int], messages: list[Message]) -> list[int]:
-        """What follows a conversation's `tokens`, up to the start of the next reply."""
-        messages = _map_text(self._mark_special, messages)
-        if not self._tokenizer.chat_template:
-            start = [self._tokenizer.bos_token_id] if self._tokenizer.bos_token else []
-            return ([] if tokens else start) + self._encode("".join(x["content"] for x in messages))
-        if not tokens:
-            return self._encode(self._render(messages))
-        before = [{"role": "user", "content": "?"}, {"role": "assistant", "content": _MARK + "."}]
-        _, found, text = self._render(before + messages).partition(_MARK + ".")
-        if not found:
-            raise ValueError("The chat template leaves out replies, so it suits only one turn.")
-        if tokens[-1] in self.ends:
+        """What follows a conversation's `tokens`, up to the first token that the model chooses."""
+        messages = [x | {"content": _as_text(x["content"])} for x in messages]
+        marked = _map_text(self._mark_special, messages)
+        if has_opening(messages):
+            marked[-1]["content"] = self._any_special.sub(self._mark_end, messages[-1]["content"])
+        text = self.template.render(marked, first=not tokens)
+        if not self.template.exists:
+            return self._encode(text) if tokens else self._as_document(self._encode(text))
+        if tokens and tokens[-1] in self.ends:
             end = re.escape(self._tokenizer.decode(tokens[-1:]))
             text = re.sub(rf"\A\s*{end}", "", text)
         return self._encode(text)
@@ -43,24 +39,62 @@ class Chat:
         ended = bool(reply) and reply[-1] in self.ends
         return self._tokenizer.decode(reply[: len(reply) - ended])
 
-    def _render(self, messages: list[Message]) -> str:
-        return self._tokenizer.apply_chat_template(
-            messages, tokenize=False, add_generation_prompt=True, **self._template_kwargs
-        )
+    def _as_document(self, tokens: list[int]) -> list[int]:
+        """With whatever special tokens the tokenizer itself puts around a text."""
+        sample = self._tokenizer("a", return_special_tokens_mask=True)
+        own = [place for place, added in enumerate(sample.special_tokens_mask) if not added]
+        if tokens := sample.input_ids[: own[0]] + tokens + sample.input_ids[own[-1] + 1 :]:
+            return tokens
+        if self._tokenizer.bos_token_id is None:
+            raise ValueError("The prompt is empty, and the model has no BOS token to go on from.")
+        return [self._tokenizer.bos_token_id]  # As `generate` does with no input.
 
     def _mark_special(self, text: str) -> str:
         """Or a tool's output could end its turn, and speak as someone else."""
-        return self._any_special.sub(lambda x: f"{_MARK}({self._special.index(x[0])})", text)
+        return self._any_special.sub(self._mark, text)
+
+    def _mark_end(self, special: re.Match[str]) -> str:
+        """An opening speaks for the model, so it may use any token that does not end the turn."""
+        ends = self._tokenizer.convert_tokens_to_ids(special[0]) in self.ends
+        return self._mark(special) if ends else special[0]
+
+    def _mark(self, special: re.Match[str]) -> str:
+        return f"{MARK}({self._special.index(special[0])})"
 
     def _encode(self, text: str) -> list[int]:
         tokens: list[int] = []
-        for place, piece in enumerate(re.split(rf"{_MARK}\((\d+)\)", text)):
+        for place, piece in enumerate(re.split(rf"{MARK}\((\d+)\)", text)):
             marked = place % 2 == 1
             piece = self._special[int(piece)] if marked else piece
             tokens += self._tokenizer.encode(
                 piece, add_special_tokens=False, split_special_tokens=marked, verbose=False
             )
         return tokens
+
+
+def _as_text(content: Any) -> str:
+    """A list of text parts is joined, and other data, such as a tool's result, becomes JSON."""
+    if content is None or isinstance(content, str):
+        return content or ""
+    parts = content if isinstance(content, list) else []
+    if parts and all(map(_is_text_part, parts)):
+        return "".join(x["text"] for x in parts)
+    if media := _OTHER_MEDIA & {str(x.get("type")) for x in parts if isinstance(x, dict)}:
+        raise ValueError(
+            f"A message has a part of type {min(media)}, but the model gets only text. Remove it."
+        )
+    try:
+        return json.dumps(content, ensure_ascii=False)
+    except TypeError as error:
+        raise ValueError(f"A message's content must be text or fit JSON: {error}.") from None
+
+
+def _is_text_part(part: Any) -> bool:
+    """A table gives each part the keys of all the others, with None in them."""
+    if not (isinstance(part, dict) and isinstance(part.get("text"), str)):
+        return False
+    given = {key: x for key, x in part.items() if x is not None}
+    return given == {"type": "text", "text": part["text"]}
 
 
 def _map_text(function: Callable[[str], str], value: Any) -> Any:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from asyncrl.extras import require
-from asyncrl.models.chat import Message
+from asyncrl.models.chat_template import Message
 from asyncrl.models.language_model import LanguageModel
 from asyncrl.models.model import ModelSpec
 

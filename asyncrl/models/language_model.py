@@ -87,7 +87,10 @@ class LanguageModel(nn.Module):
         with _without_progress_bars(transformers.logging):
             network.save_pretrained(folder)
         self.generation_config().save_pretrained(folder)
-        self.tokenizer.save_pretrained(folder)
+        tokenizer = copy.copy(self.tokenizer)
+        if self.config.template_kwargs and self.chat.template.exists:
+            tokenizer.chat_template = self.chat.template.with_defaults()
+        tokenizer.save_pretrained(folder)
 
     def state_dict(self, *, keep_vars: bool = False) -> dict[str, Tensor]:  # type: ignore[override]
         trained = {name: x for name, x in self.named_parameters() if x.requires_grad}

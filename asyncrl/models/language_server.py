@@ -6,7 +6,7 @@ import contextlib
 import torch
 
 from asyncrl.compute import devices
-from asyncrl.models.chat import Message
+from asyncrl.models.chat_template import Message
 from asyncrl.models.generator import Generator, Turn
 from asyncrl.models.model import ModelSpec
 from asyncrl.rpc import Handle, Remote, remote

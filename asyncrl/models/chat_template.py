@@ -1,0 +1,202 @@
+"""Messages as text. Templates skip what they do not expect, so each rendering is checked."""
+
+import functools
+import re
+import sys
+import uuid
+from collections import Counter
+from collections.abc import Collection, Iterator
+from typing import Any
+
+Message = dict[str, Any]
+
+MARK = uuid.uuid4().hex
+"""Stands in for text that the template or the tokenizer must not see."""
+
+_REPLY = f"{MARK}."
+_EARLIER = [{"role": "user", "content": "?"}, {"role": "assistant", "content": _REPLY}]
+"""Stands in for the turns that are already tokens."""
+_LABELS = {"role", "content", "name", "tool_call_id"}
+"""Most templates tell tools apart by their order, and so leave out the last two."""
+_PLAIN_TEXT = "{% for message in messages %}{{ message.content }}{% endfor %}"
+
+
+class ChatTemplate:
+    """A tokenizer with no template has its messages joined as plain text."""
+
+    def __init__(self, tokenizer: Any, kwargs: dict[str, Any]) -> None:
+        self._tokenizer, self._kwargs = tokenizer, dict(kwargs)
+        chosen = self._kwargs.pop("chat_template", None)
+        self.exists = bool(chosen or tokenizer.chat_template)
+        self._source = _PLAIN_TEXT
+        if self.exists:
+            self._source = tokenizer.get_chat_template(chosen, kwargs.get("tools"))
+        self._warned: set[str] = set()
+        for key in self._kwargs:
+            if not re.search(rf"\b{re.escape(key)}\b", self._source):
+                self._warn(f"No chat template reads model.template_kwargs.{key}. Remove it.")
+
+    def with_defaults(self) -> str:
+        """The template's source, which takes training's keywords unless it is given others."""
+        lines = (
+            f"{{% set {key} = {key} if {key} is defined and {key} is not none else {value!r} %}}"
+            for key, value in self._kwargs.items()
+        )
+        return "".join(lines) + self._source
+
+    def render(self, messages: list[Message], first: bool) -> str:
+        """From the start, or from the end of the latest reply, to where the model is to go on.
+
+        Each message's content must be text.
+        """
+        problems = []
+        for form in _forms(messages):
+            try:
+                text = self._whole(form, first)
+            except Exception as error:  # A template can raise anything.
+                problems.append(error)
+                continue
+            self._check_keys(form, first, text)
+            for role in {x["role"] for x in messages} - {x["role"] for x in form}:
+                self._warn(
+                    f"The chat template has no place for a {role} message here, so the model gets "
+                    f"it in a user message, after the line [{role}]."
+                )
+            return text
+        roles = ", ".join(str(x["role"]) for x in messages)
+        raise ValueError(
+            f"The chat template cannot give the model the messages with roles {roles}: "
+            f"{str(problems[0]).rstrip('.')}. Change the messages, or set "
+            "model.template_kwargs.chat_template to another template."
+        )
+
+    def _whole(self, messages: list[Message], first: bool) -> str:
+        """A rendering with marks for contents shows where each goes, whatever words it has."""
+        marks = {
+            place: f"{MARK}[{place}]"
+            for place, x in enumerate(messages)
+            if x["content"] or x["role"] != "assistant" or place == len(messages) - 1
+        }
+        outline = self._apply(_with_contents(messages, marks), first)
+        for place, mark in marks.items():
+            if mark not in outline:
+                raise ValueError(f"It leaves out the {messages[place]['role']} message")
+        # The template would trim an opening, or take its reasoning for a finished one.
+        withheld = {len(messages) - 1: marks[len(messages) - 1]} if has_opening(messages) else {}
+        text = self._apply(_with_contents(messages, withheld), first)
+        unseen = (x for x in marks if x not in withheld)
+        if cut := {x: marks[x] for x in unseen if not _holds(text, messages[x]["content"])}:
+            withheld |= cut
+            text = self._apply(_with_contents(messages, withheld), first)
+        for place, mark in withheld.items():
+            content = messages[place]["content"]
+            text = text.replace(_repeated_tag(outline, mark, content) + mark, mark)
+            text = text.replace(mark, content)
+        return text
+
+    def _apply(self, messages: list[Message], first: bool) -> str:
+        opening = has_opening(messages)
+        text = self._run(messages if first else _EARLIER + messages, self._needs_parts, not opening)
+        if not first:
+            _, found, text = text.partition(_REPLY)
+            if not found:
+                raise ValueError("It leaves out replies, so it suits only one turn")
+        if opening:
+            before, mark, _ = text.rpartition(messages[-1]["content"])
+            return before + mark
+        return text
+
+    def _run(self, messages: list[Message], as_parts: bool, new_turn: bool) -> str:
+        if as_parts:
+            messages = [x | {"content": [{"type": "text", "text": x["content"]}]} for x in messages]
+        return self._tokenizer.apply_chat_template(
+            messages,
+            chat_template=self._source,
+            tokenize=False,
+            add_generation_prompt=new_turn,
+            **self._kwargs,
+        )
+
+    @functools.cached_property
+    def _needs_parts(self) -> bool:
+        """The templates of some models that also see images read only lists of parts."""
+        asked = [{"role": "user", "content": MARK}]
+        try:
+            return MARK not in self._run(asked, as_parts=False, new_turn=True)
+        except Exception:  # If the real messages fail too, `render` reports it.
+            return False
+
+    def _check_keys(self, messages: list[Message], first: bool, text: str) -> None:
+        for place, message in enumerate(messages):
+            for key in (x for x in message if x not in _LABELS and not _is_empty(message[x])):
+                without = list(messages)
+                without[place] = {name: x for name, x in message.items() if name != key}
+                try:
+                    is_read = self._whole(without, first) != text
+                except Exception:  # The template needs the key.
+                    is_read = True
+                if not is_read:
+                    raise ValueError(
+                        f"The model would never see the {key!r} of a {message['role']} message, "
+                        "which the chat template leaves out. Put it in the content, or remove it."
+                    )
+
+    def _warn(self, warning: str) -> None:
+        if warning not in self._warned:
+            self._warned.add(warning)
+            print(f"warning: {warning}", file=sys.stderr)
+
+
+def has_opening(messages: list[Message]) -> bool:
+    """Whether the last message is the start of the reply that the model is to finish."""
+    return bool(messages) and messages[-1]["role"] == "assistant"
+
+
+def _forms(messages: list[Message]) -> Iterator[list[Message]]:
+    """As they are, and then with more and more of the other roles spoken by the user."""
+    yield messages
+    roles = {x["role"] for x in messages} - {"user", "assistant"}
+    for unknown in (set(), roles - {"system"}, roles - {"tool"}, roles):
+        if (form := _as_user(messages, unknown)) != messages:
+            yield form
+
+
+def _as_user(messages: list[Message], roles: Collection[str]) -> list[Message]:
+    """Neighbouring user messages become one, since many templates want the roles to alternate."""
+    result: list[Message] = []
+    for message in messages:
+        if message["role"] in roles:
+            label = " ".join(str(message[x]) for x in ("role", "name") if message.get(x))
+            message = {key: x for key, x in message.items() if key != "name"}
+            message |= {"role": "user", "content": f"[{label}]\n{message['content']}"}
+        if result and result[-1]["role"] == message["role"] == "user":
+            before = result.pop()
+            message = before | message | {"content": f"{before['content']}\n\n{message['content']}"}
+        result.append(message)
+    return result
+
+
+def _with_contents(messages: list[Message], contents: dict[int, str]) -> list[Message]:
+    return [x | {"content": contents.get(place, x["content"])} for place, x in enumerate(messages)]
+
+
+def _holds(text: str, content: str) -> bool:
+    """A template may trim the content, escape it as JSON, or move a word such as `/no_think`."""
+    return content.strip() in text or not _words(content) - _words(text)
+
+
+def _words(text: str) -> Counter[str]:
+    return Counter(re.findall(r"\w+", re.sub(r"\\+[nrt]", " ", text)))
+
+
+def _repeated_tag(outline: str, mark: str, content: str) -> str:
+    """What the template puts before a content that opens a tag, if it opens or closes that too."""
+    if not (tag := re.match(r"\s*<([^<>\s]+)>", content)):
+        return ""
+    header = outline.partition(mark)[0].rpartition(MARK)[2]
+    found = re.search(rf"</?{re.escape(tag[1])}>\s*\S*\s*\Z", header)
+    return found[0] if found else ""
+
+
+def _is_empty(value: Any) -> bool:
+    return value is None or (isinstance(value, str | list | dict) and not value)
