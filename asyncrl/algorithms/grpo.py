@@ -28,12 +28,16 @@ class GRPO(LanguageLearner[C, M]):
         max_ratio: float = setting(3.0, "Beyond it, a worse episode's token is left alone.", gt=1)
         kl_coef: float = setting(0.0, "Weight of the KL from the pretrained model.", ge=0)
         normalize_advantage: bool = setting(True, "Divide by each group's deviation.")
+        overflow_last: bool = setting(True, "Rank episodes that run out of room below the others.")
 
     def prepare(self, model: M, batch: Batch) -> Batch:
         played = batch.valid.any(-1)  # A Loop may return without a reply.
-        lowest = batch.reward.where(played, torch.inf).amin(1, keepdim=True)
+        reward, full = batch.reward, batch.out_of_room
+        if self.config.overflow_last:
+            reward = moved_below(reward, low=played & full, rest=played & ~batch.failed)
+        lowest = reward.where(played, torch.inf).amin(1, keepdim=True)
         # From the lowest, so that equal rewards give exactly 0. A time-out or a crash never pays.
-        reward = (batch.reward - lowest).where(played & ~batch.failed, 0)
+        reward = (reward - lowest).where(played & (full | ~batch.failed), 0)
         count = played.sum(1, keepdim=True).clamp_min(1)
         advantage = (reward - reward.sum(1, keepdim=True) / count) * played
         deviation = (advantage.square().sum(1, keepdim=True) / count).sqrt()
@@ -66,3 +70,15 @@ class GRPO(LanguageLearner[C, M]):
             self.log("kl", kl := batch.mean(gap.expm1() - gap))
             loss = loss + config.kl_coef * kl
         return loss
+
+
+def moved_below(reward: Tensor, *, low: Tensor, rest: Tensor) -> Tensor:
+    """Lower each group's `low` rewards together, until they are below the `rest` by its range.
+
+    If the rest are all equal, the gap is 1. If there is no rest, nothing changes.
+    """
+    worst = reward.where(rest, torch.inf).amin(1, keepdim=True)
+    spread = reward.where(rest, -torch.inf).amax(1, keepdim=True) - worst
+    ceiling = worst - spread.where(spread > 0, 1)
+    excess = reward.where(low, -torch.inf).amax(1, keepdim=True) - ceiling
+    return reward - excess.clamp_min(0) * low

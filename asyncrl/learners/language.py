@@ -24,9 +24,11 @@ M = TypeVar("M", bound=LanguageModel, default=LanguageModel)
 class LanguageLearner(Learner[C, M]):
     """`prepare` sees `[group, episode]`. `loss` sees a few episodes at a time, as rows.
 
-    Each episode has its `reward`, `failed`, `version` and `extras`. Along one more axis it has
-    `tokens`, the sampler's `log_prob`, and `valid`, which is true for the model's own tokens. A
-    loss that is `batch.mean(values)` weighs each of those alike, however the batch is divided.
+    Each episode has its `reward`, `version` and `extras`. It has `failed` if it timed out, if its
+    env raised, or if it is `out_of_room`, and its reward is then only what it had so far. Along one
+    more axis it has `tokens`, the sampler's `log_prob`, and `valid`, which is true for the model's
+    own tokens. A loss that is `batch.mean(values)` weighs each of those alike, however the batch
+    is divided.
     """
 
     @dataclass

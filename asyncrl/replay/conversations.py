@@ -21,7 +21,8 @@ class Conversation:
     messages: list[dict[str, Any]] = field(default_factory=list)
     reward: float = 0.0
     failed: bool = False
-    """Whether it timed out, or its env raised."""
+    """Whether it timed out, ran out of room, or its env raised."""
+    out_of_room: bool = False
 
 
 def join(groups: list[list[Conversation]], tickets: list[int]) -> Batch:
@@ -33,6 +34,7 @@ def join(groups: list[list[Conversation]], tickets: list[int]) -> Batch:
         turn=_padded([x.turn for x in episodes], np.int64, -1),
         reward=np.array([x.reward for x in episodes], np.float32),
         failed=np.array([x.failed for x in episodes]),
+        out_of_room=np.array([x.out_of_room for x in episodes]),
         version=np.repeat(tickets, len(groups[0])),
         group=np.arange(len(groups)).repeat(len(groups[0])),
         extras=_extras(episodes),

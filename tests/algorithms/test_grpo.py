@@ -98,6 +98,35 @@ def test_a_failed_episode_ranks_last_and_an_episode_with_no_reply_has_no_rank(le
     assert grpo.advantage.tolist() == [[-1, 2, -1, 0], [0] * 4]
 
 
+def overflowed(seed, reward):
+    return conversation(seed, reward, failed=True, out_of_room=True)
+
+
+@pytest.mark.parametrize(
+    ("finished", "full", "ranked"),
+    [
+        ([-1, -1], [0, 0], [0, 0, -1, -1]),
+        ([0, 0.25], [3, 2], [0, 0.25, -0.25, -1.25]),
+        ([0, 1], [-5, -7], [0, 1, -5, -7]),
+        ([], [1, 2, 3, 6], [1, 2, 3, 6]),
+    ],
+    ids=["below equals", "below by the range", "already below", "alone"],
+)
+def test_episodes_that_overflow_rank_below_the_rest_and_in_their_own_order(
+    learner, finished, full, ranked
+):
+    grpo = learner(normalize_advantage=False)
+    group = [conversation(0, x) for x in finished] + [overflowed(1, x) for x in full]
+    grpo.update(join([group], [0]))
+    assert grpo.advantage[0].tolist() == pytest.approx(np.subtract(ranked, np.mean(ranked)))
+
+
+def test_an_overflow_can_keep_its_reward_for_tasks_where_lasting_is_the_aim(learner):
+    grpo = learner(normalize_advantage=False, overflow_last=False)
+    grpo.update(join([[conversation(0, 1), overflowed(1, 5)]], [0]))
+    assert grpo.advantage.tolist() == [[-2, 2]]
+
+
 def test_a_batch_with_no_reply_at_all_changes_nothing(learner):
     grpo = learner(lr=1)
     before = grpo.get_weights()
