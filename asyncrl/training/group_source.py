@@ -36,7 +36,8 @@ class GroupSource(BatchSource):
         return {DEFAULT_MODULE: conversations.join(groups, [x.ticket for x in taken])}, count
 
     def _sample(self, group: list[Conversation]) -> None:
+        group = [x for x in group if x.tokens] or group
         for rank, choose in {"best": max, "worst": min}.items():
-            chosen = choose(group, key=lambda x: x.reward)
+            chosen = choose(group, key=lambda x: (not x.failed, x.reward))
             row = {"env_steps": self._env_steps, "rank": rank, "reward": chosen.reward}
             self._samples.append(row | {"messages": chosen.messages})
