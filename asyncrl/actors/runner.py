@@ -19,7 +19,8 @@ from asyncrl.actors.single_env import SingleAgent, SingleStepper
 from asyncrl.actors.spec import ActorSpec, Services
 from asyncrl.actors.stepper import Broken
 from asyncrl.actors.stopwatch import Stopwatch
-from asyncrl.actors.text_env import TextAgent, TextClient, TextStepper
+from asyncrl.actors.text_env import TextAgent, TextClient
+from asyncrl.actors.text_stepper import TextStepper
 from asyncrl.actors.vector_env import VectorAgent, VectorStepper
 from asyncrl.actors.watchdog import Watchdog
 from asyncrl.envs.backends import EnvRequest

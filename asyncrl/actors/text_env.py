@@ -1,30 +1,48 @@
-"""The agent and the stepper behind a Loop whose env has Text spaces."""
+"""The agent behind a Loop whose env has Text spaces."""
 
 import asyncio
 import contextlib
 import copy
 import sys
+from collections import defaultdict
 from collections.abc import Iterator
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 from asyncrl.actors.agent import AgentCore
 from asyncrl.actors.groups import Group, Groups
-from asyncrl.actors.single_env import SingleStepper
+from asyncrl.actors.history import History
 from asyncrl.actors.stopwatch import Stopwatch
 from asyncrl.data import Nest, Step
 from asyncrl.envs import contract
-from asyncrl.models.chat import Message
+from asyncrl.models.chat_template import Message, has_opening
 from asyncrl.models.generator import Turn
 from asyncrl.models.model import DEFAULT_MODULE
 from asyncrl.replay.conversations import Conversation
 from asyncrl.rpc.tasks import persistently
-from asyncrl.rpc.worker import Worker
 
-_SECONDS_TO_CLOSE = 5.0
+_COUNTS = "reply_tokens", "cut_replies", "out_of_room", "long_prompts", "timeouts"
+_MOST_LONG_PROMPTS = 200
+"""In a row, for one Loop."""
 
 
+@dataclass(eq=False)
 class OutOfRoom(BaseException):
     """Ends an episode whose conversation is full. `except Exception` does not stop this."""
+
+    tokens: int
+    prompt: str | None
+    """The text of the first messages, if there was no room for even the first reply."""
+
+
+class _Exchange(NamedTuple):
+    """One `act`."""
+
+    step: Step
+    messages: list[Message]
+    turn: Turn
+    history: History
+    """With this exchange in it."""
 
 
 class TextClient:
@@ -34,6 +52,14 @@ class TextClient:
 
     def __init__(self, model: Any, stopwatch: Stopwatch) -> None:
         self._model, self._stopwatch = model, stopwatch
+        self._warnings: dict[str, set[str]] = defaultdict(set)
+
+    def warn(self, warning: str, topic: str | None = None, most: int = 1) -> None:
+        """The Loops of a process share this client, and between them give `most` on a topic."""
+        given = self._warnings[topic or warning]
+        if len(given) < most and warning not in given:
+            given.add(warning)
+            print(f"warning: {warning}", file=sys.stderr)
 
     async def wait_for(self, version: int) -> None:
         await persistently(self._model.wait_for, version)
@@ -47,7 +73,11 @@ class TextClient:
 
 
 class TextAgent(AgentCore):
-    """It keeps the conversation's tokens as they were sampled. The Loop sees only text."""
+    """It keeps the conversation's tokens as they were sampled. The Loop sees only text.
+
+    An `act` is only noted. It joins the conversation once it, or one that follows from it, is
+    observed.
+    """
 
     _client: Any
 
@@ -55,15 +85,20 @@ class TextAgent(AgentCore):
         super().__init__(spec, *args)
         self.deadline: asyncio.Timeout | None = None
         self.patience: float | None = spec.tool_timeout
-        self.counts = {"reply_tokens": 0, "cut_replies": 0, "out_of_room": 0, "timeouts": 0}
+        self.counts = dict.fromkeys(_COUNTS, 0)
         """Of the episode in play."""
+        self.warn = self._client.warn
         self._groups: Groups | None = self._buffers.get(DEFAULT_MODULE)
         self.trains = bool(self._groups)
         self._group: Group | None = None
-        self._conversation = Conversation()
-        self._pending: tuple[list[Message], Turn] | None = None
+        self._conversation, self._history = Conversation(), History()
+        self._noted: list[_Exchange] = []
+        """The acts since the latest `observe`. The Loop answered all but the last itself."""
         self._used = False
-        """Whether the env has been stepped since that reply."""
+        """Whether the env has been stepped since the last of them."""
+        self._real: list[Step] = []
+        """The env's latest step, and what the Loop observed in its place."""
+        self._long_prompts = 0
 
     async def prepare(self) -> None:
         """Its tickets are those of its groups."""
@@ -78,58 +113,67 @@ class TextAgent(AgentCore):
             await self.on_version(self._group.ticket.result())
         return self._group.seed
 
-    def note_reset(self, obs: Any) -> None:
+    def note_reset(self, step: Step) -> None:
+        self.note_step(step)
         if self._groups and self._group:
-            self._groups.check_opening(self._group, copy.deepcopy(obs))
+            self._groups.check_opening(self._group, copy.deepcopy(step.obs))
 
-    def note_step(self) -> None:
+    def note_action(self) -> None:
         self._used = True
+
+    def note_step(self, step: Step) -> None:
+        self._real = [step]
 
     async def _act(self, step: Step) -> str:
         if self._sender and not self._group:
             raise RuntimeError("No episode is in play. Call `await self.reset()` before an act.")
         self._check_observed()
-        if step is self._acted:
-            self._count_unobserved()
-        elif self._pending:  # The Loop has answered that reply itself, as with a tool of its own.
-            self._append()
-        self._pending = self._acted = None
-        conversation = self._conversation
-        messages = new_messages(step.obs, conversation.messages)
+        if self._used:  # Evaluation needs no `observe`.
+            self._keep_noted()
+        self._acted = None
+        self._go_back_to(step)
+        messages, history = (self._noted[-1].history if self._noted else self._history).read(
+            step.obs
+        )
+        tokens = self._conversation.tokens.copy()
+        for exchange in self._noted:
+            tokens += exchange.turn.context + exchange.turn.reply
         with self.off_the_clock():
-            turn = await self._client.reply(conversation.tokens, messages)
+            turn = await self._client.reply(tokens, messages)
         if not turn.reply:
-            self.counts["out_of_room"] = 1
-            raise OutOfRoom(len(conversation.tokens) + len(turn.context))
-        self._pending, self._acted, self._used = (messages, turn), step, False
+            raise self._out_of_room(tokens, messages, turn)
+        self._noted.append(_Exchange(step, messages, turn, history))
+        self._acted, self._used, self._long_prompts = step, False, 0
         return turn.text
 
     async def observe(self, action: Any, step: Step, extras: dict[str, Nest] | None = None) -> None:
-        if not self._pending or step is self._acted:
+        if self._acted is None or step is self._acted:
             self._refuse_observe()
-        if action != self._pending[1].text:
+        if action != self._noted[-1].turn.text:
             raise ValueError(
                 "agent.observe needs the very reply that the latest agent.act gave, since its "
                 "tokens are trained on. Only self.step may be given a changed one. For several "
                 "replies to one prompt, use algo.group_size."
             )
         self._conversation.reward += contract.read_reward(step.reward)
-        self._append(copy.deepcopy(extras))
-        self._acted, self._unobserved = None, 0
+        self._keep_noted()
+        self._conversation.extras[-1] = copy.deepcopy(extras)
+        self._real.append(step)
+        self._unobserved = 0
         self.stored += 1
 
     def fail(self) -> None:
-        """The reply that led to it is trained on too, or the model would not learn to avoid it."""
+        """The replies that led to it are trained on, or the model would not learn to avoid it."""
         self._conversation.failed = True
-        if self._pending:
-            self._append()
+        self._keep_noted()
 
     def start_episode(self) -> None:
         self._check_observed()
         if self._groups and self._group and self._sender:
             self._groups.fill(self._sender, self._group, self._conversation, self.episodes)
             self.episodes = []
-        self._conversation, self._group, self._pending, self._acted = Conversation(), *[None] * 3
+        self._conversation, self._history = Conversation(), History()
+        self._group, self._acted, self._noted, self._real = None, None, [], []
 
     @contextlib.contextmanager
     def off_the_clock(self) -> Iterator[None]:
@@ -145,126 +189,54 @@ class TextAgent(AgentCore):
             self.deadline.reschedule(when)
 
     def _check_observed(self) -> None:
-        if self._group and self._pending and self._used:
+        if self._group and self._noted and self._used:
             raise RuntimeError(
                 "A Loop stepped its env and did not observe the result, so its reward would be "
                 "lost. Add `await self.agent.observe(reply, step)` after each step, the last too."
             )
 
-    def _append(self, extras: Nest = None) -> None:
-        assert self._pending
-        (messages, turn), conversation, self._pending = self._pending, self._conversation, None
-        number = len(conversation.extras)
-        conversation.tokens += turn.context + turn.reply
-        conversation.log_prob += [0.0] * len(turn.context) + turn.log_probs
-        conversation.turn += [-1] * len(turn.context) + [number] * len(turn.reply)
-        conversation.messages += [*messages, {"role": "assistant", "content": turn.text}]
-        conversation.extras.append(extras)
-        self.counts["reply_tokens"] += len(turn.reply)
-        self.counts["cut_replies"] += turn.cut
+    def _go_back_to(self, step: Step) -> None:
+        """Acts that came between a step and the reply to it were only looking ahead."""
+        asked = [x.step is step for x in self._noted]
+        if any(x is step for x in self._real):
+            kept = 0
+        else:
+            kept = asked.index(True) if any(asked) else len(asked)
+        if self._noted[kept:]:
+            del self._noted[kept:]
+            self._count_unobserved()
 
-
-def new_messages(obs: Any, earlier: list[Message]) -> list[Message]:
-    """An env may give only what is new, or the whole conversation again."""
-    messages = contract.read_text(obs, "obs")
-    if isinstance(messages, str):
-        return [{"role": "user", "content": messages}]
-    if not earlier or all(x["role"] != "assistant" for x in messages):
-        return messages
-    pairs = zip(earlier, messages, strict=False)
-    if len(messages) <= len(earlier) or any(
-        old != new and {old["role"], new["role"]} != {"assistant"} for old, new in pairs
-    ):
-        raise ValueError(
-            "A conversation can only grow, but this observation changes its earlier messages. "
-            "Give only the new ones, or all of the earlier ones and then the new."
-        )
-    return messages[len(earlier) :]
-
-
-class TextStepper(SingleStepper):
-    _agent: Any
-    _begun = _warned = False
-
-    async def run_episode(self, loop: Any) -> None:
-        agent = self._agent
-        try:
-            async with asyncio.timeout(agent.patience) as agent.deadline:
-                await loop.run_episode()
-        except OutOfRoom as full:
-            if not TextStepper._warned:
-                print(
-                    f"{self.place()} has {full} tokens, which leave no room in algo.max_tokens or "
-                    "the model's context, so it was truncated. out_of_room counts these.",
-                    file=sys.stderr,
-                )
-            TextStepper._warned = True
-            self._cut()
-        except TimeoutError:
-            if not agent.deadline.expired():
-                raise
-            print(
-                f"{self.place()} took more than algo.tool_timeout={agent.patience:g} s, so its "
-                "episode was truncated and the env is rebuilt.",
-                file=sys.stderr,
+    def _out_of_room(self, tokens: list[int], messages: list[Message], turn: Turn) -> OutOfRoom:
+        if tokens:
+            if not (self._real and self._real[-1].done):  # Or the episode had already ended.
+                self.counts["out_of_room"] = 1
+                self._conversation.out_of_room = True
+                self.fail()
+            return OutOfRoom(len(tokens) + len(turn.context), None)
+        self.counts["long_prompts"] = 1
+        self._long_prompts += 1
+        if self._long_prompts == _MOST_LONG_PROMPTS:
+            raise ValueError(
+                f"{_MOST_LONG_PROMPTS} prompts in a row left no room for a reply. Shorten them, or "
+                "raise algo.max_tokens up to the model's context."
             )
-            agent.fail()
-            agent.counts["timeouts"] = 1
-            self._cut()
-            await self._rebuild()
-            loop.env = self.env
-        finally:
-            agent.deadline = None
-        self._report()
+        return OutOfRoom(len(turn.context), "".join(str(x["content"]) for x in messages))
 
-    async def reset(self, options: dict[str, Any] | None) -> Step:
-        self._go_on()
-        self.end_episode()
-        self._report()
-        self._agent.start_episode()
-        if (seed := await self._agent.take_seed()) is not None:
-            self.seed = seed
-        self._begun, self._counted = True, len(self._agent.episodes)
-        step, self._playing = await self._reset_env(options), True
-        self._agent.note_reset(step.obs)
-        return step
+    def _keep_noted(self) -> None:
+        conversation = self._conversation
+        for _, messages, turn, history in self._noted:
+            number, self._history = len(conversation.extras), history
+            conversation.tokens += turn.context + turn.reply
+            conversation.log_prob += [0.0] * len(turn.context) + turn.log_probs
+            conversation.turn += [-1] * len(turn.context) + [number] * len(turn.reply)
+            conversation.messages += _with_reply(messages, turn.text)
+            conversation.extras.append(None)
+            self.counts["reply_tokens"] += len(turn.reply)
+            self.counts["cut_replies"] += turn.cut
+        self._noted, self._acted = [], None
 
-    def drop_episode(self) -> None:
-        super().drop_episode()
-        self._agent.fail()
-        self._report()
 
-    def _vet(self, action: Any) -> str:
-        if not isinstance(action, str):
-            raise ValueError(f"{self.place()} was given action {action!r}, which is not text.")
-        self._agent.note_step()
-        return action
-
-    def _cut(self) -> None:
-        """It counts in the score even if it had no step."""
-        self.end_episode()
-        if self._begun and len(self._agent.episodes) == self._counted:
-            self._agent.episodes.append((0.0, 0))
-            self.whole = False
-
-    def _report(self) -> None:
-        for name, count in self._agent.counts.items() if self._begun else ():
-            self.tally.add(name, count)
-        self._begun, self._agent.counts = False, dict.fromkeys(self._agent.counts, 0)
-
-    async def _rebuild(self) -> None:
-        """Its thread may be stuck for ever, so it is left behind."""
-        limit, learned = self.max_steps, self.wrappers.state_dict()
-        self._thread = self._new_thread()
-        with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(self.discard(), _SECONDS_TO_CLOSE)
-        self._thread = self._new_thread()
-        await self.open(self.request)
-        await self.load_wrappers(learned, self._agent.trains)
-        await self.catch_up()
-        self.max_steps = limit
-
-    def _new_thread(self) -> Worker | None:
-        if self._thread:
-            self._thread.close()
-        return self._thread and Worker()
+def _with_reply(messages: list[Message], reply: str) -> list[Message]:
+    if has_opening(messages) and isinstance(opening := messages[-1]["content"], str):
+        return [*messages[:-1], messages[-1] | {"content": opening + reply}]
+    return [*messages, {"role": "assistant", "content": reply}]

@@ -6,11 +6,10 @@ from typing import Any
 
 import torch
 
-from asyncrl.actors.text_env import new_messages
+from asyncrl.actors.history import History
 from asyncrl.errors import ConfigError, writing
 from asyncrl.learners import LanguageLearner
 from asyncrl.models import LanguageModel
-from asyncrl.models.chat import Message
 
 
 class LanguagePolicy:
@@ -22,12 +21,13 @@ class LanguagePolicy:
 
     def reset(self) -> None:
         self._tokens: list[int] = []
-        self._messages: list[Message] = []
+        self._history = History()
 
     @torch.inference_mode()
     def act(self, obs: Any, deterministic: bool = True, *, info: Any = None) -> str:
         """`obs` is text or chat messages, as the env gives it."""
-        model, config, messages = self.model, self._config, new_messages(obs, self._messages)
+        model, config = self.model, self._config
+        messages, history = self._history.read(obs)
         prompt = self._tokens + model.chat.extension(self._tokens, messages)
         room = min(config.max_tokens, model.context or config.max_tokens) - len(prompt)
         if room <= 0:
@@ -43,9 +43,8 @@ class LanguagePolicy:
             reply += new
             if new[0] in model.chat.ends:
                 break
-        text, self._tokens = model.chat.text(reply), prompt + reply
-        self._messages += [*messages, {"role": "assistant", "content": text}]
-        return text
+        self._tokens, self._history = prompt + reply, history
+        return model.chat.text(reply)
 
     def export(self, folder: Path) -> None:
         """Write what `from_pretrained` loads. The folder appears whole or not at all."""

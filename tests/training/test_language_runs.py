@@ -1,6 +1,5 @@
 import asyncio
 import collections
-import json
 from typing import ClassVar
 
 import numpy as np
@@ -11,40 +10,10 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import asyncrl
 from asyncrl.config.check import check
 from asyncrl.config.compose import Composer
-from asyncrl.config.overrides import changes_of, merge
+from asyncrl.config.overrides import changes_of
 from asyncrl.runs import artifacts, checkpoints
 from tests.language import AsyncHangs, Hangs, Lookup
-
-
-class Recorder(asyncrl.GRPO):
-    batches: ClassVar = []
-
-    def update(self, batch, *args):
-        self.batches.append(batch)
-        return super().update(batch, *args)
-
-
-@pytest.fixture
-def train(tiny, tmp_path_factory):
-    def run(algo=Recorder, /, env=Lookup, **settings):
-        small = {
-            "launcher": "inline",
-            "model": {"pretrained": tiny},
-            "algo": {"batch_size": 8, "group_size": 4, "max_reply_tokens": 1, "lr": 1e-3},
-            "actors": {"loops": 6},
-            "stop": {"steps": 48},
-            "run": {"dir": tmp_path_factory.mktemp("run"), "log_seconds": 0},
-            "learners": {"threads": 1},
-            "faults": {"restarts": 0},
-        }
-        Recorder.batches.clear()
-        return asyncrl.train(algo, env=env, quiet=True, **merge(small, settings))
-
-    return run
-
-
-def rows(run, name="metrics.jsonl"):
-    return [json.loads(line) for line in (run.dir / name).read_text().splitlines()]
+from tests.language_runs import Recorder, rows, train_fixture  # noqa: F401
 
 
 def test_it_learns_a_tool_task_from_chance_and_the_export_plays_it(train, shell):
