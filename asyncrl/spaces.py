@@ -15,6 +15,9 @@ LeafSpace = Box | Discrete | MultiDiscrete | MultiBinary
 MOST_CHOICES = 1_000_000
 """A discrete space is one input or output of the network per choice."""
 
+ACHIEVED, DESIRED = "achieved_goal", "desired_goal"
+"""The keys of a goal env's observation."""
+
 STATE, OWN = "state", "observation"
 """The keys of `env.state()` and of an agent's own observation, when a critic sees the first."""
 

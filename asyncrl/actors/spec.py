@@ -7,6 +7,7 @@ from asyncrl.envs.source import EnvSource
 from asyncrl.errors import suggest
 from asyncrl.models.model import ModelSpec
 from asyncrl.models.observations import has_images
+from asyncrl.replay.packed_info import InfoPacker
 from asyncrl.rpc import Handle
 from asyncrl.settings import Target
 
@@ -35,6 +36,8 @@ class ActorSpec:
     bounds_lag: bool = True
     tool_timeout: float | None = None
     info_keys: tuple[str, ...] = ()
+    info_packer: InfoPacker | None = None
+    """For what hindsight needs of each step's `info`."""
 
     @property
     def model(self) -> ModelSpec:

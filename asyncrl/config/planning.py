@@ -24,6 +24,7 @@ from asyncrl.config.auto import (
 )
 from asyncrl.config.eval_env import check_alike, overlay
 from asyncrl.config.feasibility import check_feasible
+from asyncrl.config.hindsight import plan_hindsight
 from asyncrl.config.language import check_language
 from asyncrl.config.metrics import check_metrics
 from asyncrl.config.plan import Plan
@@ -64,6 +65,7 @@ def _make_plan(values: Mapping[str, Any], home: Path, for_training: bool, in_job
         if not config.eval.every and for_training:
             raise ConfigError("eval.video films periodic evaluations. Also set eval.every.")
     check_language(algorithm, config, source)
+    packer = plan_hindsight(config, values["algo"], source, spaces) if for_training else None
     players = choose_players(config.policies, source.agents, source.name)
     models, parameters = {}, 0
     for policy, agents in players.items():
@@ -94,6 +96,7 @@ def _make_plan(values: Mapping[str, Any], home: Path, for_training: bool, in_job
         if for_training and config.launcher == "inline"
         else vars(config.algo).get("tool_timeout"),
         config.info_keys(),
+        packer,
     )
     count = -(-config.learners.count // (config.slurm.nodes if in_job else 1))
     allotted = in_job and config.slurm.gpus_per_node > 0

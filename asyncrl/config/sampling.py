@@ -20,6 +20,6 @@ def make_sampler(plan: Plan, policy: str, replay: Buffer, seed: int) -> Sampler:
     sampler.replay, sampler.algo, sampler.spaces = replay, algo, spaces
     sampler.np_random = np.random.default_rng(seeds.derive(seed, "sampler"))
     sampler.load_dataset, sampler.shape_reward = load_dataset, source.shape_reward
-    sampler._make_env = source.closed_env
+    sampler._make_env, sampler._has_own_loop = source.closed_env, bool(plan.config.loop)
     sampler.__init__(**arguments)
     return sampler

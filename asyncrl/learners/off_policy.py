@@ -60,5 +60,12 @@ class OffPolicyLearner(TDLearner[C, M]):
                 self._measure_rewards(model, self._with_bonus(model, batch) if scaled else batch)
                 model.env_steps += size_of(batch)
 
+    def _update(self, given: dict[str, Batch], *args: Any) -> None:
+        """A sampler may give observations that no step had, such as those of a dataset."""
+        for key, model, batch in self._each(given):
+            if key not in self.frozen and "obs" in batch and not model.holds_normalizer():
+                model.preprocess.widen(batch.obs)
+        super()._update(given, *args)
+
     def _unseen(self, given: dict[str, Batch]) -> dict[str, Batch]:
         return {}

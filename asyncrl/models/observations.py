@@ -12,10 +12,14 @@ from torch import Tensor, nn
 from asyncrl.data import Nest, leaves, map_nest
 from asyncrl.models.moments import RunningMoments
 from asyncrl.models.nests import fill
-from asyncrl.spaces import LeafSpace, SomeKeys, as_nest, choices
+from asyncrl.spaces import ACHIEVED, DESIRED, LeafSpace, SomeKeys, as_nest, choices
 
 CLIP = 10.0
-"""Standardised observations are cut off at this many deviations."""
+"""Standardised observations are cut off here. A feature's scale falls while it has such values."""
+_WIDENING = 0.9
+"""The most that it falls at once, so that one outlier hardly changes what the network reads."""
+_WIDEST_RANGE = 1e6
+"""Bounds that are further apart say nothing about a feature."""
 
 _IMAGES_PER_UPDATE = 32
 _LEAST_DEVIATION = 0.1
@@ -38,31 +42,58 @@ class Preprocessor(nn.Module):
         spaces = as_nest(space)
         self.parts = nn.ModuleList(_part(leaf, normalize) for _, leaf in leaves(spaces))
         self._ranks = map_nest(lambda leaf: len(leaf.shape), spaces)
-        self._keys = [list(x.spaces) if isinstance(x, SomeKeys) else None for x in groups]
+        self._actor_keys, self._critic_keys = (
+            list(x.spaces) if isinstance(x, SomeKeys) else None for x in groups
+        )
+        self._has_goals = _has_goals(spaces)
 
     def forward(self, obs: Nest, critic: bool = False) -> Nest:
         """Of a Dict, the actor's keys or the critic's."""
-        parts, keys = fill(self._ranks, self.parts), self._keys[critic]
+        parts = fill(self._ranks, self.parts)
+        keys = self._critic_keys if critic else self._actor_keys
         return map_nest(lambda part, leaf: part(leaf), _only(parts, keys), _only(obs, keys))
 
     def leading(self, obs: Nest) -> tuple[int, ...]:
         """The axes of `obs` that are not those of one observation."""
         if isinstance(obs, Tensor):
             return obs.shape[: obs.ndim - self._ranks]
-        ranks, obs = _only(self._ranks, self._keys[0]), _only(obs, self._keys[0])
+        ranks, obs = _only(self._ranks, self._actor_keys), _only(obs, self._actor_keys)
         shapes = map_nest(lambda rank, x: list(x.shape[: x.ndim - rank]), ranks, obs)
         return tuple(next(leaves(shapes))[1])
 
     def serves_critic(self, obs: Nest) -> bool:
         """A policy may be given the actor's keys alone."""
-        return all(key in obs for key in self._keys[1] or ())
+        return all(key in obs for key in self._critic_keys or ())
 
     def update(self, obs: Nest, rows: Tensor | None = None) -> None:
         """Take `obs` into the running statistics: all of it, or `rows` of its flattened steps."""
-        pairs = map_nest(lambda part, leaf: [part, leaf], fill(self._ranks, self.parts), obs)
-        for _, (part, leaf) in leaves(pairs):
-            if isinstance(part, _Standardised | _Image):
+        parts = fill(self._ranks, self.parts)
+        # Each goal learns from both, since hindsight puts achieved goals in place of desired ones.
+        others = obs | {ACHIEVED: obs[DESIRED], DESIRED: obs[ACHIEVED]} if self._has_goals else obs
+        for part, leaf, other in _zipped(parts, obs, others):
+            if isinstance(part, _Standardised):
+                part.update([leaf] if other is leaf else [leaf, other], rows)
+            elif isinstance(part, _Image):
                 part.update(leaf, rows)
+
+    def widen(self, obs: Nest) -> None:
+        """Make room for `obs`, which the statistics do not count, where it would be cut off."""
+        for part, leaf in _zipped(fill(self._ranks, self.parts), obs):
+            if isinstance(part, _Standardised):
+                part.widen(leaf)
+
+
+def _zipped(*nests: Nest) -> list[Any]:
+    """Their matching leaves."""
+    return [each for _, each in leaves(map_nest(lambda *each: list(each), *nests))]
+
+
+def _has_goals(spaces: Nest) -> bool:
+    """Whether there is an achieved and a desired goal, of one form."""
+    if not (isinstance(spaces, dict) and {ACHIEVED, DESIRED} <= spaces.keys()):
+        return False
+    achieved, desired = (map_nest(lambda x: list(x.shape), spaces[k]) for k in (ACHIEVED, DESIRED))
+    return achieved == desired
 
 
 def _only(nest: Nest, keys: list[str] | None) -> Nest:
@@ -160,8 +191,12 @@ class _Floats(nn.Module):
 
 
 class _Standardised(nn.Module):
+    """`scale` is one over the deviation, or less where that would cut off values that occur."""
+
     mean: Tensor
     scale: Tensor
+    still_scale: Tensor
+    """Of a feature that has never varied. Its bounds are then all that is known of it."""
 
     def __init__(self, space: Box) -> None:
         super().__init__()
@@ -171,17 +206,33 @@ class _Standardised(nn.Module):
         self._dtype = torch.float32 if np.can_cast(space.dtype, np.float32) else torch.float64
         self.register_buffer("mean", torch.zeros(space.shape, dtype=self._dtype))
         self.register_buffer("scale", torch.ones(space.shape))
+        radius = space.high.astype(np.float64) / 2 - space.low.astype(np.float64) / 2
+        radius = np.where((radius > 0) & (radius < _WIDEST_RANGE), radius, 1)
+        self.register_buffer("still_scale", torch.tensor(1 / radius).float(), persistent=False)
 
     def forward(self, x: Tensor) -> Tensor:
         if x.dtype is not self._dtype or x.ndim != len(self._shape) + 1:
             x = x.reshape(-1, *self._shape).to(self._dtype)
         return ((x - self.mean).float() * self.scale).clamp(-CLIP, CLIP)
 
-    def update(self, x: Tensor, rows: Tensor | None) -> None:
-        x = x.reshape(-1, *self._shape)
-        self.moments.update(x if rows is None else x[rows])
+    def update(self, sources: list[Tensor], rows: Tensor | None) -> None:
+        flat = [x.reshape(-1, *self._shape) for x in sources]
+        x = torch.cat(flat if rows is None else [x[rows] for x in flat])
+        widened = self.scale < 0.999 * self._usual_scale()
+        self.moments.update(x)
         self.mean.copy_(self.moments.mean)
-        self.scale.copy_(self.moments.scale())
+        usual = self._usual_scale()
+        self.scale.copy_(torch.where(widened, self.scale.minimum(usual), usual))
+        self.widen(x)
+
+    def widen(self, x: Tensor) -> None:
+        farthest = (x.reshape(-1, *self._shape).to(self._dtype) - self.mean).abs().amax(0)
+        self.scale.mul_((CLIP / (farthest * self.scale)).clamp(_WIDENING, 1))
+
+    def _usual_scale(self) -> Tensor:
+        # The mean of equal values can differ from them by its rounding.
+        still = self.moments.variance <= (1e-14 * self.moments.mean).square()
+        return torch.where(still, self.still_scale, self.moments.scale().float())
 
 
 class _OneHot(nn.Module):

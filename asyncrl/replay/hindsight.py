@@ -6,9 +6,13 @@ import numpy as np
 
 from asyncrl.data import Batch, assign, take
 from asyncrl.errors import ConfigError, suggest
+from asyncrl.replay import packed_info
+from asyncrl.replay.goal_methods import METHODS, GoalMethod, method_of
+from asyncrl.replay.reward_check import RewardCheck, may_change_rewards
 from asyncrl.replay.sampler import Sampler, checked_share
+from asyncrl.spaces import ACHIEVED, DESIRED
 
-ACHIEVED, DESIRED = GOALS = "achieved_goal", "desired_goal"
+GOALS = ACHIEVED, DESIRED
 _STRATEGIES = "future", "final", "episode"
 
 
@@ -17,6 +21,7 @@ class Hindsight(Sampler):
 
     `goal` is where in the episode it is from: a `future` step, the `final` one, or any of the
     `episode`. Transitions have one step, since the later actions were for another goal.
+    What a step earned or ended by whatever its goal, such as a crash, stays with it.
     """
 
     def __init__(self, share: float = 0.8, goal: str = "future") -> None:
@@ -31,12 +36,16 @@ class Hindsight(Sampler):
                 f"Hindsight needs a Dict observation with {' and '.join(GOALS)}, but the env has "
                 f"{space}."
             )
-        self._reward, self._terminated = map(self._method, ("compute_reward", "compute_terminated"))
+        methods = {name: method_of(self.env, name) for name in METHODS}
+        self._reward, self._terminated = (x and GoalMethod(x, name) for name, x in methods.items())
         if self._reward is None and type(self).rewards is Hindsight.rewards:
             raise ConfigError(
                 "Hindsight needs the env's compute_reward(achieved_goal, desired_goal, info), but "
                 "it has none."
             )
+        self._check = RewardCheck(self._has_own_loop or may_change_rewards(self.env))
+        self._ends_at_goal: bool | None = None
+        """Whether all of the steps that reached their own goal were terminal, once one has."""
 
     def sample(self, size: int) -> Batch:
         ids, weight = self.replay.draw(size, beta=self.beta)
@@ -46,47 +55,41 @@ class Hindsight(Sampler):
         reached = self.replay.shift(ids, self.np_random.integers(least, after + 1))
         changed = self.np_random.random(size) < self.share
         goals = take(self.replay.read(reached, 1).next_obs[ACHIEVED], changed)
+        rest = self._check.rest(ids, batch.reward, self.shape_reward(self.rewards(batch)))
+        ended_anyway = self._ended_anyway(batch)
         for obs in batch.obs, batch.next_obs:
             assign(obs[DESIRED], changed, goals)
-        reward = self.shape_reward(self.rewards(batch)).astype(np.float32)
-        odd = ~changed & ~np.isclose(reward, batch.reward, 1e-3, 1e-4)
-        if len(set(ids[odd])) > 1 + size // 100:  # Rounding may move a goal over a threshold.
-            raise ValueError(
-                f"A stored reward is {batch.reward[odd][0]:g}, but compute_reward gives "
-                f"{reward[odd][0]:g} for its goal. If a wrapper or the Loop changes rewards or "
-                "goals, subclass asyncrl.Hindsight and override rewards(batch) to match."
-            )
-        batch.reward = np.where(changed, reward, batch.reward)
-        batch.terminated = np.where(changed, self.terminations(batch), batch.terminated)
+        reward = self.shape_reward(self.rewards(batch)) + rest
+        batch.reward = np.where(changed, reward, batch.reward).astype(np.float32)
+        terminated = np.logical_or(self.terminations(batch), ended_anyway)
+        batch.terminated = np.where(changed, terminated, batch.terminated)
         batch.discount = (self.algo.gamma * ~batch.terminated).astype(np.float32)
+        batch.pop(packed_info.KEY, None)
         return batch
 
     def rewards(self, batch: Batch) -> np.ndarray:
         """Of each row, for the goal that it now has."""
-        return self._ask(self._reward, batch)
+        return self._reward(batch)
 
     def terminations(self, batch: Batch) -> np.ndarray:
-        """By the env's `compute_terminated`. If it has none, a row ends as it did."""
-        if self._terminated is None:
+        """By the env's `compute_terminated`.
+
+        If it has none, a row ends at its goal if the stored steps do, and otherwise as it did.
+        """
+        if self._terminated:
+            return self._terminated(batch).astype(bool)
+        return self._at_goal(batch) if self._ends_at_goal else batch.terminated
+
+    def _ended_anyway(self, batch: Batch) -> np.ndarray:
+        """The stored rows that were terminal for another reason than their goal."""
+        if not self._terminated and self._ends_at_goal is not False:
+            ended = batch.terminated[self._at_goal(batch)]
+            self._ends_at_goal = bool(ended.all()) if ended.size else self._ends_at_goal
+        if not batch.terminated.any():
             return batch.terminated
-        return self._ask(self._terminated, batch, broadcast=True).astype(bool)
+        return batch.terminated & np.logical_not(self.terminations(batch))
 
-    def _method(self, name: str) -> Any:
-        env = getattr(self.env, "envs", [self.env])[0]
-        if hasattr(env, "has_wrapper_attr"):
-            return env.get_wrapper_attr(name) if env.has_wrapper_attr(name) else None
-        return getattr(env, name, None)
-
-    def _ask(self, method: Any, batch: Batch, broadcast: bool = False) -> np.ndarray:
-        """Each row's `info` is its `extras`. A task that never ends says so with one False."""
-        rows, extras = len(batch.reward), batch.get("extras") or {}
-        infos = np.array([take(extras, i) for i in range(rows)] if extras else [{}] * rows)
-        result = np.asarray(method(batch.next_obs[ACHIEVED], batch.next_obs[DESIRED], infos))
-        if broadcast and result.shape == () and not result:
-            return np.zeros(rows)
-        if result.shape != (rows,):
-            raise ValueError(
-                f"{method.__name__} must take a row for each of {rows} goals and give a value for "
-                f"each, but gave the shape {list(result.shape)}. Reduce over axis=-1 only."
-            )
-        return result
+    def _at_goal(self, batch: Batch) -> np.ndarray:
+        """The rows that earn as much as if their goal were just what they achieved."""
+        exact = Batch(batch, next_obs=batch.next_obs | {DESIRED: batch.next_obs[ACHIEVED]})
+        return self.rewards(batch) >= self.rewards(exact)

@@ -32,6 +32,7 @@ class Sampler:
     beta = 1.0
     """The power of importance weights at this point of the run."""
     _make_env: Callable[[], Any]
+    _has_own_loop = False
 
     @cached_property
     def env(self) -> Any:

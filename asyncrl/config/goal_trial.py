@@ -1,0 +1,124 @@
+"""What a goal env's own methods need: its episodes' length, and the entries of `info` they read."""
+
+import contextlib
+import copy
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from gymnasium.spaces import Discrete
+
+from asyncrl.envs import masks
+from asyncrl.envs.backends import EnvRequest
+from asyncrl.envs.source import EnvSource
+from asyncrl.replay.goal_methods import METHODS, method_of
+from asyncrl.replay.packed_info import InfoPacker
+from asyncrl.rpc.worker import OwnLoop
+from asyncrl.spaces import ACHIEVED, DESIRED, Spaces, choices
+
+_EPISODES = 8
+LONGEST = 50
+"""Steps after which a trial episode is left."""
+
+
+class GoalTrial(NamedTuple):
+    """What a few episodes of random actions have shown."""
+
+    length: int | None = None
+    """The time limit, if the episodes reached one."""
+    info: InfoPacker | None = None
+    """For the entries that `compute_reward` or `compute_terminated` read, if there are any."""
+
+
+def try_out(source: EnvSource, spaces: Any) -> GoalTrial:
+    """An env that cannot be stepped alone, by plain calls, shows nothing."""
+    if source.agents or source.is_async or source.tensors or source.text:
+        return GoalTrial()
+    if not {ACHIEVED, DESIRED} <= getattr(spaces.observation, "spaces", {}).keys():
+        return GoalTrial()  # Hindsight refuses it.
+    with contextlib.chdir(Path.cwd()):
+        return OwnLoop().call(_try_out, source, spaces)
+
+
+def _try_out(source: EnvSource, spaces: Spaces) -> GoalTrial:
+    made, _ = source.make(EnvRequest(0))
+    try:
+        if source.vector and not hasattr(made, "envs"):
+            return GoalTrial()
+        env = made.envs[0] if source.vector else made
+        methods = [method for name in METHODS if (method := method_of(env, name))]
+        read: set[Any] = set()
+        infos, lengths, limit = [], [], None
+        for seed in range(_EPISODES):
+            steps = list(_play(env, spaces, seed, source.config.action_mask))
+            for obs, _, info in steps:
+                _note_reads(methods, obs, _Watched(info, read))
+                infos.append(info)
+            lengths.append(len(steps))
+            if steps[-1][1] or len(steps) == LONGEST:
+                limit = len(steps)
+                break
+    finally:
+        if hasattr(made, "close"):
+            made.close()
+    if limit is None and 2 * lengths.count(max(lengths)) > len(lengths):
+        limit = max(lengths)  # Some envs report their time limit as `terminated`.
+    return GoalTrial(limit, InfoPacker.fitting(read, infos) if read else None)
+
+
+def _play(env: Any, spaces: Spaces, seed: int, masked: bool) -> Iterator[tuple[Any, bool, Any]]:
+    """Each step's `obs`, `truncated` and `info`."""
+    space: Any = copy.deepcopy(spaces.action)
+    space.seed(seed)
+    obs, info = env.reset(seed=seed)
+    for _ in range(LONGEST):
+        legal: Any = masks.find(obs, info) if masked else None
+        if legal is not None:
+            legal = masks.read(legal, spaces).astype(np.int8)
+            if not isinstance(space, Discrete):
+                legal = tuple(np.split(legal, choices(space).cumsum()[:-1]))
+        obs, _, terminated, truncated, info = env.step(space.sample(legal))
+        yield copy.deepcopy(obs), bool(truncated), dict(info)
+        if terminated or truncated:
+            return
+
+
+def _note_reads(methods: list[Callable[..., Any]], obs: Any, info: "_Watched") -> None:
+    """For a goal that is missed and one that is reached, as one row and as a batch of it."""
+    for method in methods:
+        for goal in obs[DESIRED], obs[ACHIEVED]:
+            rows = np.asarray(obs[ACHIEVED])[None], np.asarray(goal)[None], np.array([info])
+            for arguments in (obs[ACHIEVED], goal, info), rows:
+                # It may take only one of the two forms. Hindsight reports one that takes neither.
+                with contextlib.suppress(Exception):
+                    method(*arguments)
+
+
+class _Watched(dict[Any, Any]):
+    """Adds each key that is asked for to `read`."""
+
+    def __init__(self, info: Mapping[Any, Any], read: set[Any]) -> None:
+        super().__init__(info)
+        self._read = read
+
+    def __getitem__(self, key: Any) -> Any:
+        if isinstance(key, str):
+            self._read.add(key)
+        return super().__getitem__(key)
+
+    def __contains__(self, key: object) -> bool:
+        self._read.add(key)
+        return super().__contains__(key)
+
+    def get(self, key: Any, default: Any = None) -> Any:
+        self._read.add(key)
+        return super().get(key, default)
+
+    def items(self) -> Any:
+        self._read.update(self.keys())
+        return super().items()
+
+    def values(self) -> Any:
+        self._read.update(self.keys())
+        return super().values()

@@ -1,0 +1,60 @@
+"""The `algo` settings that suit hindsight, for those that nobody has chosen."""
+
+from collections.abc import Collection
+from typing import Any
+
+from asyncrl.config.schema import Config
+from asyncrl.config.goal_trial import LONGEST, try_out
+from asyncrl.envs.source import EnvSource
+from asyncrl.errors import ConfigError
+from asyncrl.launch.part import failed
+from asyncrl.replay import Hindsight
+from asyncrl.replay.packed_info import InfoPacker
+from asyncrl.seeds import keeping_globals, seed_globals
+
+_SHORTEST = 10
+_DEFAULTS = {"n_step": 1, "lr": 1e-3, "temperature": 0.1, "noise_std": 0.2}
+"""Rewards are sparse and values are small, so SAC's usual temperature would drown them."""
+
+
+def plan_hindsight(
+    config: Config, given: Collection[str], source: EnvSource, spaces: Any
+) -> InfoPacker | None:
+    """Set its defaults if the run uses it, and give what keeps the `info` that it needs."""
+    if not (config.replay.sampler and issubclass(config.replay.sampler.cls, Hindsight)):
+        return None
+    try:
+        with keeping_globals():
+            seed_globals(0)
+            trial = try_out(source, spaces)
+    except ConfigError:
+        raise
+    except Exception as error:
+        raise failed(f"A first episode of {source.name}", error) from None
+    _set_defaults(config.algo, given, source, trial.length)
+    return trial.info
+
+
+def _set_defaults(algo: Any, given: Collection[str], source: EnvSource, length: int | None) -> None:
+    """Change the settings that are neither `given` nor a user's class's own, and note which.
+
+    The horizon, `1 / (1 - gamma)`, is an episode's length (Andrychowicz et al. 2017). With a longer
+    one, the errors of values for goals that are never reached add up until they hide the way.
+    """
+    limits = length, source.backend.max_steps, LONGEST
+    horizon = max(min(limit for limit in limits if limit), _SHORTEST)
+    defaults = {"gamma": round(1 - 1 / horizon, 4)} | _DEFAULTS
+    changes = {
+        name: value
+        for name, value in defaults.items()
+        if name not in given and _is_shipped(algo, name) and getattr(algo, name) != value
+    }
+    vars(algo).update(changes)
+    if words := " ".join(f"algo.{name}={value}" for name, value in changes.items()):
+        source.notes.append(f"Hindsight's defaults for this env: {words}.")
+
+
+def _is_shipped(algo: Any, name: str) -> bool:
+    """Whether the algorithm has that setting, with a default that one of our classes gave."""
+    owner = next((cls for cls in type(algo).__mro__ if name in vars(cls)), None)
+    return owner is not None and owner.__module__.startswith("asyncrl.")

@@ -1,0 +1,82 @@
+"""Calls an env's `compute_reward` or `compute_terminated` for many steps, however it is written."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from asyncrl.data import Batch, Nest, take
+from asyncrl.replay import packed_info
+from asyncrl.spaces import ACHIEVED, DESIRED
+
+METHODS = "compute_reward", "compute_terminated"
+
+
+def method_of(env: Any, name: str) -> Any:
+    """None if the env has none."""
+    env = getattr(env, "envs", [env])[0]
+    if hasattr(env, "has_wrapper_attr"):
+        return env.get_wrapper_attr(name) if env.has_wrapper_attr(name) else None
+    return getattr(env, name, None)
+
+
+class GoalMethod:
+    """Gives a number for each row. It asks about all rows at once only if that gives the same."""
+
+    def __init__(self, method: Callable[..., Any], name: str) -> None:
+        self._method, self._name = method, name
+        self._takes_rows: bool | None = None
+
+    def __call__(self, batch: Batch) -> np.ndarray:
+        arguments = batch.next_obs[ACHIEVED], batch.next_obs[DESIRED], _infos(batch)
+        try:
+            if self._takes_rows is None:
+                return self._try_both(*arguments)
+            return (self._at_once if self._takes_rows else self._one_by_one)(*arguments)
+        except KeyError as error:
+            raise ValueError(
+                f"{self._name} asked for the key {error}, which Hindsight has not kept of that "
+                "step's info. It keeps the entries that are read in a first episode of random "
+                "actions. Have your Loop pass any other in the extras of agent.observe."
+            ) from error
+
+    def _try_both(self, *arguments: Any) -> np.ndarray:
+        results: list[Any] = []
+        for call in self._one_by_one, self._at_once:
+            try:
+                results.append(call(*arguments))
+            except Exception as error:
+                results.append(error)
+        each, together = results
+        if isinstance(together, Exception):
+            if isinstance(each, Exception):
+                raise together if isinstance(together, KeyError) else each
+            self._takes_rows = False
+            return each
+        self._takes_rows = isinstance(each, Exception) or np.allclose(each, together)
+        return together if self._takes_rows else each
+
+    def _one_by_one(self, achieved: Nest, desired: Nest, infos: np.ndarray) -> np.ndarray:
+        values = [self._method(take(achieved, i), take(desired, i), x) for i, x in enumerate(infos)]
+        return self._checked(values, len(infos))
+
+    def _at_once(self, achieved: Nest, desired: Nest, infos: np.ndarray) -> np.ndarray:
+        return self._checked(self._method(achieved, desired, infos), len(infos))
+
+    def _checked(self, values: Any, rows: int) -> np.ndarray:
+        result = np.asarray(values, np.float64)
+        if result.shape not in ((rows,), (rows, 1)):
+            raise ValueError(
+                f"{self._name} must give one number for each goal, but for {rows} goals it gave "
+                f"the shape {list(result.shape)}. Reduce over axis=-1."
+            )
+        if not np.isfinite(result).all():
+            raise ValueError(f"{self._name} gave NaN or an infinite value for a goal.")
+        return result.reshape(rows)
+
+
+def _infos(batch: Batch) -> np.ndarray:
+    """Each row's has what was kept of the env's own, and the Loop's `extras`."""
+    rows, extras, packed = len(batch.reward), batch.get("extras"), batch.get(packed_info.KEY)
+    infos = [{}] * rows if packed is None else list(map(packed_info.unpack, packed))
+    return np.array([x | take(extras, i) for i, x in enumerate(infos)] if extras else infos)

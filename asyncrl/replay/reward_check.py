@@ -1,0 +1,67 @@
+"""Whether the part of the rewards that `compute_reward` leaves out can go with another goal."""
+
+import math
+from typing import Any, NoReturn
+
+import gymnasium
+import numpy as np
+from gymnasium import wrappers
+
+_ENOUGH_STEPS = 5
+"""Fewer may differ by chance, or because rounding has moved a goal over a threshold."""
+_KEEP_REWARDS = (
+    gymnasium.ActionWrapper,
+    gymnasium.ObservationWrapper,
+    wrappers.OrderEnforcing,
+    wrappers.PassiveEnvChecker,
+    wrappers.RecordEpisodeStatistics,
+    wrappers.TimeLimit,
+)
+
+
+def may_change_rewards(env: Any) -> bool:
+    """Whether one of its wrappers is of a kind that can."""
+    if isinstance(env, gymnasium.vector.VectorWrapper):
+        return True
+    env = getattr(env, "envs", [env])[0]
+    while isinstance(env, _KEEP_REWARDS):
+        env = env.env
+    return isinstance(env, gymnasium.Wrapper)
+
+
+class RewardCheck:
+    """That part, such as a crash's penalty, must not depend on the goal."""
+
+    def __init__(self, reshaped: bool) -> None:
+        """If `reshaped`, a wrapper or the Loop may have changed the env's rewards."""
+        self._reshaped = reshaped
+        self._differing: set[int] = set()
+        self._worst_differing, self._best_equal = math.inf, -math.inf
+
+    def rest(self, ids: np.ndarray, stored: np.ndarray, computed: np.ndarray) -> np.ndarray:
+        """What each stored reward has beyond the computed one."""
+        differs = ~np.isclose(computed, stored, 1e-3, 1e-4)
+        rest = np.where(differs, stored - computed, 0)
+        self._best_equal = computed[~differs].max(initial=self._best_equal)
+        self._worst_differing = computed[differs].min(initial=self._worst_differing)
+        if len(self._differing) < _ENOUGH_STEPS:
+            self._differing.update(ids[differs].tolist())
+        if len(self._differing) >= _ENOUGH_STEPS and differs.any():
+            only_near_goals = self._worst_differing > self._best_equal > -math.inf
+            usual = len(set(ids[differs].tolist())) >= _ENOUGH_STEPS and differs.mean() > 0.5
+            if only_near_goals or (usual and (self._reshaped or _follows(rest, computed))):
+                _refuse(stored[differs][0], computed[differs][0])
+        return rest
+
+
+def _follows(rest: np.ndarray, computed: np.ndarray) -> bool:
+    """Whether the rest is almost a linear function of the computed reward, and not constant."""
+    return min(rest.std(), computed.std()) > 1e-4 and abs(np.corrcoef(rest, computed)[0, 1]) > 0.99
+
+
+def _refuse(stored: float, computed: float) -> NoReturn:
+    raise ValueError(
+        f"A stored reward is {stored:g}, but compute_reward gives {computed:g} for its goal, and "
+        "the difference may depend on the goal. If the env, a wrapper or the Loop changes rewards "
+        "or goals, subclass asyncrl.Hindsight and override rewards(batch) to match."
+    )
