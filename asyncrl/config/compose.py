@@ -113,7 +113,11 @@ class Composer:
         whole = merge(_defaults(algorithm), values)
         others = block.node["job"]["env_set"], block.given.get("sweep.subdir", number or 0)
         environment, subfolder = (self._resolve(x, whole, block) for x in others)
-        values = self._resolve(whole, whole, block) if "${" in repr(values) else values
+        if "${" in (text := repr(values)):
+            chosen, values = values["algo"].keys(), self._resolve(whole, whole, block)
+            # Planning has defaults of its own for the settings that nobody has chosen or read.
+            algo = values["algo"].items()
+            values["algo"] = {k: x for k, x in algo if k in chosen or f"algo.{k}" in text}
         return Composed(values, block, {k: str(x) for k, x in environment.items()}, str(subfolder))
 
     def block(self, overrides: Sequence[Override]) -> HydraBlock:
