@@ -1,5 +1,6 @@
 """Steps, batches, and nests: arrays held in dicts and tuples of any depth."""
 
+import functools
 import math
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -14,6 +15,19 @@ Nest = Any
 """An array or tensor, or a dict or tuple of nests."""
 
 _BRANCHES = (dict, tuple)
+
+FIRST_STEP = "first_step"
+"""In transitions of several steps, the field with the outcome of the first of them."""
+
+_UNKNOWN = {
+    "action_mask": 1,
+    "next_action_mask": 1,
+    "weight": 1,
+    "env": -1,
+    "version": -1,
+    "id": -1,
+}
+"""What stands for a field in rows that lack it. For any other field it is 0."""
 
 OVER_RANKS = threading.local()
 """In a group, its `pool` turns the mean of one rank's shard into that of the whole batch."""
@@ -88,17 +102,51 @@ class Batch(dict[str, Nest]):
         rank = self.reward.ndim
         return self.map(lambda x: x.reshape(math.prod(x.shape[:rank]), *x.shape[rank:]))
 
+    def one_step(self) -> "Batch":
+        """With each transition cut to its first step, where replay has kept what that led to."""
+        kept = {key: x for key, x in self.items() if key != FIRST_STEP}
+        return Batch({**kept, **self[FIRST_STEP]}) if FIRST_STEP in self else self
+
     def join(self, other: Mapping[str, Nest]) -> "Batch":
-        """Its rows and then the other's, for the fields that both have. Arrays or tensors."""
+        """Its rows and then the other's. They may be arrays or tensors.
 
-        def joined(first: Any, second: Any) -> Any:
-            if isinstance(first, np.ndarray):
-                return np.concatenate([first, second])
-            import torch  # A Remote needs none.
+        In rows that lack a field, a mask allows every action, `weight` is 1, `env`, `version` and
+        `id` are -1, and anything else, such as an entry of `extras`, is 0.
+        """
+        first, second = dict(self), dict(other)
+        if first.keys() != second.keys() or "extras" in first:
+            first, second = _with_fields_of(second, first), _with_fields_of(first, second)
+        return Batch(map_nest(_joined, first, second))
 
-            return torch.cat([first, second])
 
-        return Batch({key: map_nest(joined, self[key], other[key]) for key in self if key in other})
+def _joined(first: Any, second: Any) -> Any:
+    if isinstance(first, np.ndarray):
+        return np.concatenate([first, second])
+    import torch  # A Remote needs none.
+
+    return torch.cat([first, second])
+
+
+def _with_fields_of(other: dict[str, Nest], own: dict[str, Nest]) -> dict[str, Nest]:
+    rows = length(own)
+
+    def blank(like: Any, value: int) -> Any:
+        shape = (rows, *like.shape[1:])
+        is_array = isinstance(like, np.ndarray)
+        return np.full(shape, value, like.dtype) if is_array else like.new_full(shape, value)
+
+    def filled(other: dict[str, Nest], own: dict[str, Nest]) -> dict[str, Nest]:
+        result = dict(own)
+        for key, like in other.items():
+            if key == FIRST_STEP and key not in own:  # These rows have only one step.
+                result[key] = filled(like, {name: own[name] for name in like if name in own})
+            elif key not in own:
+                result[key] = map_nest(functools.partial(blank, value=_UNKNOWN.get(key, 0)), like)
+            elif isinstance(like, dict) and key not in ("obs", "next_obs", "action"):
+                result[key] = filled(like, own[key])
+        return result
+
+    return filled(other, own)
 
 
 def map_nest(function: Callable[..., Any], nest: Nest, *others: Nest) -> Nest:

@@ -519,7 +519,9 @@ class Learner(Generic[C, M]):
                 self.log("loss", loss)
                 for _, model, batch in self._each(minibatches):
                     for name, network in self.auxiliaries.items():
-                        self.log(f"{name}_loss", own := network.loss(model, batch.rows()))
+                        self.log(
+                            f"{name}_loss", own := network.loss(model, batch.one_step().rows())
+                        )
                         loss = loss + own
             loss.backward()
         if whole:
