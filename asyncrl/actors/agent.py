@@ -43,6 +43,13 @@ class AgentCore:
         self._t = self._unobserved = 0
         self._acted: Any = None
         """What an `act` that waits for its `observe` was given."""
+        self.stepped = False
+        """Whether the env has been stepped since the latest `act`."""
+        self._overtaken = False
+        """Whether an `act` has come between an earlier one's step of the env and any `observe`."""
+        self._observes = bool(sender)
+        """A Loop may leave `observe` out of evaluation. A step of the env then stands for it."""
+        self._info_packer = spec.info_packer
         self._stamp: Stamp | None = None
         """Of the next `act`, in a repeatable run."""
         self._acting = False
@@ -101,6 +108,12 @@ class AgentCore:
                 f"A Loop called agent.act {_MOST_UNOBSERVED:,} times without a call to "
                 "agent.observe. Add `await self.agent.observe(action, step)` after each step."
             )
+
+    def _refuse_late_observe(self) -> NoReturn:
+        raise RuntimeError(
+            "agent.observe completes the latest agent.act, but that came after self.step, which "
+            "played an earlier one. Call agent.observe before the next agent.act."
+        )
 
     def _refuse_observe(self) -> NoReturn:
         if self._acted is None:

@@ -73,9 +73,11 @@ class InferenceClient:
             self._inputs["state"] = np.zeros((len(numbers), model_spec.state_size), np.float32)
         if model_spec.algo:
             self._inputs |= {"env": np.array(numbers), "episode_step": np.zeros(len(numbers), int)}
-        self._per_episode = [
-            self._inputs[x] for x in ("state", "episode_step") if x in self._inputs
-        ]
+        own = (key for key in ("state", "episode_step") if key in self._inputs)
+        self._after = {key: self._inputs[key].copy() for key in own}
+        """What those inputs become if a lane's latest request is committed."""
+        self._per_episode = [(self._inputs[key], x) for key, x in self._after.items()]
+        self.remembers = bool(self._per_episode)
         self._shape = self._obs.shape[1:] if isinstance(self._obs, np.ndarray) else None
         # None until the first step shows whether the env has masks.
         self._masked: bool | None = None if spec.source.config.action_mask else False
@@ -105,8 +107,13 @@ class InferenceClient:
 
     def forget(self, lanes: Lanes) -> None:
         """Clear the recurrent state and the step count of envs that start an episode."""
-        for array in self._per_episode:
-            array[lanes] = 0
+        for now, after in self._per_episode:
+            now[lanes] = after[lanes] = 0
+
+    def commit(self, lanes: Lanes) -> None:
+        """Move both on by the latest request. One that only looks ahead leaves them alone."""
+        for now, after in self._per_episode:
+            now[lanes] = after[lanes]
 
     def request(self, lane: int, t: int) -> asyncio.Future[Any]:
         """The env action for what `lane` last showed, which is step `t` of its fragment."""
@@ -204,9 +211,9 @@ class InferenceClient:
                 raise ValueError("The model gave a NaN action. Check what the Loop gave agent.act.")
         self.record(times, lanes, inputs, outputs)
         if state is not None:
-            self._inputs["state"][lanes] = state
+            self._after["state"][lanes] = state
         if "episode_step" in inputs:
-            self._inputs["episode_step"][lanes] += 1
+            self._after["episode_step"][lanes] = inputs["episode_step"] + 1
         return actions
 
     def _deliver(self, forward: _Pass, outputs: dict[str, Nest]) -> None:
@@ -225,7 +232,7 @@ class LocalInference(InferenceClient):
         self._inference, self._pending = inference, PendingActions()
 
     def join(self, lane: int, t: int) -> PendingActions | None:
-        if self._per_episode:  # A cancelled `act` must leave these alone, which takes a future.
+        if self.remembers:  # A cancelled `act` must not be committed, which takes a future.
             return None
         pending = self._pending
         if not pending.times:

@@ -33,7 +33,7 @@ class MultiAgent(AgentCore):
 
     def __init__(self, opponents: Opponents, spec: ActorSpec, *args: Any) -> None:
         super().__init__(spec, *args)
-        self.issued, self._acted = {}, {}
+        self.issued, self._acted, self._trained = {}, {}, spec.trained
         self._opponents, self._pool = opponents, Pool()
         """The pool is that of its latest fragment's weights, so that a run repeats."""
         self._clients, self._own = dict(self._clients), spec.models.keys()
@@ -47,6 +47,14 @@ class MultiAgent(AgentCore):
         """The policy that plays each agent, and its lane there."""
         self._counts: dict[tuple[str, int], int] = {}
         """The completed steps of each seat in this fragment."""
+        self._proposed: dict[Hashable, tuple[Step, bool]] = {}
+        """Each agent's latest act until it is played, and whether it is in the spare row."""
+        self._played: dict[Hashable, object] = {}
+        """What was issued for each agent's latest move."""
+        self._moved: set[Hashable] = set()
+        """The agents that have played a move since the latest `observe`."""
+        self._uncommitted: set[Hashable] = set()
+        """The agents whose latest act has been played, and has not yet moved their state on."""
         self._due, self._bounds_lag = self._rollout, spec.bounds_lag
 
     def policy_of(self, agent: Hashable) -> str:
@@ -88,10 +96,10 @@ class MultiAgent(AgentCore):
         seats = {}
         for agent, step in steps.items():
             policy, lane = seat = self._seat(agent)
-            if step.done:
-                self._clients[policy].forget(lane)  # It may join again.
-            else:
+            if not step.done:
                 self._clients[policy].show(lane, step)
+                self._proposed.pop(agent, None)
+                self._uncommitted.discard(agent)
                 seats[agent] = seat
         self._count_unobserved()
         await self._hold_ticket()
@@ -99,11 +107,41 @@ class MultiAgent(AgentCore):
             stamp = self._take_stamp(self._stamp)
             for policy, lane in seats.values():
                 self._clients[policy].stamps[lane] = stamp
-        asked = [self._clients[x[0]].request(x[1], self._counts.get(x, 0)) for x in seats.values()]
+        asked = [self._clients[x[0]].request(x[1], self._row(a)) for a, x in seats.items()]
         actions = dict(zip(seats, await asyncio.gather(*asked), strict=True))
         self.issued.update({agent: fingerprint(action) for agent, action in actions.items()})
-        self._acted.update({a: steps[a] for a, seat in seats.items() if seat[0] in self._buffers})
+        self._proposed.update({agent: (steps[agent], agent in self._acted) for agent in seats})
         return actions
+
+    def _row(self, agent: Hashable) -> int:
+        """An act that may only be looking ahead must not overwrite a move that still waits."""
+        seat = self._seats[agent]
+        waits = agent in self._acted
+        return self._buffers[seat[0]].spare_row if waits else self._counts.get(seat, 0)
+
+    def play(self, agents: Iterable[Hashable]) -> None:
+        """Their latest acts are now moves, which their next observed steps complete."""
+        for agent in (agent for agent in agents if agent in self._proposed):
+            (step, spare), seat = self._proposed.pop(agent), self._seats[agent]
+            if spare:
+                self._buffers[seat[0]].take_spare(self._counts.get(seat, 0), seat[1])
+            if seat[0] in self._buffers:
+                self._acted[agent], self._played[agent] = step, self.issued[agent]
+            self._moved.add(agent)
+            self._uncommitted.add(agent)
+            if not (self._observes and seat[0] in self._trained):
+                self._commit([agent])
+
+    def forget(self, agents: Iterable[Hashable]) -> None:
+        """Their episodes are over, though they may join again."""
+        for policy, lane in map(self._seat, agents):
+            self._clients[policy].forget(lane)
+
+    def _commit(self, agents: Iterable[Hashable]) -> None:
+        for agent in self._uncommitted.intersection(agents):
+            policy, lane = self._seats[agent]
+            self._clients[policy].commit(lane)
+            self._uncommitted.remove(agent)
 
     async def observe(
         self,
@@ -111,14 +149,21 @@ class MultiAgent(AgentCore):
         steps: Mapping[Hashable, Step],
         extras: Mapping[Hashable, dict[str, Nest]] | None = None,
     ) -> None:
-        if self._sender is None:
-            return
         _check_steps(steps, "observe")
+        if self._sender and self._moved.intersection(self._proposed, actions):
+            self._refuse_late_observe()
+        self.play(actions)
+        self._commit([*actions, *steps])
+        self._proposed, self._moved = {}, set()
+        self.forget(agent for agent, step in steps.items() if step.done)
+        if self._sender is None:
+            self._observes = True
+            return
         if odd := [agent for agent in extras or () if agent not in steps]:
             raise ValueError(f"extras go by the agents in steps, {list(steps)}, not by {odd[0]!r}.")
         await self._hold_ticket()
         for agent, action in actions.items():
-            if agent in self._acted and fingerprint(action) != self.issued[agent]:
+            if agent in self._acted and fingerprint(action) != self._played[agent]:
                 policy, lane = seat = self._seats[agent]
                 self._buffers[policy].replace_action(self._counts.get(seat, 0), lane, action)
         for agent, step in steps.items():
@@ -143,6 +188,7 @@ class MultiAgent(AgentCore):
             message = "An agent's last step never reached agent.observe, so its reward is lost."
             warnings.warn(f"{message} Give observe every step, done or not.", stacklevel=1)
         self.issued, self.ended, self._acted = {}, set(), {}
+        self._proposed, self._moved, self._uncommitted = {}, set(), set()
         self._hand_over_if_due()
 
     def _hand_over_if_due(self) -> None:
@@ -203,6 +249,7 @@ class MultiStepper(Stepper[MultiAgent]):
                 f"agent, but got {actions!r}."
             )
         checked = {agent: self._vet(agent, actions[agent]) for agent in self._due}
+        self._agent.play(self._due)
         self._steps += 1
         self._length += 1
         return await self._play(functools.partial(self._game.step, checked))
@@ -248,6 +295,7 @@ class MultiStepper(Stepper[MultiAgent]):
         self._latest = steps
         if ended := [agent for agent, step in steps.items() if step.done]:
             self._agent.ended.update(ended)
+            self._agent.forget(ended)
             self._note_outcomes(ended)
         self._due, steps.done = [a for a, x in steps.items() if not x.done], cut or self._game.over
         if steps.done:

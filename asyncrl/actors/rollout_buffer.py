@@ -7,6 +7,7 @@ import numpy as np
 from asyncrl.data import Nest, Step, assign, concatenate, leaves, map_nest, stack, take
 from asyncrl.envs import contract, masks
 from asyncrl.models.actions import ToEnv
+from asyncrl.replay import packed_info
 from asyncrl.replay.fragments import boundaries
 from asyncrl.spaces import Spaces, blank
 
@@ -72,6 +73,18 @@ class RolloutBuffer:
         else:
             assign(self._next, (t, lane.start + np.flatnonzero(rows)), take(values, rows))
 
+    def obs_at(self, t: int, lane: Lanes) -> Nest:
+        return take(self._acts["obs"], (t, lane))
+
+    def next_obs_at(self, t: int, lane: Lanes) -> Nest:
+        """What `set_next` last gave that step."""
+        return take(self._next["next_obs"], (t, lane))
+
+    def set_info(self, t: int, lane: Lanes, packed: np.ndarray) -> None:
+        if packed_info.KEY not in self.steps:
+            self.steps[packed_info.KEY] = np.zeros((*self._shape, packed.shape[-1]), np.uint8)
+        self.steps[packed_info.KEY][t, lane] = packed
+
     def replace_action(self, t: int, lane: Lanes, action: Nest) -> None:
         """With the one that the Loop took in place of the agent's."""
         if self._to_env is None:
@@ -124,9 +137,13 @@ class RaggedRolloutBuffer(RolloutBuffer):
     """One policy's, for MultiAgentLoops: a lane is one agent of one env, at its own pace."""
 
     def __init__(self, spaces: Spaces, rollout: int, *args: Any) -> None:
-        # The last row is for an act that still waits.
-        super().__init__(spaces, rollout + MOST_EXTRA_STEPS + 1, *args)
-        self.rollout = rollout
+        # One more row is for a move that still waits, and the last is for an act beside that move.
+        super().__init__(spaces, rollout + MOST_EXTRA_STEPS + 2, *args)
+        self.rollout, self.spare_row = rollout, rollout + MOST_EXTRA_STEPS + 1
+
+    def take_spare(self, t: int, lane: int) -> None:
+        """Make the act in the spare row that of step `t`."""
+        assign(self._acts, (t, lane), take(self._acts, (self.spare_row, lane)))
 
     def complete(self, t: int, lane: int, step: Step, extras: Nest) -> None:
         for key in ("reward", "terminated", "truncated"):

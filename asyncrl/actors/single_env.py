@@ -11,6 +11,7 @@ import numpy as np
 from gymnasium.spaces import Discrete
 
 from asyncrl.actors.agent import AgentCore, fingerprint
+from asyncrl.actors.fragment_end import FragmentEnd
 from asyncrl.actors.rollout_buffer import RolloutBuffer
 from asyncrl.actors.stepper import Stepper
 from asyncrl.data import Nest, Step, map_nest
@@ -34,15 +35,21 @@ class SingleAgent(AgentCore):
         if self._sender:
             self._buffer: RolloutBuffer = self._buffers[DEFAULT_MODULE]
             self._rewards = self._buffer.steps["reward"][:, self._lane]
+            self._end = FragmentEnd(self._buffer, self._lane)
 
     async def _act(self, step: Step) -> Nest:
         self._client.show(self._lane, step)
         if self._acted is not None:
             self._acted = None  # This `act` overwrites its row, even if it is then cancelled.
             self._count_unobserved()
+            if self._sender:
+                self._end.looks_ahead = True
+                self._overtaken |= self.stepped
+            elif self.stepped and not self._observes:
+                self._client.commit(self._lane)
+        self.stepped = False
         if self._t == self._rollout:
-            # Only now is it known what follows the fragment: the Loop may have changed `obs`.
-            self._buffer.set_next(self._t - 1, self._lane, step)
+            self._end.close(step)
             self._latest = None
             self._hand_over([self._lane])
         if self._ticket is None or self._t == self._rollout - 1:
@@ -64,18 +71,27 @@ class SingleAgent(AgentCore):
     async def observe(
         self, action: Nest, step: Step, extras: dict[str, Nest] | None = None
     ) -> None:
+        if self._client.remembers:
+            self._client.commit(self._lane)
         if self._sender is None:
+            self._observes = True
             return
         if self._acted is None or step is self._acted:
             self._refuse_observe()
-        self._acted, self._unobserved = None, 0
+        if self._overtaken and not self.stepped:
+            self._refuse_late_observe()
+        self._acted, self._unobserved, self._overtaken = None, 0, False
         if action is not self.issued and fingerprint(action) != self.issued:
             self._buffer.replace_action(self._t, self._lane, action)
         self._rewards[self._t] = step.reward
         if extras:
             self._buffer.add_extras(self._lane, extras)
+        if self._info_packer:
+            self._buffer.set_info(self._t, self._lane, self._info_packer.pack(step.info))
         self._t += 1
         self.stored += 1
+        if self._t == self._rollout or self._end.watching:
+            self._end.observe(self._t - 1, step)
         if step.terminated or step.truncated:
             self._end_episode(step)
         else:
@@ -83,7 +99,9 @@ class SingleAgent(AgentCore):
 
     def start_episode(self) -> None:
         super().start_episode()
-        self._acted = None
+        self._acted, self._overtaken = None, False
+        if self._sender:
+            self._end.cut()
         if self._latest is not None:
             self._end_episode(self._latest._replace(truncated=True))
 
@@ -125,6 +143,7 @@ class SingleStepper(Stepper[SingleAgent]):
         elif self._choices:
             action = self._choices[action]
         self._steps += 1
+        self._agent.stepped = True
         if self._thread:
             result = await self._call(self.env.step, action)
         else:  # What `_call` does, without its cost for the usual env.

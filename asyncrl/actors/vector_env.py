@@ -9,11 +9,13 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from asyncrl.actors.agent import AgentCore
+from asyncrl.actors.fragment_end import FragmentEnd
+from asyncrl.actors.rollout_buffer import RolloutBuffer
 from asyncrl.actors.stepper import Stepper
 from asyncrl.data import Nest, Step, assign, leaves, map_nest, take
 from asyncrl.envs import contract
 from asyncrl.envs.backends import EnvRequest
-from asyncrl.envs.info import keys_in, read_row
+from asyncrl.envs.info import info_of_row, keys_in, read_row
 from asyncrl.envs.pools import Pool
 from asyncrl.envs.wrapper_state import WrapperState
 from asyncrl.models.model import DEFAULT_MODULE
@@ -31,6 +33,13 @@ class VectorAgent(AgentCore):
         super().__init__(*args)
         self._rows: list[int] = []
         """The env of each of `episodes`."""
+        self._latest: Step | None = None
+        """The last observed step, while its fragment is here."""
+        self._unobserved_ends: Any = False
+        """The envs whose episodes have ended since then."""
+        if self._sender:
+            self._buffer: RolloutBuffer = self._buffers[DEFAULT_MODULE]
+            self._end = FragmentEnd(self._buffer, self._lane)
 
     def add_episode(self, row: int, episode: Episode) -> None:
         """They are kept by env, as single envs would give them, whatever the width."""
@@ -40,14 +49,16 @@ class VectorAgent(AgentCore):
     async def _act(self, step: Step) -> Nest:
         lanes = self._lane
         self._client.show_rows(lanes, step)
-        self._acted = None
+        if self._sender and self._acted is not None:
+            self._end.looks_ahead = True
+            self._overtaken |= self.stepped
+        self._acted, self.stepped = None, False
         self._count_unobserved()
+        if self._sender and self._unobserved_ends is not False:
+            self._truncate(self._unobserved_ends)
         if self._t == self._rollout:
-            # After `restart`, what a same-step env said of its finished episodes is out of date.
-            info = {key: x for key, x in (step.info or {}).items() if key != "final_info"}
-            following = step._replace(info=info)
-            self._buffers[DEFAULT_MODULE].set_next(self._t - 1, lanes, following, ~self._ended)
-            self._rows = []
+            self._end.close(_going_on(step))
+            self._rows, self._latest = [], None
             self._hand_over(range(lanes.start, lanes.stop))
         await self._hold_ticket()
         if self._stamp:
@@ -59,12 +70,16 @@ class VectorAgent(AgentCore):
     async def observe(
         self, action: Nest, step: Step, extras: dict[str, Nest] | None = None
     ) -> None:
+        self._client.commit(self._lane)
         if self._sender is None:
+            self._observes = True
             return
         if self._acted is None or step is self._acted:
             self._refuse_observe()
-        shown, self._acted, self._unobserved = self._acted, None, 0
-        buffer, here, idle = self._buffers[DEFAULT_MODULE], (self._t, self._lane), shown.done
+        if self._overtaken and not self.stepped:
+            self._refuse_late_observe()
+        shown, self._acted, self._unobserved, self._overtaken = self._acted, None, 0, False
+        buffer, here, idle = self._buffer, (self._t, self._lane), shown.done
         if self.restarted:
             raise RuntimeError("Call agent.observe before self.restart, which hides episode ends.")
         if not self.has_issued(action):
@@ -80,17 +95,42 @@ class VectorAgent(AgentCore):
                 buffer.set_next(*here, following, rows)
         if extras:
             buffer.add_extras(self._lane.start, extras, rows=len(idle))
+        if self._info_packer:
+            infos = (info_of_row(step.info, row, done) for row, done in enumerate(step.done))
+            buffer.set_info(*here, np.stack(list(map(self._info_packer.pack, infos))))
+        if self._t == self._rollout - 1 or self._end.watching:
+            self._end.observe(self._t, _going_on(step), ~self._ended)
+        self._latest, self._unobserved_ends = step, False
         self._t += 1
         self.stored += 1
 
     def forget(self, rows: np.ndarray) -> None:
         """Called after each step, with the envs whose next `act` starts afresh."""
+        if not self._observes:
+            self._client.commit(self._lane)
         self._client.forget(self._lane.start + np.flatnonzero(rows))
+        self._unobserved_ends, self.stepped = rows | self._unobserved_ends, True
+
+    def _truncate(self, rows: np.ndarray) -> None:
+        """Those envs' last observed steps must not lead on into their next episodes."""
+        self._unobserved_ends = False
+        if not rows.any():
+            return
+        self._end.cut()
+        if self._latest is not None:
+            rows = rows & ~self._ended
+            self._buffer.steps["truncated"][self._t - 1, self._lane] |= rows
+            self._buffer.set_next(self._t - 1, self._lane, _going_on(self._latest), rows)
 
     def has_issued(self, action: Nest) -> bool:
         ours, theirs = (dict(leaves(nest)) for nest in (self.issued, action))
         same_form = ours.keys() == theirs.keys()
         return same_form and all(np.array_equal(ours[key], theirs[key]) for key in ours)
+
+
+def _going_on(step: Step) -> Step:
+    """Without what a same-step env says of its finished episodes."""
+    return step._replace(info={k: x for k, x in (step.info or {}).items() if k != "final_info"})
 
 
 class VectorStepper(Stepper[VectorAgent]):

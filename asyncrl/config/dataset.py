@@ -1,12 +1,13 @@
 """Finds, checks and reads the Minari datasets that a run trains on."""
 
+import warnings
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from gymnasium.spaces import Dict
+from gymnasium.spaces import Box, Dict
 
-from asyncrl.data import take
+from asyncrl.data import Nest, leaves, map_nest, take
 from asyncrl.envs import contract, masks
 from asyncrl.envs.source import EnvSource
 from asyncrl.errors import ConfigError, suggest
@@ -14,7 +15,7 @@ from asyncrl.extras import require
 from asyncrl.models.actions import ToEnv
 from asyncrl.replay import Buffer
 from asyncrl.runs.files import absolute
-from asyncrl.spaces import SomeKeys, Spaces
+from asyncrl.spaces import SomeKeys, Spaces, as_nest
 
 
 def find_dataset(name: str | None) -> Path:
@@ -57,26 +58,51 @@ def read_dataset(name: str, spaces: Spaces, source: EnvSource, **options: Any) -
     """As if the run had played it. `options` are the buffer's."""
     dataset, to_env = open_dataset(name, spaces, source.name), ToEnv(spaces.action)
     buffer = Buffer(dataset.total_steps, **options)
+    beyond = 0
     for episode in filter(len, dataset.iterate_episodes()):
         try:
-            buffer.insert(take(_steps(episode, spaces, source, to_env), np.s_[:, None]))
+            steps = _steps(episode, spaces, source)
+            action, count = _within_bounds(steps["action"], spaces)
+            buffer.insert(take(steps | {"action": to_env.inverse(action)}, np.s_[:, None]))
         except (contract.Breach, ValueError) as error:
             raise ConfigError(f"Episode {episode.id} of {name}: {error}") from None
+        beyond += count
+    if beyond:
+        warnings.warn(
+            f"{beyond:,} of the {dataset.total_steps:,} actions in {name} are beyond the bounds of "
+            f"{spaces.action}, so they count as the nearest action within them. If the env does "
+            "not clip its actions, widen its action space.",
+            stacklevel=1,
+        )
     return buffer
 
 
-def _steps(episode: Any, spaces: Spaces, source: EnvSource, to_env: ToEnv) -> dict[str, Any]:
+def _within_bounds(action: Nest, spaces: Spaces) -> tuple[Nest, int]:
+    """An episode's actions as an env that clips them carried them out, and how many that moves."""
+    clipped = map_nest(
+        lambda space, x: x.clip(space.low, space.high) if isinstance(space, Box) else x,
+        as_nest(spaces.action),
+        action,
+    )
+    moved = map_nest(lambda x, y: (x != y).reshape(len(x), -1).any(1), action, clipped)
+    return clipped, int(np.any([rows for _, rows in leaves(moved)], axis=0).sum())
+
+
+def _steps(episode: Any, spaces: Spaces, source: EnvSource) -> dict[str, Any]:
     time = len(episode)
     obs = contract.reader(spaces.observation, "obs", (time + 1,))(episode.observations)
     action = contract.reader(spaces.action, "action", (time,))(episode.actions)
     steps = {
         "obs": take(obs, np.s_[:-1]),
-        "action": to_env.inverse(action),
+        "action": action,
         "reward": source.shape_reward(np.asarray(episode.rewards)).astype(np.float32),
         "next_obs": take(obs, np.s_[1:]),
         "terminated": np.asarray(episode.terminations, bool),
-        "truncated": np.asarray(episode.truncations, bool),
+        "truncated": np.array(episode.truncations, bool),
+        "episode_step": np.arange(time),
     }
+    # Or a log that just stops could lead on into the next episode.
+    steps["truncated"][-1] |= not steps["terminated"][-1]
     if source.config.action_mask and masks.find(obs, episode.infos) is not None:
         legal = masks.read_final(obs, episode.infos, spaces, (time + 1,))
         steps |= {masks.KEY: legal[:-1], f"next_{masks.KEY}": legal[1:]}

@@ -3,8 +3,8 @@
 from collections.abc import Collection
 from typing import Any
 
-from asyncrl.config.schema import Config
 from asyncrl.config.goal_trial import LONGEST, try_out
+from asyncrl.config.schema import Config
 from asyncrl.envs.source import EnvSource
 from asyncrl.errors import ConfigError
 from asyncrl.launch.part import failed

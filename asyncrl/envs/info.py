@@ -36,6 +36,16 @@ def read_row(info: Any, keys: Sequence[str], row: int, width: int, over: bool) -
     return read({k: info[k][row] for k in given if f"_{k}" not in info or info[f"_{k}"][row]}, keys)
 
 
+def info_of_row(info: Mapping[str, Any], row: int, over: bool) -> dict[str, Any]:
+    """All that one env of a Gymnasium vector env gave. `over` is as for `read_row`."""
+    info = info[_FINAL] if over and _FINAL in info else info
+    given = (key for key in info if f"_{key}" in info and info[f"_{key}"][row])
+    return {
+        key: info_of_row(x, row, False) if isinstance(x := info[key], Mapping) else x[row]
+        for key in given
+    }
+
+
 def read_tensors(info: Any, keys: Sequence[str], like: torch.Tensor) -> dict[str, torch.Tensor]:
     """Copies on the device of `like`, which has a row per env. NaN is where there is no value."""
     info = info[_FINAL] if isinstance(info.get(_FINAL), Mapping) else info

@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 import torch
 from typing_extensions import TypeVar
 
-from asyncrl.data import Batch
+from asyncrl.data import FIRST_STEP, Batch
 from asyncrl.learners.solo import size_of
 from asyncrl.learners.td import TDLearner
 from asyncrl.models import OffPolicyModel
@@ -66,6 +66,12 @@ class OffPolicyLearner(TDLearner[C, M]):
             if key not in self.frozen and "obs" in batch and not model.holds_normalizer():
                 model.preprocess.widen(batch.obs)
         super()._update(given, *args)
+
+    def _scale_rewards(self, model: Any, batch: Batch) -> Batch:
+        scaled = super()._scale_rewards(model, batch)
+        if FIRST_STEP in batch:
+            scaled[FIRST_STEP] = dict(super()._scale_rewards(model, Batch(batch[FIRST_STEP])))
+        return scaled
 
     def _unseen(self, given: dict[str, Batch]) -> dict[str, Batch]:
         return {}

@@ -19,6 +19,7 @@ from asyncrl.internals import foreach_copy_, foreach_lerp_
 from asyncrl.learners.adam import Adam
 from asyncrl.learners.learner import Learner
 from asyncrl.learners.optimizers import Optimizer
+from asyncrl.learners.value_range import HIGH, LOW, ValueRange, return_bounds
 from asyncrl.models import Ensemble, Model
 from asyncrl.models.modes import evaluating
 from asyncrl.settings import setting
@@ -54,7 +55,7 @@ class TDLearner(Learner[C, M]):
         target_every: int = setting(1, "Optimiser steps between those moves.", ge=1)
         loss: Literal["l1", "l2", "huber"] = setting("l2", "Of a value's error.")
 
-    _inner_names = frozenset({"targets", "_pairs", "_errors", "_step_errors"})
+    _inner_names = frozenset({"targets", "_pairs", "_errors", "_step_errors", "_ranges"})
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         self.targets: dict[str, Any] = {}
@@ -62,6 +63,7 @@ class TDLearner(Learner[C, M]):
         self._errors: defaultdict[Any, list[tuple[Tensor, Tensor]]] = defaultdict(list)
         self._step_errors: list[tuple[Any, Tensor, Tensor]] = []
         """Emptied after each step, because a list that grows would need a new graph each time."""
+        self._ranges: dict[str, ValueRange] = {}
         super().__init__(*args, **kwargs)
 
     @property
@@ -118,6 +120,13 @@ class TDLearner(Learner[C, M]):
         joined = {key: tuple(map(torch.cat, zip(*x, strict=True))) for key, x in errors.items()}
         return map_nest(Tensor.numpy, download(joined))
 
+    def update(self, *args: Any, **kwargs: Any) -> dict[str, float]:
+        """It warns once if the values that `regress` gets stay beyond any possible return."""
+        metrics = super().update(*args, **kwargs)
+        for key, values in self._ranges.items():
+            values.check(metrics, f"{key}/" if self._several else "", self.config.gamma)
+        return metrics
+
     def process_gradients(self, model: M, gradients: list[Tensor]) -> None:
         if self.config.max_grad_norm:  # Or the norm would be computed only to be logged.
             super().process_gradients(model, gradients)
@@ -131,15 +140,19 @@ class TDLearner(Learner[C, M]):
 
     def state_dict(self) -> dict[str, Any]:
         targets = {key: dict(target.state_dict()) for key, target in self.targets.items()}
-        return super().state_dict() | {"targets": targets}
+        ranges = {key: [x.low, x.high] for key, x in self._ranges.items()}
+        return super().state_dict() | {"targets": targets, "value_ranges": ranges}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         super().load_state_dict(state)
         for key, target in self.targets.items():
             target.load_state_dict(state["targets"][key])
+        for key in self._ranges:
+            self._ranges[key] = ValueRange(*state.get("value_ranges", {}).get(key, ()))
 
     def _attach(self, key: str, model: M) -> None:
         super()._attach(key, model)
+        self._ranges[key] = ValueRange()
         if (source := self.target_of(model)) is None:
             return
         pair = self.targets[key], _ = copy.deepcopy(source).requires_grad_(False).eval(), source
@@ -152,13 +165,19 @@ class TDLearner(Learner[C, M]):
 
     def _detach(self, key: str) -> None:
         super()._detach(key)
+        del self._ranges[key]
         self.targets.pop(key, None)
         self._pairs.pop(key, None)
 
-    def _optimise(self, *args: Any) -> None:
+    def _optimise(self, prepared: dict[str, Batch], *args: Any) -> None:
         self._errors.clear()
         self._step_errors = []
-        super()._optimise(*args)
+        for _, _, batch in self._each(prepared):
+            if "discount" in batch:  # As metrics, so that they cost no wait of their own.
+                low, high = return_bounds(batch)
+                self.log(LOW, low)
+                self.log(HIGH, high)
+        super()._optimise(prepared, *args)
 
     def _step(self, minibatches: dict[str, Batch], fed: list[str]) -> None:
         super()._step(minibatches, fed)

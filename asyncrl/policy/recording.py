@@ -84,8 +84,9 @@ def _recording(loop: Any, episodes: list[tuple[list[Step], list[Any]]]) -> type:
             return step
 
         async def step(self, action: Nest) -> Step:
-            self._recorded[1].append(copy.deepcopy(action))
-            step = await super().step(action)
+            given = copy.deepcopy(action)
+            step = await super().step(action)  # First, since the Loop may catch its error.
+            self._recorded[1].append(given)
             self._recorded[0].append(_copy(step))
             return step
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from asyncrl.data import Batch, Nest, leaves, map_nest, take
+from asyncrl.data import FIRST_STEP, Batch, Nest, leaves, map_nest, take
 from asyncrl.replay import memory
 from asyncrl.replay.episodes import Episodes
 from asyncrl.replay.storage import REQUIRED, Storage, example_of
@@ -21,6 +21,7 @@ class Buffer:
     """A step is drawn in proportion to `priority ** alpha` (Schaul et al. 2016).
 
     A new step has the greatest priority so far. With `alpha` 0, all steps are equally likely.
+    With `first_steps`, transitions of several steps also give `Batch.one_step` what it needs.
     """
 
     def __init__(
@@ -31,8 +32,9 @@ class Buffer:
         alpha: float = 0.0,
         seed: int | None = None,
         device: str | None = None,
+        first_steps: bool = False,
     ) -> None:
-        self._device = device
+        self._device, self._first_steps = device, first_steps
         self.capacity, self._n_step, self._gamma, self._alpha = capacity, n_step, gamma, alpha
         self._random = np.random.default_rng(seed)
         self.inserted = 0
@@ -97,7 +99,11 @@ class Buffer:
         """
         storage, ids = self._holding(ids)
         steps = self._n_step if n_step is None else np.broadcast_to(n_step, ids.shape).ravel()
-        batch = storage.read(storage.slots(ids.ravel()), steps, self._gamma)
+        batch = storage.read(slots := storage.slots(ids.ravel()), steps, self._gamma)
+        # By the arguments, so that a sampler's batches all have the same fields.
+        several = self._n_step > 1 if n_step is None else np.ndim(n_step) or np.max(n_step) > 1
+        if self._first_steps and several:
+            batch[FIRST_STEP] = storage.read_outcome(slots, self._gamma)
         batch = batch.map(lambda array: array.reshape(*ids.shape, *array.shape[1:]))
         return Batch(batch, id=ids.copy(), weight=np.ones(ids.shape, np.float32))
 
@@ -185,7 +191,7 @@ def checked_shape(steps: Mapping[str, Nest]) -> tuple[int, int]:
     """The `[time, batch]` that all the arrays share."""
     if missing := [key for key in REQUIRED if key not in steps]:
         raise ValueError(f"The steps have no {missing[0]}. They need {', '.join(REQUIRED)}.")
-    if taken := steps.keys() & {"discount", "weight", "id"}:
+    if taken := steps.keys() & {"discount", "weight", "id", FIRST_STEP}:
         raise ValueError(f"Samples get a {min(taken)} of their own. Give yours another name.")
     shape = np.shape(steps["reward"])
     if len(shape) != 2 or 0 in shape:

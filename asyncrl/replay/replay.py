@@ -37,6 +37,7 @@ class Replay(Remote):
         slack: int = 1000,
         seed: int | None = None,
         device: str | None = None,
+        first_steps: bool = False,
     ) -> None:
         counts = {"capacity": capacity, "n_step": n_step, "min_size": min_size, "slack": slack}
         for name, value in counts.items():
@@ -52,7 +53,7 @@ class Replay(Remote):
             )
         if samples_per_insert is not None and not 0 < samples_per_insert < math.inf:
             raise ConfigError(f"samples_per_insert={samples_per_insert} must be above 0, or None.")
-        self.buffer = Buffer(int(capacity), int(n_step), gamma, alpha, seed, device)
+        self.buffer = Buffer(int(capacity), int(n_step), gamma, alpha, seed, device, first_steps)
         """The steps, for code in the same process. With a `device`, observations are there too."""
         self._min_size, self._ratio, self._slack = min_size, samples_per_insert, slack
         self._changed = asyncio.Condition()

@@ -1,5 +1,6 @@
 """What makes minibatches of a run's replay, and two that need nothing of the env."""
 
+import warnings
 from collections.abc import Callable
 from functools import cached_property
 from typing import Any
@@ -84,19 +85,34 @@ class Sequences(Sampler):
 class WithDataset(Sampler):
     """Takes `share` of each minibatch from a Minari dataset (Ball et al. 2023).
 
-    Those rows have the `id` -1, and a batch has only the fields that a dataset has.
+    Those rows have the `id` -1. `Batch.join` fills in the fields that a dataset lacks.
     """
 
     def __init__(self, dataset: str, share: float = 0.5) -> None:
-        self.share = checked_share(share)
+        self.share, size = checked_share(share), self.algo.batch_size
+        if 0 < share < 1 and round(size * share) in (0, size):
+            raise ConfigError(
+                f"replay.sampler.share={share} of algo.batch_size={size} leaves no row for "
+                f"{'the dataset' if share <= 0.5 else 'replay'}. Change one of them."
+            )
         self.dataset = self.load_dataset(dataset)
+        self._warned = False
 
     def sample(self, size: int) -> Batch:
         if not (count := round(size * self.share)):
             return super().sample(size)
         recorded = self.dataset.sample(count)
         recorded.id[:] = -1
-        return super().sample(size - count).join(recorded) if count < size else recorded
+        # With no rows from replay, one is still read for its fields.
+        live = super().sample(size - count or 1).map(lambda x: x[: size - count])
+        if live.get("extras") and not self._warned:
+            self._warned = True
+            warnings.warn(
+                f"A dataset has no extras, so {', '.join(live.extras)} will be 0 in its rows. A "
+                "loss that reads them must leave out the rows whose batch.id is -1.",
+                stacklevel=1,
+            )
+        return live.join(recorded)
 
 
 def checked_share(share: Any) -> float:

@@ -106,13 +106,21 @@ class Storage:
             discount[goes_on] *= gamma
         batch = Batch()
         for key, nest in self._fields.items():
-            at_end = key.startswith("next_") or key in ("terminated", "truncated")
-            batch[key] = take(nest, last if at_end else slots)
+            batch[key] = take(nest, last if _of_last_step(key) else slots)
         batch.obs = map_nest(lambda frames: frames.read(slots, following=False), self._frames)
         batch.next_obs = map_nest(lambda frames: frames.read(last, following=True), self._frames)
         batch.reward = reward.astype(np.float32)
         batch.discount = (discount * ~batch.terminated).astype(np.float32)
         return batch
+
+    def read_outcome(self, slots: np.ndarray, gamma: float) -> dict[str, Nest]:
+        """The fields in which transitions of one step differ from longer ones."""
+        fields = {key: take(x, slots) for key, x in self._fields.items() if _of_last_step(key)}
+        return fields | {
+            "next_obs": map_nest(lambda frames: frames.read(slots, following=True), self._frames),
+            "reward": self._fields["reward"][slots].astype(np.float32),
+            "discount": (gamma * ~fields["terminated"]).astype(np.float32),
+        }
 
     def oldest_first(self) -> np.ndarray:
         return self.slots(np.arange(self._next - len(self), self._next))
@@ -150,6 +158,10 @@ class Storage:
 
     def _link(self, earlier: np.ndarray, later: np.ndarray) -> None:
         self._following[earlier], self._behind[later] = later, (later - earlier) % self.capacity
+
+
+def _of_last_step(key: str) -> bool:
+    return key.startswith("next_") or key in ("terminated", "truncated")
 
 
 def example_of(state: dict[str, Any]) -> dict[str, Nest]:

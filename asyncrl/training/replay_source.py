@@ -12,13 +12,13 @@ from asyncrl import seeds
 from asyncrl.compute import devices
 from asyncrl.config.feasibility import step_bytes
 from asyncrl.config.plan import Plan
-from asyncrl.config.sampling import make_sampler
+from asyncrl.config.sampling import make_sampler, reading
 from asyncrl.data import Batch, stack
 from asyncrl.launch.heartbeat import excused
 from asyncrl.learners import OffPolicyLearner
 from asyncrl.learners.learner import has_bonus
 from asyncrl.models.model import DEFAULT_MODULE
-from asyncrl.replay import Replay, Sampler, fragments, ragged
+from asyncrl.replay import Replay, Sampler, fragments, packed_info, ragged
 from asyncrl.rpc import remote
 from asyncrl.runs.replay_file import ReplayFiles
 from asyncrl.training.attempt import Attempt
@@ -38,7 +38,7 @@ class ReplaySource(BatchSource):
         super().__init__(attempt)
         plan, folder, progress = attempt.plan, attempt.run, attempt.progress
         algo, replay = plan.config.algo, plan.config.replay
-        options = {"n_step": algo.n_step, "gamma": algo.gamma, "device": _frames_device(plan)}
+        options = reading(plan) | {"device": _frames_device(plan)}
         options["alpha"] = replay.alpha * replay.prioritized
         self._replays: dict[str, Replay] = {}
         self._samplers: dict[str, Sampler] = {}
@@ -53,7 +53,7 @@ class ReplaySource(BatchSource):
         self._files = ReplayFiles(folder, plan.values, progress.env_steps)
         for state in self._files.read():
             for policy, buffer in self._buffers.items():
-                buffer.extend(state.get(policy, {}))
+                buffer.extend(_with_room_for_info(state.get(policy, {}), plan))
         for policy, priorities in self._files.priorities().items():
             if policy in self._buffers:
                 self._buffers[policy].set_priorities(priorities)
@@ -121,6 +121,17 @@ class ReplaySource(BatchSource):
             await self._replays[DEFAULT_MODULE].insert(Batch(fragments.join(shipment)))
         if max(self._unsaved().values()) > self._most_unsaved:
             self._save_new_steps()
+
+
+def _with_room_for_info(state: dict[str, Any], plan: Plan) -> dict[str, Any]:
+    """Saved steps with the fields of new ones. A run may take up hindsight, or drop it, later."""
+    if not state:
+        return state
+    fields = dict(state["fields"])
+    saved = fields.pop(packed_info.KEY, np.zeros((len(fields["reward"]), 0), np.uint8))
+    if packer := plan.spec.info_packer:
+        fields[packed_info.KEY] = np.pad(saved, [(0, 0), (0, max(packer.size - saved.shape[1], 0))])
+    return state | {"fields": fields}
 
 
 def _lot(sampler: Sampler, count: int, size: int, beta: float) -> Batch:

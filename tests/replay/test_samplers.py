@@ -105,7 +105,7 @@ def test_a_relabelled_step_is_what_the_env_would_give_for_its_goal(replay_train,
     reached = (batch.next_obs["achieved_goal"] == batch.next_obs["desired_goal"]).all(1)
     assert (batch.obs["desired_goal"] == batch.next_obs["desired_goal"]).all()
     assert (batch.reward == scale * (reached - 1)).all() and (batch.terminated == reached).all()
-    assert (batch.discount == np.float32(0.99) * ~reached).all()
+    assert (batch.discount == np.float32(0.9) * ~reached).all()
     assert ((batch.obs["achieved_goal"] != batch.next_obs["achieved_goal"]).sum(1) == 1).all()
     assert reached.mean() > 0.2
 
@@ -136,14 +136,14 @@ def test_hindsight_refuses_rewards_that_it_cannot_reproduce(replay_train):
         async def step(self, action):
             return (await super().step(action))._replace(reward=3.0)
 
-    class OneAtATime(BitFlip):
+    class Unreduced(BitFlip):
         def compute_reward(self, achieved_goal, desired_goal, info):
-            return np.array_equal(achieved_goal, desired_goal) - 1.0
+            return (achieved_goal == desired_goal) - 1.0
 
     with pytest.raises(PartFailed, match="stored reward is 3, but compute_reward gives"):
         replay_train("dqn", env=FLIP, loop=Shaping, replay={"her": True})
-    with pytest.raises(PartFailed, match="compute_reward must take a row for each"):
-        replay_train("dqn", env=OneAtATime, replay={"her": True})
+    with pytest.raises(PartFailed, match="compute_reward must give one number for each goal"):
+        replay_train("dqn", env=Unreduced, replay={"her": True})
 
 
 @pytest.mark.parametrize(

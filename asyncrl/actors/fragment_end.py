@@ -1,0 +1,75 @@
+"""The `next_obs` of a fragment's last step, which is sent before the next step is observed."""
+
+import warnings
+
+import numpy as np
+
+from asyncrl.actors.rollout_buffer import Lanes, RolloutBuffer
+from asyncrl.data import Nest, Step, leaves, map_nest, take
+
+_ADVICE = "Give agent.observe the same observation as the agent.act that follows it."
+
+
+class FragmentEnd:
+    """It is what `observe` got, since the next `act` may only be looking ahead.
+
+    Within a fragment, a step's `next_obs` is the `obs` of the next observed `act`. A Loop may make
+    that another, as by stepping without the agent. If it does, and observes every `act`, then its
+    next `act` gives the last `next_obs` too.
+    """
+
+    def __init__(self, buffer: RolloutBuffer, lane: Lanes) -> None:
+        self._buffer, self._lane = buffer, lane
+        self.looks_ahead = False
+        """Whether an `act` has been followed by another with no `observe`."""
+        self.watching = True
+        """Whether it must hear of the next `observe`, as it must of a fragment's last one."""
+        self._rewrites = False
+        """Whether an observed `act` has had another `obs` than the `observe` before it."""
+        self._observed: Nest = None
+        self._sent: Nest = None
+        self._rows: np.ndarray | None = None
+
+    def observe(self, t: int, step: Step, rows: np.ndarray | None = None) -> None:
+        """Step `t` is complete. Of a vector env, `rows` are those whose episodes go on."""
+        if self._observed is not None:
+            self._compare(self._buffer.obs_at(t, self._lane))
+            self.watching, self._observed, self._sent = False, None, None
+        goes_on = not step.done if rows is None else rows.any()
+        if goes_on and (self.watching or t == self._buffer.rollout - 1):
+            self.watching, self._rows = True, rows
+            self._observed = self._keep(t, step)
+
+    def close(self, step: Step) -> None:
+        """The fragment is about to be sent, because `act` has been given that step."""
+        if self._observed is not None and self._rewrites and not self.looks_ahead:
+            self._sent = self._keep(self._buffer.rollout - 1, step)
+
+    def cut(self) -> None:
+        """No step will follow the last observed one."""
+        self._observed = self._sent = None
+
+    def _keep(self, t: int, step: Step) -> Nest:
+        self._buffer.set_next(t, self._lane, step, self._rows)
+        return map_nest(np.copy, self._buffer.next_obs_at(t, self._lane))
+
+    def _compare(self, acted: Nest) -> None:
+        if self._sent is not None and self._differ(self._sent, acted):
+            raise RuntimeError(
+                "The observation of an agent.act that was never observed has been stored as the "
+                f"next_obs of the step before. {_ADVICE}"
+            )
+        if self._differ(self._observed, acted):
+            self._rewrites = True
+            if self.looks_ahead:
+                warnings.warn(
+                    "This Loop leaves some acts unobserved, and acts on other observations than "
+                    "agent.observe got. So the next_obs of a fragment's last step is the one that "
+                    f"agent.observe got, and elsewhere it is that of the next act. {_ADVICE}",
+                    stacklevel=1,
+                )
+
+    def _differ(self, first: Nest, second: Nest) -> bool:
+        if self._rows is not None:
+            first, second = take(first, self._rows), take(second, self._rows)
+        return not all(same for _, same in leaves(map_nest(np.array_equal, first, second)))
