@@ -54,3 +54,60 @@ def u_maze(**kwargs):
 
     gymnasium.register_envs(gymnasium_robotics)
     return gymnasium.make("PointMaze_UMaze-v3", continuing_task=False, **kwargs)
+
+
+class Dials(gymnasium.Env):
+    """Turn three dials of 8 marks to a code. A turn of one also turns the next one back.
+
+    It pays 1 and ends at the code, and has no `compute_terminated`.
+    """
+
+    observation_space = Dict(achieved_goal=Box(0, 7, (3,)), desired_goal=Box(0, 7, (3,)))
+    action_space = Discrete(6)
+    turns = np.array([(1, -1, 0), (0, 1, -1), (0, 0, 1), (-1, 1, 0), (0, -1, 1), (0, 0, -1)])
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.marks, self.code = self.np_random.integers(8, size=(2, 3)).astype(np.float32)
+        self.t = 0
+        return {"achieved_goal": self.marks, "desired_goal": self.code}, {}
+
+    def step(self, action):
+        self.marks, self.t = (self.marks + self.turns[action]).clip(0, 7), self.t + 1
+        reward = self.compute_reward(self.marks, self.code, {})
+        obs = {"achieved_goal": self.marks, "desired_goal": self.code}
+        return obs, reward, bool(reward), self.t == 40, {"is_success": bool(reward)}
+
+    def compute_reward(self, achieved_goal, desired_goal, info):
+        return 1.0 * (achieved_goal == desired_goal).all(-1)
+
+
+class Arm(gymnasium.Env):
+    """Two joints bring a tip to within 8 cm of a point in a small patch, and hold it there."""
+
+    observation_space = Dict(
+        observation=Box(-np.pi, np.pi, (2,)),
+        achieved_goal=Box(-100, 100, (2,)),
+        desired_goal=Box(-100, 100, (2,)),
+    )
+    action_space = Box(-1, 1, (2,))
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.angles, self.t = self.np_random.uniform(-0.5, 0.5, 2), 0
+        self.goal = self.np_random.uniform([-5, 65], [5, 75])
+        return self.show(), {}
+
+    def step(self, action):
+        self.angles, self.t = (self.angles + 0.2 * action).clip(-np.pi, np.pi), self.t + 1
+        reward = self.compute_reward((obs := self.show())["achieved_goal"], self.goal, {})
+        return obs, reward, False, self.t == 25, {"is_success": reward == 0}
+
+    def show(self):
+        tip = 50 * np.array(
+            [np.cos(self.angles.cumsum()).sum(), np.sin(self.angles.cumsum()).sum()]
+        )
+        return {"observation": self.angles, "achieved_goal": tip, "desired_goal": self.goal}
+
+    def compute_reward(self, achieved_goal, desired_goal, info):
+        return (np.linalg.norm(achieved_goal - desired_goal, axis=-1) < 8) - 1.0

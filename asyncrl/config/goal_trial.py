@@ -18,8 +18,8 @@ from asyncrl.rpc.worker import OwnLoop
 from asyncrl.spaces import ACHIEVED, DESIRED, Spaces, choices
 
 _EPISODES = 8
-LONGEST = 50
-"""Steps after which a trial episode is left."""
+_MOST_STEPS = 50
+"""Of an episode. One that lasts longer ends the trial."""
 
 
 class GoalTrial(NamedTuple):
@@ -56,14 +56,15 @@ def _try_out(source: EnvSource, spaces: Spaces) -> GoalTrial:
                 _note_reads(methods, obs, _Watched(info, read))
                 infos.append(info)
             lengths.append(len(steps))
-            if steps[-1][1] or len(steps) == LONGEST:
-                limit = len(steps)
+            if steps[-1][1] or len(steps) == _MOST_STEPS:
+                limit = len(steps) if steps[-1][1] else None
                 break
+        else:
+            if 2 * lengths.count(max(lengths)) > len(lengths):
+                limit = max(lengths)  # Some envs report their time limit as `terminated`.
     finally:
         if hasattr(made, "close"):
             made.close()
-    if limit is None and 2 * lengths.count(max(lengths)) > len(lengths):
-        limit = max(lengths)  # Some envs report their time limit as `terminated`.
     return GoalTrial(limit, InfoPacker.fitting(read, infos) if read else None)
 
 
@@ -72,7 +73,7 @@ def _play(env: Any, spaces: Spaces, seed: int, masked: bool) -> Iterator[tuple[A
     space: Any = copy.deepcopy(spaces.action)
     space.seed(seed)
     obs, info = env.reset(seed=seed)
-    for _ in range(LONGEST):
+    for _ in range(_MOST_STEPS):
         legal: Any = masks.find(obs, info) if masked else None
         if legal is not None:
             legal = masks.read(legal, spaces).astype(np.int8)

@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from typing import Any
 
-from asyncrl.config.goal_trial import LONGEST, try_out
+from asyncrl.config.goal_trial import try_out
 from asyncrl.config.schema import Config
 from asyncrl.envs.source import EnvSource
 from asyncrl.errors import ConfigError
@@ -12,7 +12,8 @@ from asyncrl.replay import Hindsight
 from asyncrl.replay.packed_info import InfoPacker
 from asyncrl.seeds import keeping_globals, seed_globals
 
-_SHORTEST = 10
+_SHORTEST, _USUAL, _LONGEST = 10, 50, 100
+"""Horizons, in steps."""
 _DEFAULTS = {"n_step": 1, "lr": 1e-3, "temperature": 0.1, "noise_std": 0.2}
 """Rewards are sparse and values are small, so SAC's usual temperature would drown them."""
 
@@ -36,13 +37,9 @@ def plan_hindsight(
 
 
 def _set_defaults(algo: Any, given: Collection[str], source: EnvSource, length: int | None) -> None:
-    """Change the settings that are neither `given` nor a user's class's own, and note which.
-
-    The horizon, `1 / (1 - gamma)`, is an episode's length (Andrychowicz et al. 2017). With a longer
-    one, the errors of values for goals that are never reached add up until they hide the way.
-    """
-    limits = length, source.backend.max_steps, LONGEST
-    horizon = max(min(limit for limit in limits if limit), _SHORTEST)
+    """Change the settings that are neither `given` nor a user's class's own, and note which."""
+    limits = [limit for limit in (length, source.backend.max_steps) if limit]
+    horizon = _horizon(min(limits, default=_USUAL))
     defaults = {"gamma": round(1 - 1 / horizon, 4)} | _DEFAULTS
     changes = {
         name: value
@@ -52,6 +49,15 @@ def _set_defaults(algo: Any, given: Collection[str], source: EnvSource, length: 
     vars(algo).update(changes)
     if words := " ".join(f"algo.{name}={value}" for name, value in changes.items()):
         source.notes.append(f"Hindsight's defaults for this env: {words}.")
+
+
+def _horizon(limit: int) -> float:
+    """`1 / (1 - gamma)` for episodes with that time limit. For short ones it is the limit.
+
+    With a longer horizon, the errors of values for goals that are never reached add up until they
+    hide the way. A long limit mostly leaves time to spare, so a third of it counts.
+    """
+    return max(limit, _SHORTEST) if limit <= _USUAL else min(max(limit / 3, _USUAL), _LONGEST)
 
 
 def _is_shipped(algo: Any, name: str) -> bool:

@@ -9,7 +9,7 @@ from gymnasium.spaces import Box, Dict, Discrete
 import asyncrl
 from asyncrl import PartFailed
 from asyncrl.envs.tasks import BitFlip
-from tests.goal_envs import PaidFlip, Walk, u_maze
+from tests.goal_envs import Arm, Dials, PaidFlip, Walk, u_maze
 from tests.probes import MODES, Constant, replayed, vector
 
 HER = {"replay": {"her": True}}
@@ -167,6 +167,7 @@ def test_a_bonus_for_the_goal_that_compute_reward_lacks_is_refused(replay_train)
         ({"factory": BitFlip, "kwargs": {"bits": 16}}, 0.9375),
         ({"factory": BitFlip, "kwargs": {"bits": 80}}, 0.98),
         ({"factory": BitFlip, "kwargs": {"bits": 80}, "max_steps": 20}, 0.95),
+        ({"factory": BitFlip, "kwargs": {"bits": 400}, "max_steps": 300}, 0.99),
         (vector(BitFlip, bits=20), 0.95),
     ],
 )
@@ -240,8 +241,10 @@ def test_parking_trains_through_its_crashes(replay_train):
         ("dqn", {"factory": Walk, "kwargs": {"spread": 0.05}}, 20_000),
         ("dqn", {"factory": PaidFlip, "kwargs": {"bits": 16}}, 50_000),
         ("sac", {"factory": u_maze}, 30_000),
+        ("dqn", {"factory": Dials}, 30_000),
+        ("sac", {"factory": Arm}, 10_000),
     ],
-    ids=["walk", "small area", "16 bits", "u-maze"],
+    ids=["walk", "small area", "16 bits", "u-maze", "dials", "arm"],
 )
 def test_hindsight_solves_goal_tasks_with_its_defaults(tmp_path, algo, env, steps):
     key = "success" if env["factory"] is u_maze else "is_success"
