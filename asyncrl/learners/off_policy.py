@@ -10,7 +10,7 @@ from typing_extensions import TypeVar
 from asyncrl.data import FIRST_STEP, Batch
 from asyncrl.learners.solo import size_of
 from asyncrl.learners.td import TDLearner
-from asyncrl.models import OffPolicyModel
+from asyncrl.models import Model, OffPolicyModel
 from asyncrl.settings import setting
 
 C = TypeVar("C", bound="OffPolicyLearner.Config", default="OffPolicyLearner.Config")
@@ -63,7 +63,8 @@ class OffPolicyLearner(TDLearner[C, M]):
     def _update(self, given: dict[str, Batch], *args: Any) -> None:
         """A sampler may give observations that no step had, such as those of a dataset."""
         for key, model, batch in self._each(given):
-            if key not in self.frozen and "obs" in batch and not model.holds_normalizer():
+            learns = isinstance(model, Model) and key not in self.frozen
+            if learns and "obs" in batch and not model.holds_normalizer():
                 model.preprocess.widen(batch.obs)
         super()._update(given, *args)
 

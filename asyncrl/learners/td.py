@@ -172,12 +172,12 @@ class TDLearner(Learner[C, M]):
     def _optimise(self, prepared: dict[str, Batch], *args: Any) -> None:
         self._errors.clear()
         self._step_errors = []
+        super()._optimise(prepared, *args)
         for _, _, batch in self._each(prepared):
             if "discount" in batch:  # As metrics, so that they cost no wait of their own.
                 low, high = return_bounds(batch)
                 self.log(LOW, low)
                 self.log(HIGH, high)
-        super()._optimise(prepared, *args)
 
     def _step(self, minibatches: dict[str, Batch], fed: list[str]) -> None:
         super()._step(minibatches, fed)

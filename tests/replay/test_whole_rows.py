@@ -107,6 +107,15 @@ def test_joining_keeps_the_fields_of_both_sides(make):
     }
 
 
+def test_joining_and_cutting_to_one_step_fit_in_a_compiled_graph():
+    def total(batch):
+        rows = batch.one_step().rows()
+        return rows.join({"reward": 2 * rows.reward}).reward.sum()
+
+    batch = Batch(reward=torch.full((2,), 3.0), first_step={"reward": torch.ones(2)})
+    assert torch.compile(total, backend="eager", fullgraph=True)(batch) == 6
+
+
 def test_a_share_that_rounds_to_no_row_is_refused(replay_train):
     save("plain-v0", Counter, [([0, 1], [0])])
     with pytest.raises(ConfigError, match="leaves no row for the dataset"):
