@@ -132,7 +132,7 @@ class QActorCritic(OffPolicyModel):
     def _seen(self, obs: Nest, critic: bool, augment: bool) -> Nest:
         obs = self.preprocess(obs, critic)
         if augment and (most := self.algo.shift):
-            images = self._images[critic]
+            images = self._images[1 if critic else 0]
             obs = map_nest(lambda image, x: shifted(x, most) if image else x, images, obs)
         return obs
 
