@@ -250,6 +250,7 @@ def test_hindsight_solves_goal_tasks_with_its_defaults(tmp_path, algo, env, step
     key = "success" if env["factory"] is u_maze else "is_success"
     settings = {"stop": {"steps": steps}, "run": {"dir": tmp_path, "info_keys": [key]}}
     settings |= {"launcher": "inline", "learners": {"threads": 1}, "quiet": True}
-    success = asyncrl.evaluate(asyncrl.train(algo, env=env, **HER, **settings), 100)[f"info/{key}"]
+    run = asyncrl.train(algo, env=env, **HER, **settings)
+    success = asyncrl.evaluate(run, 100)["metrics"][f"info/{key}"]
     print(f"{algo} on {env}: {success:.0%} after {steps:,} steps")
     assert success >= 0.9
