@@ -241,8 +241,8 @@ def test_parking_trains_through_its_crashes(replay_train):
         ("dqn", {"factory": Walk, "kwargs": {"spread": 0.05}}, 20_000),
         ("dqn", {"factory": PaidFlip, "kwargs": {"bits": 16}}, 50_000),
         ("sac", {"factory": u_maze}, 30_000),
-        ("dqn", {"factory": Dials}, 30_000),
-        ("sac", {"factory": Arm}, 10_000),
+        ("dqn", {"factory": Dials}, 60_000),
+        ("sac", {"factory": Arm}, 6000),
     ],
     ids=["walk", "small area", "16 bits", "u-maze", "dials", "arm"],
 )
