@@ -7,10 +7,10 @@ from typing import Any, ClassVar
 import torch
 from typing_extensions import TypeVar
 
-from asyncrl.data import Batch
+from asyncrl.data import FIRST_STEP, Batch
 from asyncrl.learners.solo import size_of
 from asyncrl.learners.td import TDLearner
-from asyncrl.models import OffPolicyModel
+from asyncrl.models import Model, OffPolicyModel
 from asyncrl.settings import setting
 
 C = TypeVar("C", bound="OffPolicyLearner.Config", default="OffPolicyLearner.Config")
@@ -59,6 +59,20 @@ class OffPolicyLearner(TDLearner[C, M]):
                 scaled = self.config.normalize_reward
                 self._measure_rewards(model, self._with_bonus(model, batch) if scaled else batch)
                 model.env_steps += size_of(batch)
+
+    def _update(self, given: dict[str, Batch], *args: Any) -> None:
+        """A sampler may give observations that no step had, such as those of a dataset."""
+        for key, model, batch in self._each(given):
+            learns = isinstance(model, Model) and key not in self.frozen
+            if learns and "obs" in batch and not model.holds_normalizer():
+                model.preprocess.widen(batch.obs)
+        super()._update(given, *args)
+
+    def _scale_rewards(self, model: Any, batch: Batch) -> Batch:
+        scaled = super()._scale_rewards(model, batch)
+        if FIRST_STEP in batch:
+            scaled[FIRST_STEP] = dict(super()._scale_rewards(model, Batch(batch[FIRST_STEP])))
+        return scaled
 
     def _unseen(self, given: dict[str, Batch]) -> dict[str, Batch]:
         return {}
