@@ -29,6 +29,7 @@ _PLACES = {
 
 running_loop, set_running_loop = asyncio._get_running_loop, asyncio._set_running_loop
 tensor_version = attrgetter("_version")
+tensor_base = attrgetter("_base")
 tensor_use_count = attrgetter("_use_count")
 parser_options = attrgetter("_option_string_actions")
 rewards_since_last_turn = attrgetter("_cumulative_rewards")
