@@ -85,6 +85,15 @@ class LanguageLearner(Learner[C, M]):
                 weights[key] = {k: x.bfloat16() if x.is_floating_point() else x for k, x in own}
         return weights
 
+    def _attach(self, key: str, model: M) -> None:
+        super()._attach(key, model)
+        if names := list(self._auxiliaries[key].networks):
+            raise ConfigError(
+                f"{type(self).__name__} makes the auxiliary {names[0]}, but a language model's "
+                "Learner does not train auxiliaries. Add its term to the loss, and its weights to "
+                "make_optimizer."
+            )
+
     def _train_step(self, minibatches: dict[str, Batch], fed: list[str], whole: bool) -> Row:
         for key, batch in minibatches.items():
             total, mean = on_host(batch.valid).sum(), torch.zeros((), device=self.device)
