@@ -1,6 +1,7 @@
 """What an env's wrappers have learned, such as the statistics of `NormalizeObservation`."""
 
 import itertools
+import warnings
 from collections import Counter
 from collections.abc import Iterator
 from typing import Any
@@ -8,15 +9,19 @@ from typing import Any
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorWrapper
 
 from asyncrl.attributes import Attributes, is_users
+from asyncrl.attributes.kinds import home_of
 from asyncrl.envs.backends import AnyEnv
 from asyncrl.errors import ConfigError
 from asyncrl.rpc.remote import has_state
+
+_LIBRARIES = "asyncrl", "gymnasium", "gym", "pettingzoo"
+_OF_EVERY_WRAPPER = {"env", "aec_env", "_cached_spec", "_saved_kwargs"}
 
 
 class WrapperState:
     """A wrapper's own `state_dict` if it has one, and otherwise the attributes that have changed.
 
-    Of a library's wrapper, only running statistics count.
+    Of the wrappers that come with the env libraries, only running statistics count.
     """
 
     def __init__(self, env: AnyEnv) -> None:
@@ -28,11 +33,13 @@ class WrapperState:
         for wrapper in _wrappers_of(env):
             cls, names = type(wrapper), vars(wrapper)
             kept = [k for k, x in names.items() if type(x).__name__ == "RunningMeanStd"]
-            own = is_users(cls) and not cls.__module__.startswith(("asyncrl.", "gymnasium."))
+            own = home_of(cls) not in _LIBRARIES
             if has_state(cls) or own or kept:
-                left_out = {"env"} if own else names.keys() - kept
+                left_out = _OF_EVERY_WRAPPER if own else names.keys() - kept
                 counts[cls.__name__] += 1
-                attributes = None if has_state(cls) else Attributes(wrapper, left_out)
+                attributes = None
+                if not has_state(cls):
+                    attributes = Attributes(wrapper, left_out, trusted=is_users(cls))
                 self._wrappers[f"{cls.__name__} {counts[cls.__name__]}"] = wrapper, attributes
         base = getattr(env, "unwrapped", env)
         self._inner = list(map(WrapperState, base.envs)) if isinstance(base, SyncVectorEnv) else []
@@ -41,19 +48,20 @@ class WrapperState:
         return bool(self._wrappers) or any(self._inner)
 
     def state_dict(self) -> dict[str, Any]:
-        own = {
-            name: attributes.state_dict()["changed"] if attributes else wrapper.state_dict()
-            for name, (wrapper, attributes) in self._wrappers.items()
-        }
+        own = {name: _state_of(*each) for name, each in self._wrappers.items()}
         state: dict[str, Any] = {"changed": self.changed} if self.changed else {}
         return state | {"wrappers": own, "envs": [x.state_dict() for x in self._inner if x]}
 
     def load_state_dict(self, state: dict[str, Any], training: bool) -> None:
-        """Unless `training`, Gymnasium's normalisers then stay as they are."""
+        """Unless `training`, Gymnasium's normalisers then stay as they are.
+
+        Random generators then stay too, or the envs of an evaluation would draw the same numbers.
+        """
         for name in self._wrappers.keys() & state["wrappers"].keys():
             (wrapper, attributes), saved = self._wrappers[name], state["wrappers"][name]
             if attributes:  # A vector env of another size has other arrays by row.
-                attributes.load(saved, same_shapes=isinstance(wrapper, VectorWrapper))
+                saved = {k: x for k, x in saved.items() if training or "generator" not in x}
+                attributes.load(saved, by_row=isinstance(wrapper, VectorWrapper))
             else:
                 wrapper.load_state_dict(saved)
             if not training and hasattr(type(wrapper), "update_running_mean"):
@@ -70,6 +78,13 @@ def check_reachable(env: AnyEnv) -> None:
             "saved. Wrap the whole in gymnasium.wrappers.vector.NormalizeObservation, or remove "
             "it: model.normalize_obs does the same."
         )
+
+
+def _state_of(wrapper: Any, attributes: Attributes | None) -> Any:
+    """What cannot be saved is refused, or only named if the user cannot edit the wrapper."""
+    if not attributes:
+        return wrapper.state_dict()
+    return attributes.state_dict(None if is_users(type(wrapper)) else warnings.warn)["changed"]
 
 
 def _wrappers_of(env: AnyEnv) -> Iterator[Any]:

@@ -1,9 +1,13 @@
+import importlib
+import sys
+
 import gymnasium
 import numpy as np
 import pytest
 from gymnasium import wrappers
 
 import asyncrl
+from asyncrl.envs.wrapper_state import WrapperState
 from tests.probes import Counter, Faulty, trained
 
 
@@ -85,3 +89,62 @@ def test_a_wrapper_of_the_users_goes_on_after_resume_init_from_and_a_fault(recor
 def test_statistics_in_other_processes_are_refused(train):
     with pytest.raises(asyncrl.ConfigError, match="inside an AsyncVectorEnv"):
         train(env=lambda num_envs: inside(num_envs, gymnasium.vector.AsyncVectorEnv))
+
+
+INSTALLED = """
+import collections, enum, itertools, gymnasium, numpy as np
+
+class Phase(enum.Enum):
+    NEW, USED = 1, 2
+
+class Ticking(gymnasium.ObservationWrapper):
+    def __init__(self, env):
+        super().__init__(env)
+        self.count, self.phase, self.noise = 0, Phase.NEW, np.random.default_rng(0)
+
+    def observation(self, obs):
+        self.count, self.phase = self.count + 1, Phase.USED
+        return np.float32([self.count + self.noise.random()])
+
+class Hiding(Ticking):
+    def __init__(self, env):
+        super().__init__(env)
+        self.hidden = itertools.count()
+"""
+
+
+@pytest.fixture
+def installed(tmp_path, monkeypatch):
+    (folder := tmp_path / "site-packages").mkdir()
+    (folder / "ticking.py").write_text(INSTALLED)
+    monkeypatch.syspath_prepend(folder)
+    yield importlib.import_module("ticking")
+    del sys.modules["ticking"]
+
+
+def test_a_wrapper_of_an_installed_package_goes_on_after_resume(train, installed):
+    env = {"factory": Counter, "wrappers": ["ticking.Ticking"]}
+    run = train(env=env, loop=Watching, actors={"loops": 1})
+    last = run.metrics[-1]["loop/first"]
+    assert asyncrl.resume(run, stop={"steps": 160}, quiet=True).metrics[-1]["loop/first"] > last
+    assert asyncrl.make_env(run).get_wrapper_attr("phase") is installed.Phase.USED
+
+
+def test_a_wrappers_generator_goes_on_in_training_but_not_in_evaluation(installed):
+    first, resumed, evaluating = (installed.Ticking(Counter()) for _ in range(3))
+    state = WrapperState(first)
+    noise = first.reset()[0] - 1
+    for env, training in (resumed, True), (evaluating, False):
+        WrapperState(env).load_state_dict(state.state_dict(), training)
+    assert resumed.reset()[0] == first.reset()[0]
+    assert evaluating.reset()[0] == pytest.approx(2 + noise)
+
+
+def test_what_a_wrapper_cannot_save_is_named(train, installed):
+    class Mine(installed.Hiding):
+        pass
+
+    with pytest.warns(UserWarning, match=r"Hiding\.hidden.* state_dict"):
+        WrapperState(installed.Hiding(Counter())).state_dict()
+    with pytest.raises(Exception, match=r"Mine\.hidden.* state_dict"):
+        train(env={"factory": Counter, "wrappers": [Mine]})

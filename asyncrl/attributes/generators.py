@@ -1,0 +1,54 @@
+"""The state of the random generators of Python, numpy and torch."""
+
+import random
+from typing import Any
+
+import numpy as np
+import torch
+
+TYPES = random.Random, np.random.Generator, np.random.RandomState, torch.Generator
+
+
+def state_of(generator: Any) -> Any:
+    if isinstance(generator, random.Random):
+        return generator.getstate()
+    if isinstance(generator, np.random.RandomState):
+        return generator.get_state(legacy=False)
+    if isinstance(generator, torch.Generator):
+        return {"bits": generator.get_state(), "device": str(generator.device)}
+    bits = generator.bit_generator
+    return {"bits": bits.state, "seed": getattr(bits.seed_seq, "state", None)}
+
+
+def load(generator: Any, state: Any) -> None:
+    if isinstance(generator, random.Random):
+        generator.setstate(state)
+    elif isinstance(generator, np.random.RandomState):
+        generator.set_state(state)
+    elif isinstance(generator, torch.Generator):
+        generator.set_state(state["bits"].cpu())
+    else:
+        generator.bit_generator.state = state["bits"]
+        if state["seed"]:  # The count of its children can only be raised, by making more.
+            seed = generator.bit_generator.seed_seq
+            seed.spawn(max(state["seed"]["n_children_spawned"] - seed.n_children_spawned, 0))
+
+
+def make(cls: type, state: Any) -> Any:
+    """A new generator of one of `TYPES`, which goes on from that state."""
+    if cls is random.Random:
+        generator: Any = random.Random()
+    elif cls is torch.Generator:
+        generator = torch.Generator(state["device"])
+    elif cls is np.random.RandomState:
+        generator = np.random.RandomState(_bit_generator(state)())
+    else:
+        seed = np.random.SeedSequence(**state["seed"]) if state["seed"] else None
+        generator = np.random.Generator(_bit_generator(state["bits"])(seed))
+    load(generator, state)
+    return generator
+
+
+def _bit_generator(state: dict[str, Any]) -> Any:
+    known = {cls.__name__: cls for cls in np.random.BitGenerator.__subclasses__()}
+    return known[state["bit_generator"]]

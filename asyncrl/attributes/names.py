@@ -1,0 +1,87 @@
+"""Classes and functions by name. Nothing is imported, so that a checkpoint runs no code."""
+
+import collections
+import sys
+import types
+from collections.abc import Iterator
+from typing import Any
+
+from asyncrl.attributes import generators, kinds
+
+_HARMLESS = {
+    *(*kinds.PLAIN, *kinds.CONTAINERS, *kinds.REDUCIBLE, *generators.TYPES),
+    *(tuple, frozenset, complex, collections.Counter, collections.defaultdict),
+    types.SimpleNamespace,
+}
+_SHARED_HOMES = "asyncrl", "gymnasium", "gym", "pettingzoo"
+
+
+class Names:
+    """Those that the state of one owner may use.
+
+    A stranger's checkpoint can be loaded without trust into an owner that a library ships. So
+    unless the owner is `trusted`, its state names only containers, values, generators, and what
+    is from the user's code or from the owner's own package.
+    """
+
+    def __init__(self, owner: object, trusted: bool) -> None:
+        self._home, self._trusted = kinds.home_of(type(owner)), trusted
+
+    def name_of(self, named: Any) -> str | None:
+        """None if `find` would not give it back."""
+        if isinstance(named, types.ModuleType):
+            return f"{named.__name__}:" if self._trusted else None
+        own = getattr(named, "__qualname__", None)
+        name = f"{getattr(named, '__module__', None)}:{own}"
+        if isinstance(named, type) or _look_up(name) is named:
+            return name if self._allows(named) else None
+        # Such a function of torch's has the name of a class that is not in any module.
+        name = f"{getattr(named, '__module__', None)}:{getattr(named, '__name__', None)}"
+        return name if _look_up(name) is named and self._allows(named) else None
+
+    def may_bind(self, owner: object) -> bool:
+        """Whether a method of it may be named. Even a path has methods that write files."""
+        return self._trusted or self._is_own(type(owner))
+
+    def find(self, name: str) -> Any:
+        found = _look_up(name)
+        if found is None:
+            found = _find_class(name)
+        if found is None or not self._allows(found):
+            raise LookupError(f"{name.replace(':', '.')} has not been imported, or is not allowed")
+        return found
+
+    def _allows(self, named: Any) -> bool:
+        if self._trusted or (isinstance(named, type) and named in _HARMLESS):
+            return True
+        return isinstance(named, type | types.FunctionType) and self._is_own(named)
+
+    def _is_own(self, named: Any) -> bool:
+        is_own = kinds.home_of(named) == self._home and self._home not in _SHARED_HOMES
+        return is_own or kinds.is_users(named)
+
+
+def _look_up(name: str) -> Any:
+    module, _, qualified = name.partition(":")
+    found: Any = sys.modules.get(module)
+    for part in qualified.split(".") if qualified else ():
+        found = getattr(found, "__dict__", {}).get(part)
+    return found.__func__ if isinstance(found, staticmethod) else found
+
+
+def _find_class(name: str) -> type | None:
+    """One from a script, a notebook or a function is in no module of this process."""
+    module, _, qualified = name.partition(":")
+    alike = [cls for cls in _subclasses(object, set()) if cls.__qualname__ == qualified]
+    exact = [cls for cls in alike if cls.__module__ == module]
+    # A script is `__main__` in the run that it starts, and a module in one that is resumed.
+    scripts = [x for x in alike if "__main__" in (module, x.__module__) and kinds.is_users(x)]
+    return next(reversed(exact or scripts), None)
+
+
+def _subclasses(cls: type, seen: set[int]) -> Iterator[type]:
+    for each in type.__subclasses__(cls):
+        if id(each) not in seen:
+            seen.add(id(each))
+            yield each
+            yield from _subclasses(each, seen)

@@ -1,0 +1,202 @@
+"""Saves and loads what an owner holds in its attributes.
+
+What its constructor would make again is left out, so that a changed setting still takes effect.
+"""
+
+import functools
+import warnings
+from collections.abc import Callable, Collection, Mapping
+from typing import Any
+
+from asyncrl.attributes import arrays, generators, kinds, waiting
+from asyncrl.attributes.changes import Changes, Entries, Original
+from asyncrl.attributes.kinds import Kind
+from asyncrl.attributes.names import Names
+from asyncrl.attributes.optimizers import load_optimizer, settings_of
+from asyncrl.attributes.paths import Paths, with_insides
+from asyncrl.attributes.rebuilding import Rebuilder
+from asyncrl.errors import ConfigError
+
+_KINDS = {"values": Kind.ARRAY, "generator": Kind.GENERATOR, "items": Kind.CONTAINER}
+
+
+class Attributes:
+    """It loads in place what the constructor made, rebuilds what came later, or refuses."""
+
+    def __init__(
+        self,
+        owner: object,
+        left_out: Collection[str],
+        device: Any = "cpu",
+        *,
+        given: Callable[[], Mapping[str, Any]] = dict,
+        trusted: bool = False,
+    ) -> None:
+        """`owner` must be as its constructor left it.
+
+        `given` names the objects that are saved elsewhere, which attributes may refer to. Only the
+        state of a `trusted` owner may name any class, as `Names` explains.
+        """
+        self._owner, self._left_out, self._device = owner, left_out, device
+        self._given, self._names = given, Names(owner, trusted)
+        self._pending: Entries = {}
+        self._excused: set[str] = set()
+        paths = self._paths()
+        self._slots = paths.slots
+        self._originals = {
+            path: Original(path, value, kind, () if path else left_out)
+            for path, (value, kind) in paths.objects.items()
+        }
+
+    def changes(self) -> Changes:
+        return Changes(self._originals, self._given_by_path, self._names, self._device)
+
+    def excuse(self) -> None:
+        """What cannot be saved now is made anew at each start, so it will not be refused."""
+        self._excused |= self.changes().unsaved.keys()
+
+    def state_dict(self, on_unsaved: Callable[[str], None] | None = None) -> dict[str, Entries]:
+        """`changed` is what the owner has learned. `constant` arrays may have been random.
+
+        What cannot be saved is refused, unless `on_unsaved` takes the message.
+        """
+        changes, owner = self.changes(), type(self._owner).__name__
+        for path in sorted(changes.unsaved.keys() - self._excused):
+            value = changes.unsaved[path]
+            what = getattr(value, "__qualname__", "") if callable(value) else ""
+            message = (
+                f"{owner}.{path} holds {what or f'a {type(value).__name__}'}, which a checkpoint "
+                f"cannot rebuild exactly. Give {owner} a state_dict and a load_state_dict that "
+                "save it, or keep its state in numbers, arrays and objects of your own classes."
+            )
+            if not on_unsaved:
+                raise ConfigError(message)
+            on_unsaved(message)
+        return {"changed": self._pending | changes.changed, "constant": changes.constant}
+
+    def reset(self) -> None:
+        """Undo what `state_dict` would save, other than in objects with a state of their own."""
+        changes, self._pending = self.changes(), {}
+        for path, entry in changes.changed.items():
+            if entry.keys() & {"assigned", "deleted"}:
+                parent, _, name = path.rpartition(".")
+                holder = self._originals[parent]
+                if name in holder.first_fields:
+                    kinds.set_field(holder.value, name, holder.first_fields[name])
+                else:
+                    kinds.delete_field(holder.value, name)
+            if entry.keys() & _KINDS:
+                _load_contents(original := self._originals[path], original.first_contents)
+
+    def load(self, changed: Entries, constant: Entries | None = None, by_row: bool = False) -> None:
+        """With `by_row`, the owner may have another number of rows, and keeps what does not fit."""
+        table, self._pending = changed.get("", {}).get("table", []), {}
+        known = functools.cache(self._known)
+        rebuilder = Rebuilder(self._names, lambda path: known()[path], self._device, table)
+        for entries in constant or {}, changed:
+            for path, entry in entries.items():
+                try:
+                    self._load_entry(path, entry, rebuilder, by_row)
+                except LookupError as error:
+                    self._cannot_load(path, error, by_row)
+                if entries is constant and "data" not in entry and path in self._originals:
+                    self._originals[path].first_contents = self._originals[path].contents()
+        self.load_pending(by_row)
+
+    def load_pending(self, by_row: bool = False) -> None:
+        """Into objects that the owner has made since `load`."""
+        if not self._pending:
+            return
+        slots = self._paths().slots
+        for path, entry in list(self._pending.items()):
+            if "data" not in entry:
+                if done := path in slots and kinds.has_state(slots[path].value):
+                    self._load_state(path, slots[path].value, entry)
+            elif done := path.isidentifier() and path not in slots and path not in self._left_out:
+                kinds.set_field(self._owner, path, arrays.copied(entry["data"], self._device))
+            else:
+                done = waiting.load_data(path, entry["data"], slots, self._device, by_row)
+            if done:
+                del self._pending[path]
+
+    def _load_entry(
+        self, path: str, entry: dict[str, Any], rebuilder: Rebuilder, by_row: bool
+    ) -> None:
+        original = self._originals.get(path)
+        if "state_dict" in entry and original and original.kind is Kind.STATEFUL:
+            self._load_state(path, original.value, entry)
+        elif entry.keys() & {"data", "state_dict"}:
+            self._pending[path] = entry
+        for key in entry.keys() & _KINDS:
+            if not original or original.kind is not _KINDS[key]:
+                self._no_place(path, by_row)
+            elif key == "items":
+                _load_contents(original, list(rebuilder.rebuild(entry[key])))
+            elif not arrays.differ_in_shape(original.value, entry[key]):
+                _load_contents(original, entry[key])
+            elif not by_row:
+                self._slots[path].assign(arrays.copied(entry[key], self._device))
+        if entry.keys() & {"assigned", "deleted"}:
+            self._load_field(path, entry, rebuilder, by_row)
+
+    def _load_field(
+        self, path: str, entry: dict[str, Any], rebuilder: Rebuilder, by_row: bool
+    ) -> None:
+        parent, _, name = path.rpartition(".")
+        holder = self._originals.get(parent)
+        if (
+            not holder
+            or holder.kind not in (Kind.OBJECT, Kind.CONTAINER)
+            or name in holder.left_out
+        ):
+            self._no_place(path, by_row)
+        elif "deleted" in entry:
+            kinds.delete_field(holder.value, name)
+        else:
+            value = rebuilder.rebuild(entry["assigned"])
+            if not (by_row and arrays.differ_in_shape(holder.fields().get(name), value)):
+                kinds.set_field(holder.value, name, value)
+
+    def _load_state(self, path: str, value: Any, entry: dict[str, Any]) -> None:
+        if "settings" not in entry:
+            return value.load_state_dict(entry["state_dict"])
+        original = self._originals.get(path)
+        first = original.first_contents if original and original.value is value else None
+        load_optimizer(value, entry["state_dict"], entry["settings"], first or settings_of(value))
+
+    def _no_place(self, path: str, by_row: bool) -> None:
+        if not by_row:
+            warnings.warn(
+                f"The checkpoint has {type(self._owner).__name__}.{path}, which is left out "
+                "because the constructor no longer makes a place for it.",
+                stacklevel=1,
+            )
+
+    def _cannot_load(self, path: str, error: LookupError, by_row: bool) -> None:
+        if by_row and isinstance(error, KeyError):
+            return  # It refers to a row that this owner does not have.
+        cause = f"there is no {error}" if isinstance(error, KeyError) else error
+        raise ConfigError(
+            f"{type(self._owner).__name__}.{path} cannot be rebuilt from the checkpoint: {cause}. "
+            "Use the code that saved it, and import the classes of attributes at the top of a file."
+        ) from None
+
+    def _given_by_path(self) -> dict[str, Any]:
+        return {f"@{name}": value for name, value in self._given().items()}
+
+    def _known(self) -> dict[str, Any]:
+        originals = {path: x.value for path, x in self._originals.items()}
+        return dict(with_insides(self._given_by_path() | originals))
+
+    def _paths(self) -> Paths:
+        given = {id(x): x for _, x in with_insides(self._given_by_path())}
+        return Paths(self._owner, self._left_out, lambda value: id(value) in given)
+
+
+def _load_contents(original: Original, contents: Any) -> None:
+    loaders: dict[Kind, Any] = {
+        Kind.ARRAY: arrays.overwrite,
+        Kind.GENERATOR: generators.load,
+        Kind.CONTAINER: kinds.fill,
+    }
+    loaders[original.kind](original.value, contents)
