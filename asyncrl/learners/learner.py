@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import itertools
 import math
-import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Generic, Literal, cast
@@ -14,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from typing_extensions import TypeVar
 
-from asyncrl.attributes import Attributes, load_optimizer, settings_of
+from asyncrl.attributes import load_optimizer, settings_of
 from asyncrl.compute import devices
 from asyncrl.compute.compiled import Compiled
 from asyncrl.compute.transfers import download_shared, true_rows, upload, upload_batch
@@ -23,15 +22,18 @@ from asyncrl.errors import suggest
 from asyncrl.internals import foreach_mul_, foreach_norm
 from asyncrl.lazy import Deferred, LazyBatch, as_stored
 from asyncrl.learners.adam import Adam
-from asyncrl.learners.auxiliary import Auxiliaries, Auxiliary
+from asyncrl.learners.auxiliary import Auxiliaries, Auxiliary, backward_apart
+from asyncrl.learners.changed_settings import ChangedSettings
 from asyncrl.learners.metrics import Metrics, Row
 from asyncrl.learners.optimizers import (
     Optimizer,
     Several,
+    follow_rate,
     parameters_of,
     schedule_adams,
     step_scheduled,
 )
+from asyncrl.learners.own_state import OwnState
 from asyncrl.learners.running_return import RunningReturn
 from asyncrl.learners.solo import Solo, size_of
 from asyncrl.models import ActorCritic, Model
@@ -145,8 +147,11 @@ class Learner(Generic[C, M]):
         self._running_returns: dict[str | None, RunningReturn] = {}
         self._first_settings: dict[str, list[dict[str, Any]]] = {}
         """Of each optimiser."""
-        self._rate_factor = 1.0
-        self._attributes: Attributes | None = None
+        self._first_rates: dict[str, float] = {}
+        """The value of `config.lr` when each module's optimisers were made."""
+        self._rate_factors: dict[str, float] = {}
+        self._changed_settings = ChangedSettings(config)
+        self._attributes: OwnState | None = None
         self._metrics = Metrics(self.device)
         self._precision = devices.resolve_precision("auto", self.device.type)
         self._compiled: Compiled | None = None
@@ -176,7 +181,8 @@ class Learner(Generic[C, M]):
     def make_optimizer(self, model: M) -> Optimizer | Sequence[Optimizer]:
         """Any `torch.optim` optimiser, or a list of them.
 
-        `algo.lr_schedule` multiplies their rates, on top of any torch scheduler that you step.
+        `algo.lr_schedule` multiplies their rates, on top of any torch scheduler that you step. So
+        does a later change to `self.config.lr`.
         """
         return Adam(model.parameters(), self.config.lr)
 
@@ -301,24 +307,27 @@ class Learner(Generic[C, M]):
 
     def state_dict(self) -> dict[str, Any]:
         """Everything that `resume` needs, with whatever a subclass holds in its attributes."""
+        optional = {
+            "frozen": sorted(self.frozen),
+            "settings": self._changed_settings.state_dict(self.config),
+        }
         return {
             "modules": {key: dict(model.state_dict()) for key, model in self.modules.items()},
             "optimizers": {key: each.state_dict() for key, each in self.optimizers.items()},
             "optimizer_settings": self._first_settings,
             "auxiliaries": {key: each.state_dict() for key, each in self._auxiliaries.items()},
             "updates": self.updates,
-            "attributes": self._own_attributes().state_dict() | {"config": self._config_digest()},
-        } | ({"frozen": sorted(self.frozen)} if self.frozen else {})
+            "attributes": self._own_attributes().state_dict(self._changed_settings.digest()),
+        } | {name: x for name, x in optional.items() if x}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if missing := self.modules.keys() - state["modules"].keys():
             raise ValueError(f"The state has no module {min(missing)!r}. Remove that one first.")
         for key in self.modules:
             self._check_shapes(key, state["modules"][key])
+        self._changed_settings.load(self.config, state.get("settings", {}))
         if own := state.get("attributes"):
-            # With other settings, a constant that the constructor made is meant to differ.
-            constant = own["constant"] if own["config"] == self._config_digest() else {}
-            self._own_attributes().load(constant | own["changed"])
+            self._own_attributes().load(own, self._changed_settings.digest())
         for key, model in self.modules.items():
             model.load_state_dict(state["modules"][key])
             before, now = state.get("optimizer_settings", {}).get(key), self._first_settings[key]
@@ -332,12 +341,15 @@ class Learner(Generic[C, M]):
         earlier, self.module_id = self.module_id, key
         made = self.make_optimizer(model.to(self.device))
         self._auxiliaries[key] = Auxiliaries(
-            self.make_auxiliaries(model), self.config.lr, self.device
+            self.make_auxiliaries(model), model, self.config.lr, self.device
         )
         self.module_id, self.modules[key] = earlier, model
         self.optimizers[key] = Several(made) if isinstance(made, Sequence) else made
         self._running_returns[key] = RunningReturn(self.config.gamma)
         self._first_settings[key] = settings_of(self.optimizers[key])
+        self._first_rates[key], self._rate_factors[key] = self.config.lr, 1.0
+        if self._attributes:
+            self._attributes.note_module(key)
         self._note_modules()
 
     def _note_modules(self) -> None:
@@ -347,13 +359,10 @@ class Learner(Generic[C, M]):
     def _optimizers_of(self, key: str) -> list[Optimizer]:
         return [self.optimizers[key], *self._auxiliaries[key].optimizers.values()]
 
-    def _own_attributes(self) -> Attributes:
+    def _own_attributes(self) -> OwnState:
         """Made at the first use, when a subclass's constructor has ended."""
-        self._attributes = self._attributes or Attributes(self, self._inner_names, self.device)
+        self._attributes = self._attributes or OwnState(self, self._inner_names)
         return self._attributes
-
-    def _config_digest(self) -> int:
-        return zlib.crc32(repr(vars(self.config)).encode())
 
     def _detach(self, key: str) -> None:
         del self.modules[key], self.optimizers[key], self._first_settings[key]
@@ -398,9 +407,11 @@ class Learner(Generic[C, M]):
     def _measure_rewards(self, model: Any, batch: Batch) -> None:
         if not self._scales_rewards:
             return
+        running = self._running_returns[self.module_id]
+        running.gamma = self.config.gamma
         if not vars(self.config)["normalize_reward"]:
             model.returns.count.zero_()  # The weights may come from a run that did normalise.
-        elif len(returns := self._running_returns[self.module_id](batch)):
+        elif len(returns := running(batch)):
             model.returns.update(upload(returns, self.device))
 
     def _scale_rewards(self, model: Any, batch: Batch) -> Batch:
@@ -463,13 +474,10 @@ class Learner(Generic[C, M]):
             ranks.copy_buffers(self.modules)
             ranks.copy_buffers({key: x.networks for key, x in self._auxiliaries.items()})
         self._own_attributes().load_pending()
+        ranks.equalize(self)
 
     def _optimise(self, prepared: dict[str, Batch], abort: Callable[[], bool]) -> None:
-        self._rate_factor = factor = self.schedule(self.config.lr_schedule)
-        for optimizer in (x for key in self._trained for x in self._optimizers_of(key)):
-            schedule_adams(optimizer, factor)
-        for key in self._trained[:1]:
-            self.log("lr", self.optimizers[key].param_groups[0]["lr"] * factor)
+        self._schedule_rates()
         self._shares = {key: self._ranks.share(key) for key in prepared}
         sources = {key: iter(self.minibatches(x, batch)) for key, x, batch in self._each(prepared)}
         while True:
@@ -484,6 +492,19 @@ class Learner(Generic[C, M]):
             self._step(minibatches, fed)
             if abort():
                 sources = {}
+
+    def _schedule_rates(self) -> None:
+        scheduled = self.schedule(self.config.lr_schedule)
+        changed = "lr" in self._changed_settings.of(self.config)
+        for key in self.modules:
+            optimizers, factor = self._optimizers_of(key), scheduled
+            if changed:
+                factor = factor * follow_rate(optimizers, self._first_rates[key], self.config.lr)
+            self._rate_factors[key] = factor
+            for optimizer in optimizers:
+                schedule_adams(optimizer, factor)
+        for key in self._trained[:1]:
+            self.log("lr", self.optimizers[key].param_groups[0]["lr"] * self._rate_factors[key])
 
     def _step(self, minibatches: dict[str, Batch], fed: list[str]) -> None:
         """`fed` are the modules that any rank has a minibatch for. This one may have none."""
@@ -517,11 +538,12 @@ class Learner(Generic[C, M]):
             with devices.autocast(self.device, self._precision):
                 loss = self.joint_loss(minibatches)
                 self.log("loss", loss)
-                for _, model, batch in self._each(minibatches):
+                own_losses = []
+                for key, model, batch in self._each(minibatches):
                     for name, network in self.auxiliaries.items():
                         self.log(f"{name}_loss", own := network.loss(model, batch.rows()))
-                        loss = loss + own
-            loss.backward()
+                        own_losses.append((own, self._auxiliaries[key].optimizers[name]))
+            backward_apart(loss, own_losses, list(self._auxiliaries.values()))
         if whole:
             self._apply_gradients(fed)
         return self._metrics.take_row()
@@ -535,4 +557,4 @@ class Learner(Generic[C, M]):
                 if gradients := [p.grad for p in parameters_of(optimizer) if p.grad is not None]:
                     if not number:
                         self.process_gradients(model, gradients)
-                    step_scheduled(optimizer, self._rate_factor)
+                    step_scheduled(optimizer, self._rate_factors[key])

@@ -51,6 +51,20 @@ def parameters_of(*optimizers: Optimizer) -> list[Any]:
     return [p for each in optimizers for group in each.param_groups for p in group["params"]]
 
 
+def follow_rate(optimizers: list[Optimizer], first: float, now: float) -> float:
+    """The factor on their rates, when they were made for a `config.lr` that has since changed.
+
+    A factor leaves a torch scheduler its own rates, and keeps their proportions through a 0.
+    """
+    groups = [group for optimizer in optimizers for group in optimizer.param_groups]
+    if not first:
+        for group in groups:
+            group["lr"] = now
+        return 1.0
+    set_by_hand = "initial_lr" not in groups[0] and groups[0]["lr"] == now
+    return 1.0 if set_by_hand else float(now) / first
+
+
 def schedule_adams(optimizer: Optimizer, factor: float) -> None:
     for each in optimizer.each if isinstance(optimizer, Several) else [optimizer]:
         if isinstance(each, Adam):

@@ -12,14 +12,14 @@ class RunningReturn:
     """running[t] = reward[t] + gamma * running[t - 1], from 0 at the start of each episode."""
 
     def __init__(self, gamma: float) -> None:
-        self._gamma = gamma
+        self.gamma = gamma
         self._carried: dict[int, float] = {}
 
     def __call__(self, batch: Batch) -> np.ndarray:
         """At each valid step of a `[time, batch]`. A column goes on from its `env`'s last one."""
         batch = Batch({key: on_host(batch[key]).numpy() for key in _FIELDS if key in batch})
         own = batch.reward.astype(np.float64)
-        carry = self._gamma * ~(batch.terminated | batch.truncated)
+        carry = self.gamma * ~(batch.terminated | batch.truncated)
         if "valid" in batch:
             carry[~batch.valid] = 1
         weight = np.ones(own.shape)

@@ -41,3 +41,6 @@ class Solo:
 
     def copy_buffers(self, modules: dict[str, Any]) -> None:
         """From the first rank to the others."""
+
+    def equalize(self, learner: Any) -> None:
+        """Give the other ranks whatever differs in the state of the first."""

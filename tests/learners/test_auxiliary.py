@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 import asyncrl
+from asyncrl.compute import compiler
 from asyncrl.runs import checkpoints
 from tests.batches import fragments, learner_and_batches, ppo_model
 from tests.probes import Constant, Counter, Recorder, continuous, vector
@@ -134,3 +135,67 @@ def test_any_learner_can_have_a_model_with_a_schedule(record):
     algorithm = type("Cooled", (Recorder,), {"Model": Cooling})
     _, batches = record(algorithm, env=Counter, algo={"max_lag": 0})
     assert [np.unique(x.extras["heat"]).tolist() for x in batches] == [[1], [0.5], [0], [0]]
+
+
+class Scale(asyncrl.Auxiliary):
+    """Its loss has a gradient of 2 for itself, and one for the model too."""
+
+    def __init__(self):
+        super().__init__()
+        self.value = nn.Parameter(torch.ones(()))
+
+    def loss(self, model, batch):
+        return 2 * self.value + 5 * model.bias.sum()
+
+    def make_optimizer(self, lr):
+        return torch.optim.SGD(self.parameters(), lr)
+
+
+class Entangled(asyncrl.Learner):
+    def make_optimizer(self, model):
+        return torch.optim.SGD(model.parameters(), self.config.lr)
+
+    def make_auxiliaries(self, model):
+        return {"scale": Scale()}
+
+    def loss(self, model, batch):
+        return 3 * model.bias.sum() + 7 * self.auxiliaries["scale"].value
+
+
+@pytest.mark.parametrize("compile", [False, True])
+def test_an_auxiliary_and_its_model_are_each_trained_by_their_own_loss_alone(monkeypatch, compile):
+    monkeypatch.setattr(compiler, "compile_graph", torch._dynamo.lookup_backend("aot_eager"))
+    learner = Entangled(model := nn.Linear(1, 1), {"lr": 0.1, "max_grad_norm": None})
+    learner.accelerate(compile)
+    nn.init.zeros_(model.bias)
+    for _ in range(4):
+        learner.update(asyncrl.Batch(reward=np.zeros(2, np.float32)))
+    assert model.bias.item() == pytest.approx(-4 * 0.3)
+    assert learner.auxiliaries["scale"].value.item() == pytest.approx(1 - 4 * 0.2)
+    assert learner.compile_status()[0] == compile
+
+
+def test_an_auxiliary_that_would_step_the_models_weights_is_refused():
+    class Sharing(Entangled):
+        def make_auxiliaries(self, model):
+            (scale := Scale()).model = model
+            return {"scale": scale}
+
+    with pytest.raises(asyncrl.ConfigError, match="auxiliary scale holds the model's weight"):
+        Sharing(nn.Linear(1, 1))
+
+
+def test_an_auxiliary_that_a_language_learner_would_never_train_is_refused():
+    class Helping(asyncrl.GRPO):
+        make_auxiliaries = Entangled.make_auxiliaries
+
+    with pytest.raises(asyncrl.ConfigError, match="does not train auxiliaries"):
+        Helping(nn.Linear(1, 1))
+
+
+def test_an_auxiliary_that_only_one_side_of_a_resume_has_is_named():
+    helped, plain = Helped(ppo_model()), asyncrl.PPO(ppo_model())
+    with pytest.warns(UserWarning, match="auxiliary mean starts untrained"):
+        helped.load_state_dict(plain.state_dict())
+    with pytest.warns(UserWarning, match="auxiliary mean is no longer made"):
+        plain.load_state_dict(helped.state_dict())

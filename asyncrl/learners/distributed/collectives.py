@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from asyncrl.data import OVER_RANKS, Batch
+from asyncrl.learners.distributed.equality import Equalizer
 from asyncrl.learners.distributed.link import Link
 from asyncrl.learners.solo import Solo, size_of
 
@@ -17,6 +18,7 @@ class Ranks(Solo):
 
     def __init__(self, link: Link) -> None:
         self.unsharded: dict[str, Batch] = {}
+        self.equalizer = Equalizer(link)
         self._link = link
         self._shares: dict[str | None, float] = {}
         self._everywhere: set[str | None] = set()
@@ -66,6 +68,9 @@ class Ranks(Solo):
         *sums, used = flat.split([*(part.numel() for part in parts), len(flags)])
         for parameter, part, total, flag in zip(shares, parts, sums, used.tolist(), strict=True):
             parameter.grad = part.copy_(total.view(part.shape)) if flag else None
+
+    def equalize(self, learner: Any) -> None:
+        self.equalizer.equalize(learner)
 
     def copy_buffers(self, modules: dict[str, Any]) -> None:
         buffers = [buffer for model in modules.values() for buffer in model.buffers()]

@@ -47,11 +47,12 @@ class GroupSpec(NamedTuple):
 
 def post(path: Path, value: object) -> None:
     with replacing(path, durable=False) as file:
-        file.write(cloudpickle.dumps(value))
+        torch.save(value, file, pickle_module=cloudpickle)
 
 
 def fetch(path: Path) -> Any:
-    return cloudpickle.loads(path.read_bytes())
+    """Tensors arrive on the CPU. On the sender's GPU, they would start a context there."""
+    return torch.load(path, map_location="cpu", weights_only=False)
 
 
 def follow(folder: PathLike, rank: int) -> None:
@@ -60,6 +61,8 @@ def follow(folder: PathLike, rank: int) -> None:
     folder.mkdir(0o700, parents=True, exist_ok=True)
     try:
         _wait_for(folder / "spec")
+        # Before the spec imports the user's code, which may use the current device.
+        devices.select(torch.device(devices.deal(fetch(folder / "device"), rank)))
         spec = fetch(folder / "spec")
         if not 0 < rank < spec.ranks:
             raise ValueError(f"rank={rank} must be from 1 to {spec.ranks - 1}.")
@@ -68,9 +71,9 @@ def follow(folder: PathLike, rank: int) -> None:
         (folder / f"ready-{rank}").touch()
         _wait_for(folder / "go")
         link = spec.connect(folder, rank)
-        learner._ranks = Ranks(link)
+        learner._ranks = ranks = Ranks(link)
         while True:
-            link.send(0, _obey(learner, folder, *link.receive(0, patient=True)))
+            link.send(0, _obey(learner, ranks, folder, *link.receive(0, patient=True)))
     except Exception as error:
         lost = isinstance(error, Unavailable)
         if lost and _closed(folder):
@@ -80,14 +83,20 @@ def follow(folder: PathLike, rank: int) -> None:
         raise
     finally:
         if link:
-            link.close()
+            link.close(orderly=(folder / "orderly").exists())
 
 
-def _obey(learner: Learner, folder: Path, method: str, payload: Any) -> Any:
+def _obey(learner: Learner, ranks: Ranks, folder: Path, method: str | None, payload: Any) -> Any:
+    """With no method, it only takes on what has changed on the first rank."""
+    if method is None:
+        return ranks.equalize(learner)
     if method == "update":
         shard, learner.progress = payload
+        ranks.equalize(learner)
         return learner.update(as_given({key: Batch(batch) for key, batch in shard.items()}))
-    return getattr(learner, method)(*fetch(folder / "arguments") if payload else ())
+    result = getattr(learner, method)(*fetch(folder / "arguments") if payload else ())
+    ranks.equalizer.note_call(learner)
+    return result
 
 
 def _wait_for(path: Path) -> None:

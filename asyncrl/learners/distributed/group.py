@@ -12,7 +12,7 @@ import time
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +29,8 @@ from asyncrl.runs.files import PathLike
 
 _REPORT_SECONDS = 2.0
 """For the surviving ranks to say so, once the link is lost."""
+_SHUTDOWN_SECONDS = 10.0
+"""For the other ranks to release their GPUs' communicators."""
 _FOLLOW = "import sys, asyncrl; asyncrl.LearnerGroup.follow(sys.argv[1], int(sys.argv[2]))"
 
 Batches = Batch | Mapping[str, Batch]
@@ -47,6 +49,9 @@ class LearnerGroup:
     Each rank gets a shard of a batch, and gradients are averaged by the shards' sizes. The other
     ranks are started here. With a `folder`, which they must all see, you start them yourself, as
     `LearnerGroup.follow(folder, rank)`; for other machines also pass `loopback=False`.
+
+    Any other attribute is that of `learner`, to read and to set. Whatever its `state_dict` holds
+    is copied to the other ranks, before and after each update.
     """
 
     follow = staticmethod(follower.follow)
@@ -72,6 +77,7 @@ class LearnerGroup:
         if folder and (Path(folder) / "spec").exists():
             raise ConfigError(f"Another group has used {folder}. Choose a new folder.")
         self.count, self.progress = count, 0.0
+        self._on_gpus, self._busy = devices.kind_of(device) == "cuda", False
         self._folder = Path(folder or tempfile.mkdtemp(prefix="asyncrl-ranks-"))
         self._folder.mkdir(0o700, parents=True, exist_ok=True)
         self._processes: list[subprocess.Popen[bytes]] = []
@@ -86,17 +92,36 @@ class LearnerGroup:
             algorithm, modules, config, device, count, timeout, loopback, seed
         )
         with self._together():
+            follower.post(self._folder / "device", device)
             follower.post(self._folder / "spec", spec)
             self._processes += [self._spawn(rank) for rank in range(1, count) if not folder]
             self.learner: Any = spec.build(0)
             self._wait_until_ready(timeout)
             self._links.append(link := spec.connect(self._folder, 0))
             self._ranks = self.learner._ranks = Ranks(link)
-        self.load_state_dict(self.learner.state_dict())
+            state = self.learner.state_dict()
+        self._call("load_state_dict", state)
+
+    def __getattr__(self, name: str) -> Any:
+        if "learner" not in vars(self):
+            raise AttributeError(name)
+        wait([self._running])
+        return getattr(self.learner, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if "_ranks" not in vars(self) or name in ("progress", "_running", "_busy"):
+            super().__setattr__(name, value)
+        elif name in vars(self):
+            raise AttributeError(
+                f"{name} is the LearnerGroup's own. To set the Learner's, use .learner.{name}."
+            )
+        else:
+            wait([self._running])
+            setattr(self.learner, name, value)
 
     @property
     def modules(self) -> dict[str, Any]:
-        """Rank 0's. Change them through the group's methods only."""
+        """Rank 0's. Add, replace and remove them through the group's methods."""
         return self.learner.modules
 
     @property
@@ -119,20 +144,11 @@ class LearnerGroup:
     def call(self, method: str, *args: Any) -> list[Any]:
         """Call any method of the Learner on every rank, and give what each returned."""
         self._settle()
-        if args:
-            follower.post(self._folder / "arguments", args)
-        function = getattr(self.learner, method)
-        try:
-            own = function(*args)  # First, so that a refusal changes no rank.
-        except ValueError:
-            raise
-        except BaseException:
-            self._end()  # It may have changed this rank alone.
-            raise
         with self._together():
-            for rank in range(1, self.count):
-                self._links[0].send(rank, (method, bool(args)))
-            return [own, *map(self._links[0].receive, range(1, self.count))]
+            self._tell_all(None, None)
+            self._ranks.equalize(self.learner)
+            self._replies()
+        return self._call(method, *args)
 
     def accelerate(self, compile: bool = True, precision: str = "auto") -> None:
         self.call("accelerate", compile, precision)
@@ -176,12 +192,16 @@ class LearnerGroup:
         self.learner.observe(steps)
 
     def take_priorities(self) -> dict[str, Any]:
-        each = self.call("take_priorities")
+        each = self._call("take_priorities")
         return {key: concatenate([x[key] for x in each if key in x]) for x in each for key in x}
 
     def close(self) -> None:
         self._thread.shutdown()
-        self._end()
+        try:
+            if self._end.alive and self._on_gpus and not self._busy:
+                self._shut_down()
+        finally:
+            self._end()
 
     def __enter__(self) -> "LearnerGroup":
         return self
@@ -193,6 +213,39 @@ class LearnerGroup:
         self._running.result()
         if not self._end.alive:
             raise RuntimeError("This LearnerGroup has been closed, or has failed.")
+
+    def _call(self, method: str, *args: Any) -> list[Any]:
+        self._settle()
+        if args:
+            follower.post(self._folder / "arguments", args)
+        function = getattr(self.learner, method)
+        try:
+            own = function(*args)  # First, so that a refusal changes no rank.
+        except ValueError:
+            raise
+        except BaseException:
+            self._end()  # It may have changed this rank alone.
+            raise
+        with self._together():
+            self._tell_all(method, bool(args))
+            return [own, *self._replies()]
+
+    def _tell_all(self, method: str | None, payload: Any) -> None:
+        for rank in range(1, self.count):
+            self._links[0].send(rank, (method, payload))
+
+    def _replies(self) -> list[Any]:
+        return [self._links[0].receive(rank) for rank in range(1, self.count)]
+
+    def _shut_down(self) -> None:
+        """Every rank shuts NCCL down together, before any is killed."""
+        with contextlib.suppress(OSError):  # The folder of a run may have vanished.
+            (self._folder / "orderly").touch()
+            (self._folder / "closed").touch()
+        self._links[0].close(orderly=self._has("closed"))
+        deadline = time.monotonic() + _SHUTDOWN_SECONDS
+        while any(x.poll() is None for x in self._processes) and time.monotonic() < deadline:
+            time.sleep(follower.POLL)
 
     def _plan_update(
         self, batches: Batches, abort: Callable[[], bool]
@@ -213,8 +266,8 @@ class LearnerGroup:
         with self._together():
             for rank in range(1, self.count):
                 self._links[0].send(rank, ("update", (shards[rank], progress)))
-            own = self.learner.update(as_given(shards[0]), abort)
-            results = [own, *map(self._links[0].receive, range(1, self.count))]
+            self._ranks.equalize(self.learner)
+            results = [self.learner.update(as_given(shards[0]), abort), *self._replies()]
         found = defaultdict(list)
         for metrics, size in zip(results, sizes, strict=True):
             for name, value in metrics.items():
@@ -266,8 +319,10 @@ class LearnerGroup:
     @contextlib.contextmanager
     def _together(self) -> Iterator[None]:
         """After a failure in here the ranks may differ, so it ends the group."""
+        self._busy = True
         try:
             yield
+            self._busy = False
         except BaseException as error:
             try:
                 if isinstance(error, Unavailable):

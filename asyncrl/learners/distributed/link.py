@@ -68,9 +68,14 @@ class Link:
         _finish(lambda: self._transfer("recv", message, rank))
         return codec.decode(*msgspec.msgpack.decode(message.numpy().data))
 
-    def close(self) -> None:
-        """The others' calls then fail at once."""
-        self._groups.clear()
+    def close(self, orderly: bool = False) -> None:
+        """The others' calls then fail at once. `orderly` says that every rank is idle and closes.
+
+        NCCL's `shutdown` waits for calls in flight, so after a failure it takes `abort`.
+        """
+        self._groups.pop("cpu", None)  # First, since this is what wakes the idle ranks.
+        if group := self._groups.pop("cuda", None):
+            (group.shutdown if orderly else group.abort)()
 
     def _collective(self, name: str, tensor: Tensor) -> Tensor:
         """Without a time-out, NCCL's `wait` returns at once and never raises."""

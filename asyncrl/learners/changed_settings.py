@@ -1,0 +1,49 @@
+"""Settings that a subclass or a callback has changed since the Learner was made."""
+
+import copy
+import dataclasses
+import zlib
+from typing import Any
+
+
+class ChangedSettings:
+    """The values in a Learner's `config` that are not those that it was made with."""
+
+    def __init__(self, config: Any) -> None:
+        self._first = copy_of(vars(config))
+        self._names: set[str] = set()
+
+    def of(self, config: Any) -> dict[str, Any]:
+        """One that has been changed back still counts."""
+        now = vars(config)
+        self._names.update(name for name, x in self._first.items() if differs(x, now[name]))
+        return {name: now[name] for name in sorted(self._names)}
+
+    def digest(self) -> int:
+        """Of the settings that it was made with."""
+        return zlib.crc32(repr(self._first).encode())
+
+    def state_dict(self, config: Any) -> dict[str, Any]:
+        return {name: [self._first[name], x] for name, x in self.of(config).items()}
+
+    def load(self, config: Any, state: dict[str, Any]) -> None:
+        """A setting that a resume has overridden keeps the new value."""
+        first = self._first
+        kept = {k: x for k, (before, x) in state.items() if k in first and first[k] == before}
+        vars(config).update(copy_of({name: first[name] for name in self.of(config)} | kept))
+        self._names = set(kept)
+
+
+def copy_of(value: Any) -> Any:
+    """Of lists, dicts and groups of settings. Other objects may not be equal to their copies."""
+    if type(value) is dict:
+        return {key: copy_of(x) for key, x in value.items()}
+    if type(value) is list:
+        return [copy_of(x) for x in value]
+    if dataclasses.is_dataclass(value) and (group := copy.deepcopy(value)) == value:
+        return group
+    return value
+
+
+def differs(first: Any, now: Any) -> bool:
+    return first is not now and bool(first != now)

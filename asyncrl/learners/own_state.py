@@ -1,0 +1,70 @@
+"""What a subclass or a callback has changed in a Learner, other than weights and settings."""
+
+from typing import Any
+
+from asyncrl.attributes import Attributes
+from asyncrl.attributes.kinds import home_of
+from asyncrl.learners.optimizers import Several
+
+_FORMAT = 2
+
+
+class OwnState:
+    """A subclass's attributes, and the weights that have been frozen or thawed by hand."""
+
+    def __init__(self, learner: Any, left_out: frozenset[str]) -> None:
+        """`learner` must be as its constructor left it."""
+        cls, self._learner = type(learner), learner
+        self.attributes = Attributes(
+            learner,
+            left_out,
+            learner.device,
+            given=lambda: parts_of(learner),
+            trusted=home_of(cls) != "asyncrl",
+        )
+        self._saves_the_rest = home_of(cls.state_dict) != "asyncrl"
+        self._first_learning: dict[str, dict[str, bool]] = {}
+        for key in learner.modules:
+            self.note_module(key)
+
+    def note_module(self, key: str) -> None:
+        self._first_learning[key] = self._learning(key)
+
+    def load_pending(self) -> None:
+        self.attributes.load_pending()
+
+    def state_dict(self, digest: int) -> dict[str, Any]:
+        on_unsaved = (lambda message: None) if self._saves_the_rest else None
+        learning = {
+            key: dict(sorted(self._learning(key).items() - self._first_learning[key].items()))
+            for key in self._learner.modules
+        }
+        state = self.attributes.state_dict(on_unsaved)
+        return state | {"config": digest, "format": _FORMAT, "requires_grad": learning}
+
+    def load(self, state: dict[str, Any], digest: int) -> None:
+        if state.get("format", 1) == _FORMAT:  # An earlier one may lack what a subclass has loaded.
+            self.attributes.reset()
+            for key, model in self._learner.modules.items():
+                flags = self._first_learning[key] | state["requires_grad"][key]
+                for name, parameter in model.named_parameters():
+                    parameter.requires_grad_(flags.get(name, parameter.requires_grad))
+        # With other settings, a constant that the constructor made is meant to differ.
+        constant = state["constant"] if state["config"] == digest else {}
+        self.attributes.load(state["changed"], constant)
+
+    def _learning(self, key: str) -> dict[str, bool]:
+        return {k: x.requires_grad for k, x in self._learner.modules[key].named_parameters()}
+
+
+def parts_of(learner: Any) -> dict[str, Any]:
+    """What a Learner saves by itself, by names that a resumed one has too."""
+    parts = {"config": learner.config, "modules": learner.modules, "optimizers": learner.optimizers}
+    for key, model in learner.modules.items():
+        optimizer, auxiliaries = learner.optimizers[key], learner._auxiliaries[key]
+        parts |= {f"modules[{key}]": model, f"optimizers[{key}]": optimizer}
+        for number, each in enumerate(optimizer.each if isinstance(optimizer, Several) else ()):
+            parts[f"optimizers[{key}][{number}]"] = each
+        parts[f"auxiliaries[{key}]"] = auxiliaries.networks
+        parts |= {f"optimizers[{key}][{name}]": x for name, x in auxiliaries.optimizers.items()}
+    return parts | {f"targets[{key}]": x for key, x in getattr(learner, "targets", {}).items()}
