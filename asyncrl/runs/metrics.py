@@ -1,5 +1,6 @@
 """metrics.jsonl: one object per line, in order of `env_steps`."""
 
+import math
 from pathlib import Path
 from typing import Any
 
@@ -38,8 +39,16 @@ class MetricsFile:
             raise ConfigError(f"{self._path} is damaged ({error}). Repair or remove it.") from None
 
     def rewind(self, env_steps: int) -> list[Row]:
-        """Keep, and give, the rows up to a checkpoint. The steps after it will be taken again."""
-        rows = [row for row in self.read_new() if row["env_steps"] <= env_steps]
+        """Keep, and give, the rows up to a checkpoint. The steps after it will be taken again.
+
+        An evaluation of earlier weights will not be made again, so it stays even if it ended later.
+        """
+        every = self.read_new()
+        rows = [row for row in every if row["env_steps"] <= env_steps]
+        for late in every[len(rows) :]:
+            if rows and late.get("eval/env_steps", math.inf) <= env_steps:
+                progress = {name: x for name, x in rows[-1].items() if "/" not in name}
+                rows.append(progress | {k: x for k, x in late.items() if k.startswith("eval/")})
         with replacing(self._path) as file:
             self._read = file.write(msgspec.json.Encoder().encode_lines(rows))
         return rows

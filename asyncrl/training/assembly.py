@@ -36,6 +36,7 @@ def make_learner(attempt: Attempt, saved: checkpoints.Checkpoint) -> Any:
             placing["loopback"] = False
             os.environ.update(config.network.environment())
         learner = LearnerGroup(plan.algorithm, *arguments, plan.device, count=count, **placing)
+    learner._own_attributes()  # So that what a callback changes at the start counts as changed.
     learner.accelerate(False, plan.precision)
     for name, opponent in opponents.items():
         if name not in learner.modules:

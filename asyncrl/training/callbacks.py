@@ -9,6 +9,7 @@ import numpy as np
 from asyncrl.attributes import Attributes
 from asyncrl.envs.changes import Change, ChangeLog
 from asyncrl.errors import suggest
+from asyncrl.learners.own_state import parts_of
 from asyncrl.rpc.remote import has_state
 from asyncrl.runs.checkpoints import Checkpoint, Checkpoints, snapshot
 from asyncrl.tally import Tally
@@ -30,9 +31,15 @@ class CallbackRunner:
         self._callbacks: dict[str, tuple[Any, Attributes | None]] = {}
         self._running = ""
         state = saved.get("callbacks", {})
+
+        def given() -> dict[str, Any]:
+            return {"learner": learner} | parts_of(learner)
+
         for name, (cls, kwargs) in self._plan.config.callbacks.items():
             callback = cls(**kwargs)
-            attributes = None if has_state(cls) else Attributes(callback, _GIVEN)
+            attributes = None
+            if not has_state(cls):
+                attributes = Attributes(callback, _GIVEN, given=given, trusted=True)
             callback.learner, callback.run_dir, callback._requests = learner, attempt.run, self
             if name in state.get("states", {}):
                 (attributes.load if attributes else callback.load_state_dict)(state["states"][name])
@@ -49,11 +56,13 @@ class CallbackRunner:
         return bool(self._callbacks)
 
     def run(self, hook: str, metrics: dict[str, Any]) -> None:
-        for name, (callback, _) in self._callbacks.items():
+        for name, (callback, attributes) in self._callbacks.items():
             self._running = name
             result = getattr(callback, hook)(dict(metrics))
             if result is False or result is np.False_:
                 self.stop()
+            if attributes and hook == "on_start":
+                attributes.excuse()
 
     def state_dict(self) -> dict[str, Any]:
         states = {

@@ -15,7 +15,6 @@ from asyncrl.policy.evaluation import states_of
 from asyncrl.policy.weights import weights_of
 from asyncrl.rpc.tasks import persistently, together
 from asyncrl.runs.checkpoints import Checkpoint, Checkpoints, snapshot
-from asyncrl.tally import Tally
 from asyncrl.training.callbacks import CallbackRunner
 from asyncrl.training.opponents import list_opponents
 from asyncrl.training.progress import Progress, reaches
@@ -27,7 +26,7 @@ _DISTANT_SECONDS = 5.0
 """For actors on other machines, which may be queued or gone."""
 _SECONDS_PER_FALLBACK = 1.0
 _FALLBACK_SHARE = 0.01
-"""Of a run's time, the most that goes to copying its state for an interruption."""
+"""Of a run's time, the most that goes to copying its state before batches that are short."""
 
 
 class Peers(NamedTuple):
@@ -53,7 +52,6 @@ class Checkpointer:
         peers: Peers,
         learner: Learner | LearnerGroup,
         progress: Progress,
-        tally: Tally,
         saved: Checkpoint,
         callbacks: CallbackRunner,
         on_evaluation: Callable[[dict[str, float]], None],
@@ -68,7 +66,7 @@ class Checkpointer:
         """The latest snapshot, for when a batch is cut short."""
         self._fallback_due = 0.0
         self._config, self._peers, self._learner = plan.config, peers, learner
-        self._progress, self._tally, self._spec = progress, tally, plan.spec
+        self._progress, self._spec = progress, plan.spec
         self._constant = {"config": plan.values, "spaces": plan.spec.model.spaces.to_plain()}
         if plan.spec.source.agents:
             models = plan.spec.models
@@ -84,8 +82,8 @@ class Checkpointer:
     async def run(self) -> None:
         await together(self._keep_saving(), self._keep_evaluating())
 
-    def start_what_is_due(self) -> None:
-        """For use between updates."""
+    def start_what_is_due(self, long_batch: bool = False) -> None:
+        """For use between updates. A stop cannot wait for a long batch, so it needs a copy."""
         progress = self._progress
         due = progress.seconds - self._saved_at >= self._config.checkpoint.seconds
         if (due or not progress.env_steps) and not self._saving:
@@ -93,8 +91,13 @@ class Checkpointer:
             self._to_save.put_nowait(self._snapshot())
         if self._evaluation_is_due() and (self._repeatable or not self._evaluating):
             self._start_evaluation()
-        if perf_counter() >= self._fallback_due:
+        stale = not self.has_copy_at(progress.env_steps)
+        if stale and (long_batch or perf_counter() >= self._fallback_due):
             self._snapshot()
+
+    def has_copy_at(self, env_steps: int) -> bool:
+        """Whether `save_earlier` would go back to that step."""
+        return bool(self._fallback) and self._fallback["progress"]["env_steps"] == env_steps
 
     async def let_evaluation_keep_up(self) -> None:
         while self._to_evaluate.qsize() > 1:
@@ -222,9 +225,6 @@ class Checkpointer:
             figures = {k: x for k, x in result.items() if k.startswith(("return_", "length_"))}
             figures = result["metrics"] | figures | {"env_steps": steps}
             figures = {f"eval/{name}": value for name, value in figures.items()}
-            self._tally.drop("eval/")  # A row shows the latest evaluation, not a blend of two.
-            for name, value in figures.items():
-                self._tally.add(name, value)
             self._on_evaluation(figures)
             score, mode = figures.get(self._config.checkpoint.metric), self._config.checkpoint.mode
             if reaches(score, self._progress.best_score, mode):

@@ -26,6 +26,8 @@ class MetricsLogger:
         self._file = MetricsFile(folder)
         self._written = progress.env_steps, progress.seconds
         self._longest_lag = 0
+        self._evaluations: list[dict[str, float]] = []
+        """Those that have yet to be written, each in a row of its own."""
         self.compiled = False
         self.compile_seconds = {"update": 0.0, "waiting": 0.0}
         """Of the learner and of the actors, by the learner's stage that they would pass for."""
@@ -34,21 +36,19 @@ class MetricsLogger:
         self.batch.add("policy_lag", mean)
         self._longest_lag = max(self._longest_lag, longest)
 
+    def add_evaluation(self, figures: dict[str, float]) -> None:
+        self._evaluations.append({name: float(x) for name, x in figures.items()})
+
     def write_if_due(self) -> None:
         seconds = self._progress.seconds
         interval = min(30, max(0.2, seconds / 500)) if self._interval is None else self._interval
-        if seconds - self._written[1] >= interval or not self._written[0]:
+        if seconds - self._written[1] >= interval or not self._written[0] or self._evaluations:
             self.write("running")
 
     def write(self, status: str, reason: str | None = None) -> None:
         progress = self._progress
-        figures, compiling = progress.figures(), sum(self.compile_seconds.values())
-        if (steps := progress.env_steps - self._written[0]) > 0:
-            speed = {"steps_per_second": steps / (progress.seconds - self._written[1])}
-            lag = {"policy_lag_max": self._longest_lag}
-            waited = {"compile_seconds": compiling} if compiling else {}
-            self._file.append(figures | speed | lag | waited | self.tally.take_means())
-            self._written, self._longest_lag = (progress.env_steps, progress.seconds), 0
+        compiling = sum(self.compile_seconds.values())
+        self._write_rows(compiling, last=status != "running")
         actors: Counter[str] = Counter()
         for seconds in self.actor_seconds.values():
             waiting = max(seconds.get("waiting", 0) - self.compile_seconds["update"], 0)
@@ -58,6 +58,22 @@ class MetricsLogger:
         summary = summarise(self._folder, self._plan, status, progress, reason, time)
         summary |= {"compiled": self.compiled, "compile_seconds": compiling}
         write_summary(self._folder, summary)
+
+    def _write_rows(self, compiling: float, last: bool) -> None:
+        """With no new steps, only evaluations and the end of the run make a row."""
+        progress = self._progress
+        if (steps := progress.env_steps - self._written[0]) < 0 or not progress.seconds:
+            return
+        figures = progress.figures() | ({"compile_seconds": compiling} if compiling else {})
+        news: dict[str, float] = self.tally.take_means() if steps or last else {}
+        if steps:
+            figures["steps_per_second"] = steps / (progress.seconds - self._written[1])
+            news["policy_lag_max"] = self._longest_lag
+            self._written, self._longest_lag = (progress.env_steps, progress.seconds), 0
+        *earlier, latest = self._evaluations or [{}]
+        self._evaluations = []
+        for row in filter(None, [*earlier, news | latest]):
+            self._file.append(figures | row)
 
 
 def summarise(

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import threading
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
 from pathlib import Path
 from time import perf_counter
 from typing import Any
@@ -34,10 +34,15 @@ from asyncrl.training.opponents import list_opponents
 from asyncrl.training.progress import fraction_done
 from asyncrl.training.publisher import Publisher, Weights, ready_to_send
 from asyncrl.training.replay_source import ReplayPrefetcher
+from asyncrl.training.settings_guard import SettingsGuard
 from asyncrl.training.tensor_source import TensorSource
 from asyncrl.training.watcher import MetricWatcher
 
 _SECONDS_TO_END_A_BATCH = 1.0
+_SECONDS_WITH_NO_COPY = 8.0
+"""For a batch that cannot be taken back, because the state was not copied before it."""
+_LONG_BATCH_SECONDS = 3.0
+"""After a batch as long as this, the state is copied before the next."""
 
 
 def _as_batch(steps: dict[str, Any]) -> Batch:
@@ -65,11 +70,13 @@ class Trainer(Remote):
         self._stop, self._progress = config.stop, progress
         self._watcher, self._waits = MetricWatcher(config, progress), plan.waits_for_evaluations
         self._callbacks = callbacks = CallbackRunner(attempt, self._learner, saved)
+        self._settings = SettingsGuard(plan, self._learner)
         callbacks.run("on_start", self._watcher.metrics())
+        self._settings.check_changes()
         self._spec = plan.spec
         self._source = peers.source or make_source(attempt, self._learner, saved, callbacks.changes)
         self._logger = MetricsLogger(folder, plan, progress)
-        tally, peers = self._logger.tally, peers._replace(source=self._source)
+        peers = peers._replace(source=self._source)
         self._prefetcher = None
         if plan.off_policy:
             self._prefetcher = ReplayPrefetcher(
@@ -81,10 +88,9 @@ class Trainer(Remote):
             peers,
             self._learner,
             progress,
-            tally,
             saved,
             callbacks,
-            self._watcher.add_evaluation,
+            self._add_evaluation,
         )
         self._publisher = Publisher(attempt.schedule)
         self._seed, self._threads = config.seed, plan.threads
@@ -93,6 +99,8 @@ class Trainer(Remote):
         self._folder, self._stopping = folder, False
         self._between_batches = asyncio.Event()
         self._between_batches.set()
+        self._steps_before, self._batch_seconds = progress.env_steps, 0.0
+        """The env steps before the batch or the hook in hand, and how long the last batch took."""
         self._lap_began = 0.0
         self._publish(*self._take_weights())
 
@@ -113,20 +121,34 @@ class Trainer(Remote):
                 raise
 
     async def _stop_early(self, work: asyncio.Future[Any]) -> None:
-        """A batch is trained on whole or not at all."""
+        """The batch in hand is finished or taken back, and no earlier one is lost."""
         self._stopping = True
+        copied = self._checkpointer.has_copy_at(self._steps_before)
         with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(self._between_batches.wait(), _SECONDS_TO_END_A_BATCH)
+            seconds = _SECONDS_TO_END_A_BATCH if copied else _SECONDS_WITH_NO_COPY
+            await asyncio.wait_for(self._between_batches.wait(), seconds)
         whole = self._between_batches.is_set()
         self._aborted.set()
         await cancel(work)
         if not work.cancelled():
             work.result()
+        reached = dict(vars(self._progress))
         await (self._checkpointer.save if whole else self._checkpointer.save_earlier)()
         self._logger.write("interrupted")
         while not (self._update_in_hand.done() or self._learner.abandon_compiling()):
             await asyncio.wait([self._update_in_hand], timeout=0.1)
-        self._update_in_hand.cancel()
+        abandoned = self._update_in_hand.cancel()
+        if whole:
+            await self._checkpointer.keep()
+        elif not copied and (abandoned or not self._update_in_hand.exception()):
+            await self._save_part_of_batch(reached)
+
+    async def _save_part_of_batch(self, reached: dict[str, Any]) -> None:
+        """After a batch that took far longer than the last, the only copy is from before others."""
+        digest = digests.of(self._learner.get_weights())
+        vars(self._progress).update(reached, updates=self._learner.updates, weights_digest=digest)
+        await self._checkpointer.save()
+        self._logger.write("interrupted")
 
     @remote
     async def source(self, method: str, *args: Any) -> Any:
@@ -156,7 +178,8 @@ class Trainer(Remote):
         self._lap_began = perf_counter()
         while not (reason := callbacks.stopped_by or progress.reason_to_stop(self._stop)):
             self._logger.write_if_due()
-            self._checkpointer.start_what_is_due()
+            self._settings.check_ranges()
+            self._checkpointer.start_what_is_due(self._expects_long_batch())
             await self._checkpointer.let_evaluation_keep_up()
             self._lap("logging")
             try:
@@ -168,10 +191,10 @@ class Trainer(Remote):
                 continue
             finally:
                 self._lap("waiting")
-            await self._halt_if_stopping()
-            self._between_batches.clear()
-            await self._learn(taken)
-            self._between_batches.set()
+            began = perf_counter()
+            async with self._as_a_whole():
+                await self._learn(taken)
+            self._batch_seconds = perf_counter() - began
             await self._halt_if_stopping()
             await self._source.advance()
             await self._review()
@@ -201,10 +224,26 @@ class Trainer(Remote):
     async def _call_alone(self, hook: str) -> None:
         """As with a batch, a checkpoint has all that a hook did or none of it."""
         if self._callbacks:
-            await self._halt_if_stopping()
-            self._between_batches.clear()
-            await self._call(hook)
-            self._between_batches.set()
+            async with self._as_a_whole():
+                await self._call(hook)
+
+    @contextlib.asynccontextmanager
+    async def _as_a_whole(self) -> AsyncIterator[None]:
+        await self._halt_if_stopping()
+        self._steps_before = self._progress.env_steps
+        self._between_batches.clear()
+        yield
+        self._settings.check_changes()
+        self._between_batches.set()
+
+    def _expects_long_batch(self) -> bool:
+        start = self._compiling.from_update
+        compiles = start is not None and self._progress.updates >= start
+        return compiles or self._batch_seconds > _LONG_BATCH_SECONDS
+
+    def _add_evaluation(self, figures: dict[str, float]) -> None:
+        self._logger.add_evaluation(figures)
+        self._watcher.add_evaluation(figures)
 
     async def _call(self, hook: str) -> None:
         metrics = self._watcher.metrics()

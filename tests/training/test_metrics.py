@@ -4,6 +4,7 @@ import pytest
 
 import asyncrl
 from asyncrl.runs.checkpoints import Checkpoints, read
+from asyncrl.runs.metrics import MetricsFile
 from tests.levels import KINDS, Levels
 from tests.probes import Counter
 
@@ -132,3 +133,22 @@ def test_with_another_limit_it_is_a_warning(train, capsys):
 def test_a_metric_that_cannot_appear_is_refused(train, settings, message):
     with pytest.raises(asyncrl.ConfigError, match=message):
         train(env=Levels, **settings)
+
+
+@pytest.mark.parametrize("launcher", ["inline", "local"])
+def test_every_evaluation_is_logged_however_rare_the_rows(train, launcher):
+    settings = {"eval": {"every": 32, "episodes": 1}, "run": {"log_seconds": 30}}
+    run = train(env=Counter, stop={"steps": 320}, launcher=launcher, **settings)
+    evaluated = [row["eval/env_steps"] for row in run.metrics if "eval/return_mean" in row]
+    assert evaluated == list(range(32, 321, 32))
+    assert (steps := [row["env_steps"] for row in run.metrics]) == sorted(steps)
+
+
+def test_going_back_to_a_checkpoint_keeps_a_late_evaluation_of_earlier_weights(tmp_path):
+    file = MetricsFile(tmp_path)
+    file.append({"env_steps": 10, "seconds": 1, "learner/loss": 1})
+    for steps in (10, 20):
+        file.append({"env_steps": steps + 10, "seconds": 2, "eval/env_steps": steps})
+    file.rewind(10)
+    late = {"env_steps": 10, "seconds": 1, "eval/env_steps": 10}
+    assert MetricsFile(tmp_path).read_new()[1:] == [late]

@@ -94,6 +94,69 @@ def test_an_interrupted_batch_is_finished_or_else_taken_back(train, tmp_path, pa
     assert saved(run)["learner"]["optimizers"]["default"]["step"][0] == 8 * batches
 
 
+def slow_to_copy(pause):
+    """Its state takes as long to copy as a large model's. A SIGTERM comes in its third batch."""
+    launcher = os.getpid()
+
+    class Large(asyncrl.PPO):
+        def state_dict(self):
+            time.sleep(0.5)
+            return super().state_dict()
+
+        def loss(self, model, batch):
+            if self.updates == 8:
+                os.kill(launcher, signal.SIGTERM)
+            time.sleep(pause(self.updates // 4))
+            return super().loss(model, batch)
+
+    return Large
+
+
+@pytest.mark.parametrize(
+    ("pause", "steps", "updates"),
+    [
+        pytest.param(lambda batch: 0.4 * (batch == 2), 96, [12], id="finished"),
+        pytest.param(lambda batch: 0.8 * bool(batch), 64, [8], id="long", marks=pytest.mark.slow),
+        pytest.param(
+            lambda batch: 5 * (batch == 2), 64, [9, 10], id="suddenly long", marks=pytest.mark.slow
+        ),
+    ],
+)
+def test_a_stop_loses_no_batch_but_the_one_in_hand(train, tmp_path, pause, steps, updates):
+    with pytest.raises(KeyboardInterrupt, match=f"Saved at step {steps}"):
+        train(slow_to_copy(pause), env=Counter, launcher="local", algo={"epochs": 4})
+    run = asyncrl.Run(tmp_path / "run-0")
+    assert run.summary["env_steps"] == steps and run.summary["updates"] in updates
+    assert saved(run)["learner"]["optimizers"]["default"]["step"][0] == run.summary["updates"]
+
+
+def test_short_batches_do_not_each_pay_for_a_copy_of_the_state(train):
+    copies = []
+
+    class Watched(asyncrl.PPO):
+        def state_dict(self):
+            copies.append(self.updates)
+            time.sleep(0.3)
+            return super().state_dict()
+
+    train(Watched, env=Counter, stop={"steps": 640})
+    assert set(copies) == {0, 20}
+
+
+def test_a_checkpoint_that_a_callback_asks_for_as_the_run_is_stopped_is_written(train, tmp_path):
+    launcher = os.getpid()
+
+    class Last(asyncrl.Callback):
+        def on_batch(self, metrics):
+            self.save("wanted")
+            os.kill(launcher, signal.SIGTERM)
+            time.sleep(0.6)
+
+    with pytest.raises(KeyboardInterrupt):
+        train(env=Counter, callbacks=Last, launcher="local")
+    assert (tmp_path / "run-0/checkpoints/wanted.pt").exists()
+
+
 @pytest.mark.parametrize("how", ["moved", "deleted"])
 def test_a_folder_that_vanishes_is_named(live, tmp_path, how):
     process, run = live("env.factory=own.Chatty")
