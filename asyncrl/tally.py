@@ -20,9 +20,6 @@ class Tally:
             entry[0] += total
             entry[1] += count
 
-    def drop(self, prefix: str) -> None:
-        self._sums = {name: x for name, x in self._sums.items() if not name.startswith(prefix)}
-
     def take(self) -> dict[str, list[float]]:
         """The sum and count of each name since the last time."""
         sums, self._sums = self._sums, {}
