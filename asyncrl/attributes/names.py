@@ -1,6 +1,7 @@
-"""Classes and functions by name. Nothing is imported, so that a checkpoint runs no code."""
+"""Classes and functions by name, as far as an owner's state may name them."""
 
 import collections
+import importlib
 import sys
 import types
 from collections.abc import Iterator
@@ -21,7 +22,7 @@ class Names:
 
     A stranger's checkpoint can be loaded without trust into an owner that a library ships. So
     unless the owner is `trusted`, its state names only containers, values, generators, and what
-    is from the user's code or from the owner's own package.
+    is from the user's code or from the owner's own package, and loading it imports nothing.
     """
 
     def __init__(self, owner: object, trusted: bool) -> None:
@@ -47,8 +48,14 @@ class Names:
         found = _look_up(name)
         if found is None:
             found = _find_class(name)
+        if found is None and self._trusted:  # A method may import it only when it is called.
+            try:
+                importlib.import_module(name.partition(":")[0])
+            except ImportError as error:
+                raise LookupError(str(error)) from None
+            found = _look_up(name)
         if found is None or not self._allows(found):
-            raise LookupError(f"{name.replace(':', '.')} has not been imported, or is not allowed")
+            raise LookupError(f"{name.replace(':', '.')} is not defined, or is not allowed")
         return found
 
     def _allows(self, named: Any) -> bool:
@@ -80,7 +87,8 @@ def _find_class(name: str) -> type | None:
 
 
 def _subclasses(cls: type, seen: set[int]) -> Iterator[type]:
-    for each in type.__subclasses__(cls):
+    children: list[type] = type.__subclasses__(cls)
+    for each in children:
         if id(each) not in seen:
             seen.add(id(each))
             yield each

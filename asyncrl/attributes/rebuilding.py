@@ -109,7 +109,7 @@ class Describer:
         if kind is Kind.GENERATOR and cls in generators.TYPES:
             return ["generator", self._name(cls), generators.state_of(value)]
         if kind is Kind.CONTAINER and kinds.is_pure_python(cls, (defaultdict, *kinds.CONTAINERS)):
-            argument = value.default_factory if isinstance(value, defaultdict) else None
+            argument: Any = value.default_factory if isinstance(value, defaultdict) else None
             argument = value.maxlen if isinstance(value, deque) else argument
             fields = {name: self._describe(x) for name, x in kinds.fields_of(value).items()}
             items = self._each(kinds.items_of(value))

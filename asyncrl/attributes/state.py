@@ -8,6 +8,8 @@ import warnings
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
+from torch import Tensor
+
 from asyncrl.attributes import arrays, generators, kinds, waiting
 from asyncrl.attributes.changes import Changes, Entries, Original
 from asyncrl.attributes.kinds import Kind
@@ -153,8 +155,10 @@ class Attributes:
         elif "deleted" in entry:
             kinds.delete_field(holder.value, name)
         else:
-            value = rebuilder.rebuild(entry["assigned"])
-            if not (by_row and arrays.differ_in_shape(holder.fields().get(name), value)):
+            value, before = rebuilder.rebuild(entry["assigned"]), holder.fields().get(name)
+            if isinstance(value, Tensor) and isinstance(before, Tensor) and not before.is_cpu:
+                value = value.to(before.device)  # A wrapper's device is known only from these.
+            if not (by_row and arrays.differ_in_shape(before, value)):
                 kinds.set_field(holder.value, name, value)
 
     def _load_state(self, path: str, value: Any, entry: dict[str, Any]) -> None:
@@ -178,7 +182,7 @@ class Attributes:
         cause = f"there is no {error}" if isinstance(error, KeyError) else error
         raise ConfigError(
             f"{type(self._owner).__name__}.{path} cannot be rebuilt from the checkpoint: {cause}. "
-            "Use the code that saved it, and import the classes of attributes at the top of a file."
+            "Use the code and the settings that saved it."
         ) from None
 
     def _given_by_path(self) -> dict[str, Any]:
