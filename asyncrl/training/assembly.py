@@ -4,6 +4,7 @@ import os
 from pathlib import Path
 from typing import Any
 
+from asyncrl.attributes.kinds import home_of
 from asyncrl.compute import devices
 from asyncrl.envs.changes import ChangeLog
 from asyncrl.learners import LearnerGroup
@@ -32,6 +33,9 @@ def make_learner(attempt: Attempt, saved: checkpoints.Checkpoint) -> Any:
         learner: Any = plan.algorithm(*arguments, devices.deal(plan.device, 0))
     else:
         placing: Any = {"timeout": spec.timeout or _A_YEAR, "folder": attempt.folder / "ranks"}
+        # Shipped code keeps the ranks equal by itself, so it need not pay for comparing them.
+        is_shipped = home_of(plan.algorithm) == "asyncrl" and not config.model.encoder
+        placing["equalize"] = bool(config.callbacks) or not is_shipped
         if plan.nodes > 1:
             placing["loopback"] = False
             os.environ.update(config.network.environment())

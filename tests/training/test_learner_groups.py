@@ -72,3 +72,18 @@ def test_a_dead_rank_ends_the_run_and_is_named(shell, tmp_path):
     )
     assert asyncrl.Run(tmp_path / "run").summary["status"] == "failed"
     assert not [x for x in psutil.process_iter(["cwd"]) if x.info["cwd"] == str(tmp_path)]
+
+
+def test_a_callbacks_change_to_a_shipped_learner_reaches_every_rank(train):
+    class Rescaling(asyncrl.Callback):
+        def on_batch(self, metrics):
+            first, second = self.learner.call("get_weights")
+            torch.testing.assert_close(first, second, rtol=0, atol=0)
+            self.log("coef", sum(self.learner.call("__getattribute__", "coef")))
+            next(self.learner.modules["default"].parameters()).data.mul_(2)
+
+        def on_start(self, metrics):
+            self.learner.coef = 3
+
+    run = train(env=Counter, callbacks=Rescaling, learners={"count": 2})
+    assert [row["callback/coef"] for row in run.metrics] == [6] * 4

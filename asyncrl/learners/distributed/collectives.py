@@ -16,9 +16,9 @@ from asyncrl.learners.solo import Solo, size_of
 class Ranks(Solo):
     """Every rank makes the same collective calls in the same order, whatever data it has."""
 
-    def __init__(self, link: Link) -> None:
+    def __init__(self, link: Link, equalize: bool) -> None:
         self.unsharded: dict[str, Batch] = {}
-        self.equalizer = Equalizer(link)
+        self._equalizer = Equalizer(link) if equalize else None
         self._link = link
         self._shares: dict[str | None, float] = {}
         self._everywhere: set[str | None] = set()
@@ -70,7 +70,12 @@ class Ranks(Solo):
             parameter.grad = part.copy_(total.view(part.shape)) if flag else None
 
     def equalize(self, learner: Any) -> None:
-        self.equalizer.equalize(learner)
+        if self._equalizer:
+            self._equalizer.equalize(learner)
+
+    def note_call(self, learner: Any) -> None:
+        if self._equalizer:
+            self._equalizer.note_call(learner)
 
     def copy_buffers(self, modules: dict[str, Any]) -> None:
         buffers = [buffer for model in modules.values() for buffer in model.buffers()]

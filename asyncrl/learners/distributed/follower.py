@@ -35,6 +35,7 @@ class GroupSpec(NamedTuple):
     timeout: float
     loopback: bool
     seed: int
+    equalize: bool
 
     def build(self, rank: int) -> Learner:
         devices.select(torch.device(device := devices.deal(self.device, rank)))
@@ -71,7 +72,7 @@ def follow(folder: PathLike, rank: int) -> None:
         (folder / f"ready-{rank}").touch()
         _wait_for(folder / "go")
         link = spec.connect(folder, rank)
-        learner._ranks = ranks = Ranks(link)
+        learner._ranks = ranks = Ranks(link, spec.equalize)
         while True:
             link.send(0, _obey(learner, ranks, folder, *link.receive(0, patient=True)))
     except Exception as error:
@@ -95,7 +96,7 @@ def _obey(learner: Learner, ranks: Ranks, folder: Path, method: str | None, payl
         ranks.equalize(learner)
         return learner.update(as_given({key: Batch(batch) for key, batch in shard.items()}))
     result = getattr(learner, method)(*fetch(folder / "arguments") if payload else ())
-    ranks.equalizer.note_call(learner)
+    ranks.note_call(learner)
     return result
 
 

@@ -51,7 +51,8 @@ class LearnerGroup:
     `LearnerGroup.follow(folder, rank)`; for other machines also pass `loopback=False`.
 
     Any other attribute is that of `learner`, to read and to set. Whatever its `state_dict` holds
-    is copied to the other ranks, before and after each update.
+    is copied to the other ranks, before and after each update. `equalize=False` saves the time
+    that this takes, if nothing changes the Learner but shipped code and the group's methods.
     """
 
     follow = staticmethod(follower.follow)
@@ -67,6 +68,7 @@ class LearnerGroup:
         timeout: float = 300.0,
         folder: PathLike | None = None,
         loopback: bool = True,
+        equalize: bool = True,
     ) -> None:
         if count < 1:
             raise ConfigError(f"count={count} must be at least 1.")
@@ -89,7 +91,7 @@ class LearnerGroup:
         )
         seed = int(torch.randint(2**31, ()))
         spec = follower.GroupSpec(
-            algorithm, modules, config, device, count, timeout, loopback, seed
+            algorithm, modules, config, device, count, timeout, loopback, seed, equalize
         )
         with self._together():
             follower.post(self._folder / "device", device)
@@ -98,7 +100,7 @@ class LearnerGroup:
             self.learner: Any = spec.build(0)
             self._wait_until_ready(timeout)
             self._links.append(link := spec.connect(self._folder, 0))
-            self._ranks = self.learner._ranks = Ranks(link)
+            self._ranks = self.learner._ranks = Ranks(link, equalize)
             state = self.learner.state_dict()
         self._call("load_state_dict", state)
 
