@@ -1,5 +1,6 @@
 """What an env's wrappers have learned, such as the statistics of `NormalizeObservation`."""
 
+import contextlib
 import itertools
 import warnings
 from collections import Counter
@@ -72,11 +73,21 @@ class WrapperState:
 
 def check_reachable(env: AnyEnv) -> None:
     base = getattr(env, "unwrapped", env)
-    if isinstance(base, AsyncVectorEnv) and any(base.call("has_wrapper_attr", "obs_rms")):
+    if not isinstance(base, AsyncVectorEnv):
+        return
+    if any(base.call("has_wrapper_attr", "obs_rms")):
         raise ConfigError(
             "NormalizeObservation is inside an AsyncVectorEnv, where its statistics cannot be "
             "saved. Wrap the whole in gymnasium.wrappers.vector.NormalizeObservation, or remove "
             "it: model.normalize_obs does the same."
+        )
+    with contextlib.closing(base.env_fns[0]()) as inner:
+        names = [name.rpartition(" ")[0] for name in WrapperState(inner)._wrappers]
+    if names:
+        warnings.warn(
+            f"What {' and '.join(names)} may learn is not saved, since it is inside an "
+            "AsyncVectorEnv. Give asyncrl the single env, or use a SyncVectorEnv.",
+            stacklevel=1,
         )
 
 

@@ -91,6 +91,14 @@ def test_statistics_in_other_processes_are_refused(train):
         train(env=lambda num_envs: inside(num_envs, gymnasium.vector.AsyncVectorEnv))
 
 
+def test_a_wrapper_in_other_processes_is_named(train):
+    def make(num_envs):
+        return gymnasium.vector.AsyncVectorEnv([lambda: Ticking(Counter())] * num_envs)
+
+    with pytest.warns(UserWarning, match="What Ticking may learn is not saved"):
+        train(env=make, stop={"steps": 32})
+
+
 INSTALLED = """
 import collections, enum, itertools, gymnasium, numpy as np
 
