@@ -1,7 +1,7 @@
 """Objects that an owner has made since its constructor, as plain values, and back.
 
-A description is a plain value, or a list that starts with its form. An object that can change is
-described once, in a table, so that what was shared is shared again.
+A description is a plain value, or a dict from its form to a list of that form's parts. An object
+that can change is described once, in a table, so that what was shared is shared again.
 """
 
 import enum
@@ -46,8 +46,9 @@ class Describer:
             raise error if isinstance(error, Unsaveable) else Unsaveable(value) from None
 
     def _describe(self, value: Any) -> Any:
-        if kinds.is_plain(value):
-            return value
+        return value if kinds.is_plain(value) else _packed(self._form_and_parts(value))
+
+    def _form_and_parts(self, value: Any) -> list[Any]:
         if id(value) in self._numbers:
             return ["made", self._numbers[id(value)]]
         if (path := self._path_of(value)) is not None:
@@ -63,7 +64,7 @@ class Describer:
         number = self._numbers[id(value)] = len(self.table)
         self.objects.append(value)
         self.table.append(None)
-        self.table[number] = self._mutable(value, kind)
+        self.table[number] = _packed(self._mutable(value, kind))
         return ["made", number]
 
     def _each(self, values: Any) -> list[Any]:
@@ -152,13 +153,13 @@ class Rebuilder:
         self._made: dict[int, Any] = {}
 
     def rebuild(self, description: Any) -> Any:
-        match description if isinstance(description, list) else None:
+        match _unpacked(description) if isinstance(description, dict) else None:
             case None:
                 return description
             case ["made", number]:
                 if number not in self._made:
-                    self._made[number] = self._make(self._table[number])
-                    self._fill(self._made[number], self._table[number])
+                    self._made[number] = self._make(entry := _unpacked(self._table[number]))
+                    self._fill(self._made[number], entry)
                 return self._made[number]
             case ["path", path]:
                 return self._at_path(path)
@@ -230,3 +231,12 @@ class Rebuilder:
         if form in ("container", "object"):
             for name, value in description[-1].items():
                 kinds.set_field(made, name, self.rebuild(value))
+
+
+def _packed(form_and_parts: list[Any]) -> dict[str, list[Any]]:
+    return {form_and_parts[0]: form_and_parts[1:]}
+
+
+def _unpacked(description: dict[str, list[Any]]) -> list[Any]:
+    ((form, parts),) = description.items()
+    return [form, *parts]

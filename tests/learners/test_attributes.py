@@ -285,8 +285,8 @@ def test_a_state_of_the_first_format_loads_and_leaves_an_enum_whole():
 @pytest.mark.parametrize(
     "description",
     [
-        ["name", "builtins:print"],
-        ["method", ["call", f"{type(Path()).__module__}:{type(Path()).__name__}", ["a"]], "touch"],
+        {"name": ["builtins:print"]},
+        {"method": [{"call": [f"{Path.__module__}:{type(Path()).__name__}", ["a"]]}, "touch"]},
     ],
 )
 def test_the_state_of_a_shipped_learner_cannot_name_code_to_run(description):
