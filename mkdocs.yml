@@ -96,6 +96,7 @@ nav:
       - faults.md
       - cluster.md
       - speed.md
+      - gpu.md
       - repeating.md
       - sizing.md
   - Algorithms:
