@@ -24,9 +24,10 @@ _ABSENT = "(not set)"
 
 
 def settings_of(values: dict[str, Any]) -> dict[str, Any]:
-    """By dotted key, those that make it the trial that it is. Its machine chooses the groups."""
+    """By dotted key, those that make it the trial that it is. The layout is its machine's."""
     kept = flatten({key: x for key, x in values.items() if key not in FREE})
-    return {key: x for key, x in kept.items() if key not in ("run.dir", "actors.groups")}
+    placing = "run.dir", "actors.groups", "actors.spread"
+    return {key: x for key, x in kept.items() if key not in placing}
 
 
 def changed_settings(

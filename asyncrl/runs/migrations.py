@@ -10,7 +10,6 @@ _MUJOCO = {"Ant", "HalfCheetah", "Hopper", "Humanoid", "HumanoidStandup", "Inver
 _MUJOCO |= {"InvertedDoublePendulum", "Pusher", "Reacher", "Swimmer", "Walker2d"}
 _ADDED: dict[str, dict[str, Any]] = {
     "stop.window": {
-        "actors.spread": False,
         "compile": "auto",
         "precision": "auto",
         "repeatable": "auto",
