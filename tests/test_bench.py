@@ -130,7 +130,7 @@ def test_breakout_runs_the_peers_that_were_fastest_on_pong(bench, monkeypatch):
 
 
 def test_bf16_and_float32_are_each_held_to_their_own_must(bench, tmp_path):
-    sides = {SUBCLASS: speeds(190), STOCK: speeds(190), "SBX": speeds(100)}
+    sides = {SUBCLASS: speeds(190, compiled=True), STOCK: speeds(190), "SBX": speeds(100)}
     assert "| 1.90 | 1.2 |" in page_of(bench, tmp_path, sac_cheetah=sides)
     text = page_of(bench, tmp_path, sac_cheetah=sides | {FLOAT32: speeds(130)})
     assert "| 1.90 | 2 **missed** |" in text and "float32 | 130.0 |  |  | 1.30 | 1.2 |" in text

@@ -52,7 +52,7 @@ def _sync(device=None):
 
 
 def _count_copy(direction, host, non_blocking=False):
-    if not host.numel():
+    if not host.numel() or getattr(_thread, "aside", False):
         return
     with _lock:
         counts.update({f"{direction}s": 1, f"{direction}ed_bytes": host.nbytes})
@@ -90,6 +90,16 @@ def _use_device(device):
         _set_device(before)
 
 
+@contextlib.contextmanager
+def _use_stream(stream):
+    """What another stream does holds up no kernel, so it is not counted."""
+    _thread.aside = True
+    try:
+        yield
+    finally:
+        _thread.aside = False
+
+
 _module = types.ModuleType(f"torch.{NAME}")
 vars(_module).update(
     is_available=lambda: True,
@@ -100,8 +110,8 @@ vars(_module).update(
     device=_use_device,
     synchronize=_sync,
     current_stream=lambda device=None: types.SimpleNamespace(synchronize=_sync),
-    Stream=lambda device: types.SimpleNamespace(synchronize=_sync),
-    stream=contextlib.nullcontext,
+    Stream=lambda device: types.SimpleNamespace(synchronize=lambda: None),
+    stream=_use_stream,
     mem_get_info=lambda device=None: memory,
     get_amp_supported_dtype=lambda: [torch.bfloat16, torch.float16],
     manual_seed_all=lambda seed: None,  # Random numbers come from the CPU's generator.

@@ -1,7 +1,11 @@
 """What `auto` chooses on machines that this one may not be."""
 
+import os
+from pathlib import Path
+
 import pytest
 
+import asyncrl
 from asyncrl import cpu
 from asyncrl.compute import devices, precision
 from asyncrl.config.planning import make_plan
@@ -62,8 +66,18 @@ def test_a_preset_of_a_slow_env_spreads_its_envs_over_the_spare_cores(plan_on, l
     assert plan.values["actors"]["loops"] == 16  # So the run can go on with other cores.
 
 
-def test_spreading_changes_no_weight(train, monkeypatch):
+class NotesItsProcess(asyncrl.Loop):
+    def __init__(self, folder):
+        Path(folder, str(os.getpid())).touch()
+
+
+def test_spreading_changes_no_weight(train, monkeypatch, tmp_path):
     monkeypatch.setattr(cpu, "cores", lambda: 3)
-    runs = [train(env="CartPole-v1", launcher="local", actors={"spread": x}) for x in (False, True)]
-    assert [len(list((x.dir / "logs").glob("actor*"))) for x in runs] == [1, 2]
-    assert runs[0].summary["weights_digest"] == runs[1].summary["weights_digest"]
+    digests = set()
+    for spread, processes in (False, 1), (True, 2):
+        (folder := tmp_path / str(spread)).mkdir()
+        loop = {"_target_": NotesItsProcess, "folder": folder}
+        run = train(env="CartPole-v1", launcher="local", loop=loop, actors={"spread": spread})
+        digests.add(run.summary["weights_digest"])
+        assert len(list(folder.iterdir())) == processes
+    assert len(digests) == 1
