@@ -38,7 +38,7 @@ class ReplaySource(BatchSource):
         super().__init__(attempt)
         plan, folder, progress = attempt.plan, attempt.run, attempt.progress
         algo, replay = plan.config.algo, plan.config.replay
-        options = reading(plan) | {"device": _frames_device(plan)}
+        options: dict[str, Any] = reading(plan) | {"device": _frames_device(plan)}
         options["alpha"] = replay.alpha * replay.prioritized
         self._replays: dict[str, Replay] = {}
         self._samplers: dict[str, Sampler] = {}
