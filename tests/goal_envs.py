@@ -111,3 +111,31 @@ class Arm(gymnasium.Env):
 
     def compute_reward(self, achieved_goal, desired_goal, info):
         return (np.linalg.norm(achieved_goal - desired_goal, axis=-1) < 8) - 1.0
+
+
+class Rooms(gymnasium.Env):
+    """Go between two cells of a 9 by 9 grid, which a wall with one door cuts in two."""
+
+    observation_space = Dict(achieved_goal=Box(0, 8, (2,)), desired_goal=Box(0, 8, (2,)))
+    action_space = Discrete(4)
+    cells = tuple((x, y) for x in range(9) for y in range(9) if x != 4 or y == 2)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.place, self.goal = self.np_random.choice(self.cells, 2, replace=False)
+        self.t = 0
+        return {"achieved_goal": self.place, "desired_goal": self.goal}, {}
+
+    def step(self, action):
+        if tuple(ahead := self.place + Walk.moves[action]) in self.cells:
+            self.place = ahead
+        self.t += 1
+        there = self.compute_terminated(self.place, self.goal, {})
+        obs = {"achieved_goal": self.place, "desired_goal": self.goal}
+        return obs, there - 1.0, there, self.t == 36, {"is_success": there}
+
+    def compute_terminated(self, achieved_goal, desired_goal, info):
+        return np.array_equal(achieved_goal, desired_goal)
+
+    def compute_reward(self, achieved_goal, desired_goal, info):
+        return (achieved_goal == desired_goal).all(-1) - 1.0

@@ -21,6 +21,7 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
 from asyncrl import settings
+from asyncrl.config.hindsight import defaults_outside_algo
 from asyncrl.config.hydra_block import HydraBlock, Resolver
 from asyncrl.config.overrides import Override, apply, merge
 from asyncrl.config.schema import Config, find_algorithm
@@ -165,7 +166,7 @@ class Composer:
         with contextlib.chdir(Path.cwd()):  # Its module may go elsewhere as it is imported.
             algorithm = find_algorithm(values["algo"].get("_target_"))
         tuned = self._tuned(algorithm, chosen.get("env") or preset)
-        below = merge(settings.plain(algorithm.defaults), tuned)
+        below = merge(settings.plain(defaults_outside_algo(algorithm, values)), tuned)
         if deletions := [x for x in changes if x.delete]:
             _check_deletions(deletions, merge(merge(_defaults(algorithm), below), before))
         return merge(apply(below, deletions), values), algorithm

@@ -1,8 +1,9 @@
-"""The `algo` settings that suit hindsight, for those that nobody has chosen."""
+"""The settings that suit hindsight, for those that nobody has chosen."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import Any
 
+from asyncrl.algorithms.dqn import DQN
 from asyncrl.config.goal_trial import try_out
 from asyncrl.config.schema import Config
 from asyncrl.envs.source import EnvSource
@@ -14,8 +15,21 @@ from asyncrl.seeds import keeping_globals, seed_globals
 
 _SHORTEST, _USUAL, _LONGEST = 10, 50, 100
 """Horizons, in steps."""
+_PRIORITIES = "alpha", "beta"
 _DEFAULTS = {"n_step": 1, "lr": 1e-3, "temperature": 0.1, "noise_std": 0.2}
 """Rewards are sparse and values are small, so SAC's usual temperature would drown them."""
+
+
+def defaults_outside_algo(algorithm: Any, values: Mapping[str, Any]) -> dict[str, Any]:
+    """The algorithm's `defaults`, but with `replay.her` DQN samples uniformly.
+
+    A step's last error was for another goal than its next one, so it is a poor priority.
+    """
+    defaults, replay = algorithm.defaults, values.get("replay")
+    uniform = isinstance(replay, dict) and replay.get("her") and not replay.keys() & _PRIORITIES
+    if uniform and defaults.get("replay") is DQN.defaults["replay"]:
+        return defaults | {"replay": defaults["replay"] | {"prioritized": False}}
+    return defaults
 
 
 def plan_hindsight(

@@ -9,7 +9,7 @@ from gymnasium.spaces import Box, Dict, Discrete
 import asyncrl
 from asyncrl import PartFailed
 from asyncrl.envs.tasks import BitFlip
-from tests.goal_envs import Arm, Dials, PaidFlip, Walk, u_maze
+from tests.goal_envs import Arm, Dials, PaidFlip, Rooms, Walk, u_maze
 from tests.probes import MODES, Constant, replayed, vector
 
 HER = {"replay": {"her": True}}
@@ -181,6 +181,12 @@ def test_the_default_horizon_holds_where_settings_are_interpolated(replay_train)
     assert run.config["algo"]["gamma"] == 0.9667
 
 
+@pytest.mark.parametrize("own", [{}, {"prioritized": True}, {"alpha": 0.5}])
+def test_dqn_samples_uniformly_with_hindsight_unless_asked(replay_train, own):
+    run = replay_train("dqn", env=Walk, stop={"steps": 16}, replay={"her": True} | own)
+    assert run.config["replay"]["prioritized"] == bool(own)
+
+
 def test_a_gamma_that_was_chosen_is_kept(replay_train):
     class Patient(asyncrl.DQN):
         class Config(asyncrl.DQN.Config):
@@ -241,10 +247,11 @@ def test_parking_trains_through_its_crashes(replay_train):
         ("dqn", {"factory": Walk, "kwargs": {"spread": 0.05}}, 20_000),
         ("dqn", {"factory": PaidFlip, "kwargs": {"bits": 16}}, 50_000),
         ("sac", {"factory": u_maze}, 30_000),
-        ("dqn", {"factory": Dials}, 60_000),
+        ("dqn", {"factory": Dials}, 30_000),
+        ("dqn", {"factory": Rooms}, 30_000),
         ("sac", {"factory": Arm}, 6000),
     ],
-    ids=["walk", "small area", "16 bits", "u-maze", "dials", "arm"],
+    ids=["walk", "small area", "16 bits", "u-maze", "dials", "rooms", "arm"],
 )
 def test_hindsight_solves_goal_tasks_with_its_defaults(tmp_path, algo, env, steps):
     key = "success" if env["factory"] is u_maze else "is_success"
