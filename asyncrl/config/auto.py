@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import torch
 
+from asyncrl import cpu
 from asyncrl.compute import devices
 from asyncrl.compute.precision import resolve_precision
 from asyncrl.config.schema import Config
@@ -94,9 +95,22 @@ def choose_inference(config: Config, device: str, size: Size) -> str:
     return "server" if (device != "cpu" and large) or config.model_servers > 1 else "local"
 
 
-def choose_threads(algo: Learner.Config, device: str, size: Size, most: int) -> int:
-    most = most if device == "cpu" else min(most, _THREADS_BESIDE_A_GPU)
-    return max(int(min(size.work(algo) / _WORK_PER_THREAD, most)), 1)
+def choose_threads(
+    config: Config, device: str, precision: str, size: Size, *, learners: int, acts: bool
+) -> int:
+    """Of each of a machine's learners. Threads change rounding, so the layout has no say in them.
+
+    Threads that share cores with the actors keep waiting for each other. Only operations as long
+    as a float32 convolution's make up for that: in bf16, its threads spin whatever they are told.
+    """
+    cores = cpu.cores()
+    if size.text:  # With any lag, the model server is as busy, and at the same time.
+        cores //= 2 if acts and config.algo.max_lag else 1
+    elif acts and not (size.images and precision == "float32"):
+        # Making images and acting on them is about a third of the work.
+        cores -= max(cores // 3 if size.images else 0, 1)
+    most = cores // learners if device == "cpu" else min(cores // learners, _THREADS_BESIDE_A_GPU)
+    return max(int(min(size.work(config.algo) / _WORK_PER_THREAD, most)), 1)
 
 
 def choose_spread(loops: int, spare_cores: int) -> int:

@@ -28,6 +28,8 @@ class Plan:
     precision: str
     threads: int
     """Of torch."""
+    spins: bool
+    """Whether those threads have cores of their own, on which they can wait without sleeping."""
     compiling: Compiling
     unrepeatable: str | None
     """Why, if it is."""

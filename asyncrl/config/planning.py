@@ -39,7 +39,7 @@ from asyncrl.envs.keys import ObservedKeys
 from asyncrl.envs.source import EnvSource
 from asyncrl.errors import ConfigError
 from asyncrl.launch.part import failed
-from asyncrl.learners import Learner, OffPolicyLearner
+from asyncrl.learners import Learner, OfflineLearner, OffPolicyLearner
 from asyncrl.loops import VectorLoop
 from asyncrl.models import LanguageModel, OffPolicyModel
 from asyncrl.models.actions import is_bounded
@@ -122,13 +122,17 @@ def _make_plan(values: Mapping[str, Any], home: Path, for_training: bool, in_job
     if here or not for_training:
         config.actors.groups = groups  # Into config.yaml: a resumed run must have the same Loops.
     width = _choose_width(config.actors.loops, groups, source)
-    most = max(cpu.cores() // count, 1)
-    if source.text and for_training and config.algo.max_lag:
-        most = max(most // 2, 1)  # The model server is as busy, and at the same time.
-    threads = config.learners.threads or choose_threads(config.algo, device, size, most)
+    acts = not (in_learner or issubclass(algorithm, OfflineLearner))
+    servers = config.model_servers * len(models) * (acts and inference == "server")
+    threads = config.learners.threads or choose_threads(
+        config, device, precision, size, learners=count, acts=acts and for_training
+    )
+    others = config.actors.processes * acts + servers
+    # A service, or a model server on the CPU, has threads of its own, which would spin too.
+    alone = not config.services and (device != "cpu" or not servers)
+    spins = alone and threads > 1 and count * threads + others <= cpu.cores()
     written = unparse(algorithm, config)  # Before spreading, which goes by this machine's cores.
     if here and not in_learner and config.launcher == "local":
-        servers = config.model_servers * len(models) * (inference == "server")
         _spread(config.actors, width, cpu.cores() - count * threads - servers)
     turns = groups if inference == "server" or source.vector else 1
     envs_per_pass = max(config.actors.loops * config.actors.processes // turns, 1)
@@ -144,6 +148,7 @@ def _make_plan(values: Mapping[str, Any], home: Path, for_training: bool, in_job
         device,
         precision,
         threads,
+        spins,
         choose_compiling(config, size, envs_per_pass, device != "cpu", acts_on_gpu),
         objection_to_repeating(config, source),
         choose_block(size, acts_on_gpu),

@@ -26,8 +26,6 @@ from asyncrl.launch.signals import STOP_SIGNALS, in_forks
 _DEFAULT_ENVIRONMENT = {
     # numpy's OpenBLAS would start a thread per CPU in every child.
     "OPENBLAS_NUM_THREADS": "1",
-    # torch's idle threads would spin on the cores that the other parts need.
-    "OMP_WAIT_POLICY": "passive",
     # glibc would hand each large temporary back to the kernel, and fault it in again.
     "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
     "MALLOC_TRIM_THRESHOLD_": str(256 << 20),
@@ -35,6 +33,9 @@ _DEFAULT_ENVIRONMENT = {
     # macOS would end a forked child that first used a system framework.
     "OBJC_DISABLE_INITIALIZE_FORK_SAFETY": "YES",
 }
+
+# By default, torch's idle threads spin for a while, on cores that the other parts may need.
+_SLEEPING = {"OMP_WAIT_POLICY": "passive"}
 
 _START = (
     "import signal, sys\n"
@@ -61,7 +62,9 @@ class _Child(NamedTuple):
 class Forkserver:
     """The launcher's end. `events` gives ("forked", name, pid) and ("exited", name, code)."""
 
-    def __init__(self, preload: Sequence[str], folder: str) -> None:
+    def __init__(self, preload: Sequence[str], folder: str, spins: bool = False) -> None:
+        self.spins = spins
+        """Whether idle threads spin in its children. That is fixed when torch is imported."""
         self._socket, theirs = socket.socketpair()
         self.events = Connection(os.dup(self._socket.fileno()))
         with theirs:
@@ -77,7 +80,7 @@ class Forkserver:
                 stdout=subprocess.DEVNULL,
                 # Out of the terminal's reach: Ctrl-C goes to the launcher, which stops the rest.
                 start_new_session=True,
-                env=_DEFAULT_ENVIRONMENT | os.environ,
+                env=_DEFAULT_ENVIRONMENT | ({} if spins else _SLEEPING) | os.environ,
             )
 
     def fork(self, request: Request, theirs: list[int], ours: list[int]) -> None:

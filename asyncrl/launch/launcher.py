@@ -48,6 +48,8 @@ class Job:
     """Of a part's silence."""
     orphan_seconds: float = ORPHAN_GRACE
     """That the leads get to stop in, if the launcher is killed."""
+    spins: bool = False
+    """Whether torch's idle threads spin for a few milliseconds before they sleep."""
     transport: str = "zeromq"
     network: Network | None = None
     """If other machines take part."""

@@ -27,10 +27,14 @@ class LocalLauncher:
         self._folder = tempfile.mkdtemp(prefix="asyncrl-", dir=None if fits else "/tmp")
         if "torch" in sys.modules:
             preload = ["torch", *preload]
+        self._preload = preload
         self._forkserver = Forkserver(preload, self._folder)
 
     def run(self, job: Job) -> dict[str, Any]:
         pickles = {part.name: pickled(part) for part in job.parts}
+        if job.spins != self._forkserver.spins:
+            self._forkserver.close()
+            self._forkserver = Forkserver(self._preload, self._folder, job.spins)
         with (
             Interrupt() as interrupt,
             tempfile.TemporaryDirectory(prefix="", dir=self._folder) as sockets,

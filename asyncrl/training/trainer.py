@@ -13,7 +13,7 @@ import torch
 
 from asyncrl import seeds
 from asyncrl.actors.opponents import Listing
-from asyncrl.compute import devices
+from asyncrl.compute import devices, threads
 from asyncrl.data import Batch
 from asyncrl.errors import ConfigError
 from asyncrl.learners import LearnerGroup
@@ -105,6 +105,7 @@ class Trainer(Remote):
         self._publish(*self._take_weights())
 
     async def main(self) -> None:
+        threads.use_one_in_this_thread()
         self._update_in_hand = asyncio.ensure_future(asyncio.sleep(0, dict[str, float]()))
         beside = [part.run() for part in (self._checkpointer, self._prefetcher) if part]
         work = asyncio.ensure_future(until_done(self._train(), *beside))

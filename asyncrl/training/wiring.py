@@ -101,6 +101,7 @@ class Wiring:
         job = Job(parts, {LEARNER} & makers.keys(), attempt.run / "logs", recover=recover)
         job.timeout, job.network = self._plan.spec.timeout, attempt.network
         job.transport, job.orphan_seconds = self._plan.config.transport, STOP_GRACE
+        job.spins = self._plan.spins and self._plan.nodes == 1 and LEARNER in makers
         return job
 
     def _seed(self, faults: int) -> int:

@@ -50,6 +50,38 @@ def test_only_a_large_model_trains_in_bf16(plan_on, line, chosen):
 
 
 @pytest.mark.parametrize(
+    ("line", "cores", "threads", "spins"),
+    [
+        ("algo=sac env=halfcheetah", 2, 1, False),
+        ("algo=sac env=halfcheetah", 3, 2, True),
+        ("algo=sac env=halfcheetah learners.threads=2", 2, 2, False),
+        ("algo=sac env=halfcheetah inference=server", 8, 2, False),
+        ("env=pong", 2, 1, False),
+        ("env=pong actors.processes=8 actors.loops=2", 12, 8, False),
+        ("env=pong", 12, 8, True),
+        ("env=pong precision=float32", 2, 2, False),
+    ],
+)
+def test_threads_spin_only_on_cores_of_their_own(plan_on, line, cores, threads, spins):
+    plan = plan_on(line, cores)
+    assert (plan.threads, plan.spins) == (threads, spins)
+
+
+class NotesItsWaiting(asyncrl.PPO):
+    def finish(self, model, batch):
+        # The environment that the process began with, which is the one that torch read.
+        self.log("sleeps", b"OMP_WAIT_POLICY=passive" in Path("/proc/self/environ").read_bytes())
+
+
+@pytest.mark.parametrize(("cores", "sleeps"), [(2, 1), (3, 0)])
+def test_a_learners_process_waits_as_the_plan_says(train, monkeypatch, cores, sleeps):
+    monkeypatch.setattr(cpu, "cores", lambda: cores)
+    monkeypatch.delenv("OMP_WAIT_POLICY", raising=False)
+    run = train(NotesItsWaiting, env="CartPole-v1", launcher="local", learners={"threads": 2})
+    assert run.metrics[-1]["learner/sleeps"] == sleeps
+
+
+@pytest.mark.parametrize(
     ("line", "cores", "layout"),
     [
         ("env=halfcheetah", 2, (1, 16)),

@@ -53,9 +53,9 @@ def test_a_quick_envpool_has_one_thread_unless_told_otherwise(line, threads):
         ("env=cartpole", 1),
         ("algo=td3 env.id=Pendulum-v1", 2),
         ("algo=td3 env.id=Pendulum-v1 algo.batch_size=32", 1),
-        ("algo=sac env.id=Pendulum-v1 algo.batch_size=2048", 8),
+        ("algo=sac env.id=Pendulum-v1 algo.batch_size=2048", 7),
         ("algo=sac env.id=Pendulum-v1 learners.threads=3", 3),
-        ("algo=dqn env=pong replay.capacity=10_000", 8),
+        ("algo=dqn env=pong replay.capacity=10_000 precision=float32", 8),
     ],
 )
 def test_only_large_updates_get_threads(monkeypatch, line, threads):
