@@ -53,10 +53,25 @@ class Kind(enum.Enum):
     OPAQUE = "Its state is out of reach."
 
 
+class View:
+    """Some attributes of a `holder` that is not itself saved by them, as an object of their own."""
+
+    def __init__(self, holder: Any) -> None:
+        self.holder = holder
+
+    def fields(self) -> dict[str, Any]:
+        raise NotImplementedError
+
+    def assign(self, name: str, value: Any) -> None:
+        setattr(self.holder, name, value)
+
+
 def kind_of(value: Any) -> Kind:
     cls = type(value)
     if is_plain(value):
         return Kind.PLAIN
+    if issubclass(cls, View):
+        return Kind.OBJECT
     if issubclass(cls, _VALUES):
         return Kind.VALUE
     if issubclass(cls, Tensor) or (issubclass(cls, np.ndarray) and value.dtype.kind not in "OVT"):
@@ -117,6 +132,8 @@ def is_pure_python(cls: type, but: tuple[type, ...] = EMPTY_BASES) -> bool:
 
 def fields_of(value: Any) -> dict[str, Any]:
     """Its attributes, in `__dict__` and in slots."""
+    if issubclass(type(value), View):
+        return value.fields()
     fields = dict(vars(value)) if type(value).__dictoffset__ else {}
     for cls in (cls for cls in type(value).__mro__ if "__slots__" in vars(cls)):
         for name, slot in vars(cls).items():
@@ -129,14 +146,20 @@ def fields_of(value: Any) -> dict[str, Any]:
 def set_field(owner: Any, name: str, value: Any) -> None:
     """This runs none of the owner's code, and works for a frozen dataclass too."""
     slot = getattr(type(owner), name, None)
-    if isinstance(slot, types.MemberDescriptorType):
+    if issubclass(type(owner), View):
+        owner.assign(name, value)
+    elif isinstance(slot, types.MemberDescriptorType):
         slot.__set__(owner, value)
     else:
         vars(owner)[name] = value
 
 
 def delete_field(owner: Any, name: str) -> None:
-    if name in fields_of(owner):
+    if name not in fields_of(owner):
+        return
+    if issubclass(type(owner), View):
+        delattr(owner.holder, name)
+    else:
         object.__delattr__(owner, name)
 
 

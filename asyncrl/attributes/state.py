@@ -6,9 +6,10 @@ What its constructor would make again is left out, so that a changed setting sti
 import functools
 import warnings
 from collections.abc import Callable, Collection, Mapping
+from types import SimpleNamespace
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from asyncrl.attributes import arrays, generators, kinds, waiting
 from asyncrl.attributes.changes import Changes, Entries, Original
@@ -41,6 +42,8 @@ class Attributes:
         """
         self._owner, self._left_out, self._device = owner, left_out, device
         self._given, self._names = given, Names(owner, trusted)
+        self._prefix = "" if type(owner) is SimpleNamespace else f"{type(owner).__name__}."
+        """Of a path in a message. A namespace only gathers objects with names of their own."""
         self._pending: Entries = {}
         self._excused: set[str] = set()
         paths = self._paths()
@@ -52,6 +55,11 @@ class Attributes:
 
     def changes(self) -> Changes:
         return Changes(self._originals, self._given_by_path, self._names, self._device)
+
+    def networks(self) -> dict[str, nn.Module]:
+        """By path, those that the constructor made."""
+        originals = self._originals.items()
+        return {path: x.value for path, x in originals if issubclass(type(x.value), nn.Module)}
 
     def excuse(self) -> None:
         """What cannot be saved now is made anew at each start, so it will not be refused."""
@@ -171,7 +179,7 @@ class Attributes:
     def _no_place(self, path: str, by_row: bool) -> None:
         if not by_row:
             warnings.warn(
-                f"The checkpoint has {type(self._owner).__name__}.{path}, which is left out "
+                f"The checkpoint has {self._prefix}{path}, which is left out "
                 "because the constructor no longer makes a place for it.",
                 stacklevel=1,
             )
@@ -181,7 +189,7 @@ class Attributes:
             return  # It refers to a row that this owner does not have.
         cause = f"there is no {error}" if isinstance(error, KeyError) else error
         raise ConfigError(
-            f"{type(self._owner).__name__}.{path} cannot be rebuilt from the checkpoint: {cause}. "
+            f"{self._prefix}{path} cannot be rebuilt from the checkpoint: {cause}. "
             "Use the code and the settings that saved it."
         ) from None
 

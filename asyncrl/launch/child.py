@@ -74,6 +74,11 @@ class _Reporter:
 _reporter: _Reporter | None = None
 
 
+def is_a_part() -> bool:
+    """Whether this process was started for one part, so that none of the user's other code runs."""
+    return _reporter is not None
+
+
 def report_failure(error: BaseException) -> bool:
     """Give this process up for dead, from any thread. False if it has no supervisor to tell."""
     if _reporter:

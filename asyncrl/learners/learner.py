@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import itertools
 import math
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Generic, Literal, cast
@@ -330,6 +331,12 @@ class Learner(Generic[C, M]):
             raise ValueError(f"The state has no module {min(missing)!r}. Remove that one first.")
         for key in self.modules:
             self._check_shapes(key, state["modules"][key])
+        for key in state["modules"].keys() - self.modules.keys():
+            warnings.warn(
+                f"The saved module {key!r} is left out, because the Learner has none with that id. "
+                "To keep it, add it in the Learner's __init__.",
+                stacklevel=1,
+            )
         self._changed_settings.load(self.config, state.get("settings", {}))
         if own := state.get("attributes"):
             self._own_attributes().load(own, self._changed_settings.digest())
@@ -373,6 +380,8 @@ class Learner(Generic[C, M]):
         del self.modules[key], self.optimizers[key], self._first_settings[key]
         del self._auxiliaries[key]
         self.frozen.discard(key)
+        if self._attributes:
+            self._attributes.forget_module(key)
         self._note_modules()
 
     def _check_shapes(self, key: str, weights: Mapping[str, Tensor]) -> None:

@@ -4,24 +4,31 @@ from typing import Any
 
 from asyncrl.attributes import Attributes
 from asyncrl.attributes.kinds import home_of
+from asyncrl.attributes.views import ClassState, NetworkState
+from asyncrl.launch.child import is_a_part
 from asyncrl.learners.optimizers import Several
 
 _FORMAT = 2
 
 
 class OwnState:
-    """A subclass's attributes, and the weights that have been frozen or thawed by hand."""
+    """The attributes of a subclass and of its networks, and weights that were frozen by hand."""
 
     def __init__(self, learner: Any, left_out: frozenset[str]) -> None:
         """`learner` must be as its constructor left it."""
         cls, self._learner = type(learner), learner
+        self._trusted = home_of(cls) != "asyncrl"
         self.attributes = Attributes(
             learner,
             left_out,
             learner.device,
             given=lambda: parts_of(learner),
-            trusted=home_of(cls) != "asyncrl",
+            trusted=self._trusted,
         )
+        self._class = ClassState(cls, self._given, learner.device, saved=is_a_part())
+        self._networks: dict[str, NetworkState] = {}
+        for path, network in self.attributes.networks().items():
+            self._watch(path, network)
         self._saves_the_rest = home_of(cls.state_dict) != "asyncrl"
         self._first_learning: dict[str, dict[str, bool]] = {}
         for key in learner.modules:
@@ -29,17 +36,29 @@ class OwnState:
 
     def note_module(self, key: str) -> None:
         self._first_learning[key] = self._learning(key)
+        self._watch(f"modules[{key}]", self._learner.modules[key])
+        self._watch(f"auxiliaries[{key}]", self._learner._auxiliaries[key].networks)
+
+    def forget_module(self, key: str) -> None:
+        del self._networks[f"modules[{key}]"], self._networks[f"auxiliaries[{key}]"]
 
     def load_pending(self) -> None:
         self.attributes.load_pending()
 
     def state_dict(self, digest: int) -> dict[str, Any]:
+        # A subclass with a `state_dict` of its own answers for what cannot be saved here.
         on_unsaved = (lambda message: None) if self._saves_the_rest else None
         learning = {
             key: dict(sorted(self._learning(key).items() - self._first_learning[key].items()))
             for key in self._learner.modules
         }
-        state = self.attributes.state_dict(on_unsaved)
+        networks = {
+            name: entries
+            for name, network in self._networks.items()
+            if (entries := network.state_dict(acts=name.startswith("modules[")))
+        }
+        optional = {"networks": networks, "class": self._class.state_dict()}
+        state = self.attributes.state_dict(on_unsaved) | {k: x for k, x in optional.items() if x}
         return state | {"config": digest, "format": _FORMAT, "requires_grad": learning}
 
     def load(self, state: dict[str, Any], digest: int) -> None:
@@ -52,6 +71,16 @@ class OwnState:
         # With other settings, a constant that the constructor made is meant to differ.
         constant = state["constant"] if state["config"] == digest else {}
         self.attributes.load(state["changed"], constant)
+        self._class.load(state.get("class", {}))
+        for name, network in self._networks.items():
+            network.load(state.get("networks", {}).get(name, {}))
+
+    def _watch(self, name: str, network: Any) -> None:
+        device = self._learner.device
+        self._networks[name] = NetworkState(name, network, self._given, device, self._trusted)
+
+    def _given(self) -> dict[str, Any]:
+        return {"learner": self._learner} | parts_of(self._learner) | self.attributes.networks()
 
     def _learning(self, key: str) -> dict[str, bool]:
         return {k: x.requires_grad for k, x in self._learner.modules[key].named_parameters()}

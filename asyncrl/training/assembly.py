@@ -27,7 +27,8 @@ def make_learner(attempt: Attempt, saved: checkpoints.Checkpoint) -> Any:
     models = {policy: model_spec.build() for policy, model_spec in spec.models.items()}
     for policy, origin in () if isinstance(start, Path) else start.items():
         load_weights(models[policy], checkpoints.read(origin.path), origin, whole=False)
-    opponents = {k: spec.models[x].build() for k, (x, _) in saved.get("opponents", {}).items()}
+    likes = {k: x for k, (x, _) in saved.get("opponents", {}).items()} | saved.get("copies", {})
+    added = {name: spec.models[like].build() for name, like in likes.items()}
     arguments = as_given(models), config.algo
     if (count := config.learners.count) == 1:
         learner: Any = plan.algorithm(*arguments, devices.deal(plan.device, 0))
@@ -42,9 +43,9 @@ def make_learner(attempt: Attempt, saved: checkpoints.Checkpoint) -> Any:
         learner = LearnerGroup(plan.algorithm, *arguments, plan.device, count=count, **placing)
     learner._own_attributes()  # So that what a callback changes at the start counts as changed.
     learner.accelerate(False, plan.precision)
-    for name, opponent in opponents.items():
+    for name, model in added.items():
         if name not in learner.modules:
-            learner.add_module(name, opponent)
+            learner.add_module(name, model)
     if saved:
         learner.load_state_dict(saved["learner"])
     for policy in models if spec.source.agents else ():

@@ -5,10 +5,13 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 
 from asyncrl.attributes import Attributes
+from asyncrl.attributes.views import ClassState
 from asyncrl.envs.changes import Change, ChangeLog
 from asyncrl.errors import suggest
+from asyncrl.launch.child import is_a_part
 from asyncrl.learners.own_state import parts_of
 from asyncrl.rpc.remote import has_state
 from asyncrl.runs.checkpoints import Checkpoint, Checkpoints, snapshot
@@ -29,6 +32,7 @@ class CallbackRunner:
         """Of the next weights to be published, which a change travels with."""
         self._plan, self._progress, self._folder = attempt.plan, attempt.progress, attempt.run
         self._callbacks: dict[str, tuple[Any, Attributes | None]] = {}
+        self._classes: dict[str, ClassState] = {}
         self._running = ""
         state = saved.get("callbacks", {})
 
@@ -40,10 +44,13 @@ class CallbackRunner:
             attributes = None
             if not has_state(cls):
                 attributes = Attributes(callback, _GIVEN, given=given, trusted=True)
+                self._classes[name] = ClassState(cls, given, "cpu", saved=is_a_part())
             callback.learner, callback.run_dir, callback._requests = learner, attempt.run, self
             if name in state.get("states", {}):
                 (attributes.load if attributes else callback.load_state_dict)(state["states"][name])
             self._callbacks[name] = callback, attributes
+        for name in self._classes.keys() & state.get("classes", {}).keys():
+            self._classes[name].load(state["classes"][name])
         earlier = [Change._make(x)._replace(version=0) for x in state.get("changes", ())]
         self._lasting = [x for x in earlier if x.callback in self._callbacks]
         """The changes without those that a later one has undone."""
@@ -59,7 +66,7 @@ class CallbackRunner:
         for name, (callback, attributes) in self._callbacks.items():
             self._running = name
             result = getattr(callback, hook)(dict(metrics))
-            if result is False or result is np.False_:
+            if _is_false(result):
                 self.stop()
             if attributes and hook == "on_start":
                 attributes.excuse()
@@ -69,7 +76,8 @@ class CallbackRunner:
             name: attributes.state_dict()["changed"] if attributes else callback.state_dict()
             for name, (callback, attributes) in self._callbacks.items()
         }
-        return {"states": states, "changes": self._lasting}
+        classes = {k: entries for k, x in self._classes.items() if (entries := x.state_dict())}
+        return {"states": states, "classes": classes, "changes": self._lasting}
 
     def stop(self) -> None:
         self.stopped_by = self.stopped_by or f"callbacks.{self._running}"
@@ -116,3 +124,9 @@ class CallbackRunner:
             raise AttributeError(
                 f"A newly made {source.name} has no {kind} {name}. {suggest(name, known)}"
             )
+
+
+def _is_false(result: Any) -> bool:
+    """Comparing numpy's or torch's numbers gives a bool of their own."""
+    is_bool = isinstance(result, bool | np.bool_) or getattr(result, "dtype", None) is torch.bool
+    return is_bool and not result

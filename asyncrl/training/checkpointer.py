@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 from time import perf_counter
@@ -13,10 +14,11 @@ from asyncrl.launch.heartbeat import excused
 from asyncrl.learners import Learner, LearnerGroup
 from asyncrl.policy.evaluation import states_of
 from asyncrl.policy.weights import weights_of
+from asyncrl.rpc.remote import has_state
 from asyncrl.rpc.tasks import persistently, together
 from asyncrl.runs.checkpoints import Checkpoint, Checkpoints, snapshot
 from asyncrl.training.callbacks import CallbackRunner
-from asyncrl.training.opponents import list_opponents
+from asyncrl.training.opponents import list_copies, list_opponents
 from asyncrl.training.progress import Progress, reaches
 from asyncrl.training.tensor_source import TensorSource
 
@@ -164,6 +166,8 @@ class Checkpointer:
             spaces = self._constant["policies"]
             policies = spaces | {name: spaces[like] for name, (like, _) in added.items()}
             self._fallback |= {"opponents": added, "policies": policies}
+        elif len(modules := self._learner.modules) > len(self._spec.models):
+            self._fallback["copies"] = list_copies(self._spec, modules)
         pause = (perf_counter() - began) / _FALLBACK_SHARE
         self._fallback_due = began + max(pause, _SECONDS_PER_FALLBACK)
         return self._fallback
@@ -171,10 +175,18 @@ class Checkpointer:
     async def _complete(self, checkpoint: Checkpoint, seconds: float | None = None) -> Checkpoint:
         """A part that is dead, or silent for `seconds`, keeps the state that it last gave."""
         for name, service in self._peers.services.items():
-            with contextlib.suppress(Unavailable, TimeoutError):
-                self._states["services"][name] = await asyncio.wait_for(
-                    service.state_dict(), seconds
+            try:
+                state = await asyncio.wait_for(service.state_dict(), seconds)
+            except (Unavailable, TimeoutError):
+                warnings.warn(
+                    f"services.{name} did not give its state, so a checkpoint has the last that it "
+                    "gave, if any.",
+                    stacklevel=1,
                 )
+            else:
+                self._states["services"][name] = state
+        if (sampler := self._config.replay.sampler) and has_state(sampler.cls):
+            self._states["samplers"] = await self._peers.source.sampler_states()
         if replies := [actor.saved_states.start() for actor in self._peers.actors]:
             for reply in replies:
                 reply.add_done_callback(self._keep_states)  # A late one serves the next checkpoint.
@@ -182,7 +194,7 @@ class Checkpointer:
                 replies, timeout=_DISTANT_SECONDS if self._distant else seconds
             )
             for reply in done:
-                with contextlib.suppress(Unavailable):
+                with contextlib.suppress(Unavailable):  # Its supervisor reports the death.
                     reply.result()
         return checkpoint | {key: dict(sorted(x.items())) for key, x in self._states.items()}
 

@@ -1,4 +1,4 @@
-"""The policies that a Learner adds during a run, which then play as frozen opponents."""
+"""The policies that a Learner adds during a run, which may play as frozen opponents."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -8,6 +8,23 @@ from torch import nn
 from asyncrl.actors.opponents import Listing
 from asyncrl.actors.spec import ActorSpec
 from asyncrl.runs import digests
+
+
+def list_copies(spec: ActorSpec, modules: Mapping[str, nn.Module]) -> dict[str, str]:
+    """The added modules that a resume can build, each with the policy whose form it has."""
+    forms = {name: _form(module) for name, module in modules.items()}
+    own = [name for name in spec.models if name in forms]
+    return {
+        name: like
+        for name in forms
+        for like in reversed(own)
+        if name not in spec.models and forms[name] == forms[like]
+    }
+
+
+def _form(module: nn.Module) -> tuple[Any, ...]:
+    shapes = {name: getattr(x, "shape", None) for name, x in module.state_dict().items()}
+    return [type(layer) for layer in module.modules()], shapes
 
 
 def list_opponents(spec: ActorSpec, modules: Mapping[str, nn.Module], weights: Any) -> Listing:

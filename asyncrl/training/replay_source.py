@@ -3,6 +3,7 @@
 import asyncio
 import math
 from collections.abc import AsyncGenerator, Mapping
+from pathlib import Path
 from typing import Any, NoReturn
 
 import numpy as np
@@ -20,6 +21,8 @@ from asyncrl.learners.learner import has_bonus
 from asyncrl.models.model import DEFAULT_MODULE
 from asyncrl.replay import Replay, Sampler, fragments, packed_info, ragged
 from asyncrl.rpc import remote
+from asyncrl.rpc.remote import has_state
+from asyncrl.runs import checkpoints
 from asyncrl.runs.replay_file import ReplayFiles
 from asyncrl.training.attempt import Attempt
 from asyncrl.training.batch_source import BatchSource
@@ -38,10 +41,10 @@ class ReplaySource(BatchSource):
         super().__init__(attempt)
         plan, folder, progress = attempt.plan, attempt.run, attempt.progress
         algo, replay = plan.config.algo, plan.config.replay
-        options = reading(plan) | {"device": _frames_device(plan)}
+        options: dict[str, Any] = reading(plan) | {"device": _frames_device(plan)}
         options["alpha"] = replay.alpha * replay.prioritized
         self._replays: dict[str, Replay] = {}
-        self._samplers: dict[str, Sampler] = {}
+        self._samplers: dict[str, Any] = {}
         self._keeps_next_obs = has_bonus(plan.algorithm) and algo.normalize_reward
         for policy in plan.spec.trained:
             seed = seeds.derive(plan.config.seed, "replay", policy, progress.env_steps)
@@ -63,6 +66,10 @@ class ReplaySource(BatchSource):
         """How many of each buffer's inserted steps are in files."""
         self._most_unsaved = _UNSAVED_BYTES / step_bytes(plan) if replay.save else math.inf
         self._restored = min(map(len, self._buffers.values()))
+        if replay.sampler and has_state(replay.sampler.cls) and isinstance(attempt.start, Path):
+            states = checkpoints.read(attempt.start).get("samplers", {})
+            for policy in self._samplers.keys() & states.keys():  # Others are new, or now frozen.
+                self._samplers[policy].load_state_dict(states[policy])
 
     @remote
     async def take(self) -> dict[str, Any]:
@@ -70,6 +77,10 @@ class ReplaySource(BatchSource):
         for batch in () if self._keeps_next_obs else taken["batches"].values():
             del batch["next_obs"]  # The learner reads a round only for its counts and statistics.
         return taken
+
+    @remote
+    async def sampler_states(self) -> dict[str, Any]:
+        return checkpoints.snapshot({k: x.state_dict() for k, x in self._samplers.items()})
 
     @remote
     async def restored(self) -> int:

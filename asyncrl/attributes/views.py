@@ -1,0 +1,153 @@
+"""Attributes that an owner's classes and networks hold, which no `state_dict` has."""
+
+import dis
+import inspect
+import types
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+from torch import nn
+
+from asyncrl.attributes import kinds
+from asyncrl.attributes.changes import Changes, Entries
+from asyncrl.attributes.paths import join
+from asyncrl.attributes.state import Attributes
+
+Given = Callable[[], Mapping[str, Any]]
+"""The objects that are saved elsewhere, by name."""
+
+
+class _ViewedState:
+    """What has changed in some views. A view may hold a mere cache, so nothing is refused."""
+
+    def __init__(
+        self, views: Mapping[str, kinds.View], given: Given, device: Any, trusted: bool
+    ) -> None:
+        self._attributes = None
+        if views:
+            owner = types.SimpleNamespace(**views)
+            self._attributes = Attributes(owner, (), device, given=given, trusted=trusted)
+
+    def load(self, entries: Entries) -> None:
+        if self._attributes:
+            self._attributes.reset()
+            self._attributes.load(entries)
+
+    def _saveable(self, changes: Changes) -> Entries:
+        for path, value in changes.unsaved.items():
+            warnings.warn(
+                f"{path} holds a {type(value).__name__}, which a checkpoint cannot rebuild, so it "
+                "is not saved. If a resumed run needs it, keep it in numbers, arrays or tensors.",
+                stacklevel=1,
+            )
+        return changes.changed
+
+
+class ClassState(_ViewedState):
+    """The class attributes of a Learner or a callback."""
+
+    def __init__(self, cls: type, given: Given, device: Any, saved: bool) -> None:
+        """They are `saved` only in a run's own process. Elsewhere other code shares the class."""
+        shipped = "asyncrl", "builtins", "typing", "abc"
+        bases = [base for base in cls.__mro__ if kinds.home_of(base) not in shipped]
+        views = {base.__name__: _ClassView(base) for base in bases}
+        super().__init__(views, given, device, trusted=True)
+        self._saved, self._warned = saved, False
+
+    def state_dict(self) -> Entries:
+        if not self._attributes or self._warned:
+            return {}
+        changes = self._attributes.changes()
+        if self._saved:
+            return self._saveable(changes)
+        for path in filter(None, changes.changed | changes.unsaved):
+            self._warned = True
+            warnings.warn(
+                f"The class attribute {path} holds state that is not saved, because the class is "
+                "shared with the rest of this process. To save it, set it on self in __init__.",
+                stacklevel=1,
+            )
+        return {}
+
+    def load(self, entries: Entries) -> None:
+        if self._saved or entries:
+            super().load(entries)
+
+
+class NetworkState(_ViewedState):
+    """The plain attributes of a network's layers, such as a counter or the `p` of dropout."""
+
+    def __init__(
+        self, name: str, network: nn.Module, given: Given, device: Any, trusted: bool
+    ) -> None:
+        layers = {join(name, x) if x else name: layer for x, layer in network.named_modules()}
+        assigners = {cls: _assigners(cls) for cls in set(map(type, layers.values()))}
+        views = {path: _LayerView(x, assigners[type(x)]) for path, x in layers.items()}
+        self._views = {path: view for path, view in views.items() if view.names}
+        super().__init__(self._views, given, device, trusted)
+
+    def state_dict(self, acts: bool) -> Entries:
+        """If the network `acts`, other processes have copies of it, which get only its weights."""
+        entries = self._saveable(self._attributes.changes()) if self._attributes else {}
+        for path in (x for x in entries if acts and "assigned" in entries[x]):
+            parent, _, name = path.rpartition(".")
+            if parent in self._views and self._views[parent].is_set_from_outside(name):
+                warnings.warn(
+                    f"{path} was changed in the learner, but actors, evaluation and asyncrl.load "
+                    "get only the model's state_dict. If acting reads it, make it a buffer.",
+                    stacklevel=1,
+                )
+        return entries
+
+
+class _ClassView(kinds.View):
+    def fields(self) -> dict[str, Any]:
+        return {
+            name: x
+            for name, x in vars(self.holder).items()
+            if not name.startswith(("__", "_abc_"))
+            and not (isinstance(x, type) or hasattr(type(x), "__get__"))
+        }
+
+
+class _LayerView(kinds.View):
+    def __init__(self, layer: nn.Module, assigners: dict[str, set[str]]) -> None:
+        """It has what the user's methods assign, or the rates of one of torch's own layers."""
+        super().__init__(layer)
+        self._assigners, self.names = assigners, assigners.keys() - {"training"}
+        if type(layer).get_extra_state is not nn.Module.get_extra_state:  # It saves them itself.
+            self.names = set()
+        elif kinds.home_of(type(layer)) == "torch":
+            self.names = {name for name, x in vars(layer).items() if type(x) is float}
+
+    def fields(self) -> dict[str, Any]:
+        """torch keeps parameters, buffers and layers apart from these."""
+        return {name: x for name, x in vars(self.holder).items() if name in self.names}
+
+    def assign(self, name: str, value: Any) -> None:
+        if name in self.names:  # A stranger's checkpoint could name a method of the layer.
+            vars(self.holder)[name] = value
+
+    def is_set_from_outside(self, name: str) -> bool:
+        """Whether, of the layer's own methods, only the constructor assigns it."""
+        return self._assigners.get(name) == {"__init__"}
+
+
+def _assigners(cls: type) -> dict[str, set[str]]:
+    """By attribute, the user's methods that assign it."""
+    found: dict[str, set[str]] = {}
+    for base in filter(kinds.is_users, cls.__mro__):
+        for method_name, member in vars(base).items():
+            method = member.fset if isinstance(member, property) else member
+            if inspect.isfunction(method):
+                for name in _assigned(inspect.unwrap(method).__code__):
+                    found.setdefault(name, set()).add(method_name)
+    return found
+
+
+def _assigned(code: types.CodeType) -> Iterator[str]:
+    yield from (x.argval for x in dis.get_instructions(code) if x.opname == "STORE_ATTR")
+    for inner in code.co_consts:
+        if isinstance(inner, types.CodeType):
+            yield from _assigned(inner)
