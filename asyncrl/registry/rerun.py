@@ -41,6 +41,7 @@ class Rerun:
         if self.run.head.is_external:
             external.check_run(self.run, self.trust)
             config = apply(self.run.config, [Override("run.dir", None), *self.changes])
+            config = external.with_named(config, self.changes)
             new: Run | None = external.start(
                 config, self.run.dir / external.SOURCE, self.quiet, [link]
             )

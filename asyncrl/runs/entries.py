@@ -15,7 +15,7 @@ from asyncrl.runs.record import Head, Input
 EXTERNAL_WINDOW = 100
 """The training episodes in the score of a repository's code."""
 
-_NOT_SETTINGS = ("run.", "slurm.", "checkpoint.", "replay.save", "actors.spread")
+_NOT_SETTINGS = ("run.", "slurm.", "checkpoint.", "replay.save", "actors.spread", "named.")
 
 
 class Described(NamedTuple):

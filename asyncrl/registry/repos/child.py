@@ -118,15 +118,22 @@ class Host:
         return meter.write() | meter.first_env
 
     def call(
-        self, component: dict[str, Any], args: list[Any], method_args: list[Any], metrics: str
+        self,
+        component: dict[str, Any],
+        args: list[Any],
+        method_args: list[Any],
+        metrics: str,
+        named: dict[str, list[str]],
     ) -> dict[str, Any]:
+        """`named` has the `arguments` and the `method_arguments` that the user gave."""
         meter, cls = Meter(metrics), _find(component["class"])
         if not hasattr(cls, component["method"]):
             raise Refusal(f"{component['class']} has no method {component['method']}.")
-        agent = _apply(cls, args, component.get("arguments", {}))
+        agent = _apply(cls, args, component.get("arguments", {}), named.get("arguments", []))
         meter.began = time.perf_counter()
         method = getattr(agent, component["method"])
-        result = _apply(method, method_args, component.get("method_arguments", {}))
+        arguments = component.get("method_arguments", {})
+        result = _apply(method, method_args, arguments, named.get("method_arguments", []))
         figures, file = meter.write(), component.get("file", "agent")
         Path(file).parent.mkdir(parents=True, exist_ok=True)
         if hasattr(agent, "save"):
@@ -157,13 +164,22 @@ class Host:
         if not (acts := [getattr(self.agent, x) for x in names if hasattr(self.agent, x)]):
             raise Refusal(f"The agent has no method {' or '.join(names)}. Name one with `act:`.")
         self._act, self._paired = acts[0], getattr(acts[0], "__name__", "") == "predict"
-        self._takes_mode = "deterministic" in inspect.signature(self._act).parameters
+        self._takes = inspect.signature(self._act).parameters
+        self._state: Any = None
+        """Of a recurrent agent, whose `predict` gives it beside the action."""
 
     def act(self, obs: Any, deterministic: bool) -> Any:
-        action = self._act(obs, **({"deterministic": deterministic} if self._takes_mode else {}))
-        return action[0] if self._paired and isinstance(action, tuple) else action
+        offered = {"deterministic": deterministic}
+        if self._state is not None:
+            offered["state"] = self._state
+        action = self._act(obs, **{key: x for key, x in offered.items() if key in self._takes})
+        if not (self._paired and isinstance(action, tuple)):
+            return action
+        self._state = action[1] if len(action) == 2 else None
+        return action[0]
 
     def forget(self) -> None:
+        self._state = None
         getattr(self.agent, "reset", lambda: None)()
 
     def make_env(self, name: str, options: dict[str, Any]) -> tuple[Any, ...]:
@@ -192,12 +208,12 @@ def _find(path: str) -> Any:
         raise Refusal(f"{path} cannot be imported: {error}. {hint}") from None
 
 
-def _apply(function: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
-    """What is given by position wins over a default from components.yaml."""
+def _apply(function: Any, args: list[Any], kwargs: dict[str, Any], named: list[str]) -> Any:
+    """What is given by position wins over a default from components.yaml, but is not in `named`."""
     signature = inspect.signature(function)
     try:
         given = signature.bind_partial(*args).arguments
-        kwargs = {key: x for key, x in kwargs.items() if key not in given}
+        kwargs = {key: x for key, x in kwargs.items() if key in named or key not in given}
         signature.bind(*args, **kwargs)
     except TypeError as error:
         takes = ", ".join(signature.parameters)

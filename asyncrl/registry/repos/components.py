@@ -126,6 +126,7 @@ def _infer(tar: tarfile.TarFile) -> Manifest:
     for member in tar:
         wanted = member.name.endswith(".py") and not _NOT_OFFERED.search(member.name)
         if wanted and member.isfile() and member.size <= LARGEST:
+            # A file that does not parse is not listed, and can still be run by its path.
             with contextlib.suppress(SyntaxError, ValueError, RecursionError, MemoryError):
                 tree = ast.parse(typing.cast(Any, tar.extractfile(member)).read())
                 found += _offered(member.name, tree)

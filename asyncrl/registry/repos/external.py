@@ -1,6 +1,7 @@
 """Tracked runs of a repository's code: a method call or a script, and the evaluation of either."""
 
 import contextlib
+import re
 import shutil
 import sys
 from collections.abc import Sequence
@@ -20,7 +21,7 @@ from asyncrl.registry.repos import components
 from asyncrl.registry.repos.checkout import Checkout, HostedEnv, HostedPolicy
 from asyncrl.registry.repos.outputs import FILES, has_agent
 from asyncrl.runs import Run, provenance, record, tracking
-from asyncrl.runs.files import PathLike, absolute
+from asyncrl.runs.files import PathLike, absolute, flatten
 from asyncrl.runs.folder import locked, new_folder, write_config
 from asyncrl.runs.record import Code, Input, Record, env_label
 from asyncrl.runs.secrets import hide, reveal
@@ -44,6 +45,8 @@ class _Job:
     component: dict[str, Any] = field(default_factory=dict)
     args: list[Any] = field(default_factory=list)
     method_args: list[Any] = field(default_factory=list)
+    named: dict[str, list[str]] = field(default_factory=dict)
+    """Which of the component's `arguments` and `method_arguments` are not its defaults."""
     venv: bool = False
     requirements: list[str] | None = None
     run: _Place = field(default_factory=_Place)
@@ -81,6 +84,15 @@ def env_of(config: dict[str, Any], summary: dict[str, Any]) -> tuple[str | None,
     name = config["component"].get("env") or summary.get("env")
     known = summary if name == summary.get("env") else config["component"]
     return name, known.get("env_kwargs", {})
+
+
+def with_named(config: dict[str, Any], changes: Sequence[Override]) -> dict[str, Any]:
+    """The config, in which the arguments that those overrides set count as given by name."""
+    named = dict(config.get("named", {}))
+    for key in flatten(apply({}, changes)):
+        if found := re.match(r"component\.((?:method_)?arguments)\.([^.]+)", key):
+            named[found[1]] = [*named.get(found[1], []), found[2]]
+    return config | {"named": named}
 
 
 def start(config: dict[str, Any], archive: Path, quiet: bool, inputs: Sequence[Input] = ()) -> Run:
@@ -161,10 +173,18 @@ def _work(job: _Job, folder: Path, quiet: bool) -> dict[str, Any]:
     try:
         _note_packages(folder, checkout)
         if "class" in job.component:
-            return checkout.ask("call", job.component, job.args, job.method_args, metrics)
+            return checkout.ask(
+                "call", job.component, job.args, job.method_args, metrics, job.named
+            )
         declared = components.flags_of(checkout.folder / job.component["script"])
-        flags = _flags(components.as_listed(job.component.get("arguments", {}), declared))
-        words = [*map(str, job.args), *flags]
+        arguments = components.as_listed(job.component.get("arguments", {}), declared)
+        for name in components.as_listed(dict.fromkeys(job.named.get("arguments", ())), declared):
+            if arguments.get(name) is False and declared.get(name, False) is not False:
+                raise ConfigError(
+                    f"{name}=false would only leave the flag out, but --{name} is no switch, so "
+                    "the script would use its default. Give the text that it reads as false."
+                )
+        words = [*map(str, job.args), *_flags(arguments)]
         return checkout.ask("script", job.component, words, metrics)
     finally:
         checkout.stop()

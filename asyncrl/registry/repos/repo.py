@@ -94,13 +94,15 @@ class Repo:
     ) -> dict[str, Any]:
         component = msgspec.to_builtins(self._component(name))
         defaults = component.get("arguments", {})
-        component["arguments"] = defaults | manifests.as_listed(arguments, defaults)
+        given = manifests.as_listed(arguments, defaults)
+        component["arguments"] = defaults | given
         return {
             "repository": self.url,
             "commit": self.commit,
             "name": name,
             "component": component,
             "args": args,
+            "named": {"arguments": list(given)},
             "venv": self._venv,
             "requirements": self._manifest.requirements,
             "run": run or {},
@@ -131,4 +133,5 @@ class Call:
             component.get("method_arguments", {}) if component.get("method") == method else {}
         )
         component |= {"method": method, "method_arguments": defaults | arguments}
+        config["named"]["method_arguments"] = list(arguments)
         return self.repo._start(config | {"method_args": list(args)})
