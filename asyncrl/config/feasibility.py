@@ -5,6 +5,7 @@ from typing import Any
 from asyncrl.config import sizes
 from asyncrl.config.auto import objection_to_tensors
 from asyncrl.config.dataset import open_dataset
+from asyncrl.config.idle_settings import note_idle_settings
 from asyncrl.config.plan import Plan
 from asyncrl.config.sampling import make_sampler
 from asyncrl.config.schema import RETURN
@@ -56,6 +57,7 @@ def check_feasible(plan: Plan, here: bool) -> None:
         sizes.check_processes(plan)
     if limit and not spec.source.text:
         sizes.check_arrays(plan, step_bytes(plan), limit)
+    note_idle_settings(plan)
     if plan.offline:
         _check_dataset(plan, limit)
         return
@@ -70,7 +72,6 @@ def check_feasible(plan: Plan, here: bool) -> None:
         )
     if plan.off_policy:
         _check_replay(plan, limit)
-        _note_idle_settings(plan)
     size = plan.fragments_per_batch * plan.rollout * plan.width
     if size != (wanted := getattr(config.algo, plan.round_key)):
         envs = f" from {plan.width} envs" if plan.width > 1 else ""
@@ -103,23 +104,6 @@ def _check_batch(plan: Plan, limit: int | None) -> None:
                 f"algo.{key}={getattr(algo, key):,} is more than {_LARGEST_USUAL_BATCH:,} and more "
                 "than stop.steps. Lower it, or raise stop.steps."
             )
-
-
-def _note_idle_settings(plan: Plan) -> None:
-    config, sde = plan.config, getattr(plan.config.algo, "sde", False)
-    used = {
-        "replay.alpha": config.replay.prioritized,
-        "replay.beta": config.replay.prioritized,
-        "algo.ou_theta": getattr(config.algo, "noise", "ou") == "ou",
-        "algo.sde_steps": sde,
-        "model.log_std": sde,
-        "model.shared": False,
-        "algo.n_step": not config.replay.her or config.algo.n_step == 1,
-    }
-    for key in (key for key, needed in used.items() if not needed):
-        group, name = getattr(config, key.partition(".")[0]), key.partition(".")[2]
-        if getattr(group, name, None) != getattr(type(group), name, None):
-            plan.notes.append(f"{key} has no effect with these settings.")
 
 
 def _check_dataset(plan: Plan, limit: int | None) -> None:

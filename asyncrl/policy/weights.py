@@ -16,6 +16,9 @@ from asyncrl.runs.checkpoints import Checkpoint, Checkpoints
 from asyncrl.runs.files import absolute
 from asyncrl.spaces import Spaces
 
+_STARTING_VALUES = {"model.log_std": "log_std", "algo.temperature": "log_temperature"}
+"""The settings that only give a weight its first value, with the end of that weight's name."""
+
 
 class Origin(NamedTuple):
     """Where a new run's policy gets its first weights."""
@@ -114,6 +117,15 @@ def _check_policy(plan: Plan, name: str, saved: Checkpoint, origin: Origin, whol
         changed = [f"algo.{k}={_as_typed(x)}" for k, x in theirs.items() if ours.get(k, x) != x]
         hint = f" It was trained with {' '.join(changed)}." * bool(changed)
         raise ConfigError(f"{error}{hint}") from None
+    loaded = weights_of(saved)[origin.policy].keys() - set(unused)
+    for key, weight in _STARTING_VALUES.items():
+        group, _, setting = key.partition(".")
+        now = plan.values[group].get(setting)
+        is_saved = any(x.endswith(weight) for x in loaded)
+        is_read = key != "algo.temperature" or plan.values["algo"].get("learn_temperature")
+        default = getattr(type(getattr(plan.config, group)), setting, None)
+        if is_saved and is_read and now not in (default, saved["config"][group].get(setting)):
+            plan.notes.append(f"{key} has no effect{whose}: the saved weights have their own.")
     for keys, verb in [(fresh, "start afresh"), (unused, "are left out")]:
         if keys:
             plan.notes.append(f"The weights {', '.join(keys)}{whose} {verb}.")
