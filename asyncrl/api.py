@@ -39,7 +39,15 @@ def train(
     `KeyboardInterrupt` once Ctrl-C has saved the run. With `launcher="slurm"` it returns as soon
     as the job is queued.
     """
-    config = algo if isinstance(algo, Mapping) and "_target_" not in algo else {"algo": algo}
+    whole = isinstance(algo, Mapping) and "_target_" not in algo
+    by_name = overrides.get("algo", {})
+    if (
+        algo is not None
+        and not whole
+        and (not isinstance(by_name, Mapping) or "_target_" in by_name)
+    ):
+        raise ConfigError("train got an algorithm by position, and another as algo=. Keep one.")
+    config = algo if whole else {"algo": algo}
     chosen = [key for key in ("algo", "env") if not isinstance(overrides.get(key, {}), Mapping)]
     changes = changes_in(config, without=chosen) + changes_of(overrides)
     preset = None if "env" in chosen else preset_of(config)

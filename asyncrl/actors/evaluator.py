@@ -139,7 +139,7 @@ class Evaluator(Remote):
                 stepper.seed = seeds.derive(self._seed, number)
                 ended.clear()
                 await runner.play(lane, ended.__len__, "self.step")
-                episodes.append(ended[0])
+                episodes.append(ended[0])  # Any later one of that call had no seed of its own.
                 self._cut_off += not stepper.whole
                 stepper.on_frame = None
             return episodes

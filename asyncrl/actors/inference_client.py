@@ -14,7 +14,7 @@ from asyncrl.actors.spec import ActorSpec
 from asyncrl.actors.stopwatch import Stopwatch
 from asyncrl.data import Nest, Step, assign, leaves, length, take
 from asyncrl.envs import masks
-from asyncrl.envs.contract import Breach
+from asyncrl.envs.contract import Breach, check_castable
 from asyncrl.errors import EnvError, Unavailable
 from asyncrl.models.inference import Inference
 from asyncrl.models.repeatable import Stamp
@@ -79,6 +79,7 @@ class InferenceClient:
         self._per_episode = [(self._inputs[key], x) for key, x in self._after.items()]
         self.remembers = bool(self._per_episode)
         self._shape = self._obs.shape[1:] if isinstance(self._obs, np.ndarray) else None
+        self._of_floats = all(x.dtype.kind == "f" for _, x in leaves(self._obs))
         # None until the first step shows whether the env has masks.
         self._masked: bool | None = None if spec.source.config.action_mask else False
         self._seeks_mask = spec.source.config.action_mask
@@ -93,7 +94,8 @@ class InferenceClient:
         obs, _, terminated, truncated, info = step
         if terminated or truncated:
             raise ValueError("agent.act got a step that is done. Call self.reset() first.")
-        if type(obs) is ndarray and obs.shape == self._shape:
+        usual = type(obs) is ndarray and obs.shape == self._shape
+        if usual and (self._of_floats or obs.dtype == self._obs.dtype):
             self._obs[lane] = obs
         else:
             self._show_checked(lane, obs)
@@ -153,6 +155,8 @@ class InferenceClient:
                 f"agent.act got an observation of shape {found}, but the env's has {wanted}. "
                 "To change the shape, wrap the env and declare its new observation_space."
             )
+        if not self._of_floats:
+            check_castable(self._obs, obs, "agent.act")
         assign(self._obs, lanes, obs)
 
     def _show_mask(self, lanes: Lanes, step: Step, rows: np.ndarray | None) -> None:

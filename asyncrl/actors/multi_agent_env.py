@@ -176,6 +176,13 @@ class MultiAgent(AgentCore):
                 self._counts[seat] = t + 1
         self.stored, self._t, self._unobserved = self.stored + 1, self._t + 1, 0
         if self._bounds_lag and self._t >= self._due + MOST_EXTRA_STEPS:
+            for agent in self._acted:
+                warnings.warn(
+                    f"A move of {agent} waited over {MOST_EXTRA_STEPS} steps past its fragment for "
+                    "its next turn, so neither it nor its reward is trained on. Raise "
+                    "algo.rollout, or use an off-policy algorithm.",
+                    stacklevel=1,
+                )
             self._acted = {}
         self._hand_over_if_due()
 

@@ -9,7 +9,7 @@ from asyncrl.envs import contract, masks
 from asyncrl.models.actions import ToEnv
 from asyncrl.replay import packed_info
 from asyncrl.replay.fragments import boundaries
-from asyncrl.spaces import Spaces, blank
+from asyncrl.spaces import Spaces, blank, in_use
 
 Lanes = Any
 """What indexes an axis of an array: an int, a slice or an array of ints."""
@@ -40,6 +40,7 @@ class RolloutBuffer:
         self._vector = vector
         self._extras: dict[int, list[Nest]] = {}
         self._next = {"next_obs": blank(spaces.observation, *shape)}
+        self._of_floats = all(x.dtype.kind == "f" for _, x in leaves(self._next))
         self._acts: dict[str, Nest] = {}
 
     def record(self, times: Lanes, lanes: Lanes, inputs: dict[str, Nest], outputs: Any) -> None:
@@ -63,6 +64,9 @@ class RolloutBuffer:
     def set_next(self, t: int, lane: Lanes, step: Step, rows: np.ndarray | None = None) -> None:
         """What follows step `t`. Of a VectorLoop's lanes, only `rows` are set."""
         values = {"next_obs": step.obs}
+        if not self._of_floats:
+            obs = in_use(self._spaces.observation, step.obs)
+            contract.check_castable(self._next["next_obs"], obs, "agent.observe")
         if masks.KEY in self._acts:
             leading = getattr(rows, "shape", ())
             values[f"next_{masks.KEY}"] = masks.read_final(

@@ -161,7 +161,7 @@ class LoopRunner:
         loop, stepper, before, idle = self.loops[number], self.steppers[number], progress(), 0
         while idle < _MOST_IDLE_EPISODES:
             try:
-                with contextlib.suppress(Broken):
+                with contextlib.suppress(Broken):  # Its cause is `stepper.failure`.
                     await stepper.run_episode(loop)
             except (Exception, SystemExit) as error:
                 await self._recover(number, error)

@@ -131,6 +131,7 @@ class SingleStepper(Stepper[SingleAgent]):
         self._go_on()
         self.end_episode()
         self._agent.start_episode()
+        # A new life goes on with the same game, so `options` wait for the next reset of the env.
         step, self._next_life = self._next_life or await self._reset_env(options), None
         self._playing = True
         return step

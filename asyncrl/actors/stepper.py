@@ -83,7 +83,7 @@ class Stepper(Generic[A]):
 
     async def discard(self) -> None:
         """Close an env that has raised, if it can be closed."""
-        with contextlib.suppress(Exception):
+        with contextlib.suppress(Exception):  # Its first error has been reported.
             await self._call(self.env.close)
         self.env = self._raised = None
         self._failure = None, -1, 0

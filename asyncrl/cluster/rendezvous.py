@@ -46,6 +46,7 @@ def host(attempt: Attempt, job: Job) -> None:
 
 
 def report(attempt: Attempt, error: PartFailed) -> None:
+    """The folder is gone only if the attempt has ended."""
     with contextlib.suppress(OSError), replacing(attempt.folder / "failure") as file:
         file.write(cloudpickle.dumps(error))
 

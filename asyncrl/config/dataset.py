@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from gymnasium.spaces import Box, Dict
 
-from asyncrl.data import Nest, leaves, map_nest, take
+from asyncrl.data import Nest, leaves, length, map_nest, take
 from asyncrl.envs import contract, masks
 from asyncrl.envs.source import EnvSource
 from asyncrl.errors import ConfigError, suggest
@@ -103,7 +103,12 @@ def _steps(episode: Any, spaces: Spaces, source: EnvSource) -> dict[str, Any]:
     }
     # Or a log that just stops could lead on into the next episode.
     steps["truncated"][-1] |= not steps["terminated"][-1]
-    if source.config.action_mask and masks.find(obs, episode.infos) is not None:
-        legal = masks.read_final(obs, episode.infos, spaces, (time + 1,))
+    if source.config.action_mask and (mask := masks.find(obs, episode.infos)) is not None:
+        if length(mask) != time + 1:
+            raise ValueError(
+                f"it has {length(mask)} action masks for {time + 1} observations. Record that of "
+                "the reset too, or to ignore them, set env.action_mask=false."
+            )
+        legal = masks.read_logged(mask, spaces, (time + 1,))
         steps |= {masks.KEY: legal[:-1], f"next_{masks.KEY}": legal[1:]}
     return steps

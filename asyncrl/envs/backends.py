@@ -125,10 +125,22 @@ class Gymnasium(Backend):
             skip = self.config.frame_skip or 4
             return gymnasium.wrappers.AtariPreprocessing(env, 30, skip, (width, height))
         if inspect.iscoroutinefunction(env.unwrapped.step):
+            _refuse_wrappers(env)
             # Gymnasium's wrappers cannot await, so the time limit becomes ours to keep.
             self.max_steps = self.config.max_steps or getattr(env.spec, "max_episode_steps", None)
             return env.unwrapped
         return env
+
+
+def _refuse_wrappers(env: Any) -> None:
+    """Of an async env, which is used without them."""
+    while isinstance(env, gymnasium.Wrapper):
+        if not isinstance(env, gymnasium.wrappers.TimeLimit | gymnasium.wrappers.OrderEnforcing):
+            raise ConfigError(
+                f"{type(env).__name__} cannot wrap an env whose step is an `async def`. Do its "
+                "work inside the env, or in a Loop."
+            )
+        env = env.env
 
 
 class GymnasiumVector(Gymnasium):

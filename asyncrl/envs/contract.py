@@ -11,7 +11,7 @@ from gymnasium import Space
 from gymnasium.spaces import Dict, Discrete, MultiBinary, MultiDiscrete, Text, Tuple
 from numpy import ndarray  # Read at every step, and numpy's attributes are slow to look up.
 
-from asyncrl.data import Nest
+from asyncrl.data import Nest, leaves, map_nest
 from asyncrl.spaces import SomeKeys, in_use, unstack
 
 Reader = Callable[[Any], Any]
@@ -93,6 +93,20 @@ def read_action(space: Space[Any], action: Nest, leading: tuple[int, ...] = ()) 
         return None
     rows = unstack(space, checked) if leading else [checked]
     return checked if all(map(space.contains, rows)) else None
+
+
+def check_castable(buffer: Nest, obs: Nest, method: str) -> None:
+    """Refuse a Loop's observation that arrays of whole numbers would round or wrap."""
+    for path, (array, leaf) in leaves(map_nest(lambda *pair: list(pair), buffer, obs), "obs"):
+        dtype = np.dtype(int) if type(leaf) is int else getattr(leaf, "dtype", None)
+        if array.dtype.kind != "f" and dtype != array.dtype:
+            try:
+                _cast(leaf, array.dtype, path)
+            except Breach as breach:
+                raise ValueError(
+                    f"In what {method} got, {breach}. To change the dtype, wrap the env and "
+                    "declare its new observation_space."
+                ) from None
 
 
 def read_step(result: Any) -> tuple[Any, Any, bool, bool, Any]:

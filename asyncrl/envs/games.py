@@ -1,6 +1,7 @@
 """PettingZoo's parallel and turn-based envs behind one interface."""
 
 import copy
+import warnings
 from collections import defaultdict
 from typing import Any
 
@@ -78,6 +79,10 @@ class Parallel(Game):
 
     def _news(self, obs: Nest, rewards: Any, terminated: Any, truncated: Any, infos: Any) -> News:
         news, live = {}, self.env.agents
+        for agent in rewards.keys() - self.playing.keys():
+            ends = terminated.get(agent) or truncated.get(agent)
+            if rewards[agent] and (ends or agent not in live):
+                self._report_stray_reward(agent)
         for agent in dict.fromkeys([*self.playing, *live]):
             self._owed[agent] += rewards.get(agent, 0.0)
             ends, cut = terminated.get(agent, False), truncated.get(agent, False)
@@ -88,6 +93,16 @@ class Parallel(Game):
             if ends or cut:
                 self._ended.add(agent)
         return news
+
+    def _report_stray_reward(self, agent: Any) -> None:
+        if agent not in self.env.possible_agents:
+            raise Breach(f"step gave a reward to {agent!r}, which is not in possible_agents")
+        warnings.warn(
+            f"The env gave a reward to {agent} while it was not in play, so that reward is neither "
+            "trained on nor scored. Give it by the step that ends the agent, or end the agent "
+            "later.",
+            stacklevel=1,
+        )
 
     def _so_far(self, agent: Any) -> tuple[Any, ...]:
         return self.playing[agent], self._owed.pop(agent, 0.0), False, False, {}

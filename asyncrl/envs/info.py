@@ -19,6 +19,7 @@ def read(info: Any, keys: Sequence[str]) -> Outcome:
     if not (info and isinstance(info, Mapping)):
         return {}
     numbers = ((key, _number(key, info[key])) for key in keys if info.get(key) is not None)
+    # A NaN stands for no value, and an infinite one would be all that a mean showed.
     return {key: x for key, x in numbers if math.isfinite(x)}
 
 

@@ -43,9 +43,14 @@ def read_final(
     if leading and info and isinstance(info.get("final_info"), dict):
         info = info["final_info"]  # A vector env has already reset.
     try:
-        legal = _parse(find(obs, info), spaces, leading)
-    except Breach:
+        return read_logged(find(obs, info), spaces, leading)
+    except Breach:  # `read` refuses such a mask at any step that is acted on.
         return np.ones((*leading, choices(spaces.action).sum()), bool)  # type: ignore[arg-type]
+
+
+def read_logged(mask: Nest, spaces: Spaces, leading: tuple[int, ...]) -> np.ndarray:
+    """Checked masks of steps that are over. One that allows nothing is all true."""
+    legal = _parse(mask, spaces, leading)
     return legal | ~_allows_some(legal, spaces)[..., None]
 
 

@@ -180,6 +180,11 @@ class EnvSource:
                 "An env of your own must take render_mode='rgb_array'. With no screen, MuJoCo "
                 "needs OSMesa: apt install libosmesa6."
             )
+        if frame.dtype.kind == "f" and 0 < frame.max() <= 1:
+            raise ConfigError(
+                f"A video needs pixels from 0 to 255, but those of {self.name} are at most 1, so "
+                "it would be black. Give a uint8 image from render()."
+            )
 
     def _learn_game(self, agents: dict[Any, Spaces]) -> None:
         self.agents = agents

@@ -58,6 +58,14 @@ class WrapperState:
 
         Random generators then stay too, or the envs of an evaluation would draw the same numbers.
         """
+        # An evaluation may have other wrappers on purpose, by `eval.env`.
+        for name in state["wrappers"].keys() - self._wrappers.keys() if training else ():
+            if not isinstance(learned := state["wrappers"][name], dict) or learned:
+                warnings.warn(
+                    f"What the wrapper {name.rpartition(' ')[0]} had learned is left out, because "
+                    "the env no longer has a wrapper of that name.",
+                    stacklevel=1,
+                )
         for name in self._wrappers.keys() & state["wrappers"].keys():
             (wrapper, attributes), saved = self._wrappers[name], state["wrappers"][name]
             if attributes:  # A vector env of another size has other arrays by row.

@@ -49,6 +49,8 @@ class Program:
             raise ConfigError(f"{name} needs at least 1 replica, but has replicas={replicas}.")
         names = [f"{name}-{replica}" for replica in range(replicas)]
         numbered = "replica" in inspect.signature(work).parameters
+        if numbered and "replica" in kwargs:
+            raise ConfigError(f"{name} gets each copy's number as replica. Do not pass one.")
         for replica, part in enumerate(names):
             number = {"replica": replica} if numbered else {}
             self._add(Part(part, work, args, kwargs | number, served=False))

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from asyncrl.compute.transfers import on_host
 from asyncrl.data import Batch
-from asyncrl.errors import ConfigError
+from asyncrl.errors import ConfigError, suggest
 from asyncrl.extras import require
 from asyncrl.models.chat import Chat
 from asyncrl.models.config import ModelConfig
@@ -181,6 +181,15 @@ def _adapt(network: Any, config: ModelConfig) -> Any:
         lora_alpha=config.lora_alpha,
         target_modules=config.lora_targets or "all-linear",
     )
+    # peft refuses the names only if none of them matches.
+    layers = [f".{name}" for name, _ in network.named_modules()]
+    for name in config.lora_targets or ():
+        if not any(layer.endswith(f".{name}") for layer in layers):
+            known = {layer.rpartition(".")[2] for layer in layers}
+            raise ConfigError(
+                f"model.lora_targets does not fit the model, which has no layer {name}. "
+                + suggest(name, [x for x in known if x.isidentifier()])
+            )
     try:
         return peft.get_peft_model(network, lora)
     except ValueError as error:

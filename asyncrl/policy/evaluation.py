@@ -55,6 +55,8 @@ class Evaluation:
                 f"An evaluation cannot change {min(fixed)}: it scores this run's own policy. "
                 "To choose its weights, use --checkpoint."
             )
+        if video is None and any(x.key == "eval.video" and x.value for x in changes):
+            raise ConfigError("eval.video films periodic evaluations. Here, use --video FILE.")
         self._video = None if video is None else str(absolute(video))
         if video is not None:
             check_can_write(absolute(video))

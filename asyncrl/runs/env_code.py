@@ -37,7 +37,7 @@ def _sources(module: str, name: str) -> Iterator[str]:
         yield ast.unparse(needed)
         package = (getattr(home, "__package__", None) or "").split(".")
         for other in set(modules.closure(modules.imports(needed, package)).values()) - {path}:
-            with contextlib.suppress(SyntaxError, ValueError):
+            with contextlib.suppress(SyntaxError, ValueError):  # Such a file cannot have run.
                 yield ast.unparse(ast.parse(other.read_bytes()))
 
 

@@ -64,6 +64,7 @@ def use_code(folder: Path) -> None:
 
 def _files(folder: Path, installed: Collection[str] = ()) -> Iterator[Path]:
     for path in sorted(folder.iterdir()):
+        # A job still starts in the current folder, so it can open any file that is not copied.
         if path.name.startswith(".") or path.name == "__pycache__" or path.name in installed:
             continue
         if path.is_symlink() or path.is_file():

@@ -281,6 +281,7 @@ def test_what_would_part_text_from_tokens_is_refused(train, settings, message):
         ({"model": {"pretrained": None}}, "Name a language model"),
         ({"model": {"pretrained": "/no/such/folder"}}, "There is no such folder"),
         ({"model": {"lora_targets": ["nothing"]}}, "model.lora_targets does not fit"),
+        ({"model": {"lora_targets": ["q_proj", "v_prj"]}}, "no layer v_prj. Did you mean v_proj"),
         ({"model": {"hidden": [8]}}, "model.hidden is not for language models"),
         ({"algo": {"batch_size": 6}}, "whole groups"),
         ({"algo": {"tool_timeout": 500}}, "faults.timeout=300 would replace the actor"),
