@@ -6,6 +6,7 @@ from asyncrl.config import sizes
 from asyncrl.config.auto import objection_to_tensors
 from asyncrl.config.dataset import open_dataset
 from asyncrl.config.idle_settings import note_idle_settings
+from asyncrl.config.loose_arrays import notes_on_loose_arrays
 from asyncrl.config.plan import Plan
 from asyncrl.config.sampling import make_sampler
 from asyncrl.config.schema import RETURN
@@ -53,6 +54,7 @@ def check_feasible(plan: Plan, here: bool) -> None:
     limit = memory.total() if here else config.slurm.memory_bytes
     if not spec.source.text:
         _check_batch(plan, limit)
+        plan.notes += notes_on_loose_arrays(spec.model)
     if here:
         sizes.check_processes(plan)
     if limit and not spec.source.text:
