@@ -117,7 +117,8 @@ def _make_plan(values: Mapping[str, Any], home: Path, for_training: bool, in_job
     inference = choose_inference(config, device, size)
     acts_on_gpu = device != "cpu" and (inference == "server" or in_learner)
     on_cpu = here and device == "cpu"
-    groups = config.actors.groups or _choose_groups(config, source, inference, on_cpu)
+    wanted_groups = config.actors.groups
+    groups = wanted_groups or _choose_groups(config, source, inference, on_cpu)
     groups = 1 if in_learner else groups
     if here or not for_training:
         config.actors.groups = groups  # Into config.yaml: a resumed run must have the same Loops.
@@ -157,6 +158,16 @@ def _make_plan(values: Mapping[str, Any], home: Path, for_training: bool, in_job
         _eval_spec(config, spec, spaces, home) if config.eval.env else spec,
         list(source.notes),
     )
+    if for_training and plan.has_actors and plan.envs_per_actor != config.actors.loops:
+        plan.notes.append(
+            f"actors.loops={config.actors.loops} becomes {plan.envs_per_actor}, because "
+            f"{source.name} steps {width} envs at a time."
+        )
+    made_groups = max(written["actors"]["loops"] // width, 1)
+    if for_training and source.vector and wanted_groups not in (None, made_groups):
+        plan.notes.append(
+            f"actors.groups={wanted_groups} becomes {made_groups}, so that the groups are equal."
+        )
     if allotted and device == "cpu" and config.device == "auto":
         plan.notes.append(f"The job has GPUs, but torch {torch.__version__} finds too few to use.")
     if for_training:

@@ -30,5 +30,6 @@ def make_sampler(plan: Plan, policy: str, replay: Buffer, seed: int) -> Sampler:
     sampler.np_random = np.random.default_rng(seeds.derive(seed, "sampler"))
     sampler.load_dataset, sampler.shape_reward = load_dataset, source.shape_reward
     sampler._make_env, sampler._has_own_loop = source.closed_env, bool(plan.config.loop)
+    sampler._kept_info = packer.keys if (packer := plan.spec.info_packer) else ()
     sampler.__init__(**arguments)
     return sampler

@@ -98,6 +98,11 @@ class Inference:
         """This is what is compiled."""
         with computing_in(self._precision):
             outputs = dict(self.model.act(inputs, self._deterministic))
+        if reserved := [name for name in ("env_action", "version") if name in outputs]:
+            raise ValueError(
+                f"{type(self.model).__name__}.act gives an output named {reserved[0]}, which "
+                "asyncrl sets itself. Rename that output."
+            )
         outputs["env_action"] = self.model.to_env(outputs["action"])
         return outputs
 

@@ -1,6 +1,6 @@
 """Calls an env's `compute_reward` or `compute_terminated` for many steps, however it is written."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import numpy as np
@@ -23,12 +23,13 @@ def method_of(env: Any, name: str) -> Any:
 class GoalMethod:
     """Gives a number for each row. It asks about all rows at once only if that gives the same."""
 
-    def __init__(self, method: Callable[..., Any], name: str) -> None:
-        self._method, self._name = method, name
+    def __init__(self, method: Callable[..., Any], name: str, kept: Collection[str]) -> None:
+        """`kept` are the keys of `info` that replay holds."""
+        self._method, self._name, self._kept = method, name, kept
         self._takes_rows: bool | None = None
 
     def __call__(self, batch: Batch) -> np.ndarray:
-        arguments = batch.next_obs[ACHIEVED], batch.next_obs[DESIRED], _infos(batch)
+        arguments = batch.next_obs[ACHIEVED], batch.next_obs[DESIRED], _infos(batch, self._kept)
         try:
             if self._takes_rows is None:
                 return self._try_both(*arguments)
@@ -75,8 +76,26 @@ class GoalMethod:
         return result.reshape(rows)
 
 
-def _infos(batch: Batch) -> np.ndarray:
+class _KeptInfo(dict[str, Any]):
+    """Asking for a key that was not kept raises, since a default could differ from its value."""
+
+    def __init__(self, entries: dict[str, Any], kept: Collection[str]) -> None:
+        super().__init__(entries)
+        self._kept = kept
+
+    def __contains__(self, key: object) -> bool:
+        if not (found := super().__contains__(key)) and key not in self._kept:
+            raise KeyError(key)
+        return found
+
+    def get(self, key: str, default: Any = None) -> Any:
+        return self[key] if key in self else default  # noqa: SIM401
+
+
+def _infos(batch: Batch, kept: Collection[str]) -> np.ndarray:
     """Each row's has what was kept of the env's own, and the Loop's `extras`."""
     rows, extras, packed = len(batch.reward), batch.get("extras"), batch.get(packed_info.KEY)
-    infos = [{}] * rows if packed is None else list(map(packed_info.unpack, packed))
-    return np.array([x | take(extras, i) for i, x in enumerate(infos)] if extras else infos)
+    if packed is None and not extras:
+        return np.full(rows, _KeptInfo({}, kept))
+    infos = [{}] * rows if packed is None else map(packed_info.unpack, packed)
+    return np.array([_KeptInfo(x | take(extras or {}, i), kept) for i, x in enumerate(infos)])

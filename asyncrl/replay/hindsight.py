@@ -37,7 +37,9 @@ class Hindsight(Sampler):
                 f"{space}."
             )
         methods = {name: method_of(self.env, name) for name in METHODS}
-        self._reward, self._terminated = (x and GoalMethod(x, name) for name, x in methods.items())
+        self._reward, self._terminated = (
+            x and GoalMethod(x, name, self._kept_info) for name, x in methods.items()
+        )
         if self._reward is None and type(self).rewards is Hindsight.rewards:
             raise ConfigError(
                 "Hindsight needs the env's compute_reward(achieved_goal, desired_goal, info), but "

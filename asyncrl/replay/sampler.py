@@ -33,6 +33,7 @@ class Sampler:
     beta = 1.0
     """The power of importance weights at this point of the run."""
     _make_env: Callable[[], Any]
+    _kept_info: tuple[str, ...] = ()
     _has_own_loop = False
 
     @cached_property

@@ -176,7 +176,7 @@ class Checkpointer:
         """A part that is dead, or silent for `seconds`, keeps the state that it last gave."""
         for name, service in self._peers.services.items():
             try:
-                state = await asyncio.wait_for(service.state_dict(), seconds)
+                state = await asyncio.wait_for(service.state_dict(), seconds or self._spec.timeout)
             except (Unavailable, TimeoutError):
                 warnings.warn(
                     f"services.{name} did not give its state, so a checkpoint has the last that it "

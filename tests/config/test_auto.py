@@ -113,3 +113,10 @@ def test_spreading_changes_no_weight(train, monkeypatch, tmp_path):
         digests.add(run.summary["weights_digest"])
         assert len(list(folder.iterdir())) == processes
     assert len(digests) == 1
+
+
+def test_groups_that_cannot_be_equal_are_named(plan_on):
+    line = "env.id=CartPole-v1 env.backend=vector actors.loops=16"
+    assert not plan_on(f"{line} actors.groups=4").notes
+    (note,) = plan_on(f"{line} actors.groups=3").notes
+    assert note.startswith("actors.groups=3 becomes 2")

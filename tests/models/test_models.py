@@ -13,6 +13,7 @@ from asyncrl.models.critics import Critics
 from asyncrl.models.inference import Inference
 from asyncrl.models.memory import Memories
 from asyncrl.models.moments import RunningMoments
+from tests.batches import ppo_model
 
 
 def distribution_pairs():
@@ -117,3 +118,11 @@ def test_memories_have_the_values_and_gradients_of_torchs_gru_across_breaks():
     ours = torch.autograd.grad(after.sin().sum(), list(memories.parameters()))
     theirs = torch.autograd.grad(expected.sin().sum(), [p for x in cells for p in x.parameters()])
     torch.testing.assert_close(ours, theirs)
+
+
+@pytest.mark.parametrize("name", ["version", "env_action"])
+def test_an_output_that_would_be_overwritten_is_refused(name):
+    model = ppo_model()
+    model.act = lambda inputs, _: dict.fromkeys(["action", name], inputs.obs[:, 0].long())
+    with pytest.raises(ValueError, match=f"an output named {name}"):
+        Inference(model)({"obs": np.zeros((2, 4), np.float32)})

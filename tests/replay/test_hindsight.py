@@ -138,14 +138,15 @@ def test_a_run_whose_reward_reads_info_takes_up_hindsight_and_resumes(replay_tra
     assert run.summary["env_steps"] == 256
 
 
-def test_an_entry_of_info_that_was_not_kept_is_named(replay_train):
+@pytest.mark.parametrize("read", [lambda x: x["fuel"], lambda x: x.get("fuel", 0)])
+def test_an_entry_of_info_that_was_not_kept_is_named(replay_train, read):
     class Lacking(OneFlag):
         def step(self, action):
             self.stepping = True
             return super().step(action)
 
         def compute_reward(self, achieved_goal, desired_goal, info):
-            return 0.0 if vars(self).get("stepping") else info["fuel"]
+            return 0.0 if vars(self).get("stepping") else read(info)
 
     with pytest.raises(PartFailed, match=r"compute_reward asked for the key 'fuel'.*extras"):
         replay_train("dqn", env=Lacking, **HER)

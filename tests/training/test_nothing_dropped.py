@@ -189,3 +189,18 @@ def test_a_value_that_another_would_replace_is_refused(train):
         asyncrl.Program().spawn("workers", lambda replica: replica, replica=7)
     with pytest.raises(ConfigError, match="use --video FILE"):
         asyncrl.evaluate(train(env=Counter), eval={"video": True})
+
+
+class NeverGivesItsState(asyncrl.Remote):
+    async def state_dict(self):
+        await asyncio.Future()
+
+    def load_state_dict(self, state):
+        pass
+
+
+@pytest.mark.slow
+def test_a_service_that_never_gives_its_state_does_not_hold_up_the_end(train):
+    settings = {"launcher": "local", "faults": {"timeout": 5}, "checkpoint": {"seconds": 0}}
+    run = train(env=Counter, services={"silent": NeverGivesItsState}, **settings)
+    assert run.summary["status"] == "finished"
