@@ -1,7 +1,5 @@
 """The `next_obs` of a fragment's last step, which is sent before the next step is observed."""
 
-import warnings
-
 import numpy as np
 
 from asyncrl.actors.rollout_buffer import Lanes, RolloutBuffer
@@ -62,11 +60,10 @@ class FragmentEnd:
         if self._differ(self._observed, acted):
             self._rewrites = True
             if self.looks_ahead:
-                warnings.warn(
-                    "This Loop leaves some acts unobserved, and acts on other observations than "
-                    "agent.observe got. So the next_obs of a fragment's last step is the one that "
-                    f"agent.observe got, and elsewhere it is that of the next act. {_ADVICE}",
-                    stacklevel=1,
+                raise RuntimeError(
+                    "This Loop leaves some acts unobserved, and has observed an act on another "
+                    "observation than the last that agent.observe got. observe completes the "
+                    f"latest act, so look ahead before the act that you play. {_ADVICE}"
                 )
 
     def _differ(self, first: Nest, second: Nest) -> bool:

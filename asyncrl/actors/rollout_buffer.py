@@ -95,7 +95,8 @@ class RolloutBuffer:
             raise ValueError(
                 f"agent.observe got action {action!r}, which is not what agent.act returned, and "
                 "an on-policy algorithm cannot learn from that. Give the changed action to "
-                "self.step only, and the agent's own to agent.observe."
+                "self.step only, and the agent's own to agent.observe. If the Loop looks ahead, "
+                "do so before the act that it plays, since observe completes the latest."
             )
         leading = (lane.stop - lane.start,) if self._vector else ()
         checked = contract.read_action(self._spaces.action, action, leading)

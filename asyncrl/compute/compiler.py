@@ -66,6 +66,8 @@ class Compiler:
             before_running()
             return cuda_graphs.replaying(compiled, inputs) if recorded else compiled
 
+        # Compiled, this path of nn.TransformerEncoderLayer has other strides than it declares.
+        torch.backends.mha.set_fastpath_enabled(False)
         self._function = function
         # Graphs belong to a code object, so each function gets a copy.
         code = _entry.__code__.replace(co_name=f"entry_{id(self)}")
@@ -99,6 +101,11 @@ class Compiler:
         except dynamo.exc.TorchDynamoException as error:
             message = f"{_place(error)}, which torch cannot compile: {_first_line(error)}"
             raise Refusal(message, final=False) from None
+        except Exception as error:  # Part of the step may have run, so it cannot be run again.
+            error.add_note(
+                "This came from a newly compiled step. To run without, set compile=false."
+            )
+            raise
 
     def _build_despite_damage(self, args: tuple[Any, ...]) -> tuple[Any, ...]:
         """A failure may be that of a damaged file in the cache, so it tries again with none."""

@@ -97,6 +97,7 @@ def summarise(
         "restarts": count_faults(folder),
         "repeatable": not plan.unrepeatable,
         "weights_digest": progress.weights_digest,
+        "precision": plan.precision,
         "compiled": False,
         "cuda_graphs": False,
         "compile_seconds": 0.0,

@@ -197,6 +197,15 @@ def test_a_step_in_bf16_compiles_whole_and_trains_nearly_the_same(capsys):
 
 
 @pytest.mark.slow
+def test_a_transformer_layer_acts_the_same_when_compiled():
+    layer = nn.TransformerEncoderLayer(16, 2, 16, batch_first=True).eval()
+    compiled, x = Compiled(lambda x: layer(x.mT + 1), "The step"), torch.randn(2, 16, 5)
+    with torch.inference_mode():
+        torch.testing.assert_close(compiled(x), compiled(x), **CLOSE)
+    assert compiled.in_use
+
+
+@pytest.mark.slow
 def test_a_torch_optimiser_steps_after_a_compiled_loss():
     class Own(asyncrl.PPO):
         def make_optimizer(self, model):

@@ -172,3 +172,17 @@ def test_an_act_between_a_step_and_its_observe_is_refused(replay_train, env, bas
     loop = type("Late", (base,), {method: play_and_look_before_observing})
     with pytest.raises(PartFailed, match=r"Call agent\.observe before the next agent\.act"):
         replay_train("dqn", env=env, loop=loop)
+
+
+def test_looking_ahead_after_the_act_that_is_played_is_refused(replay_train):
+    class LooksLate(asyncrl.Loop):
+        async def run_episode(self):
+            step = await self.reset()
+            while not step.done:
+                action = await self.agent.act(step)
+                await self.agent.act(imagined(step))
+                step = await self.step(action)
+                await self.agent.observe(action, step)
+
+    with pytest.raises(asyncrl.PartFailed, match="look ahead before the act that you play"):
+        replay_train("dqn", env="CartPole-v1", loop=LooksLate)

@@ -104,4 +104,5 @@ def test_bf16_learns(train, replay_train, name, model):
     else:
         algo = {"lr": 0.01} | ({"temperature": 0.01} if name == "sac" else {})
         run = replay_train(name, algo=algo, stop={"steps": 400}, **settings)
+    assert run.summary["precision"] == "bf16"
     assert asyncrl.evaluate(run, 20)["return_mean"] > 0.7
