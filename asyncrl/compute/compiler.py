@@ -103,7 +103,7 @@ class Compiler:
             raise Refusal(message, final=False) from None
         except Exception as error:  # Part of the step may have run, so it cannot be run again.
             error.add_note(
-                "This came from a newly compiled step. To run without, set compile=false."
+                "A newly compiled step raised this. Try compile=false."
             )
             raise
 
