@@ -24,6 +24,7 @@ _PLACES = {
     "fresh_compile_cache": "torch._inductor.utils:fresh_cache",
     "onednn_linear": "torch:ops.mkldnn._linear_pointwise.default",
     "scan": "torch._higher_order_ops:scan",
+    "scan_op": "torch._higher_order_ops.scan:scan_op",
     "fused_adam_": "torch:_fused_adam_",
     **{f"foreach_{x}": f"torch:_foreach_{x}" for x in ("add_", "copy_", "lerp_", "mul_", "norm")},
     "GlooOptions": "torch.distributed:ProcessGroupGloo._Options",

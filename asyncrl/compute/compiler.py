@@ -17,7 +17,7 @@ from torch import Tensor, fx
 from asyncrl.compute import cache
 from asyncrl.compute.cuda_graphs import CudaGraphs, mark_changed_state_static
 from asyncrl.compute.products import ProductsInOneDnn, gains_by_onednn
-from asyncrl.internals import InvalidCxxCompiler, dynamo, inductor
+from asyncrl.internals import InvalidCxxCompiler, dynamo, inductor, scan_op
 
 _DYNAMO = {
     "trace_autograd_ops": True,  # The backward pass is part of the graph.
@@ -155,7 +155,7 @@ def _quietly() -> Iterator[None]:
         logging.disable(before)
 
 
-_EVERYWHERE = {"fallback_random": True}  # The same random numbers as without compiling.
+_EVERYWHERE = {"fallback_random": True}  # torch's usual generator, as without compiling.
 _ON_A_CPU = {
     "cpp_wrapper": True,
     "compile_threads": 1,
@@ -174,4 +174,7 @@ def inductor_options(on_cpu: bool, recorded: bool) -> dict[str, Any]:
 def compile_graph(graph: fx.GraphModule, inputs: list[Any], recorded: bool) -> Callable[..., Any]:
     """If it is to be `recorded`, it becomes a CUDA graph."""
     on_cpu = all(x.is_cpu for x in inputs if isinstance(x, Tensor))
-    return inductor.compile(graph, inputs, inductor_options(on_cpu, recorded))
+    options = inductor_options(on_cpu, recorded)
+    if torch.__version__ < "2.13" and graph.graph.find_nodes(op="call_function", target=scan_op):
+        options["cpp_wrapper"] = False  # It fails on a loop.
+    return inductor.compile(graph, inputs, options)

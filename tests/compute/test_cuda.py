@@ -28,7 +28,7 @@ def trained(name, device, compile):
 
 
 @pytest.mark.parametrize("name", ALGORITHMS)
-def test_cuda_graphs_train_as_eager_does(name):
+def test_cuda_graphs_train_as_eager_does(name, noise):
     eager, compiled = (trained(name, "cuda", compile) for compile in (False, True))
     assert compiled.compile_status()[0] and compiled.replays_cuda_graphs()
     torch.testing.assert_close(compiled.get_weights(), eager.get_weights(), atol=1e-4, rtol=1e-3)

@@ -156,7 +156,7 @@ def test_odd_layers_and_losses_with_python_state_train_the_same_when_compiled(la
         pytest.param("PPO", {"recurrent": True}, marks=pytest.mark.oldest),
     ],
 )
-def test_each_algorithm_compiles_whole_and_trains_the_same(name, options, capsys):
+def test_each_algorithm_compiles_whole_and_trains_the_same(name, options, capsys, noise):
     results = []
     for compile in (False, True):
         torch.manual_seed(0)
@@ -185,7 +185,7 @@ def test_compiled_gradients_pass_back_through_a_memorys_state():
 
 @pytest.mark.slow
 @pytest.mark.oldest
-def test_a_step_in_bf16_compiles_whole_and_trains_nearly_the_same(capsys):
+def test_a_step_in_bf16_compiles_whole_and_trains_nearly_the_same(capsys, noise):
     losses = []
     for compile in (False, True):
         torch.manual_seed(0)
