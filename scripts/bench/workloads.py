@@ -212,6 +212,7 @@ def ppo_atari(game: str, peers_from: str | None = None) -> Workload:
         | ({} if peers_from else peers),
         must=Target(1.5),
         must_with_bf16=Target(2.5),
+        once=(STOCK, FLOAT32, CEILING),
         aim=Target(0.8, CEILING),
         rivals=Rivals(peers_from, peers) if peers_from else None,
     )
@@ -236,6 +237,7 @@ def sac_cheetah() -> Workload:
         },
         must=Target(1.2),
         must_with_bf16=Target(2),
+        once=(STOCK, FLOAT32, CEILING),
         aim=Target(0.8, CEILING),
     )
 

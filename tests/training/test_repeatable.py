@@ -85,7 +85,12 @@ def outcome(train, replay_train):
         trainer = replay_train if algo in ("dqn", "sac") else train
         done = trainer(algo, **merge(settings, layout | more))
         assert done.summary["repeatable"] and done.summary["updates"]
-        curve = [(row["env_steps"], row["return_mean"]) for row in done.metrics]
+        # An evaluation goes into whichever row is written next, or into one of its own.
+        evaluated = [row for row in done.metrics if "eval/env_steps" in row]
+        curve = (
+            sorted({(row["env_steps"], row["return_mean"]) for row in done.metrics}, key=repr),
+            [(row["eval/env_steps"], row["eval/return_mean"]) for row in evaluated],
+        )
         return digests.read(done.dir), curve, done.summary["best_eval_return"], done
 
     return run
