@@ -102,9 +102,7 @@ class Compiler:
             message = f"{_place(error)}, which torch cannot compile: {_first_line(error)}"
             raise Refusal(message, final=False) from None
         except Exception as error:  # Part of the step may have run, so it cannot be run again.
-            error.add_note(
-                "A newly compiled step raised this. Try compile=false."
-            )
+            error.add_note("A newly compiled step raised this. Try compile=false.")
             raise
 
     def _build_despite_damage(self, args: tuple[Any, ...]) -> tuple[Any, ...]:
