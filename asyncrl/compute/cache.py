@@ -4,6 +4,7 @@ torch takes any file that it finds there for a whole one.
 """
 
 import contextlib
+import re
 import struct
 import tempfile
 from collections.abc import Iterator
@@ -30,10 +31,11 @@ def remove_truncated_libraries() -> None:
 
 
 @contextlib.contextmanager
-def bypassed() -> Iterator[None]:
+def bypassed(failure: str) -> Iterator[None]:
     """Within this, torch compiles from nothing.
 
-    If that works, the cache's own copy of each file that it made is removed, to be made again.
+    If that works, the cache loses the files that the `failure` names, and its own copy of each file
+    that was just made. The next run makes them again.
     """
     cache = Path(internals.compile_cache_folder())
     with tempfile.TemporaryDirectory() as folder:
@@ -44,6 +46,8 @@ def bypassed() -> Iterator[None]:
             yield
         (fresh,) = Path(folder).iterdir()
         suspects = [cache / path.relative_to(fresh) for path in fresh.rglob("*")]
+    for named in re.findall(rf"{re.escape(str(cache))}/(\w\w/\w+)\.", failure):
+        suspects += cache.glob(f"{named}.*")
     for path in (*suspects, *Path(internals.compiled_headers_folder).rglob("*")):
         if path.is_file() and path.suffix != ".lock":
             path.unlink(missing_ok=True)

@@ -113,7 +113,8 @@ class Compiler:
         except dynamo.exc.BackendCompilerFailed as error:
             if isinstance(error.inner_exception, InvalidCxxCompiler):
                 raise
-        with cache.bypassed():
+            failure = str(error)
+        with cache.bypassed(failure):
             return self._build(self._function, args)
 
 

@@ -120,6 +120,8 @@ def _own_places(top: str) -> list[Path]:
     if top == "__main__":
         script = Path(getattr(sys.modules[top], "__file__", None) or "").absolute()
         places = [script] if script.suffix == ".py" else []
+    elif top == "pip":  # Looking for it breaks later imports of setuptools, and so the compiler.
+        return []
     else:
         try:
             spec = importlib.util.find_spec(top) if top.isidentifier() else None

@@ -6,12 +6,12 @@ It needs no registry and only the standard library, and changes none of this Pyt
 """
 
 import hashlib
-import importlib.util
 import json
 import os
 import shutil
 import subprocess
 import sys
+from importlib.machinery import PathFinder
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -39,7 +39,8 @@ def check(requirements: Path) -> None:
             f"{requirements.parent} is for Python {theirs}, but {sys.executable} is {own}. Run "
             f"`make wheels WHEELS_PYTHON={own}`, give another PYTHON, or remove that folder."
         )
-    if missing := [x for x in ("torch", "numpy", "pip") if not importlib.util.find_spec(x)]:
+    # Asking every finder for pip would break this process's later imports of setuptools.
+    if missing := [x for x in ("torch", "numpy", "pip") if not PathFinder.find_spec(x)]:
         sys.exit(
             f"{sys.executable} lacks {' and '.join(missing)}, which the wheels do not bring. Give "
             f"another PYTHON, or remove {requirements.parent} to install from a registry."
