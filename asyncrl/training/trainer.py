@@ -15,7 +15,7 @@ from asyncrl import seeds
 from asyncrl.actors.opponents import Listing
 from asyncrl.compute import devices, threads
 from asyncrl.data import Batch
-from asyncrl.errors import ConfigError
+from asyncrl.errors import ConfigError, Unavailable
 from asyncrl.learners import LearnerGroup
 from asyncrl.learners.learner import as_given
 from asyncrl.models import OffPolicyModel
@@ -132,7 +132,9 @@ class Trainer(Remote):
         self._aborted.set()
         await cancel(work)
         if not work.cancelled():
-            work.result()
+            # Another rank's death may be why the run stops. The batch is then taken back.
+            with contextlib.suppress(Unavailable):
+                work.result()
         reached = dict(vars(self._progress))
         await (self._checkpointer.save if whole else self._checkpointer.save_earlier)()
         self._logger.write("interrupted")
