@@ -183,3 +183,18 @@ def test_an_empty_summary_stops_neither_evaluation_nor_resume(train):
     (run.dir / "summary.json").write_text("")
     assert asyncrl.evaluate(run, 1)["env_steps"] == run.summary["env_steps"] == 128
     assert asyncrl.resume(run, stop={"steps": 160}, quiet=True).summary["updates"] == 5
+
+
+def test_a_part_that_is_lost_during_a_stop_does_not_fail_the_run(train, tmp_path):
+    launcher = os.getpid()
+
+    class LosesARank(asyncrl.PPO):
+        def finish(self, model, batch):
+            if self.updates == 3:
+                os.kill(launcher, signal.SIGINT)
+                time.sleep(0.8)  # The stop has then reached the learner.
+                raise asyncrl.Unavailable("A rank died.")
+
+    with pytest.raises(KeyboardInterrupt):
+        train(LosesARank, env="CartPole-v1", launcher="local", run={"dir": tmp_path / "run"})
+    assert asyncrl.Run(tmp_path / "run").summary["status"] == "interrupted"
