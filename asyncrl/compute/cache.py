@@ -27,7 +27,8 @@ def remove_truncated_libraries() -> None:
         with contextlib.suppress(FileNotFoundError, TimeoutError):
             if _is_truncated(path):
                 with lock:
-                    path.unlink()
+                    if _is_truncated(path):  # Its writer may have finished since the first look.
+                        path.unlink()
 
 
 @contextlib.contextmanager
