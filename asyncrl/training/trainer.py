@@ -136,8 +136,10 @@ class Trainer(Remote):
             with contextlib.suppress(Unavailable):
                 work.result()
         reached = dict(vars(self._progress))
-        await (self._checkpointer.save if whole else self._checkpointer.save_earlier)()
-        self._logger.write("interrupted")
+        try:
+            await (self._checkpointer.save if whole else self._checkpointer.save_earlier)()
+        finally:  # A dead replay server fails the save after the checkpoint has been written.
+            self._logger.write("interrupted")
         while not (self._update_in_hand.done() or self._learner.abandon_compiling()):
             await asyncio.wait([self._update_in_hand], timeout=0.1)
         abandoned = self._update_in_hand.cancel()
