@@ -18,7 +18,6 @@ from asyncrl.cli.sweep_display import SweepDisplay
 from asyncrl.cluster.join import join
 from asyncrl.cluster.start import start
 from asyncrl.config import overrides, schema
-from asyncrl.config.check import check
 from asyncrl.config.compose import Composer
 from asyncrl.config.hydra_block import HydraBlock
 from asyncrl.config.overrides import Override
@@ -28,6 +27,7 @@ from asyncrl.experiments import hydra_runner
 from asyncrl.experiments.sweep import run_sweep
 from asyncrl.launch.launcher import Interrupt
 from asyncrl.launch.output import printable
+from asyncrl.planning.check import check
 from asyncrl.policy.evaluation import Evaluation
 from asyncrl.policy.export import USAGE, check_target, export_policy
 from asyncrl.policy.language import LanguagePolicy

@@ -2,15 +2,20 @@
 
 import math
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from asyncrl import seeds
 from asyncrl.actors.spec import ActorSpec
-from asyncrl.config.auto import Compiling
 from asyncrl.config.schema import Config
 from asyncrl.learners import Learner, OfflineLearner, OffPolicyLearner
 from asyncrl.models.repeatable import Blocks
 from asyncrl.replay.schedule import Schedule
+
+
+class Compiling(NamedTuple):
+    from_update: int | None
+    """When the train step is compiled. None is never."""
+    acting: bool
 
 
 @dataclass

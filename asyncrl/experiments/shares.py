@@ -6,8 +6,8 @@ from typing import TypeVar
 
 from asyncrl import cpu
 from asyncrl.compute import devices
-from asyncrl.config.feasibility import step_bytes
 from asyncrl.config.plan import Plan
+from asyncrl.planning.feasibility import step_bytes
 from asyncrl.replay import memory
 
 T = TypeVar("T")

@@ -28,7 +28,9 @@ class Program:
     """
 
     def __init__(self) -> None:
-        self._parts: dict[str, Part] = {}
+        self.parts: dict[str, Part] = {}
+        self.leads: set[str] = set()
+        """The program is over when these parts have returned. Each spawned function is one."""
         self._replicas: dict[str, list[str]] = {}
 
     def serve(self, name: str, cls: type[Remote], /, *args: Any, **kwargs: Any) -> Handle:
@@ -55,27 +57,31 @@ class Program:
             number = {"replica": replica} if numbered else {}
             self._add(Part(part, work, args, kwargs | number, served=False))
         self._replicas[name] = names
+        self.leads.update(names)
 
     def run(self, launcher: str = "local", transport: str = "zeromq") -> dict[str, list[Any]]:
         """Run until every spawned function has returned, and give their results by name.
 
         If a part raises or dies, the others are stopped and `PartFailed` is raised.
         """
-        leads = {part for parts in self._replicas.values() for part in parts}
-        if not leads:
+        if not self.leads:
             raise ConfigError("The program has no work to wait for. Add some with program.spawn.")
         check_transport(transport)
         if transport == "moolib" and launcher != "inline":
             print(MOOLIB_WARNING, file=sys.stderr)
         with contextlib.closing(open_launcher(launcher)) as opened:
-            results = opened.run(Job(list(self._parts.values()), leads, transport=transport))
+            results = opened.run(self.job(transport))
         return {name: [results[part] for part in parts] for name, parts in self._replicas.items()}
+
+    def job(self, transport: str = "zeromq") -> Job:
+        """The program in the form that a launcher runs."""
+        return Job(list(self.parts.values()), self.leads, transport=transport)
 
     def _add(self, part: Part) -> None:
         check_name(part.name)
-        if part.name in self._parts:
+        if part.name in self.parts:
             raise ConfigError(f"The program already has a part named {part.name}. Rename one.")
-        self._parts[part.name] = part
+        self.parts[part.name] = part
 
 
 def check_name(name: str) -> None:

@@ -13,15 +13,15 @@ from asyncrl.actors.spec import Services
 from asyncrl.actors.video import check_can_write
 from asyncrl.compute import devices
 from asyncrl.config.compose import replace_env
-from asyncrl.config.eval_env import overlay
 from asyncrl.config.overrides import Override, apply
 from asyncrl.config.plan import Plan
-from asyncrl.config.planning import make_plan, service_name
 from asyncrl.config.trust import check_trained, config_of
 from asyncrl.errors import ConfigError
 from asyncrl.launch.launcher import Job
 from asyncrl.launch.part import Part
 from asyncrl.launch.program import open_launcher
+from asyncrl.planning.eval_env import overlay
+from asyncrl.planning.planner import make_plan, service_name
 from asyncrl.policy import lineage
 from asyncrl.policy.weights import check_fits, find_origins, swapped_policies, weights_of
 from asyncrl.rpc import Handle, alarms

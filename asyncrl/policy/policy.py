@@ -9,7 +9,6 @@ from numpy.typing import ArrayLike
 
 from asyncrl import settings
 from asyncrl.config.overrides import merge
-from asyncrl.config.planning import build_quietly, specify_model, starts_trained
 from asyncrl.config.schema import find_algorithm
 from asyncrl.config.trust import check_trained, check_trusted, using
 from asyncrl.data import Nest, length
@@ -22,6 +21,7 @@ from asyncrl.models import LanguageModel, Model, OffPolicyModel, QActorCritic
 from asyncrl.models.config import ModelConfig
 from asyncrl.models.inference import Inference
 from asyncrl.models.modes import in_mode
+from asyncrl.planning.planner import build_quietly, specify_model, starts_trained
 from asyncrl.policy.distribution import ActionDistribution
 from asyncrl.policy.inputs import EpisodeMemory, ObservationReader, read_flags
 from asyncrl.policy.language import LanguagePolicy

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 import torch
 
 from asyncrl.config.plan import Plan
-from asyncrl.config.planning import build_quietly
 from asyncrl.errors import ConfigError, suggest
 from asyncrl.models.config import ModelConfig
 from asyncrl.models.model import DEFAULT_MODULE, Model
+from asyncrl.planning.planner import build_quietly
 from asyncrl.runs import Run, checkpoints
 from asyncrl.runs.checkpoints import Checkpoint, Checkpoints
 from asyncrl.runs.files import absolute

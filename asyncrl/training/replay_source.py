@@ -11,7 +11,6 @@ import torch
 
 from asyncrl import seeds
 from asyncrl.compute import devices
-from asyncrl.config.feasibility import step_bytes
 from asyncrl.config.plan import Plan
 from asyncrl.config.sampling import make_sampler, reading
 from asyncrl.data import Batch, stack
@@ -19,6 +18,7 @@ from asyncrl.launch.heartbeat import excused
 from asyncrl.learners import OffPolicyLearner
 from asyncrl.learners.learner import has_bonus
 from asyncrl.models.model import DEFAULT_MODULE
+from asyncrl.planning.feasibility import step_bytes
 from asyncrl.replay import Replay, Sampler, fragments, packed_info, ragged
 from asyncrl.rpc import remote
 from asyncrl.rpc.remote import has_state

@@ -12,11 +12,11 @@ from asyncrl import seeds
 from asyncrl.config.compose import replace_env
 from asyncrl.config.overrides import Override, apply
 from asyncrl.config.plan import Plan
-from asyncrl.config.planning import make_plan
 from asyncrl.config.trust import check_trained, config_of
 from asyncrl.errors import ConfigError, PartFailed
 from asyncrl.extras import check_installed
 from asyncrl.launch.launcher import Interrupt, Job, Launcher
+from asyncrl.planning.planner import make_plan
 from asyncrl.policy import lineage
 from asyncrl.policy.weights import Origin, check_fits, find_origins, swapped_policies
 from asyncrl.runs import (

@@ -13,13 +13,13 @@ from asyncrl import seeds
 from asyncrl.actors.actor import Actor
 from asyncrl.actors.evaluator import Evaluator
 from asyncrl.compute import devices
-from asyncrl.config.planning import service_name
 from asyncrl.config.schema import NetworkConfig
 from asyncrl.launch.launcher import STOP_GRACE, Job
 from asyncrl.launch.part import Part
 from asyncrl.learners import LearnerGroup
 from asyncrl.models import ModelServer
 from asyncrl.models.language_server import LanguageServer
+from asyncrl.planning.planner import service_name
 from asyncrl.policy.evaluation import evaluator_part, service_part
 from asyncrl.rpc import Handle
 from asyncrl.rpc.remote import has_state

@@ -20,9 +20,9 @@ from asyncrl.actors.rollout_buffer import RolloutBuffer
 from asyncrl.config import overrides
 from asyncrl.config.compose import Composer
 from asyncrl.config.plan import Plan
-from asyncrl.config.planning import make_plan
 from asyncrl.data import Batch, length
 from asyncrl.models.inference import Inference
+from asyncrl.planning.planner import make_plan
 from asyncrl.replay.fragments import join, unpack
 from asyncrl.rpc.tasks import together
 from asyncrl.training.batch_source import BatchSource

@@ -8,7 +8,7 @@ import asyncrl
 from asyncrl import ConfigError
 from asyncrl.cluster import submission
 from asyncrl.compute import devices
-from asyncrl.config.planning import make_plan
+from asyncrl.planning.planner import make_plan
 from asyncrl.runs import snapshot
 from asyncrl.training.session import Session
 from tests.conftest import ROOT

@@ -4,7 +4,7 @@ from asyncrl import PPO, ConfigError
 from asyncrl.config import overrides
 from asyncrl.config import schema as config
 from asyncrl.config.compose import Composer
-from asyncrl.config.planning import make_plan
+from asyncrl.planning.planner import make_plan
 
 
 def compose(line, folder=None, name=None):

@@ -10,12 +10,12 @@ from pathlib import Path
 import pytest
 
 import asyncrl
-from asyncrl.config.check import check
 from asyncrl.config.compose import Composer
 from asyncrl.config.overrides import Override
 from asyncrl.envs.backends import EnvRequest
 from asyncrl.envs.config import EnvConfig
 from asyncrl.envs.source import EnvSource
+from asyncrl.planning.check import check
 from asyncrl.runs.migrations import migrate_config
 from tests.probes import Counter, trained, vector
 

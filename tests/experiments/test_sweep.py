@@ -11,11 +11,11 @@ from asyncrl import cpu
 from asyncrl.cli.sweep_display import SweepDisplay
 from asyncrl.config import overrides
 from asyncrl.config.compose import Composer
-from asyncrl.config.planning import make_plan
 from asyncrl.errors import ConfigError
 from asyncrl.experiments import shares
 from asyncrl.experiments.sweep import run_sweep
 from asyncrl.launch.program import open_launcher
+from asyncrl.planning.planner import make_plan
 from asyncrl.training.display import Display
 from tests.sweeping import SMALL, have_gone, kill, saved_steps, summary
 

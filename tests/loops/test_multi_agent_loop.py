@@ -6,9 +6,9 @@ import torch
 
 import asyncrl
 from asyncrl import ConfigError, PartFailed
-from asyncrl.config.check import check
 from asyncrl.config.compose import Composer
 from asyncrl.config.overrides import Override
+from asyncrl.planning.check import check
 from tests.games import STEPS, Comings, Opposites, Turns
 from tests.probes import replayed, trained
 

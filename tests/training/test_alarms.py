@@ -10,9 +10,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import asyncrl
-from asyncrl.config.check import check
 from asyncrl.config.compose import Composer
 from asyncrl.config.overrides import changes_of
+from asyncrl.planning.check import check
 from tests.language import Lookup
 from tests.language_runs import Recorder, train_fixture  # noqa: F401
 

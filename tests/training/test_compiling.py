@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import asyncrl
-from asyncrl.config.planning import make_plan
+from asyncrl.planning.planner import make_plan
 from tests.compute.cases import CASES, train_case
 from tests.config.test_config import compose
 from tests.probes import Match

@@ -8,9 +8,9 @@ import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import asyncrl
-from asyncrl.config.check import check
 from asyncrl.config.compose import Composer
 from asyncrl.config.overrides import changes_of
+from asyncrl.planning.check import check
 from asyncrl.runs import artifacts, checkpoints
 from tests.language import AsyncHangs, Hangs, Lookup
 from tests.language_runs import Recorder, rows, train_fixture  # noqa: F401

@@ -7,9 +7,9 @@ import pytest
 from asyncrl import cpu
 from asyncrl.config import overrides
 from asyncrl.config.compose import Composer
-from asyncrl.config.planning import make_plan
 from asyncrl.errors import ConfigError
 from asyncrl.models.model import ModelSpec
+from asyncrl.planning.planner import make_plan
 from asyncrl.replay import memory
 
 

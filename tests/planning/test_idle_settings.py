@@ -2,7 +2,7 @@
 
 import pytest
 
-from asyncrl.config.planning import make_plan
+from asyncrl.planning.planner import make_plan
 from asyncrl.training.session import Session
 from tests.config.test_config import compose
 

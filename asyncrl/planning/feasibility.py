@@ -2,11 +2,7 @@
 
 from typing import Any
 
-from asyncrl.config import sizes
-from asyncrl.config.auto import objection_to_tensors
 from asyncrl.config.dataset import open_dataset
-from asyncrl.config.idle_settings import note_idle_settings
-from asyncrl.config.loose_arrays import notes_on_loose_arrays
 from asyncrl.config.plan import Plan
 from asyncrl.config.sampling import make_sampler
 from asyncrl.config.schema import RETURN
@@ -15,6 +11,10 @@ from asyncrl.launch.network import MOOLIB_WARNING, check_transport
 from asyncrl.launch.slurm_config import SlurmConfig
 from asyncrl.learners.learner import has_bonus
 from asyncrl.models.config import ModelConfig
+from asyncrl.planning import sizes
+from asyncrl.planning.auto import objection_to_tensors
+from asyncrl.planning.idle_settings import note_idle_settings
+from asyncrl.planning.loose_arrays import notes_on_loose_arrays
 from asyncrl.replay import Buffer, memory
 from asyncrl.replay.config import ReplayConfig
 from asyncrl.rpc.directory import own_address

@@ -8,7 +8,7 @@ import pytest
 import asyncrl
 from asyncrl import cpu
 from asyncrl.compute import devices, precision
-from asyncrl.config.planning import make_plan
+from asyncrl.planning.planner import make_plan
 from tests.config.test_config import compose
 
 

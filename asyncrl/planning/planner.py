@@ -13,27 +13,10 @@ from asyncrl import cpu, settings
 from asyncrl.actors.runner import loop_kind
 from asyncrl.actors.spec import ActorSpec
 from asyncrl.actors.video import check_can_write
-from asyncrl.config.auto import (
-    Size,
-    choose_block,
-    choose_compiling,
-    choose_device,
-    choose_inference,
-    choose_precision,
-    choose_spread,
-    choose_threads,
-    objection_to_repeating,
-    objection_to_tensors,
-)
-from asyncrl.config.eval_env import check_alike, overlay
-from asyncrl.config.feasibility import check_feasible
 from asyncrl.config.hindsight import plan_hindsight
-from asyncrl.config.language import check_language
-from asyncrl.config.metrics import check_metrics
 from asyncrl.config.plan import Plan
 from asyncrl.config.policies import choose_players
 from asyncrl.config.schema import ActorsConfig, Config, parse, unparse
-from asyncrl.config.sizes import check_model_fits
 from asyncrl.envs.config import EnvConfig
 from asyncrl.envs.keys import ObservedKeys
 from asyncrl.envs.source import EnvSource
@@ -45,6 +28,23 @@ from asyncrl.models import LanguageModel, OffPolicyModel
 from asyncrl.models.actions import is_bounded
 from asyncrl.models.config import ModelConfig
 from asyncrl.models.model import Model, ModelSpec
+from asyncrl.planning.auto import (
+    Size,
+    choose_block,
+    choose_compiling,
+    choose_device,
+    choose_inference,
+    choose_precision,
+    choose_spread,
+    choose_threads,
+    objection_to_repeating,
+    objection_to_tensors,
+)
+from asyncrl.planning.eval_env import check_alike, overlay
+from asyncrl.planning.feasibility import check_feasible
+from asyncrl.planning.language import check_language
+from asyncrl.planning.metrics import check_metrics
+from asyncrl.planning.sizes import check_model_fits
 from asyncrl.replay.hindsight import GOALS, Hindsight
 from asyncrl.rpc import Handle
 from asyncrl.settings import Target

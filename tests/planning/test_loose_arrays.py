@@ -1,7 +1,7 @@
 import torch
 from torch import nn
 
-from asyncrl.config.planning import make_plan
+from asyncrl.planning.planner import make_plan
 from tests.config.test_config import compose
 
 

@@ -8,6 +8,7 @@ import torch
 from asyncrl import cpu
 from asyncrl.compute import devices
 from asyncrl.compute.precision import resolve_precision
+from asyncrl.config.plan import Compiling
 from asyncrl.config.schema import Config
 from asyncrl.envs.source import EnvSource
 from asyncrl.errors import ConfigError
@@ -51,12 +52,6 @@ class Size(NamedTuple):
         if self.parameters <= _PARAMETERS_FOR_THREADS:
             return 0
         return math.inf if self.images or self.text else self.parameters * rows
-
-
-class Compiling(NamedTuple):
-    from_update: int | None
-    """When the train step is compiled. None is never."""
-    acting: bool
 
 
 def choose_device(wanted: str, parameters: int, learners: int, allotted: bool = False) -> str:

@@ -18,7 +18,6 @@ from gymnasium.utils.env_checker import data_equivalence
 from asyncrl import seeds
 from asyncrl.actors.runner import LoopRunner, loop_kind
 from asyncrl.config.plan import Plan
-from asyncrl.config.planning import make_plan
 from asyncrl.data import Step, leaves, map_nest, stack
 from asyncrl.envs import masks
 from asyncrl.errors import ConfigError, EnvError
@@ -27,6 +26,7 @@ from asyncrl.models import Model
 from asyncrl.models.generator import Turn
 from asyncrl.models.inference import Inference
 from asyncrl.models.observations import image_axes
+from asyncrl.planning.planner import make_plan
 from asyncrl.settings import Target
 from asyncrl.spaces import as_nest, in_use
 

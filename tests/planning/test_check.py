@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from asyncrl.config.check import check
+from asyncrl.planning.check import check
 from tests.probes import AsyncCounter, Counter, Faulty, Masked, vector
 
 
