@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import asyncrl
-from asyncrl import ConfigError
+from asyncrl import ConfigError, cpu
 from asyncrl.envs.backends import EnvRequest
 from asyncrl.planning.planner import make_plan
 from tests.config.test_config import compose
@@ -58,7 +58,7 @@ def test_a_quick_envpool_has_one_thread_unless_told_otherwise(line, threads):
     ],
 )
 def test_only_large_updates_get_threads(monkeypatch, line, threads):
-    monkeypatch.setattr(planner.cpu, "cores", lambda: 8)
+    monkeypatch.setattr(cpu, "cores", lambda: 8)
     assert make_plan(compose(f"{line} device=cpu")).threads == threads
 
 
