@@ -1,3 +1,4 @@
+from .actors.model_server import ModelServer as ModelServer
 from .algorithms.appo import APPO as APPO
 from .algorithms.bc import BC as BC
 from .algorithms.crossq import CrossQ as CrossQ
@@ -24,6 +25,11 @@ from .errors import EnvError as EnvError
 from .errors import PartFailed as PartFailed
 from .errors import RemoteError as RemoteError
 from .errors import Unavailable as Unavailable
+from .families import Family as Family
+from .families import OffPolicyFamily as OffPolicyFamily
+from .families import OnPolicyFamily as OnPolicyFamily
+from .families.source import LoopSource as LoopSource
+from .families.source import Source as Source
 from .launch import Program as Program
 from .learners import Auxiliary as Auxiliary
 from .learners import LanguageLearner as LanguageLearner
@@ -46,7 +52,6 @@ from .models import Ensemble as Ensemble
 from .models import Float32Linear as Float32Linear
 from .models import LanguageModel as LanguageModel
 from .models import Model as Model
-from .models import ModelServer as ModelServer
 from .models import OffPolicyModel as OffPolicyModel
 from .models import QActorCritic as QActorCritic
 from .policy.distribution import ActionDistribution as ActionDistribution
@@ -54,6 +59,8 @@ from .policy.language import LanguagePolicy as LanguagePolicy
 from .policy.policy import Policy as Policy
 from .policy.policy import load as load
 from .policy.policy import make_env as make_env
+from .records import Episode as Episode
+from .records import Round as Round
 from .registry.agents import SharedAgent as SharedAgent
 from .registry.agents import get_agent as get_agent
 from .registry.agents import list_agents as list_agents

@@ -16,6 +16,9 @@ Nest = Any
 
 _BRANCHES = (dict, tuple)
 
+DEFAULT_MODULE = "default"
+"""The id of the only module, when there is one policy."""
+
 FIRST_STEP = "first_step"
 """In transitions of several steps, the field with the outcome of the first of them."""
 

@@ -22,6 +22,13 @@ def seed_torch(seed: int, device: torch.device) -> None:
         torch.get_device_module(device).manual_seed_all(seed)
 
 
+def torch_state(device: torch.device) -> torch.Tensor:
+    """The state of the device's generator, which changes whenever torch draws from it."""
+    if device.type == "cpu":
+        return torch.get_rng_state()
+    return torch.get_device_module(device).get_rng_state(device)
+
+
 def seed_globals(seed: int) -> None:
     """The generators that models, and envs that ignore their own, draw from."""
     random.seed(seed)

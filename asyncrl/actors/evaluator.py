@@ -1,28 +1,29 @@
-"""The part that scores a policy, on envs of its own."""
+"""The part that scores a policy, by running the run's Loop on envs of its own."""
 
 import asyncio
-import copy
 import itertools
 import statistics
 import sys
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from asyncrl import seeds
-from asyncrl.actors.runner import LoopRunner
+from asyncrl.actors.publication import Publication
+from asyncrl.actors.runner import LoopRunner, SavedStates
 from asyncrl.actors.spec import ActorSpec
 from asyncrl.actors.video import Video
 from asyncrl.envs import info
 from asyncrl.launch.part import Part
 from asyncrl.launch.private import with_private
 from asyncrl.models.generator import Generator
-from asyncrl.models.inference import Inference, Weights
+from asyncrl.models.inference import Acting, Inference, Weights
 from asyncrl.models.model import ModelSpec
-from asyncrl.replay.fragments import Episode, returns_by_policy
+from asyncrl.records import Episode
 from asyncrl.rpc import Remote, remote
+from asyncrl.rpc.codec import record
 from asyncrl.rpc.tasks import together, until_done
 from asyncrl.runs.faults import Faults
 from asyncrl.settings import setting
@@ -41,7 +42,7 @@ class EvalConfig:
 
     def summarise(self, episodes: list[Episode], cut_off: int) -> dict[str, Any]:
         """`cut_off` of them were ended by `max_steps` or by the Loop, and not by the env."""
-        returns, lengths = ([episode[i] for episode in episodes] for i in range(2))
+        returns, lengths = [x.score for x in episodes], [x.length for x in episodes]
         if cut := min(lengths.count(self.max_steps), cut_off):
             message = f"eval.max_steps={self.max_steps} cut off {cut} of {len(episodes)} episodes."
             print(message, file=sys.stderr)
@@ -56,31 +57,40 @@ class EvalConfig:
         }
 
 
+@record
+class Subject(NamedTuple):
+    """What is evaluated: weights, and the states of training that the evaluation starts from."""
+
+    policies: Publication
+    states: SavedStates
+    services: dict[str, Any]
+    """The state of each service, by the name of its part."""
+
+
+@dataclass
 class Evaluator(Remote):
     """Each env plays a number of episodes that is fixed beforehand, so short ones gain nothing."""
 
-    _threads = 1
+    spec: ActorSpec
+    runner_class: type[LoopRunner]
+    config: EvalConfig
+    training_envs: int
+    """Its own envs are numbered after those of training, and it has no more of them."""
+    seed: int
+    services: list[Part]
+    faults: Faults | None
+    device: str = "cpu"
+    threads: int = 1
 
-    def __init__(
-        self,
-        spec: ActorSpec,
-        config: EvalConfig,
-        first_env: int,
-        most_envs: int,
-        seed: int,
-        services: list[Part],
-        faults: Faults | None,
-    ) -> None:
-        self._services, self._faults = services, faults
-        self._spec, self._config, self._seed = spec, config, seeds.derive(seed, "evaluation")
-        self._width = spec.source.fixed_width or min(config.episodes, most_envs, _MOST_ENVS)
-        step = self._width if spec.source.vector else 1
-        self._envs = range(first_env, first_env + self._width, step)
-        self._inferences = {policy: self._make_inference(x) for policy, x in spec.models.items()}
-        self._runner: LoopRunner | None = None
-        self._saved: dict[str, Any] = {}
-        self._cut_off = 0
-        self._tally = Tally()
+    def __post_init__(self) -> None:
+        source, first = self.spec.source, self.training_envs
+        self._seed = seeds.derive(self.seed, "evaluation")
+        self._width = source.fixed_width or min(self.config.episodes, first, _MOST_ENVS)
+        self._envs = range(first, first + self._width, self._width if source.vector else 1)
+        self._acting = Acting(self.device, self.config.deterministic)
+        self._inferences = {policy: self._build(x) for policy, x in self.spec.models.items()}
+        self._runner: Any = None
+        self._cut_off, self._tally = 0, Tally()
 
     async def main(self) -> None:
         try:
@@ -89,56 +99,52 @@ class Evaluator(Remote):
             await self._close()
 
     @remote(in_flight=1)
-    async def evaluate(
-        self, weights: dict[str, Weights], saved: dict[str, Any], video: str | None = None
-    ) -> dict[str, Any]:
-        """`saved` has the states of training's `loops`, `wrappers` and `services`, to start from.
-
-        The services are copies, so that training never sees what an evaluation does to them.
-        """
+    async def evaluate(self, subject: Subject, video: str | None = None) -> dict[str, Any]:
+        """The services are copies, so that training never sees what an evaluation does to them."""
         for policy, inference in self._inferences.items():
-            await self._load(inference, weights[policy], seeds.derive(self._seed, policy))
-        self._saved, self._cut_off = saved | {"weights": weights}, 0
-        copies = [replace(x, state=saved["services"].get(x.name)) for x in self._services]
-        return await with_private(copies, self._evaluate(video), threaded=bool(self._spec.timeout))
+            seed = seeds.derive(self._seed, policy)
+            await self._load(inference, subject.policies.weights[policy], seed)
+        self._subject, self._cut_off = subject, 0
+        copies = [replace(x, state=subject.services.get(x.name)) for x in self.services]
+        return await with_private(copies, self._evaluate(video), threaded=bool(self.spec.timeout))
 
-    def _make_inference(self, model: ModelSpec) -> Any:
-        return Inference(model.build(), deterministic=self._config.deterministic)
+    def _build(self, model: ModelSpec) -> Any:
+        return Inference(model.build(), self._acting)
 
     async def _load(self, inference: Any, weights: Weights, seed: int) -> None:
         inference.load(0, weights)
-        inference.stream = itertools.count(seed)
+        inference.seed_passes(seed)
 
     async def _evaluate(self, video: str | None) -> dict[str, Any]:
         runner = await self._ready(self._seed, render=bool(video))
         film = video and Video(
-            Path(video), self._spec.source.frames_per_second(runner.loops[0].env)
+            Path(video), self.spec.source.frames_per_second(runner.steppers[0].env)
         )
         runner.steppers[0].on_frame = film and film.add
         played: list[list[Episode]] = []
         try:
-            played = await (self._play_vector if self._spec.source.vector else self._play)(runner)
+            played = await (self._play_vector if self.spec.source.vector else self._play)(runner)
         finally:
             if film:
                 film.close(keep=bool(played))
-        count = self._config.episodes
+        count = self.config.episodes
         episodes = [played[i % self._width][i // self._width] for i in range(count)]
-        result = self._config.summarise(episodes, self._cut_off) | {
-            "metrics": self._tally.take_means() | info.metrics(episodes)
-        }
-        return result | returns_by_policy(episodes)
+        means = info.metrics(episodes)
+        by_policy = {k: means.pop(k) for k in list(means) if not k.startswith(info.PREFIX)}
+        metrics = {"metrics": self._tally.take_means() | means}
+        return self.config.summarise(episodes, self._cut_off) | metrics | by_policy
 
-    def _share(self, lane: int) -> range:
+    def _share(self, env: int) -> range:
         """The numbers of the episodes that one env plays."""
-        return range(lane, self._config.episodes, self._width)
+        return range(env, self.config.episodes, self._width)
 
     async def _play(self, runner: LoopRunner) -> list[list[Episode]]:
-        async def play(lane: int) -> list[Episode]:
-            ended, stepper, episodes = runner.loops[lane].agent.episodes, runner.steppers[lane], []
-            for number in self._share(lane):
+        async def play(env: int) -> list[Episode]:
+            ended, stepper, episodes = runner.agents[env].episodes, runner.steppers[env], []
+            for number in self._share(env):
                 stepper.seed = seeds.derive(self._seed, number)
                 ended.clear()
-                await runner.play(lane, ended.__len__, "self.step")
+                await runner.play(env, ended.__len__, "self.step")
                 episodes.append(ended[0])  # Any later one of that call had no seed of its own.
                 self._cut_off += not stepper.whole
                 stepper.on_frame = None
@@ -162,7 +168,7 @@ class Evaluator(Remote):
             if row not in cut:
                 self._cut_off += not stepper.whole and len(played[row]) < len(self._share(row))
                 played[row].append(episode)
-            if episode[1] == stepper.max_steps:
+            if episode.length == stepper.max_steps:
                 cut.add(row)
             if not row:
                 stepper.on_frame = None
@@ -170,28 +176,27 @@ class Evaluator(Remote):
                 enough.set()
 
         stepper.on_episode = on_episode
-        await until_done(enough.wait(), runner.run_vector(0))
+        await until_done(enough.wait(), runner.train(0))
         await self._close()  # Its envs are in mid-episode, and some can be seeded only when made.
 
     def _unfinished(self, played: list[list[Episode]]) -> set[int]:
-        return {lane for lane, x in enumerate(played) if len(x) < len(self._share(lane))}
+        return {env for env, x in enumerate(played) if len(x) < len(self._share(env))}
 
     async def _ready(self, seed: int, render: bool = False) -> LoopRunner:
         runner = self._runner or await self._open(seed, render)
-        for loop, state in zip(runner.loops, itertools.cycle(self._saved["loops"].values())):
-            loop.load_state_dict(copy.deepcopy(state))
-        await runner.load_wrappers(self._saved["wrappers"])
-        pool = self._saved["opponents"], self._saved["weights"]
-        runner.opponents.receive(0, *pool, {}, self._config.deterministic)
+        policies, (loops, wrappers), _ = self._subject
+        loops = dict(zip(self._envs, itertools.cycle(loops.values()), strict=False))
+        await runner.load(SavedStates(loops, wrappers))
+        runner.opponents.receive(policies, dict.fromkeys(self.spec.models, self._acting))
         return runner
 
     async def _open(self, seed: int, render: bool) -> LoopRunner:
-        torch.set_num_threads(self._threads)
-        runner = LoopRunner(self._spec, self._envs, self._inferences, False, self._faults)
+        torch.set_num_threads(self.threads)
+        runner = self.runner_class(self.spec, self._envs, self._inferences, False, self.faults)
         self._runner, runner.tally = runner, self._tally
         await runner.open(seed, render=render)
         for stepper in runner.steppers:
-            stepper.max_steps = min(stepper.max_steps or sys.maxsize, self._config.max_steps)
+            stepper.max_steps = min(stepper.max_steps or sys.maxsize, self.config.max_steps)
         return runner
 
     async def _close(self) -> None:
@@ -201,11 +206,7 @@ class Evaluator(Remote):
 
 
 class TextEvaluator(Evaluator):
-    """A language model is too large for one thread of a CPU."""
-
-    def __init__(self, device: str, threads: int, *args: Any) -> None:
-        self._device, self._threads = device, threads
-        super().__init__(*args)
+    """Evaluates a language model, which needs a device or several threads."""
 
     async def main(self) -> None:
         try:
@@ -214,9 +215,9 @@ class TextEvaluator(Evaluator):
             for generator in self._inferences.values():
                 generator.close()
 
-    def _make_inference(self, model: ModelSpec) -> Generator:
-        torch.set_num_threads(self._threads)
-        return Generator(model, self._device, self._config.deterministic)
+    def _build(self, model: ModelSpec) -> Generator:
+        torch.set_num_threads(self.threads)
+        return Generator(model, self.device, self.config.deterministic)
 
     async def _load(self, inference: Generator, weights: Weights, seed: int) -> None:
         await inference.load(weights)

@@ -1,27 +1,27 @@
-"""The `next_obs` of a fragment's last step, which is sent before the next step is observed."""
+"""Chooses the `next_obs` of a fragment's last step, which is sent before the next step exists."""
 
 import numpy as np
 
-from asyncrl.actors.rollout_buffer import Lanes, RolloutBuffer
+from asyncrl.actors.rollout_buffer import Index, RolloutBuffer
 from asyncrl.data import Nest, Step, leaves, map_nest, take
 
 _ADVICE = "Give agent.observe the same observation as the agent.act that follows it."
 
 
 class FragmentEnd:
-    """It is what `observe` got, since the next `act` may only be looking ahead.
+    """That `next_obs` is what `observe` got, since the next `act` may only be looking ahead.
 
     Within a fragment, a step's `next_obs` is the `obs` of the next observed `act`. A Loop may make
     that another, as by stepping without the agent. If it does, and observes every `act`, then its
     next `act` gives the last `next_obs` too.
     """
 
-    def __init__(self, buffer: RolloutBuffer, lane: Lanes) -> None:
-        self._buffer, self._lane = buffer, lane
+    def __init__(self, buffer: RolloutBuffer, slot: Index) -> None:
+        self._buffer, self._slot = buffer, slot
         self.looks_ahead = False
         """Whether an `act` has been followed by another with no `observe`."""
         self.watching = True
-        """Whether it must hear of the next `observe`, as it must of a fragment's last one."""
+        """Whether the agent must report its next `observe`. It always reports a fragment's last."""
         self._rewrites = False
         """Whether an observed `act` has had another `obs` than the `observe` before it."""
         self._observed: Nest = None
@@ -29,18 +29,18 @@ class FragmentEnd:
         self._rows: np.ndarray | None = None
 
     def observe(self, t: int, step: Step, rows: np.ndarray | None = None) -> None:
-        """Step `t` is complete. Of a vector env, `rows` are those whose episodes go on."""
+        """Step `t` is complete. For a vector env, `rows` marks the envs whose episodes go on."""
         if self._observed is not None:
-            self._compare(self._buffer.obs_at(t, self._lane))
+            self._compare(self._buffer.obs_at(t, self._slot))
             self.watching, self._observed, self._sent = False, None, None
         goes_on = not step.done if rows is None else rows.any()
         if goes_on and (self.watching or t == self._buffer.rollout - 1):
             self.watching, self._rows = True, rows
             self._observed = self._keep(t, step)
 
-    def close(self, step: Step) -> None:
-        """The fragment is about to be sent, because `act` has been given that step."""
-        if self._observed is not None and self._rewrites and not self.looks_ahead:
+    def close(self, step: Step | None) -> None:
+        """The fragment is about to be sent. `step` is what `act` has been given, if it is why."""
+        if step and self._observed is not None and self._rewrites and not self.looks_ahead:
             self._sent = self._keep(self._buffer.rollout - 1, step)
 
     def cut(self) -> None:
@@ -48,8 +48,8 @@ class FragmentEnd:
         self._observed = self._sent = None
 
     def _keep(self, t: int, step: Step) -> Nest:
-        self._buffer.set_next(t, self._lane, step, self._rows)
-        return map_nest(np.copy, self._buffer.next_obs_at(t, self._lane))
+        self._buffer.set_next(t, self._slot, step, self._rows)
+        return map_nest(np.copy, self._buffer.next_obs_at(t, self._slot))
 
     def _compare(self, acted: Nest) -> None:
         if self._sent is not None and self._differ(self._sent, acted):

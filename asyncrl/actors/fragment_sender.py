@@ -1,21 +1,20 @@
-"""An actor's dealings with the learner's queue: admission for its Loops, and their fragments."""
+"""An actor's dealings with the run's `Collector`: it gets tickets, and sends full fragments."""
 
 import asyncio
 import contextlib
 import functools
 import uuid
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Mapping, Sequence
 from time import perf_counter
 from typing import Any, NoReturn
 
 from asyncrl.actors.inference_client import InferenceClient
-from asyncrl.actors.rollout_buffer import Lanes, RolloutBuffer
+from asyncrl.actors.rollout_buffer import RolloutBuffer
 from asyncrl.actors.stopwatch import Stopwatch
 from asyncrl.data import map_nest
 from asyncrl.errors import Unavailable
-from asyncrl.models.repeatable import Stamp
-from asyncrl.replay.fragments import Episode
+from asyncrl.records import Label, Sender, Shipment, Ticket
 from asyncrl.rpc import Handle
 from asyncrl.rpc.codec import lend
 from asyncrl.rpc.tasks import together
@@ -25,111 +24,125 @@ _DISMISSED = "The learner had heard nothing from this actor, and has given its p
 
 
 class FragmentSender:
-    """Whatever Loops ask for in one pass of the event loop goes in one message."""
+    """Whatever the Loops ask for or finish in one pass of the event loop goes in one message."""
 
     def __init__(
         self,
         name: str,
-        source: Handle,
+        host: Handle,
         buffers: Mapping[str, RolloutBuffer],
-        clients: dict[str, InferenceClient],
+        clients: Mapping[str, InferenceClient],
         tally: Tally,
         stopwatch: Stopwatch,
     ) -> None:
-        """There is a buffer for each policy that is trained."""
+        """`host` is the part that has the collector. Each trained policy has a buffer."""
         self.buffers, self._first = dict(buffers), next(iter(buffers.values()))
-        self.rollout: int = self._first.rollout
-        self._who = name, uuid.uuid4().hex
-        self._source, self._clients = source.source, clients
-        self.followers: list[Any] = list(clients.values())
-        """What must have a version's weights before a fragment starts with that ticket."""
+        self._who = Sender(name, uuid.uuid4().hex)
+        self._collector, self._clients = host.collector, clients
         self._tally, self._stopwatch = tally, stopwatch
         for policy, buffer in buffers.items():
             clients[policy].record = functools.partial(self._record, buffer)
         self._loop = asyncio.get_running_loop()
-        self._waiting: deque[asyncio.Future[int]] = deque()
+        self._version = -1
+        self._spare: defaultdict[int, deque[Ticket]] = defaultdict(deque)
+        """By Loop, the tickets that were issued ahead of time."""
+        self._unissued: deque[tuple[int, asyncio.Future[Ticket]]] = deque()
+        """The Loops that wait for the collector, each with the future that it awaits."""
+        self._early: list[tuple[Ticket, asyncio.Future[Ticket]]] = []
+        """The tickets whose version has yet to arrive."""
         self._asked = asyncio.Event()
-        self._stopped = False
-        self._lanes: list[Any] = []
-        self._labels: list[tuple[int, list[Episode]]] = []
+        self._started = self._stopped = False
+        self._contents: list[Any] = []
+        self._labels: list[Label] = []
         self._failure: asyncio.Future[NoReturn] = self._loop.create_future()
 
     async def run(self, on_lease: bool) -> None:
-        """`on_lease`, the learner frees this actor's places if its machine goes silent."""
+        """If the actor is `on_lease`, it loses its tickets when its machine goes silent."""
         try:
             await together(self._admit(on_lease), self._failure)
         except asyncio.CancelledError:
             if on_lease:
                 with contextlib.suppress(Unavailable, TimeoutError):
-                    await asyncio.wait_for(self._source("leave", *self._who), 1)
+                    await asyncio.wait_for(self._collector("leave", self._who), 1)
             raise
         finally:
             # A Loop can miss its own cancellation: Python 3.11's `wait_for` swallows some.
             self._stopped = True
-            for ticket in self._waiting:
-                ticket.cancel()
+            for _, future in (*self._unissued, *self._early):
+                future.cancel()
 
-    def ask(self, lane: Lanes) -> asyncio.Future[int]:
-        """The ticket for one more fragment, once that can be trained on in time."""
+    def ask(self, loop: int) -> asyncio.Future[Ticket]:
+        """The ticket for that Loop's next fragment, once it is issued and its weights are here."""
         if self._stopped:
             raise asyncio.CancelledError
-        self._waiting.append(self._loop.create_future())
-        self._asked.set()
-        return self._waiting[-1]
+        future = self._loop.create_future()
+        if spare := self._spare[loop]:
+            self._release(spare.popleft(), future)
+        else:
+            self._unissued.append((loop, future))
+            self._asked.set()
+        return future
 
-    def first_stamp(self, ticket: int) -> Stamp | None:
-        return None
-
-    async def wait(self, ticket: asyncio.Future[int]) -> int:
+    async def wait(self, ticket: asyncio.Future[Ticket]) -> Ticket:
         self._stopwatch.wait("waiting")
         try:
-            # A place that has been granted must be filled, so it outlasts a cancelled `act`.
+            # A ticket that has been issued must be used, so it outlasts a cancelled `act`.
             return await asyncio.shield(ticket)
         finally:
             self._stopwatch.wait("waiting", -1)
 
-    def ship(self, lanes: Sequence[Any], ticket: int, episodes: list[Episode]) -> None:
-        """Send a full fragment, with the others of this pass."""
-        if not self._lanes:
+    def reach(self, version: int) -> None:
+        """The actor now has all that was published with that version."""
+        self._version, early, self._early = version, self._early, []
+        for ticket, future in () if self._stopped else early:
+            self._release(ticket, future)
+
+    def ship(self, contents: Sequence[Any], label: Label) -> None:
+        """Send a full fragment soon. The buffer's `remove` makes its steps from `contents`."""
+        if not self._labels:
             self._loop.call_soon(self._send)
-        self._lanes += lanes
-        self._labels.append((ticket, episodes))
+        self._contents += contents
+        self._labels.append(label)
+
+    def _release(self, ticket: Ticket, future: asyncio.Future[Ticket]) -> None:
+        if ticket.version > self._version:
+            self._early.append((ticket, future))
+            return
+        if not self._started:
+            self._started = True
+            self._stopwatch.restart()
+        future.set_result(ticket)
 
     def _record(self, buffer: RolloutBuffer, *forward_pass: Any) -> None:
-        self._send()  # First, because a lane's next fragment overwrites its last.
+        self._send()  # First, because an env's next fragment overwrites its last.
         buffer.record(*forward_pass)
 
     async def _admit(self, on_lease: bool) -> NoReturn:
-        await self._source("enter", *self._who, on_lease)
-        started = False
+        await self._collector("enter", self._who, on_lease)
         while True:
             await self._asked.wait()
-            ticket, count = await self._source("admit", len(self._waiting), *self._who)
-            if not count:
+            loops = [loop for loop, _ in self._unissued]
+            if not (issued := await self._collector("admit", self._who, loops)):
                 raise Unavailable(_DISMISSED)
-            for follower in self.followers:
-                await follower.wait_for(ticket)
-            if not started:
-                started = True
-                self._stopwatch.restart()
-            for _ in range(count):
-                self._waiting.popleft().set_result(ticket)
-            if not self._waiting:
+            for ticket, *later in issued:
+                loop, future = self._unissued.popleft()
+                self._spare[loop] += later
+                self._release(ticket, future)
+            if not self._unissued:
                 self._asked.clear()
 
     def _send(self) -> None:
-        if not self._lanes:
+        if not self._labels:
             return
         began = perf_counter()
-        lanes, labels, self._lanes, self._labels = self._lanes, self._labels, [], []
+        contents, labels, self._contents, self._labels = self._contents, self._labels, [], []
         try:
-            steps, seconds = self._first.remove(lanes), self._stopwatch.read()
+            steps, seconds = self._first.remove(contents), self._stopwatch.read()
             seconds["compiling"] = sum(x.compile_seconds for x in self._clients.values())
             seconds["inference"] = max(seconds.get("inference", 0) - seconds["compiling"], 0)
+            shipment = Shipment(map_nest(lend, steps), labels, self._tally.take(), seconds)
             # Admission bounds these calls, so nothing need wait for their answers.
-            self._source.start(
-                "put", map_nest(lend, steps), labels, self._tally.take(), seconds, *self._who
-            ).add_done_callback(self._on_reply)
+            self._collector.start("put", self._who, shipment).add_done_callback(self._on_reply)
         except Exception as error:
             self._fail(error)
         self._stopwatch.seconds["rpc"] += perf_counter() - began

@@ -1,35 +1,37 @@
-"""Deals out an actor's Loops to groups: episodes from one seed, admitted and sent together."""
+"""Deals out the Loops of a language model's actor to groups.
+
+A group is several episodes from one reset seed. It has one ticket, and travels as one fragment.
+"""
 
 import asyncio
 import itertools
 import sys
 from collections import deque
 from dataclasses import dataclass, field
-from typing import Any
 
 from asyncrl import seeds
 from asyncrl.actors.fragment_sender import FragmentSender
+from asyncrl.records import Episode, Label, Ticket
 from asyncrl.replay.conversations import Conversation
-from asyncrl.replay.fragments import Episode
 
 _MOST_EMPTY_GROUPS = 50
 
 
 @dataclass
 class Group:
-    ticket: asyncio.Future[int]
+    ticket: asyncio.Future[Ticket]
     seed: int
     conversations: list[Conversation] = field(default_factory=list)
     episodes: list[Episode] = field(default_factory=list)
-    opening: Any = None
+    opening: object = None
     """The first observation of whichever episode began first."""
 
 
 class Groups:
-    """To a `FragmentSender` it is the buffer, and each group is a fragment."""
+    """It takes the place of a `RolloutBuffer`."""
 
     def __init__(self, size: int, seed: int) -> None:
-        self.rollout = size
+        self._size = size
         self._seeds = (seeds.derive(seed, "group", number) for number in itertools.count())
         self._places: deque[Group] = deque()
         self._warned, self._empty = False, 0
@@ -37,7 +39,7 @@ class Groups:
     async def take_place(self, sender: FragmentSender) -> Group:
         """Any free Loop plays a group's next episode, so a slow one holds up no other."""
         if not self._places:
-            self._places += [Group(sender.ask(0), next(self._seeds))] * self.rollout
+            self._places += [Group(sender.ask(0), next(self._seeds))] * self._size
         group = self._places.popleft()
         try:
             await sender.wait(group.ticket)
@@ -46,7 +48,7 @@ class Groups:
             raise
         return group
 
-    def check_opening(self, group: Group, obs: Any) -> None:
+    def check_opening(self, group: Group, obs: object) -> None:
         group.opening = obs if group.opening is None else group.opening
         if obs != group.opening and not self._warned:
             self._warned = True
@@ -62,14 +64,14 @@ class Groups:
         group.conversations.append(played)
         group.episodes += episodes
         self._empty = 0 if played.tokens else self._empty + 1
-        if self._empty >= _MOST_EMPTY_GROUPS * self.rollout:
+        if self._empty >= _MOST_EMPTY_GROUPS * self._size:
             raise ValueError(
                 f"{self._empty} episodes in a row had no reply to train on. If their prompts leave "
                 "no room for one, shorten them, or raise algo.max_tokens up to the model's "
                 "context. Otherwise, check that the Loop calls agent.act and agent.observe."
             )
-        if len(group.conversations) == self.rollout:
-            sender.ship([group], group.ticket.result(), group.episodes)
+        if len(group.conversations) == self._size:
+            sender.ship([group], Label(0, group.ticket.result(), group.episodes))
 
-    def remove(self, groups: list[Group]) -> list[list[dict[str, Any]]]:
-        return [list(map(vars, group.conversations)) for group in groups]
+    def remove(self, groups: list[Group]) -> list[list[Conversation]]:
+        return [group.conversations for group in groups]

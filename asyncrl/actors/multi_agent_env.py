@@ -1,4 +1,7 @@
-"""The agent and the stepper behind a MultiAgentLoop."""
+"""What is behind a `MultiAgentLoop`: its agent, which plays every seat, and its stepper.
+
+A *seat* is a policy, with the slot in that policy's arrays that one agent of the env has.
+"""
 
 import asyncio
 import functools
@@ -8,17 +11,20 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any
 
-from asyncrl.actors.agent import AgentCore, fingerprint
+from asyncrl.actors.agent import AgentCore, fingerprint, refuse_late_observe, refuse_observe
+from asyncrl.actors.inference_client import InferenceClient
 from asyncrl.actors.opponents import Opponents, Pool
 from asyncrl.actors.rollout_buffer import MOST_EXTRA_STEPS
 from asyncrl.actors.spec import ActorSpec
-from asyncrl.actors.stepper import Stepper
+from asyncrl.actors.stepper import Options, Stepper
 from asyncrl.data import Nest, Step, Steps
 from asyncrl.envs import contract, info
 from asyncrl.envs.backends import EnvRequest
 from asyncrl.envs.games import News, as_game
 from asyncrl.envs.keys import with_state
 from asyncrl.errors import suggest
+from asyncrl.records import Episode
+from asyncrl.replay.ragged import RaggedSteps
 
 
 class MultiAgent(AgentCore):
@@ -35,16 +41,16 @@ class MultiAgent(AgentCore):
         super().__init__(spec, *args)
         self.issued, self._acted, self._trained = {}, {}, spec.trained
         self._opponents, self._pool = opponents, Pool()
-        """The pool is that of its latest fragment's weights, so that a run repeats."""
-        self._clients, self._own = dict(self._clients), spec.models.keys()
+        """The pool is the one published with the fragment's weights, so that a run repeats."""
+        self._own = spec.models.keys()
         self.ended: set[Hashable] = set()
         """The agents that the env has ended in this episode."""
-        self._lanes: dict[Hashable, dict[str, int]] = {agent: {} for agent in spec.source.agents}
+        self._slots: dict[Hashable, dict[str, int]] = {agent: {} for agent in spec.source.agents}
         for policy, agents in spec.players.items():
             for place, agent in enumerate(agents):
-                self._lanes[agent][policy] = self._lane * len(agents) + place
-        self._seats = {agent: next(iter(lanes.items())) for agent, lanes in self._lanes.items()}
-        """The policy that plays each agent, and its lane there."""
+                self._slots[agent][policy] = self._slot * len(agents) + place
+        self._seats = {agent: next(iter(slots.items())) for agent, slots in self._slots.items()}
+        """The policy that plays each agent, and its slot there."""
         self._counts: dict[tuple[str, int], int] = {}
         """The completed steps of each seat in this fragment."""
         self._proposed: dict[Hashable, tuple[Step, bool]] = {}
@@ -64,12 +70,12 @@ class MultiAgent(AgentCore):
         return list(self._choices(agent))
 
     def assign(self, agent: Hashable, policy: str) -> None:
-        if policy not in (lanes := self._choices(agent)):
-            raise ValueError(f"No policy {policy!r} lists {agent}. {suggest(policy, lanes)}")
+        if policy not in (slots := self._choices(agent)):
+            raise ValueError(f"No policy {policy!r} lists {agent}. {suggest(policy, slots)}")
         if agent in self.issued:
             raise RuntimeError(f"{agent} has acted. Assign its policy at the start of an episode.")
-        self._seats[agent] = policy, lanes[policy]
-        if policy not in self._lanes[agent]:
+        self._seats[agent] = policy, slots[policy]
+        if policy not in self._slots[agent]:
             self._clients[policy] = self._pool[policy].client
         for idle in self._clients.keys() - self._own - {name for name, _ in self._seats.values()}:
             del self._clients[idle]
@@ -81,32 +87,40 @@ class MultiAgent(AgentCore):
         fresh = self._ticket is None
         await super()._hold_ticket()
         if fresh and self._sender:
-            self._pool = self._opponents.at(self._stamp[0] if self._stamp else None)
+            self._pool = self._opponents.at(self._moment[0].version if self._moment else None)
+
+    def _client_of(self, policy: str | None) -> InferenceClient:
+        pool = self._pool if self._sender else self._opponents.at(None)
+        return pool[policy].client if policy in pool else super()._client_of(policy)
+
+    def _with_memory(self, inputs: dict[str, Nest]) -> dict[str, Nest]:
+        """A question is no one agent's, so it has no recurrent state unless the Loop gives one."""
+        return inputs
 
     def _choices(self, agent: Hashable) -> dict[str, int]:
-        """Its lane with each policy that can play it."""
+        """The agent's slot in each policy that can play it."""
         self._seat(agent)
         self._pool = self._pool if self._sender else self._opponents.at(None)
         able = {name: x.agents for name, x in self._pool.items() if agent in x.agents}
-        added = {name: self._lane * len(x) + x.index(agent) for name, x in able.items()}
-        return self._lanes[agent] | added
+        added = {name: self._slot * len(x) + x.index(agent) for name, x in able.items()}
+        return self._slots[agent] | added
 
     async def _act(self, steps: Mapping[Hashable, Step]) -> dict[Hashable, Nest]:
         _check_steps(steps, "act")
         seats = {}
         for agent, step in steps.items():
-            policy, lane = seat = self._seat(agent)
+            policy, slot = seat = self._seat(agent)
             if not step.done:
-                self._clients[policy].show(lane, step)
+                self._clients[policy].show(slot, step)
                 self._proposed.pop(agent, None)
                 self._uncommitted.discard(agent)
                 seats[agent] = seat
         self._count_unobserved()
         await self._hold_ticket()
-        if self._stamp:
-            stamp = self._take_stamp(self._stamp)
-            for policy, lane in seats.values():
-                self._clients[policy].stamps[lane] = stamp
+        if self._moment:
+            moment = self._take_moment(self._moment)
+            for policy, slot in seats.values():
+                self._clients[policy].moments[slot] = moment
         asked = [self._clients[x[0]].request(x[1], self._row(a)) for a, x in seats.items()]
         actions = dict(zip(seats, await asyncio.gather(*asked), strict=True))
         self.issued.update({agent: fingerprint(action) for agent, action in actions.items()})
@@ -120,7 +134,7 @@ class MultiAgent(AgentCore):
         return self._buffers[seat[0]].spare_row if waits else self._counts.get(seat, 0)
 
     def play(self, agents: Iterable[Hashable]) -> None:
-        """Their latest acts are now moves, which their next observed steps complete."""
+        """These agents' latest acts are now moves, which their next observed steps complete."""
         for agent in (agent for agent in agents if agent in self._proposed):
             (step, spare), seat = self._proposed.pop(agent), self._seats[agent]
             if spare:
@@ -133,14 +147,14 @@ class MultiAgent(AgentCore):
                 self._commit([agent])
 
     def forget(self, agents: Iterable[Hashable]) -> None:
-        """Their episodes are over, though they may join again."""
-        for policy, lane in map(self._seat, agents):
-            self._clients[policy].forget(lane)
+        """These agents' episodes are over, though they may join again."""
+        for policy, slot in map(self._seat, agents):
+            self._clients[policy].forget(slot)
 
     def _commit(self, agents: Iterable[Hashable]) -> None:
         for agent in self._uncommitted.intersection(agents):
-            policy, lane = self._seats[agent]
-            self._clients[policy].commit(lane)
+            policy, slot = self._seats[agent]
+            self._clients[policy].commit(slot)
             self._uncommitted.remove(agent)
 
     async def observe(
@@ -151,7 +165,7 @@ class MultiAgent(AgentCore):
     ) -> None:
         _check_steps(steps, "observe")
         if self._sender and self._moved.intersection(self._proposed, actions):
-            self._refuse_late_observe()
+            refuse_late_observe()
         self.play(actions)
         self._commit([*actions, *steps])
         self._proposed, self._moved = {}, set()
@@ -164,15 +178,15 @@ class MultiAgent(AgentCore):
         await self._hold_ticket()
         for agent, action in actions.items():
             if agent in self._acted and fingerprint(action) != self._played[agent]:
-                policy, lane = seat = self._seats[agent]
-                self._buffers[policy].replace_action(self._counts.get(seat, 0), lane, action)
+                policy, slot = seat = self._seats[agent]
+                self._buffers[policy].replace_action(self._counts.get(seat, 0), slot, action)
         for agent, step in steps.items():
             if step is (acted := self._acted.pop(agent, None)):
-                self._refuse_observe()
+                refuse_observe(acted)
             if acted:
-                policy, lane = seat = self._seats[agent]
+                policy, slot = seat = self._seats[agent]
                 t = self._counts.get(seat, 0)
-                self._buffers[policy].complete(t, lane, step, extras and extras.get(agent))
+                self._buffers[policy].complete(t, slot, step, extras and extras.get(agent))
                 self._counts[seat] = t + 1
         self.stored, self._t, self._unobserved = self.stored + 1, self._t + 1, 0
         if self._bounds_lag and self._t >= self._due + MOST_EXTRA_STEPS:
@@ -187,10 +201,10 @@ class MultiAgent(AgentCore):
         self._hand_over_if_due()
 
     def start_episode(self) -> None:
-        for policy, lane in (self._seats[agent] for agent in self.issued):
-            self._clients[policy].forget(lane)
-            if count := self._counts.get((policy, lane)):
-                self._buffers[policy].cut(count - 1, lane)
+        for policy, slot in (self._seats[agent] for agent in self.issued):
+            self._clients[policy].forget(slot)
+            if count := self._counts.get((policy, slot)):
+                self._buffers[policy].cut(count - 1, slot)
         if self._acted.keys() & self.ended:
             message = "An agent's last step never reached agent.observe, so its reward is lost."
             warnings.warn(f"{message} Give observe every step, done or not.", stacklevel=1)
@@ -202,11 +216,11 @@ class MultiAgent(AgentCore):
         if self._t < max(self._due, 1) or (self._acted and self._bounds_lag):
             return
         counts: dict[str, dict[int, int]] = {}
-        for (policy, lane), count in self._counts.items():
-            counts.setdefault(policy, {})[lane] = count
+        for (policy, slot), count in self._counts.items():
+            counts.setdefault(policy, {})[slot] = count
         rows = {policy: self._buffers[policy].remove_rows(x) for policy, x in counts.items()}
         self._counts, self._due = {}, max(self._rollout - (self._t - self._due), 0)
-        self._hand_over([(self._t, rows)])
+        self._hand_over([RaggedSteps(self._t, rows)])
 
     def _seat(self, agent: Hashable) -> tuple[str, int]:
         if agent not in self._seats:
@@ -233,21 +247,22 @@ class MultiStepper(Stepper[MultiAgent]):
         }
         own = {agent: self.env.observation_space(agent) for agent in self._agents}
         self._with_state = {k: x for k, x in own.items() if self._source.keys.adds_state(x)}
-        self._returns: defaultdict[Any, float] = defaultdict(float)
-        self._outcomes: dict[Any, info.Outcome] = {}
-        """Of the agents that have ended."""
-        self._latest: Mapping[Any, Step] = {}
+        self._returns: defaultdict[Hashable, float] = defaultdict(float)
+        self._outcomes: dict[Hashable, info.Outcome] = {}
+        """The last `info` of each agent that has ended."""
+        self._latest: Mapping[Hashable, Step] = {}
         self._length = 0
-        self._due: list[Any] | None = None
+        self._due: list[Hashable] | None = None
 
-    async def reset(self, options: dict[str, Any] | None) -> Steps:
+    async def reset(self, seed: int | None, options: Options) -> Steps:
         self._go_on()
+        self._choose_seed(seed)
         self.end_episode()
         self._agent.start_episode()
         given, self.seed = self._reset_arguments(options), None
         return await self._play(functools.partial(self._game.reset, **given))
 
-    async def step(self, actions: Mapping[Any, Any]) -> Steps:
+    async def step(self, actions: Mapping[Hashable, Nest]) -> Steps:
         if self._due is None:
             raise RuntimeError("No episode is in play. Call `await self.reset()` before a step.")
         if not isinstance(actions, Mapping) or actions.keys() != set(self._due):
@@ -276,7 +291,7 @@ class MultiStepper(Stepper[MultiAgent]):
             self._note_outcomes(x for x, step in self._latest.items() if not step.done)
             outcomes = self._outcomes.items()
             outcome = info.mean(x for k, x in outcomes if self._agent.policy_of(k) in self._trained)
-            self._agent.episodes.append((mean, self._length, means, outcome))
+            self._agent.episodes.append(Episode(mean, self._length, means, outcome))
             self.whole = whole
         self.drop_episode()
 
@@ -309,7 +324,7 @@ class MultiStepper(Stepper[MultiAgent]):
             self.end_episode(self._game.over or self._length == self._own_limit)
         return steps
 
-    def _read(self, agent: Hashable, news: Any, state: Nest) -> Step:
+    def _read(self, agent: Hashable, news: object, state: Nest) -> Step:
         if agent not in self._readers:
             raise contract.Breach(f"agent {agent!r} has no policy: it is not in possible_agents")
         obs, reward, terminated, truncated, own = contract.read_step(news)

@@ -1,38 +1,36 @@
-"""The Loops of one process, with their envs."""
+"""Makes and runs the Loops of one process, for an actor or an evaluator."""
 
 import asyncio
 import contextlib
 import copy
-import functools
 import itertools
 from collections.abc import Callable, Mapping
-from typing import Any, NoReturn
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
 from asyncrl import seeds
+from asyncrl.actors.agent import AgentCore, Place
 from asyncrl.actors.fragment_sender import FragmentSender
 from asyncrl.actors.inference_client import LocalInference, ServerInference
-from asyncrl.actors.multi_agent_env import MultiAgent, MultiStepper
 from asyncrl.actors.opponents import Opponents
+from asyncrl.actors.rollout_buffer import Index, RolloutBuffer
 from asyncrl.actors.single_env import SingleAgent, SingleStepper
-from asyncrl.actors.spec import ActorSpec, Services
-from asyncrl.actors.stepper import Broken
+from asyncrl.actors.spec import ActorSpec
+from asyncrl.actors.stepper import Broken, Stepper
 from asyncrl.actors.stopwatch import Stopwatch
-from asyncrl.actors.text_env import TextAgent, TextClient
-from asyncrl.actors.text_stepper import TextStepper
-from asyncrl.actors.vector_env import VectorAgent, VectorStepper
 from asyncrl.actors.watchdog import Watchdog
+from asyncrl.construction import construct
 from asyncrl.envs.backends import EnvRequest
 from asyncrl.envs.changes import ChangeLog
-from asyncrl.envs.source import EnvSource
 from asyncrl.errors import PartFailed, Unavailable
-from asyncrl.launch.child import report_failure
 from asyncrl.launch.heartbeat import excused
-from asyncrl.loops.loop import Loop
-from asyncrl.loops.multi_agent_loop import MultiAgentLoop
-from asyncrl.loops.vector_loop import VectorLoop
+from asyncrl.loops.loop import BaseLoop, Loop
+from asyncrl.replay.fragments import FragmentFormat
 from asyncrl.rpc import Handle
+from asyncrl.rpc.codec import record
+from asyncrl.rpc.remote import has_state
+from asyncrl.rpc.services import Services
 from asyncrl.rpc.tasks import together
 from asyncrl.rpc.tracebacks import describe
 from asyncrl.runs.faults import Faults, count_faults
@@ -41,19 +39,36 @@ from asyncrl.tally import Tally
 _MOST_IDLE_EPISODES = 1000
 """More in a row than this, each with nothing to show, would be a hang."""
 
-_KINDS: dict[type, Any] = {
-    Loop: (SingleStepper, SingleAgent),
-    VectorLoop: (VectorStepper, VectorAgent),
-    MultiAgentLoop: (MultiStepper, MultiAgent),
-}
+
+@record
+class SavedStates(NamedTuple):
+    """What Loops and their envs' wrappers have in a checkpoint, by env number."""
+
+    loops: dict[int, Any]
+    wrappers: dict[int, Any]
 
 
-def loop_kind(source: EnvSource) -> type:
-    return MultiAgentLoop if source.agents else VectorLoop if source.vector else Loop
+def make_loop(spec: ActorSpec, index: int, seed: int, training: bool, /, **parts: object) -> Any:
+    """The user's Loop for the env with that number. `parts` are its env, agent and stepper."""
+    attributes = {"services": Services(spec.services), "algo": spec.algo, "training": training}
+    attributes |= {
+        "index": index,
+        "np_random": np.random.default_rng(seeds.derive(seed, "loop", index)),
+    }
+    with excused():
+        return construct(spec.loop.cls, attributes | parts, **spec.loop.kwargs)
 
 
 class LoopRunner:
-    """`envs` has the number in the run of each Loop's first env, and its step is their width."""
+    """Runs Loops that each have one env with one agent. runners.py has the other kinds."""
+
+    loop_class: ClassVar[type[BaseLoop]] = Loop
+    """The stock Loop, which a user's must be a subclass of."""
+    stepper_class: ClassVar[type[Stepper[Any]]] = SingleStepper
+    agent_class: ClassVar[type[AgentCore]] = SingleAgent
+    buffer_class: ClassVar[type[RolloutBuffer]] = RolloutBuffer
+    format = FragmentFormat()
+    """How the learner's side reads the fragments."""
 
     def __init__(
         self,
@@ -64,87 +79,69 @@ class LoopRunner:
         faults: Faults | None = None,
         groups: int = 1,
     ) -> None:
-        """`models` are by policy: each is one to act with here, or a model server's handle.
+        """`envs` has the number in the run of each Loop's first env, and its step is their width.
 
-        Loops take turns at a server in so many `groups`.
+        `models` has each policy's `Inference`, or the handle of its model server. Loops take turns
+        at a server in so many `groups`.
         """
-        self._faults = faults
         self.loops: list[Any] = []
+        self.agents: list[Any] = []
         self.steppers: list[Any] = []
-        self.tally = Tally()
-        self.stopwatch = Stopwatch(len(envs))
-        self.lanes: list[Any] = list(range(0, len(envs) * envs.step, envs.step))
-        """Where each Loop's envs are among those of this process: an int, or a slice of rows."""
-        if spec.source.vector:
-            self.lanes = [slice(lane, lane + envs.step) for lane in self.lanes]
+        self.tally, self.stopwatch, self.changes = Tally(), Stopwatch(len(envs)), ChangeLog()
         self._spec, self._envs, self._training = spec, envs, training
+        self._faults, self._groups = faults, groups
+        self._places = [self._place_of(env) for env in envs]
         self._wrappers_learn = training and not spec.model.config.freeze
         self._watchdog: Watchdog | None = None
-        self._groups = groups
         self.clients = {policy: self._connect(spec, policy, x) for policy, x in models.items()}
         self.opponents = Opponents(spec, self._connect)
 
-    def _connect(self, spec: ActorSpec, policy: str, model: Any) -> Any:
-        if spec.source.text:
-            return TextClient(model, self.stopwatch)
-        seats = spec.seats(policy)
-        shared = spec, policy, self.numbers(seats), self.stopwatch, self._place
-        if isinstance(model, Handle):
-            return ServerInference(model, -(-len(self._envs) // self._groups) * seats, *shared)
-        return LocalInference(model, *shared)
-
-    def numbers(self, seats: int) -> range:
-        """Of a policy's lanes in the run. With one seat, they are those of the envs."""
-        envs = self._envs
-        return range(envs.start * seats, (envs.start + len(envs) * envs.step) * seats)
+    def make_buffer(self, policy: str, actor: str, seed: int) -> Any:
+        """Where that policy's fragments are filled."""
+        spec, numbers = self._spec, self._numbers(self._spec.seats(policy))
+        spaces = spec.models[policy].spaces
+        return self.buffer_class(spaces, spec.rollout, numbers, spec.source.vector, spec.off_policy)
 
     async def open(
         self, seed: int, sender: FragmentSender | None = None, render: bool = False
     ) -> None:
         """Make the envs and Loops, which store steps if there is a `sender`. The first can draw."""
-        spec, envs, self._seed = self._spec, self._envs, seed
-        kind, agent_kind = _KINDS[loop_kind(spec.source)]
-        if spec.source.text:
-            kind, agent_kind = TextStepper, TextAgent
-        if spec.source.agents:
-            agent_kind = functools.partial(agent_kind, self.opponents)
-        agents = [agent_kind(spec, self.clients, lane, sender) for lane in self.lanes]
-        self.steppers = [kind(spec, x, self._training, self.tally, self.stopwatch) for x in agents]
-        if spec.source.vector:
-            request = EnvRequest(envs.start, envs.step, self._env_seed(envs.start), render)
-            with excused():
-                pools = self.steppers[0].make_pools(request, len(envs))
-            for stepper, pool, index in zip(self.steppers, pools, envs, strict=True):
-                stepper.adopt(pool, index)
-        else:
-            requests = [EnvRequest(index, render=render and index == envs.start) for index in envs]
-            await together(
-                *(x.open(request) for x, request in zip(self.steppers, requests, strict=True))
-            )
-        for stepper, agent, index in zip(self.steppers, agents, envs, strict=True):
-            stepper.seed = self._env_seed(index)
-            loop = spec.loop.cls.__new__(spec.loop.cls)
-            loop.env, loop.agent, loop._stepper = stepper.env, agent, stepper
-            loop.services = Services(spec.services)
-            loop.index, loop.training = index, self._training
-            loop.np_random = np.random.default_rng(seeds.derive(seed, "loop", index))
-            with excused():
-                loop.__init__(**spec.loop.kwargs)
-            self.loops.append(loop)
+        spec, self._seed = self._spec, seed
+        self.agents = [self._make_agent(place, sender) for place in self._places]
+        shared = self._training, self.tally, self.stopwatch
+        self.steppers = [self.stepper_class(spec, agent, *shared) for agent in self.agents]
+        await self._make_envs(render)
+        for stepper, agent, env in zip(self.steppers, self.agents, self._envs, strict=True):
+            stepper.seed, stepper.changes = self._env_seed(env), self.changes
+            if sender and spec.has_callbacks:
+                agent.on_version = stepper.catch_up
+            parts = self._parts_of_loop(agent, stepper)
+            self.loops.append(make_loop(spec, env, seed, self._training, **parts))
         if spec.timeout:
             self._watchdog = Watchdog(self.steppers, spec.timeout)
 
-    async def load_wrappers(self, states: dict[int, Any]) -> None:
-        """They are by env number. An env that has none takes another's."""
-        for stepper, index, other in zip(
-            self.steppers, self._envs, itertools.cycle(states.values())
-        ):
-            state = copy.deepcopy(states.get(index, other))
+    def saved_states(self) -> SavedStates:
+        steppers = dict(zip(self._envs, self.steppers, strict=True))
+        return SavedStates(
+            {loop.index: loop.state_dict() for loop in self.loops if has_state(type(loop))},
+            {env: x.wrappers.state_dict() for env, x in steppers.items() if x.wrappers},
+        )
+
+    async def load(self, saved: SavedStates) -> None:
+        """An env whose wrappers have no state of their own there takes that of another env."""
+        for loop in self.loops:
+            if loop.index in saved.loops:
+                loop.load_state_dict(copy.deepcopy(saved.loops[loop.index]))
+        others = itertools.cycle(saved.wrappers.values())
+        for stepper, env, other in zip(self.steppers, self._envs, others, strict=False):
+            state = copy.deepcopy(saved.wrappers.get(env, other))
             await stepper.load_wrappers(state, self._wrappers_learn)
 
-    def follow(self, changes: ChangeLog) -> None:
-        for loop, stepper in zip(self.loops, self.steppers, strict=True):
-            stepper.changes, loop.agent.on_version = changes, stepper.catch_up
+    async def train(self, number: int) -> None:
+        """Run one of the Loops for ever."""
+        agent = self.agents[number]
+        await agent.prepare()
+        await self.play(number, lambda: agent.stored, "agent.observe", for_ever=True)
 
     async def close(self) -> None:
         """Close every env, even if some raise."""
@@ -157,7 +154,7 @@ class LoopRunner:
     async def play(
         self, number: int, progress: Callable[[], int], lacking: str, for_ever: bool = False
     ) -> None:
-        """Run a Loop's episodes until `progress` changes. `lacking` is what it would then lack."""
+        """Run a Loop's episodes until `progress` changes. `lacking` names the call that does so."""
         loop, stepper, before, idle = self.loops[number], self.steppers[number], progress(), 0
         while idle < _MOST_IDLE_EPISODES:
             try:
@@ -170,7 +167,7 @@ class LoopRunner:
             if (task := asyncio.current_task()) and task.cancelling():
                 raise asyncio.CancelledError  # The Loop has swallowed it.
             stepper.end_episode()
-            loop.agent.start_episode()
+            self.agents[number].start_episode()
             if progress() == before:
                 idle += 1
                 await asyncio.sleep(0)
@@ -183,14 +180,36 @@ class LoopRunner:
             f"without a call to {lacking}."
         )
 
-    def _env_seed(self, index: int) -> int:
-        """A vector env counts on from its first env's, so in training each has one at any width."""
-        if self._spec.source.vector and self._training:
-            return seeds.derive(self._seed, "env") + index
-        return seeds.derive(self._seed, "env", index)
+    def _place_of(self, env: int) -> Place:
+        return Place(env, env, env - self._envs.start)
 
-    def _place(self, lane: int | slice) -> str:
-        return self.steppers[self.lanes.index(lane)].place()
+    def _connect(self, spec: ActorSpec, policy: str, model: Any) -> Any:
+        seats = spec.seats(policy)
+        shared = spec, policy, self._numbers(seats), self.stopwatch, self._name_env
+        if isinstance(model, Handle):
+            return ServerInference(model, -(-len(self._envs) // self._groups) * seats, *shared)
+        return LocalInference(model, *shared)
+
+    def _numbers(self, seats: int) -> range:
+        """The numbers in the run of this process's seats. With one seat, they are the envs'."""
+        envs = self._envs
+        return range(envs.start * seats, (envs.start + len(envs) * envs.step) * seats)
+
+    def _name_env(self, slot: Index) -> str:
+        return self.steppers[[place.slot for place in self._places].index(slot)].place()
+
+    def _make_agent(self, place: Place, sender: FragmentSender | None) -> AgentCore:
+        return self.agent_class(self._spec, self.clients, place, sender)
+
+    async def _make_envs(self, render: bool) -> None:
+        requests = [EnvRequest(x, render=render and x == self._envs.start) for x in self._envs]
+        await together(*(x.open(each) for x, each in zip(self.steppers, requests, strict=True)))
+
+    def _parts_of_loop(self, agent: AgentCore, stepper: Stepper[Any]) -> dict[str, object]:
+        return {"env": stepper.env, "agent": agent, "_stepper": stepper}
+
+    def _env_seed(self, env: int) -> int:
+        return seeds.derive(self._seed, "env", env)
 
     async def _recover(self, number: int, error: BaseException) -> None:
         """Drop a broken episode. Its steps are kept as truncated, and its score is not counted."""
@@ -199,7 +218,7 @@ class LoopRunner:
         if not (faults and faults.budget and (own or isinstance(error, Unavailable))):
             raise error
         stepper.drop_episode()  # A service that died is its supervisor's fault to count.
-        self.loops[number].agent.start_episode()
+        self.agents[number].start_episode()
         limit, place = stepper.max_steps, f"env {stepper.request.number}"
         learned = stepper.wrappers.state_dict()
         while own:
@@ -217,17 +236,3 @@ class LoopRunner:
                 continue
             stepper.seed = seeds.derive(self._seed, place, count_faults(faults.run))
             self.loops[number].env, stepper.max_steps, own = stepper.env, limit, False
-
-    async def run_vector(self, number: int) -> NoReturn:
-        try:
-            with contextlib.suppress(Broken):
-                await self.loops[number].run()
-            if caught := self.steppers[number].failure:
-                raise caught
-        except Exception as error:
-            # Its envs keep in step, so the whole process is replaced.
-            broken = self.steppers[number].owns(error) or isinstance(error, Unavailable)
-            if self._faults and self._faults.budget and broken and report_failure(error):
-                await asyncio.Event().wait()
-            raise
-        raise RuntimeError(f"{type(self.loops[number]).__name__}.run returned. It must go on.")

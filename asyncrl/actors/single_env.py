@@ -1,4 +1,7 @@
-"""The agent and the stepper behind a Loop."""
+"""What is behind a `Loop`: its agent, which fills fragments, and its stepper, which calls the env.
+
+Both run at every step of every env, so they avoid calls and objects where they can.
+"""
 
 import copy
 import functools
@@ -9,19 +12,26 @@ from typing import Any
 
 import numpy as np
 from gymnasium.spaces import Discrete
+from gymnasium.utils.env_checker import data_equivalence
 
-from asyncrl.actors.agent import AgentCore, fingerprint
+from asyncrl.actors.agent import (
+    AgentCore,
+    check_can_store,
+    fingerprint,
+    refuse_late_observe,
+    refuse_observe,
+)
 from asyncrl.actors.fragment_end import FragmentEnd
 from asyncrl.actors.rollout_buffer import RolloutBuffer
-from asyncrl.actors.stepper import Stepper
-from asyncrl.data import Nest, Step, map_nest
+from asyncrl.actors.stepper import Options, Stepper
+from asyncrl.data import DEFAULT_MODULE, Nest, Step, map_nest
 from asyncrl.envs import contract
 from asyncrl.envs.backends import EnvRequest
 from asyncrl.envs.info import read as read_info
 from asyncrl.errors import EnvError
-from asyncrl.models.model import DEFAULT_MODULE
-from asyncrl.replay.fragments import make_episode
+from asyncrl.records import Episode
 
+_NO_ACTION = object()
 _BOOLS = {True: True, False: False}
 _new_tuple = tuple.__new__  # Twice as quick as calling Step.
 
@@ -29,16 +39,18 @@ _new_tuple = tuple.__new__  # Twice as quick as calling Step.
 class SingleAgent(AgentCore):
     _latest: Step | None = None
     """The last observed step, while its episode goes on."""
+    _from_store = False
+    """Whether `store` gave the latest step, which the next one then need not follow on from."""
 
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
         if self._sender:
             self._buffer: RolloutBuffer = self._buffers[DEFAULT_MODULE]
-            self._rewards = self._buffer.steps["reward"][:, self._lane]
-            self._end = FragmentEnd(self._buffer, self._lane)
+            self._rewards = self._buffer.steps["reward"][:, self._slot]
+            self._end = FragmentEnd(self._buffer, self._slot)
 
     async def _act(self, step: Step) -> Nest:
-        self._client.show(self._lane, step)
+        self._client.show(self._slot, step)
         if self._acted is not None:
             self._acted = None  # This `act` overwrites its row, even if it is then cancelled.
             self._count_unobserved()
@@ -46,24 +58,22 @@ class SingleAgent(AgentCore):
                 self._end.looks_ahead = True
                 self._overtaken |= self.stepped
             elif self.stepped and not self._observes:
-                self._client.commit(self._lane)
+                self._client.commit(self._slot)
         self.stepped = False
         if self._t == self._rollout:
-            self._end.close(step)
-            self._latest = None
-            self._hand_over([self._lane])
+            self._close_fragment(step)
         if self._ticket is None or self._t == self._rollout - 1:
             await self._hold_ticket()
-        if self._stamp:
-            self._client.stamps[self._lane] = self._take_stamp(self._stamp)
-        while pending := self._client.join(self._lane, self._t):
+        if self._moment:
+            self._client.moments[self._slot] = self._take_moment(self._moment)
+        while pending := self._client.join(self._slot, self._t):
             await pending
             if pending.error:
                 raise pending.error
-            if (action := pending.actions.get(self._lane)) is not None:
+            if (action := pending.actions.get(self._slot)) is not None:
                 break
         else:
-            action = await self._client.request(self._lane, self._t)
+            action = await self._client.request(self._slot, self._t)
         self.issued = action if type(action) is int else fingerprint(action)
         self._acted = step
         return action
@@ -72,22 +82,24 @@ class SingleAgent(AgentCore):
         self, action: Nest, step: Step, extras: dict[str, Nest] | None = None
     ) -> None:
         if self._client.remembers:
-            self._client.commit(self._lane)
+            self._client.commit(self._slot)
         if self._sender is None:
             self._observes = True
             return
         if self._acted is None or step is self._acted:
-            self._refuse_observe()
+            refuse_observe(self._acted)
         if self._overtaken and not self.stepped:
-            self._refuse_late_observe()
+            refuse_late_observe()
+        if self._from_store:
+            self._cut_unless_followed_by(self._acted)
         self._acted, self._unobserved, self._overtaken = None, 0, False
         if action is not self.issued and fingerprint(action) != self.issued:
-            self._buffer.replace_action(self._t, self._lane, action)
+            self._buffer.replace_action(self._t, self._slot, action)
         self._rewards[self._t] = step.reward
         if extras:
-            self._buffer.add_extras(self._lane, extras)
-        if self._info_packer:
-            self._buffer.set_info(self._t, self._lane, self._info_packer.pack(step.info))
+            self._buffer.add_extras(self._slot, extras)
+        if self._spec.info_packer:
+            self._buffer.set_info(self._t, self._slot, self._spec.info_packer.pack(step.info))
         self._t += 1
         self.stored += 1
         if self._t == self._rollout or self._end.watching:
@@ -97,6 +109,24 @@ class SingleAgent(AgentCore):
         else:
             self._latest = step
 
+    async def store(  # type: ignore[override]
+        self, step: Step, action: Nest, next_step: Step, extras: dict[str, Nest] | None = None
+    ) -> None:
+        if not self._sender:
+            return
+        check_can_store(self._spec)
+        self._client.show(self._slot, step)
+        self._cut_unless_followed_by(step)
+        if self._t == self._rollout:
+            self._close_fragment(None)
+        await self._hold_ticket()
+        assert self._ticket
+        outputs = self._buffer.blank_outputs(1, self._ticket.version)
+        self._client.skip_pass(self._slot, self._t, outputs)
+        self._acted, self.issued, self._overtaken = step, _NO_ACTION, False
+        await self.observe(action, next_step, extras)
+        self._from_store = True
+
     def start_episode(self) -> None:
         super().start_episode()
         self._acted, self._overtaken = None, False
@@ -105,13 +135,29 @@ class SingleAgent(AgentCore):
         if self._latest is not None:
             self._end_episode(self._latest._replace(truncated=True))
 
+    def _close_fragment(self, step: Step | None) -> None:
+        self._end.close(step)
+        self._latest = None
+        self._hand_over([self._slot])
+
+    def _cut_unless_followed_by(self, step: Step) -> None:
+        """Unless `step` is where the last stored step led, that one ends its episode."""
+        self._from_store, latest = False, self._latest
+        self._end.cut()
+        if (
+            latest is not None
+            and latest is not step
+            and not data_equivalence(latest.obs, step.obs, exact=True)
+        ):
+            self._end_episode(latest._replace(truncated=True))
+
     def _end_episode(self, step: Step) -> None:
         self._latest, t = None, self._t - 1
-        self._buffer.steps["terminated"][t, self._lane] = step.terminated
-        self._buffer.steps["truncated"][t, self._lane] = step.truncated
-        self._buffer.set_next(t, self._lane, step)
+        self._buffer.steps["terminated"][t, self._slot] = step.terminated
+        self._buffer.steps["truncated"][t, self._slot] = step.truncated
+        self._buffer.set_next(t, self._slot, step)
         if self._t == self._rollout:
-            self._hand_over([self._lane])
+            self._hand_over([self._slot])
 
 
 class SingleStepper(Stepper[SingleAgent]):
@@ -127,11 +173,12 @@ class SingleStepper(Stepper[SingleAgent]):
         self._info: Any = None
         self._next_life: Step | None = None
 
-    async def reset(self, options: dict[str, Any] | None) -> Step:
+    async def reset(self, seed: int | None, options: Options) -> Step:
         self._go_on()
+        self._choose_seed(seed)
         self.end_episode()
         self._agent.start_episode()
-        # A new life goes on with the same game, so `options` wait for the next reset of the env.
+        # A new life goes on with the same game, so a seed waits for the next reset of the env.
         step, self._next_life = self._next_life or await self._reset_env(options), None
         self._playing = True
         return step
@@ -168,7 +215,7 @@ class SingleStepper(Stepper[SingleAgent]):
         self._playing = False
         if self._length and not self._next_life:
             outcome = read_info(self._info, self._info_keys)
-            self._agent.episodes.append(make_episode(self._return, self._length, outcome))
+            self._agent.episodes.append(Episode(self._return, self._length, {}, outcome))
             self._return, self._length, self.whole = 0.0, 0, whole
 
     def drop_episode(self) -> None:
@@ -197,7 +244,7 @@ class SingleStepper(Stepper[SingleAgent]):
             truncated = truncated or cut
         return _new_tuple(Step, (obs, reward, terminated, truncated, info))
 
-    async def _reset_env(self, options: dict[str, Any] | None) -> Step:
+    async def _reset_env(self, options: Options) -> Step:
         given = self._reset_arguments(options)
         try:
             result = await self._call(functools.partial(self.env.reset, **given))
@@ -236,7 +283,7 @@ class SingleStepper(Stepper[SingleAgent]):
         return step
 
     def _vet(self, action: Nest) -> Nest:
-        """A copy that the env may change, of an action that its space contains."""
+        """Check that the space contains the action, and give a copy that the env may change."""
         space, plain = self._spaces.action, type(action) is np.ndarray
         typed = action.dtype == space.dtype if plain else isinstance(action, dict | tuple)
         if typed and fingerprint(action) == self._agent.issued:

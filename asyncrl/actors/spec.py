@@ -1,23 +1,14 @@
 """What an actor or an evaluator needs to know to run Loops."""
 
+from collections.abc import Hashable
 from dataclasses import dataclass
-from typing import Any
 
 from asyncrl.envs.source import EnvSource
-from asyncrl.errors import suggest
 from asyncrl.models.model import ModelSpec
 from asyncrl.models.observations import has_images
 from asyncrl.replay.packed_info import InfoPacker
 from asyncrl.rpc import Handle
 from asyncrl.settings import Target
-
-
-class Services(dict[str, Any]):
-    def __missing__(self, name: str) -> Any:
-        raise KeyError(
-            f"The run has no service {name!r}. Add services.{name}=my_module.MyRemote. "
-            + (suggest(name, self) if self else "")
-        )
 
 
 @dataclass
@@ -26,18 +17,25 @@ class ActorSpec:
 
     source: EnvSource
     models: dict[str, ModelSpec]
-    """By policy."""
+    """The model of each policy."""
     loop: Target
+    algo: object
+    """The algorithm's settings."""
     services: dict[str, Handle]
     timeout: float | None
-    players: dict[str, list[Any]]
+    players: dict[str, list[Hashable]]
     """The agents that each policy can play, if the env has several."""
     frozen: set[str]
-    bounds_lag: bool = True
-    tool_timeout: float | None = None
-    info_keys: tuple[str, ...] = ()
-    info_packer: InfoPacker | None = None
-    """For what hindsight needs of each step's `info`."""
+    rollout: int
+    """The steps of a fragment. With text, a fragment is a group, and these are its episodes."""
+    off_policy: bool
+    """Whether the algorithm can learn from actions that its model did not choose."""
+    bounds_lag: bool
+    has_callbacks: bool
+    tool_timeout: float | None
+    info_keys: tuple[str, ...]
+    info_packer: InfoPacker | None
+    """Keeps what hindsight needs of each step's `info`."""
 
     @property
     def model(self) -> ModelSpec:
@@ -52,5 +50,5 @@ class ActorSpec:
         return any(has_images(model_spec.spaces.observation) for model_spec in self.models.values())
 
     def seats(self, policy: str) -> int:
-        """The lanes that each env needs of a policy."""
+        """How many agents of one env the policy can play."""
         return len(self.players[policy]) or 1

@@ -1,12 +1,17 @@
-"""What every kind of stepper does: it makes, calls, checks and closes an env."""
+"""A stepper is what a Loop's `reset` and `step` call. It makes, calls, checks and closes an env.
+
+This file has what all kinds share. The kinds are in single_env.py, vector_env.py,
+multi_agent_env.py and text_stepper.py.
+"""
 
 import contextlib
 import inspect
 import operator
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 from time import perf_counter
 from typing import Any, Generic
 
+import numpy as np
 from gymnasium import Space
 from typing_extensions import TypeVar
 
@@ -22,14 +27,16 @@ from asyncrl.envs.wrapper_state import WrapperState
 from asyncrl.envs.wrappers import Scorekeeper
 from asyncrl.errors import EnvError
 from asyncrl.launch.heartbeat import excused
+from asyncrl.loops import Loop
 from asyncrl.rpc.worker import OwnLoop, Worker
 from asyncrl.tally import Tally
 
 A = TypeVar("A", bound=AgentCore)
+Options = dict[str, object] | None
 
 
 _MOST_FAILED_CALLS = 10
-"""In a row. A Loop may catch an env's exception and try again, but not for ever."""
+"""A Loop may catch an env's exception and try again, but only so many times in a row."""
 
 
 class Broken(BaseException):
@@ -37,7 +44,7 @@ class Broken(BaseException):
 
 
 class Stepper(Generic[A]):
-    """Runs an env's methods on its thread if it has one, timed, and under the watchdog's eye."""
+    """It times each call to the env, and makes it on the env's own thread if there is one."""
 
     def __init__(
         self, spec: ActorSpec, agent: A, training: bool, tally: Tally, stopwatch: Stopwatch
@@ -46,9 +53,9 @@ class Stepper(Generic[A]):
         self._scorekeeper: Scorekeeper | None = None
         self.tally = tally
         self.seed: int | None = None
-        """For the next reset only."""
+        """The seed of the next reset. Later resets get none."""
         self.calls = 0
-        """Odd while the env is being called."""
+        """This count is odd while the env is being called. The watchdog reads it."""
         self._raised: BaseException | None = None
         """The env's own latest exception, which a new env might not raise."""
         self._failure: tuple[BaseException | None, int, int] = None, -1, 0
@@ -56,9 +63,10 @@ class Stepper(Generic[A]):
         self.whole = True
         """Whether the latest episode was ended by the env or by its own limit."""
         self.max_steps: int | None = None
-        self.on_frame: Any = None
+        self.on_frame: Callable[[np.ndarray], None] | None = None
         """If set, it gets a picture of the env, or of the first of them, after each call."""
         self.changes = ChangeLog()
+        """What callbacks have done to the run's envs."""
         self._version = -1
         self._info_keys = spec.info_keys
         self._source, self._spaces = spec.source, spec.model.spaces
@@ -72,7 +80,7 @@ class Stepper(Generic[A]):
         self._shaped = spec.source.shape_reward
         self._life_terminal = training and spec.source.life_terminal
 
-    def run_episode(self, loop: Any) -> Any:
+    def run_episode(self, loop: Loop) -> Awaitable[None]:
         return loop.run_episode()
 
     async def close(self) -> None:
@@ -127,7 +135,11 @@ class Stepper(Generic[A]):
             except Breach as breach:
                 raise self._breach(f"{self.place()}: {breach}.") from None
 
-    def _reset_arguments(self, options: dict[str, Any] | None) -> dict[str, Any]:
+    def _choose_seed(self, seed: int | None) -> None:
+        """A seed that the Loop gives to `reset` takes the place of ours."""
+        self.seed = self.seed if seed is None else operator.index(seed)
+
+    def _reset_arguments(self, options: Options) -> dict[str, object]:
         given = {"seed": self.seed, "options": options}
         return {name: value for name, value in given.items() if value is not None}
 
@@ -176,6 +188,7 @@ class Stepper(Generic[A]):
         return self._failure[0] if self._failure[1] == self.calls else None
 
     def _go_on(self) -> None:
+        """End a Loop that has caught its env's failure and tries to play on."""
         if self.failure:
             raise Broken
 

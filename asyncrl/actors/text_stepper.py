@@ -10,9 +10,12 @@ from typing import Any, TypeVar
 
 from asyncrl import seeds
 from asyncrl.actors.single_env import SingleStepper
-from asyncrl.actors.text_env import OutOfRoom
-from asyncrl.data import Step
+from asyncrl.actors.stepper import Options
+from asyncrl.actors.text_agent import OutOfRoom
+from asyncrl.data import Nest, Step
 from asyncrl.envs.backends import EnvRequest
+from asyncrl.loops import Loop
+from asyncrl.records import Episode
 from asyncrl.rpc import alarms
 from asyncrl.rpc.worker import Worker
 
@@ -25,7 +28,7 @@ class TextStepper(SingleStepper):
     """An env has a thread, so that its tools may block, until it is seen to need the main one."""
 
     _agent: Any
-    _loop: Any = None
+    _loop: Loop | None = None
     _begun = False
     _episode_seed = 0
 
@@ -33,7 +36,7 @@ class TextStepper(SingleStepper):
         alarms.watch()
         await self._with_alarms(functools.partial(super().open, request), self._leave_thread)
 
-    async def run_episode(self, loop: Any) -> None:
+    async def run_episode(self, loop: Loop) -> None:
         agent, self._loop = self._agent, loop
         try:
             async with asyncio.timeout(agent.patience) as agent.deadline:
@@ -57,22 +60,23 @@ class TextStepper(SingleStepper):
             agent.deadline = None
         self._report()
 
-    async def reset(self, options: dict[str, Any] | None) -> Step:
+    async def reset(self, seed: int | None, options: Options) -> Step:
         self._go_on()
         self.end_episode()
         self._report()
         self._agent.start_episode()
-        if (seed := await self._agent.take_seed()) is None:
-            seed = seeds.derive(self._episode_seed, "next") if self.seed is None else self.seed
-        self._episode_seed, self._options = seed, options
-        self._played: list[tuple[str | None, Any]] = []
+        self._choose_seed(await self._agent.take_seed())
+        self._choose_seed(seed)
+        following = seeds.derive(self._episode_seed, "next")
+        self._episode_seed, self._options = following if self.seed is None else self.seed, options
+        self._played: list[tuple[str | None, object]] = []
         """Each reply of this episode, and what the env answered. The reset has no reply."""
         self._begun, self._counted = True, len(self._agent.episodes)
         step = await self._play(None)
         self._agent.note_reset(step)
         return step
 
-    async def step(self, action: Any) -> Step:
+    async def step(self, action: object) -> Step:
         if not isinstance(action, str):
             raise ValueError(f"{self.place()} was given action {action!r}, which is not text.")
         self._agent.note_action()
@@ -85,7 +89,7 @@ class TextStepper(SingleStepper):
         self._agent.fail()
         self._report()
 
-    def _vet(self, action: Any) -> Any:
+    def _vet(self, action: Nest) -> Nest:
         return action
 
     async def _play(self, reply: str | None) -> Step:
@@ -161,7 +165,7 @@ class TextStepper(SingleStepper):
         """It counts in the score even if it had no step."""
         self.end_episode()
         if self._begun and len(self._agent.episodes) == self._counted:
-            self._agent.episodes.append((0.0, 0))
+            self._agent.episodes.append(Episode(0.0, 0))
             self.whole = False
 
     def _report(self) -> None:

@@ -7,12 +7,12 @@ from collections.abc import Callable, Iterator
 
 from asyncrl.cluster.rendezvous import is_on, read_attempt, read_heartbeat, report
 from asyncrl.errors import ConfigError, PartFailed
-from asyncrl.launch.launcher import Interrupt, Launcher, silence_limit
+from asyncrl.launch.launcher import Interrupt, Job, Launcher, silence_limit
 from asyncrl.rpc.directory import own_address
 from asyncrl.runs import Run, jobs
 from asyncrl.runs.faults import Faults
 from asyncrl.training.attempt import LIVE, Attempt
-from asyncrl.training.wiring import Maker, Wiring
+from asyncrl.training.wiring import job_of_actors
 
 _LOOK_SECONDS = 0.2
 _SECONDS_TO_APPEAR = 10
@@ -22,7 +22,7 @@ _SECONDS_PER_SQUEUE = 20
 def serve_node(
     run: Run,
     launcher: Launcher,
-    choose: Callable[[Wiring], dict[str, Maker]],
+    make_job: Callable[[Attempt], Job],
     warned: Callable[[], bool] = lambda: False,
 ) -> None:
     """For a node of a SLURM job. It waits out restarts and requeues, until the run has ended.
@@ -42,7 +42,7 @@ def serve_node(
 
     for attempt in _attempts(run, over):
         try:
-            _attend(attempt, launcher, choose(Wiring(attempt)))
+            _attend(attempt, launcher, make_job(attempt))
         except PartFailed as error:
             report(attempt, error)
 
@@ -65,7 +65,7 @@ def join(run: Run, launcher: Launcher, processes: int, interface: str | None = N
 
     for attempt in _attempts(run, over):
         if not attempt.plan.has_actors:
-            what = "learns from a dataset" if attempt.plan.offline else "steps its env itself"
+            what = "steps its env itself" if attempt.plan.has_loops else "learns from a dataset"
             raise ConfigError(f"{run.dir} {what}, and has no use for actors.")
         if not attempt.plan.unrepeatable:
             raise ConfigError(f"{run.dir} has fixed actors. Resume it with repeatable=false.")
@@ -73,12 +73,12 @@ def join(run: Run, launcher: Launcher, processes: int, interface: str | None = N
         own_address(interface := interface or network.interface)
         network.interface, numbers = interface, list(itertools.islice(_claim(attempt), processes))
         attempt = dataclasses.replace(attempt, faults=Faults(run.dir, attempt.faults.budget))
-        makers, joined = Wiring(attempt).actors(numbers, on_another_machine=True), True
+        joined = True
         print(
             f"Joining {run.dir} as {', '.join(f'actor-{x}' for x in numbers)}. Ctrl-C leaves it.",
             flush=True,
         )
-        _attend(attempt, launcher, makers)
+        _attend(attempt, launcher, job_of_actors(attempt, numbers))
     if not joined:
         raise ConfigError(f"{run.dir} is not being trained now, so there is nothing to join.")
     print("The run has stopped.")
@@ -97,8 +97,8 @@ def _attempts(run: Run, over: Callable[[float], bool]) -> Iterator[Attempt]:
             changed = time.monotonic()
 
 
-def _attend(attempt: Attempt, launcher: Launcher, makers: dict[str, Maker]) -> None:
-    job, limit = Wiring(attempt).job(makers), silence_limit(attempt.plan.spec.timeout)
+def _attend(attempt: Attempt, launcher: Launcher, job: Job) -> None:
+    limit = silence_limit(attempt.plan.spec.timeout)
     last, changed, looked = None, time.monotonic(), 0.0
 
     def is_over() -> bool:

@@ -18,6 +18,7 @@ from asyncrl.runs import Run, snapshot
 from asyncrl.runs.folder import mark_failed
 from asyncrl.training.display import Display
 from asyncrl.training.session import Session
+from asyncrl.training.wiring import job_of_actors, job_of_node
 
 
 def main(folder: Path, kind: str) -> None:
@@ -38,11 +39,9 @@ def main(folder: Path, kind: str) -> None:
         try:
             if kind == "actors":
                 numbers = range(node, run.config["actors"]["processes"], nodes)
-                serve_node(
-                    run, launcher, lambda wiring: wiring.actors(numbers, on_another_machine=True)
-                )
+                serve_node(run, launcher, lambda attempt: job_of_actors(attempt, numbers))
             elif follows:
-                serve_node(run, launcher, lambda wiring: wiring.on_node(node), warned.is_set)
+                serve_node(run, launcher, lambda attempt: job_of_node(attempt, node), warned.is_set)
             else:
                 _train(run, launcher)
                 return

@@ -1,4 +1,7 @@
-"""A checked config, with every `auto` decided."""
+"""The plan of a run: its checked settings, with every `auto` decided.
+
+`planning/planner.py` makes it, and each part of the run is built from it.
+"""
 
 import math
 from dataclasses import dataclass, field
@@ -8,13 +11,16 @@ from asyncrl import seeds
 from asyncrl.actors.spec import ActorSpec
 from asyncrl.config.schema import Config
 from asyncrl.learners import Learner, OfflineLearner, OffPolicyLearner
-from asyncrl.models.repeatable import Blocks
+from asyncrl.models.blocks import Blocks
+from asyncrl.models.inference import Acting
+from asyncrl.replay import memory
 from asyncrl.replay.schedule import Schedule
+from asyncrl.spaces import blank
 
 
 class Compiling(NamedTuple):
     from_update: int | None
-    """When the train step is compiled. None is never."""
+    """The update from which the train step is compiled. None is never."""
     acting: bool
 
 
@@ -23,33 +29,38 @@ class Plan:
     algorithm: type[Learner]
     config: Config
     spec: ActorSpec
+    eval_spec: ActorSpec
+    """It is `spec` itself, unless there is an `eval.env`."""
+    values: dict[str, Any]
+    """The content of config.yaml. Only the process that was given the classes can name them."""
     name: str
     width: int
-    """Envs in each Loop."""
+    """The envs in each Loop."""
     groups: int
     envs_per_actor: int
+    round_key: str
+    """The setting with the env steps that the learner takes at a time."""
+    has_loops: bool
+    """Whether Loops play envs in training."""
+    steps_in_learner: bool
+    """Whether the learner runs the Loop itself, because the env gives tensors."""
     inference: str
     device: str
     precision: str
     threads: int
-    """Of torch."""
+    """The threads that torch has for an update."""
     spins: bool
     """Whether those threads have cores of their own, on which they can wait without sleeping."""
     compiling: Compiling
     unrepeatable: str | None
-    """Why, if it is."""
+    """The reason, if the run is not repeatable."""
     block: int
-    steps_in_learner: bool
-    """Whether the learner steps an env of tensors itself."""
-    values: dict[str, Any]
-    """The content of config.yaml. Only the process that was given the classes can name them."""
-    eval_spec: ActorSpec
-    """`spec` itself, unless there is an `eval.env`."""
+    """The most rows in a forward pass of a repeatable run."""
     notes: list[str] = field(default_factory=list)
 
     @property
     def waits_for_evaluations(self) -> bool:
-        """If it acts on their results, it does so at the step that they are of."""
+        """A run that acts on the results of evaluations does so at the step that they are of."""
         config = self.config
         stops = config.deciding_metrics().get("stop.metric", "").startswith("eval/")
         return bool(config.eval.every and (stops or config.evaluation_callbacks()))
@@ -60,6 +71,7 @@ class Plan:
 
     @property
     def off_policy(self) -> bool:
+        """Whether the run has replay."""
         return issubclass(self.algorithm, OffPolicyLearner)
 
     @property
@@ -68,7 +80,7 @@ class Plan:
 
     @property
     def lead(self) -> int:
-        """Rounds that actors may be ahead. Unless set, enough for two fragments from each Loop."""
+        """The rounds that actors may be ahead. By default, each Loop may have two fragments out."""
         enough = math.ceil(2 * self.env_count / self.width / self.fragments_per_batch)
         return enough if self.config.algo.max_lag is None else self.config.algo.max_lag
 
@@ -82,11 +94,19 @@ class Plan:
             lag = min(lag, 2 * math.ceil(loops / self.fragments_per_batch) - 1)
         return Schedule(loops, self.fragments_per_batch, lag, first_version)
 
-    def blocks(self, seed: int) -> dict[str, Blocks]:
-        """By policy, in a repeatable run."""
-        lanes = {x: self.env_count * self.spec.seats(x) for x in self.spec.models}
-        found = {k: Blocks(min(x, self.block), seeds.derive(seed, k)) for k, x in lanes.items()}
-        return {} if self.unrepeatable else found
+    def blocks(self, policy: str, seed: int) -> Blocks | None:
+        blocks = Blocks(
+            self.block, self.env_count, self.spec.seats(policy), seeds.derive(seed, policy)
+        )
+        return None if self.unrepeatable else blocks
+
+    def acting(self, policy: str, seed: int, server_device: str | None = None) -> Acting:
+        """How a policy's model runs on a server with that device, or else in an actor."""
+        # An on-policy ratio starts at 1 only if the actor rounds as the learner does.
+        as_learner = server_device or (self.precision == "bf16" and not self.spec.off_policy)
+        precision = self.precision if as_learner else "float32"
+        blocks = self.blocks(policy, seed)
+        return Acting(server_device or "cpu", False, self.compiling.acting, precision, blocks)
 
     @property
     def offline(self) -> bool:
@@ -94,7 +114,7 @@ class Plan:
 
     @property
     def has_actors(self) -> bool:
-        return not (self.offline or self.steps_in_learner)
+        return self.has_loops and not self.steps_in_learner
 
     @property
     def nodes(self) -> int:
@@ -102,23 +122,15 @@ class Plan:
 
     @property
     def actors_apart(self) -> bool:
-        """Whether they are a job of their own."""
+        """Whether the actors are a SLURM job of their own."""
         apart = self.config.launcher == "slurm" and self.config.slurm.actor_partition
         return bool(apart) and self.has_actors
 
     @property
-    def round_key(self) -> str:
-        """The setting with the env steps that the learner takes at a time."""
-        return "train_every" if self.off_policy else "batch_size"
-
-    @property
-    def rollout(self) -> int:
-        """The steps of a fragment. With text, a fragment is a group, and these are its episodes."""
-        return self.config.algo.group_size if self.spec.source.text else self.config.algo.rollout
-
-    @property
     def fragments_per_batch(self) -> int:
-        return math.ceil(getattr(self.config.algo, self.round_key) / (self.rollout * self.width))
+        return math.ceil(
+            getattr(self.config.algo, self.round_key) / (self.spec.rollout * self.width)
+        )
 
     @property
     def sees_images(self) -> bool:
@@ -127,3 +139,16 @@ class Plan:
     @property
     def capacity(self) -> int:
         return self.config.replay.capacity or (100_000 if self.sees_images else 1_000_000)
+
+    @property
+    def stacks_frames(self) -> bool:
+        return (self.config.env.frame_stack or (4 if self.spec.source.backend.atari else 1)) > 1
+
+    @property
+    def step_bytes(self) -> int:
+        """The memory that one step takes in the replay buffers of all the trained policies."""
+        return sum(
+            memory.step_bytes(blank(model.spaces[0]), blank(model.spaces[1]), self.stacks_frames)
+            + 2 * 4 * model.state_size
+            for model in map(self.spec.models.__getitem__, self.spec.trained)
+        )

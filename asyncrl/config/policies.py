@@ -6,9 +6,9 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from asyncrl import settings
+from asyncrl.data import DEFAULT_MODULE
 from asyncrl.errors import ConfigError, suggest
 from asyncrl.launch.program import check_name
-from asyncrl.models.model import DEFAULT_MODULE
 from asyncrl.settings import setting
 from asyncrl.spaces import Spaces
 

@@ -7,8 +7,10 @@ import numpy as np
 from asyncrl import seeds
 from asyncrl.config.dataset import read_dataset
 from asyncrl.config.plan import Plan
+from asyncrl.construction import construct
 from asyncrl.learners import Learner
 from asyncrl.replay import Buffer, Sampler
+from asyncrl.rpc.services import blocking
 
 
 def reading(plan: Plan) -> dict[str, Any]:
@@ -25,11 +27,16 @@ def make_sampler(plan: Plan, policy: str, replay: Buffer, seed: int) -> Sampler:
     def load_dataset(name: str) -> Buffer:
         return read_dataset(name, spaces, source, seed=seeds.derive(seed, name), **reading(plan))
 
-    sampler = cls.__new__(cls)
-    sampler.replay, sampler.algo, sampler.spaces = replay, algo, spaces
-    sampler.np_random = np.random.default_rng(seeds.derive(seed, "sampler"))
-    sampler.load_dataset, sampler.shape_reward = load_dataset, source.shape_reward
-    sampler._make_env, sampler._has_own_loop = source.closed_env, bool(plan.config.loop)
-    sampler._kept_info = packer.keys if (packer := plan.spec.info_packer) else ()
-    sampler.__init__(**arguments)
-    return sampler
+    attributes = {
+        "replay": replay,
+        "algo": algo,
+        "spaces": spaces,
+        "services": blocking(plan.spec.services),
+        "np_random": np.random.default_rng(seeds.derive(seed, "sampler")),
+        "load_dataset": load_dataset,
+        "shape_reward": source.shape_reward,
+        "_make_env": source.closed_env,
+        "_has_own_loop": bool(plan.config.loop),
+        "_kept_info": packer.keys if (packer := plan.spec.info_packer) else (),
+    }
+    return construct(cls, attributes, **arguments)

@@ -1,4 +1,4 @@
-"""Every setting of a run, typed and checked."""
+"""Every setting of a run, typed and checked. `parse` makes a `Config` of plain values."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -18,11 +18,8 @@ from asyncrl.errors import ConfigError
 from asyncrl.launch.program import check_name
 from asyncrl.launch.slurm_config import SlurmConfig
 from asyncrl.learners import (
-    LanguageLearner,
     Learner,
-    OfflineLearner,
     OffPolicyLearner,
-    OnPolicyLearner,
 )
 from asyncrl.loops import Loop, MultiAgentLoop, VectorLoop
 from asyncrl.loops.callback import Callback
@@ -106,6 +103,12 @@ class StopConfig:
     def __post_init__(self) -> None:
         if self.steps is None and self.seconds is None and self.score is None:
             self.steps = DEFAULT_STEPS
+
+    def fraction_done(self, env_steps: int, seconds: float) -> float:
+        """For schedules. Steps decide if they can, because time would make runs unrepeatable."""
+        steps = self.schedule_steps or self.steps
+        done = env_steps / steps if steps else seconds / self.seconds if self.seconds else 0
+        return min(done, 1.0)
 
 
 @dataclass
@@ -205,7 +208,7 @@ class Config:
             )
 
     def deciding_metrics(self) -> dict[str, str]:
-        """By setting, those that stop the run or choose its best checkpoint, unless by default."""
+        """By setting, the metrics other than the defaults that stop the run or choose `best.pt`."""
         stop, best = self.stop, self.checkpoint
         stops = stop.score is not None and stop.metric != RETURN
         named = {"stop.metric": stop.metric} if stops else {}
@@ -216,7 +219,7 @@ class Config:
         return [name for name, hook in hooks.items() if hook is not Callback.on_evaluation]
 
     def info_keys(self) -> tuple[str, ...]:
-        """Those of `run.info_keys`, and any that a deciding metric needs."""
+        """The keys in `run.info_keys`, and any that a deciding metric needs."""
         names = [name.removeprefix("eval/") for name in self.deciding_metrics().values()]
         needed = [x.removeprefix(info.PREFIX) for x in names if x.startswith(info.PREFIX)]
         return tuple(dict.fromkeys([*self.run.info_keys, *needed]))
@@ -278,9 +281,7 @@ def unparse(algorithm: type, config: Config) -> dict[str, Any]:
 
 def find_algorithm(target: object) -> type[Learner]:
     algorithm = locate(target, "algo._target_")
-    _check_base(
-        algorithm, "algo", OnPolicyLearner, OffPolicyLearner, OfflineLearner, LanguageLearner
-    )
+    _check_base(algorithm, "algo", Learner)
     return algorithm
 
 

@@ -12,17 +12,19 @@ from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 from asyncrl.envs.backends import AnyEnv
 from asyncrl.envs.contract import Breach
 from asyncrl.envs.wrapper_state import WrapperState
+from asyncrl.rpc.codec import record
 
 
+@record
 class Change(NamedTuple):
     number: int
-    """It rises through a run, from 1."""
+    """The changes of a run are numbered from 1."""
     version: int
-    """Of the weights that it travels with."""
+    """The version of the weights that the change is published with."""
     callback: str
     name: str
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any] | None
+    args: tuple[object, ...]
+    kwargs: dict[str, object] | None
     """None sets the attribute to the one argument."""
 
     def make(self, env: AnyEnv) -> Any:
@@ -51,11 +53,11 @@ class ChangeLog(list[Change]):
     """An env's `WrapperState` counts what it has had, so that the two are saved together."""
 
     def due(self, wrappers: WrapperState, version: int) -> Iterator[Change]:
-        """Those that an env lacks, to act with that version. Each then counts as made."""
+        """The changes that an env lacks to act with that version. Each then counts as made."""
         return self._until(wrappers, bisect.bisect(self, version, key=lambda x: x.version))
 
     def before(self, wrappers: WrapperState, saved: dict[str, Any]) -> Iterator[Change]:
-        """Those that a new env needs before its wrappers load a state that has their effects."""
+        """The changes that a new env needs before its wrappers load a state with their effects."""
         return self._until(wrappers, self._count(saved.get("changed", 0)))
 
     def _count(self, number: int) -> int:

@@ -1,4 +1,4 @@
-"""The chosen keys of the `info` of an episode's last step, as numbers."""
+"""Reads `run.info_keys` from the `info` of an episode's last step, as numbers to log."""
 
 import math
 import statistics
@@ -8,6 +8,8 @@ from typing import Any
 
 import torch
 
+from asyncrl.records import Episode
+
 SUCCESS = "is_success"
 PREFIX = "info/"
 _FINAL = "final_info"
@@ -15,7 +17,7 @@ _FINAL = "final_info"
 Outcome = dict[str, float]
 
 
-def read(info: Any, keys: Sequence[str]) -> Outcome:
+def read(info: object, keys: Sequence[str]) -> Outcome:
     if not (info and isinstance(info, Mapping)):
         return {}
     numbers = ((key, _number(key, info[key])) for key in keys if info.get(key) is not None)
@@ -23,13 +25,13 @@ def read(info: Any, keys: Sequence[str]) -> Outcome:
     return {key: x for key, x in numbers if math.isfinite(x)}
 
 
-def keys_in(info: Any, keys: Sequence[str]) -> list[str]:
-    """Those that a vector env's `info` may have for some row."""
+def keys_in(info: object, keys: Sequence[str]) -> list[str]:
+    """The keys that a vector env's `info` may have for some row."""
     return [x for x in keys if x in info or _FINAL in info] if isinstance(info, Mapping) else []
 
 
 def read_row(info: Any, keys: Sequence[str], row: int, width: int, over: bool) -> Outcome:
-    """Of a vector env. Where an episode is `over`, the rest of `info` may be of the next one."""
+    """`read` for one row. If its episode is `over`, the rest of `info` may be of the next one."""
     info = info[_FINAL] if over and info.get(_FINAL) is not None else info
     if not isinstance(info, Mapping):  # A dict for each env.
         return read(info[row], keys)
@@ -63,8 +65,8 @@ def read_tensors(info: Any, keys: Sequence[str], like: torch.Tensor) -> dict[str
     return columns
 
 
-def mean(outcomes: Iterable[Outcome]) -> Outcome:
-    """Each key's, over those that have it."""
+def mean(outcomes: Iterable[Mapping[str, float]]) -> Outcome:
+    """The mean of each key, over the outcomes that have it."""
     values: dict[str, list[float]] = {}
     for outcome in outcomes:
         for key, x in outcome.items():
@@ -72,12 +74,16 @@ def mean(outcomes: Iterable[Outcome]) -> Outcome:
     return {key: statistics.fmean(x) for key, x in values.items()}
 
 
-def metrics(episodes: Sequence[tuple[Any, ...]]) -> dict[str, float]:
-    """An episode that does not report success has failed, as when a time limit cuts it off."""
-    outcomes: list[Outcome] = [episode[3] if len(episode) > 3 else {} for episode in episodes]
+def metrics(episodes: Sequence[Episode]) -> dict[str, float]:
+    """The means of the episodes' `info`, and of each policy's score, by their names as metrics.
+
+    An episode that does not report success has failed, as when a time limit cuts it off.
+    """
+    outcomes = [dict(episode.info) for episode in episodes]
     if any(SUCCESS in outcome for outcome in outcomes):
         outcomes = [{SUCCESS: 0.0} | outcome for outcome in outcomes]
-    return {PREFIX + key: x for key, x in sorted(mean(outcomes).items())}
+    groups = {"return_mean/": mean(x.by_policy for x in episodes), PREFIX: mean(outcomes)}
+    return {prefix + key: x for prefix, means in groups.items() for key, x in sorted(means.items())}
 
 
 def _number(key: str, value: Any) -> float:

@@ -33,10 +33,13 @@ class Pool:
     With `resets_on_step`, the step after an episode's end ignores its action and only resets.
     """
 
+    takes_seed = True
+    """Whether `reset` uses its arguments. An envpool is seeded when it is made."""
+
     def __init__(self, env: Any) -> None:
         self.env, self.width = env, env.num_envs
         self.space: Any = None
-        """Of the observations that the run uses."""
+        """The space of the observations that the run uses."""
         if (mode := autoreset_mode(env)) is None:
             raise ConfigError(
                 f"{type(env).__name__} does not say when it resets. Set its "
@@ -46,8 +49,8 @@ class Pool:
         self.resets_on_step = self._mode is AutoresetMode.NEXT_STEP
         self._in_processes = hasattr(type(env), "step_async")
 
-    def reset(self, seed: int) -> tuple[Nest, Info]:
-        return self.env.reset(seed=seed)
+    def reset(self, seed: int, options: Info | None = None) -> tuple[Nest, Info]:
+        return self.env.reset(seed=seed, **{} if options is None else {"options": options})
 
     def send(self, actions: Nest) -> None:
         self._actions = actions
@@ -94,7 +97,9 @@ class Pool:
 class EnvPool(Pool):
     """envpool in sync mode. Its threads step between `send` and `receive`."""
 
-    def reset(self, seed: int) -> tuple[Nest, Info]:
+    takes_seed = False
+
+    def reset(self, seed: int, options: Info | None = None) -> tuple[Nest, Info]:
         return self.env.reset()
 
     def send(self, actions: Nest) -> None:
@@ -104,7 +109,7 @@ class EnvPool(Pool):
         return self.env.recv()
 
 
-class AsyncEnvPool(Pool):
+class AsyncEnvPool(EnvPool):
     """`batch_size` envs of an envpool in async mode, whose answers come in any order.
 
     Whole groups are sent and as many rows are received at a time. So while a group lacks a row,
@@ -120,7 +125,7 @@ class AsyncEnvPool(Pool):
         self._missing = 0
         groups.append(self)
 
-    def reset(self, seed: int) -> tuple[Nest, Info]:
+    def reset(self, seed: int, options: Info | None = None) -> tuple[Nest, Info]:
         self._expect(lambda: reset_some_envs(self.env)(self._ids))
         obs, *_, info = self.receive()
         return obs, info

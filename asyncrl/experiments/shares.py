@@ -7,7 +7,6 @@ from typing import TypeVar
 from asyncrl import cpu
 from asyncrl.compute import devices
 from asyncrl.config.plan import Plan
-from asyncrl.planning.feasibility import step_bytes
 from asyncrl.replay import memory
 
 T = TypeVar("T")
@@ -29,7 +28,7 @@ def _fitting(plan: Plan) -> int:
     actors = plan.values["actors"]["processes"] * (config.launcher != "inline")
     cores = max(actors, config.learners.count * (config.learners.threads or 1))
     steps = min(plan.capacity, config.stop.steps or plan.capacity) * plan.off_policy
-    size = _BYTES_BESIDE_REPLAY + (steps and steps * step_bytes(plan))
+    size = _BYTES_BESIDE_REPLAY + (steps and steps * plan.step_bytes)
     limits = [cpu.cores() // cores, memory.total() // size]
     if plan.device != "cpu":
         gpus = 1 if ":" in plan.device else devices.count_of(plan.device)

@@ -20,6 +20,10 @@ Task = asyncio.Task[Any]
 _LOOKS_PER_TIMEOUT = 10
 
 
+def _on_the_spot() -> Worker:
+    return Worker(threaded=False)
+
+
 @dataclass
 class Part:
     name: str
@@ -31,7 +35,9 @@ class Part:
     state: Any = None
     """Given to the new object's `load_state_dict` before its first call."""
     timeout: float | None = None
-    """Of one call on the object's thread."""
+    """The seconds that one call on the object's thread may take."""
+    inline_worker: Callable[[], Worker] = _on_the_spot
+    """Makes the worker for its plain code, if it shares its event loop with the other parts."""
 
 
 class Stuck(TimeoutError):
@@ -43,7 +49,7 @@ class Host:
 
     def __init__(self, part: Part, transport: Transport, *, threaded: bool) -> None:
         self._part, self._transport = part, transport
-        self._worker = Worker(threaded)
+        self._worker = Worker() if threaded else part.inline_worker()
         self._server: Server | None = None
         self.failure: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         """Fails if the served object tries to end its process, or hangs."""

@@ -40,7 +40,7 @@ class Program:
                 f"{name} must be a subclass of asyncrl.Remote, but is {cls!r}. "
                 "Pass the class and then its arguments."
             )
-        self._add(Part(name, cls, args, kwargs, served=True))
+        self.add(Part(name, cls, args, kwargs, served=True))
         return Handle(name, cls)
 
     def spawn(
@@ -55,7 +55,7 @@ class Program:
             raise ConfigError(f"{name} gets each copy's number as replica. Do not pass one.")
         for replica, part in enumerate(names):
             number = {"replica": replica} if numbered else {}
-            self._add(Part(part, work, args, kwargs | number, served=False))
+            self.add(Part(part, work, args, kwargs | number, served=False))
         self._replicas[name] = names
         self.leads.update(names)
 
@@ -77,7 +77,8 @@ class Program:
         """The program in the form that a launcher runs."""
         return Job(list(self.parts.values()), self.leads, transport=transport)
 
-    def _add(self, part: Part) -> None:
+    def add(self, part: Part) -> None:
+        """Add a part that needs more than `serve` can say, such as a saved state."""
         check_name(part.name)
         if part.name in self.parts:
             raise ConfigError(f"The program already has a part named {part.name}. Rename one.")

@@ -19,7 +19,7 @@ from asyncrl.compute import devices
 from asyncrl.compute.compiled import Compiled
 from asyncrl.compute.precision import Precision, computing_in, resolve_precision
 from asyncrl.compute.transfers import download_shared, true_rows, upload, upload_batch
-from asyncrl.data import Batch, leaves
+from asyncrl.data import DEFAULT_MODULE, Batch, leaves
 from asyncrl.errors import suggest
 from asyncrl.internals import foreach_mul_, foreach_norm
 from asyncrl.lazy import Deferred, LazyBatch, as_stored
@@ -39,8 +39,8 @@ from asyncrl.learners.own_state import OwnState
 from asyncrl.learners.running_return import RunningReturn
 from asyncrl.learners.solo import Solo, size_of
 from asyncrl.models import ActorCritic, Model
-from asyncrl.models.model import DEFAULT_MODULE
 from asyncrl.models.modes import in_mode
+from asyncrl.rpc.services import Services
 from asyncrl.settings import build, declared_fields, setting
 
 _WEIGHTS, _ZERO = "norms of the weights", torch.zeros(())
@@ -101,6 +101,10 @@ class Learner(Generic[C, M]):
     Model: ClassVar[Any] = ActorCritic
     defaults: ClassVar[dict[str, Any]] = {}
     """Settings outside `algo` that suit this algorithm. Overrides win over them."""
+    Family: ClassVar[Any] = None
+    """A subclass of `asyncrl.Family`, if the batches come from a source of your own."""
+    services: Mapping[str, Any] = Services()
+    """The handles of the run's Remotes. A call blocks, and gives its result with no `await`."""
     _scales_rewards = False
     _inner_names: frozenset[str] = frozenset()
     """The attributes that are not a subclass's own."""
@@ -162,7 +166,7 @@ class Learner(Generic[C, M]):
         self._ranks = Solo()
         self._shares: dict[Any, float] = {}
         """This rank's part of each module's batch."""
-        self._inner_names |= vars(self).keys() - earlier | {"_inner_names"}
+        self._inner_names |= vars(self).keys() - earlier | {"_inner_names", "services"}
         for key, model in named.items():
             self._attach(key, model)
 

@@ -1,4 +1,4 @@
-"""Sequential env-agent loops, and the actor that runs many of them."""
+"""The sequential env-agent loops and the callbacks that users override."""
 
 from asyncrl.loops.agent import Agent
 from asyncrl.loops.loop import Loop

@@ -29,6 +29,22 @@ class Agent(Protocol):
         An `act` that is not observed is not trained on.
         """
 
+    async def query(self, method: str, inputs: dict[str, Nest], policy: str | None = None) -> Nest:
+        """Call a public method of the model on one row of inputs, and give that row of its result.
+
+        The method gets a `Batch` of tensors, with the questions of all Loops as its rows. It has
+        the weights that `act` would have. Nothing is stored, and no memory or noise moves on.
+        """
+
+    async def store(
+        self, step: Step, action: Nest, next_step: Step, extras: dict[str, Nest] | None = None
+    ) -> None:
+        """Keep a step whose action the Loop chose, for an off-policy algorithm.
+
+        It needs no `act` and makes no forward pass. So a Loop can play a whole episode first, and
+        then store its steps with the episode's outcome in their `extras`.
+        """
+
 
 class Agents(Protocol):
     """The `agent` of a MultiAgentLoop. It plays all of the env's agents, each by its policy."""
@@ -44,13 +60,16 @@ class Agents(Protocol):
     ) -> None:
         """Each step completes its agent's latest `act`, which in a turn-based env is an older one.
 
-        `actions` are those just taken, and `extras` are by agent, for the agents in `steps`.
+        `actions` are the ones just taken, and `extras` are by agent, for the agents in `steps`.
         """
+
+    async def query(self, method: str, inputs: dict[str, Nest], policy: str | None = None) -> Nest:
+        """As `Agent.query`. With several policies, `policy` says whose model to ask."""
 
     def assign(self, agent: Hashable, policy: str) -> None:
         """From now on `agent` is played by `policy`, which is one of `policies_for(agent)`."""
 
     def policies_for(self, agent: Hashable) -> list[str]:
-        """Those whose `agents` include it, and then those that the Learner has added so far."""
+        """The policies whose `agents` include it, and then those that the Learner has added."""
 
     def policy_of(self, agent: Hashable) -> str: ...

@@ -10,7 +10,7 @@ from asyncrl.loops.agent import Agent
 
 
 class BaseLoop:
-    """What a Loop has. It is all set by the time that your `__init__` runs.
+    """What every kind of Loop has. It is all set by the time that your `__init__` runs.
 
     Keys beside `loop._target_` are the arguments of that `__init__`. With `state_dict` and
     `load_state_dict`, a Loop is saved in checkpoints.
@@ -20,8 +20,10 @@ class BaseLoop:
     agent: Agent
     services: Mapping[str, Any]
     """The handles of the run's Remotes, by their names in the config."""
+    algo: Any
+    """The algorithm's settings."""
     index: int
-    """The env's number in the run. Those of evaluation come after those of training."""
+    """The env's number in the run. The envs of evaluation come after those of training."""
     training: bool
     """False in evaluation, where the agent stores nothing."""
     np_random: np.random.Generator
@@ -45,10 +47,12 @@ class Loop(BaseLoop):
             step = await self.step(action)
             await self.agent.observe(action, step)
 
-    def reset(self, options: dict[str, Any] | None = None) -> Coroutine[Any, Any, Step]:
-        """Await it to start an episode. The env is seeded for you, and gets `options`."""
-        return self._stepper.reset(options)
+    def reset(
+        self, options: Mapping[str, object] | None = None, *, seed: int | None = None
+    ) -> Coroutine[None, None, Step]:
+        """Await it to start an episode. The env gets `options`, and `seed` in place of ours."""
+        return self._stepper.reset(seed, options)
 
-    def step(self, action: Nest) -> Coroutine[Any, Any, Step]:
+    def step(self, action: Nest) -> Coroutine[None, None, Step]:
         """Await it for a checked copy of the env's answer. The score counts this reward."""
         return self._stepper.step(action)

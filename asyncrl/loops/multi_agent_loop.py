@@ -1,9 +1,8 @@
 """The loop that users override when an env has several agents."""
 
-from collections.abc import Coroutine, Mapping
-from typing import Any
+from collections.abc import Coroutine, Hashable, Mapping
 
-from asyncrl.data import Steps
+from asyncrl.data import Nest, Steps
 from asyncrl.loops.agent import Agents
 from asyncrl.loops.loop import BaseLoop
 
@@ -25,10 +24,12 @@ class MultiAgentLoop(BaseLoop):
             steps = await self.step(actions)
             await self.agent.observe(actions, steps)
 
-    def reset(self, options: dict[str, Any] | None = None) -> Coroutine[Any, Any, Steps]:
-        """Await it to start an episode. The env is seeded for you, and gets `options`."""
-        return self._stepper.reset(options)
+    def reset(
+        self, options: Mapping[str, object] | None = None, *, seed: int | None = None
+    ) -> Coroutine[None, None, Steps]:
+        """Await it to start an episode. The env gets `options`, and `seed` in place of ours."""
+        return self._stepper.reset(seed, options)
 
-    def step(self, actions: Mapping[Any, Any]) -> Coroutine[Any, Any, Steps]:
+    def step(self, actions: Mapping[Hashable, Nest]) -> Coroutine[None, None, Steps]:
         """Await it with an action for each agent whose latest `Step` is not done."""
         return self._stepper.step(actions)

@@ -1,5 +1,6 @@
 """The env-agent loop for envs that step many at once."""
 
+from collections.abc import Mapping
 from typing import NoReturn
 
 from asyncrl.data import Nest, Step
@@ -8,6 +9,8 @@ from asyncrl.loops.loop import BaseLoop
 
 class VectorLoop(BaseLoop):
     """A group of envs and their agent. Actions and the fields of a `Step` have a row per env.
+
+    They are numpy arrays, or tensors on the env's device if the env gives tensors.
 
     Override `run`. Some vector envs spend a step on resetting: a row that is still `done` after
     `restart` is such an env. Its next step has reward 0, and is not trained on.
@@ -21,9 +24,11 @@ class VectorLoop(BaseLoop):
             await self.agent.observe(action, step)
             step = await self.restart(step)
 
-    async def reset(self) -> Step:
-        """Start every env, once."""
-        return await self._stepper.reset()
+    async def reset(
+        self, options: Mapping[str, object] | None = None, *, seed: int | None = None
+    ) -> Step:
+        """Start every env, once. The vector env gets `options`, and `seed` in place of ours."""
+        return await self._stepper.reset(seed, options)
 
     async def step(self, action: Nest) -> Step:
         """Step every env. Where an episode ends, `obs` is its final observation."""

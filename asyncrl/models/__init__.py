@@ -1,4 +1,4 @@
-"""Networks, distributions, and the server that runs them for actors."""
+"""Networks, distributions, and the copies of a model that act."""
 
 from asyncrl.compute.precision import Float32Linear
 from asyncrl.models.actor_critic import ActorCritic
@@ -7,7 +7,6 @@ from asyncrl.models.language_model import LanguageModel
 from asyncrl.models.model import Model
 from asyncrl.models.off_policy import OffPolicyModel
 from asyncrl.models.q_actor_critic import QActorCritic
-from asyncrl.models.server import ModelServer
 
 __all__ = [
     "ActorCritic",
@@ -15,7 +14,6 @@ __all__ = [
     "Float32Linear",
     "LanguageModel",
     "Model",
-    "ModelServer",
     "OffPolicyModel",
     "QActorCritic",
 ]

@@ -87,7 +87,7 @@ class ToEnv(nn.Module):
         return map_nest(lambda convert, leaf: convert(leaf), fill(self._outline, self.maps), action)
 
     def inverse(self, action: Nest) -> Nest:
-        """The raw form of the env's action, in numpy."""
+        """The raw form of the env's action, which is numpy's or a tensor."""
         maps = fill(self._outline, self.maps)
         return map_nest(lambda convert, leaf: convert.inverse(leaf), maps, action)
 
@@ -114,6 +114,8 @@ class _Start(nn.Module):
         return (action + self.start if self._shifts else action).to(self._dtype)
 
     def inverse(self, action: Nest) -> Any:
+        if isinstance(action, Tensor):
+            return action.long() - self.start
         return np.asarray(action, np.int64) - self.start.numpy(force=True)
 
 
@@ -145,6 +147,8 @@ class _Bounds(nn.Module):
         return (action if self._dtype.is_floating_point else action.round()).to(self._dtype)
 
     def inverse(self, action: Nest) -> Any:
+        if isinstance(action, Tensor):
+            return ((action - self.centre) / self.radius.where(self.radius > 0, 1)).float()
         centre, radius = self.centre.numpy(force=True), self.radius.numpy(force=True)
         return ((action - centre) / np.where(radius > 0, radius, 1)).astype(np.float32)
 

@@ -13,14 +13,16 @@ from asyncrl.extras import require
 from asyncrl.models.chat_template import Message
 from asyncrl.models.language_model import LanguageModel
 from asyncrl.models.model import ModelSpec
+from asyncrl.rpc.codec import record
 
 _PAGE_ON_A_CPU, _PAGE_ON_A_GPU = 4, 256
 """Tokens in a page of the cache. Only whole pages are shared, and GPU kernels need large ones."""
 _TOKENS_PER_PASS = 512
 _MOST_REPLIES_ON_A_CPU = 32
-"""In one pass. More would only slow each other, and then all end together."""
+"""So many share one pass. More would only slow each other, and then all end together."""
 
 
+@record
 class Turn(NamedTuple):
     context: list[int]
     """The tokens that came before the reply, since the last one."""

@@ -1,8 +1,10 @@
-"""A copy of the model for acting: numpy in and out, with versioned weights."""
+"""A copy of the model that acts and answers questions, with numpy arrays in and out."""
 
-import asyncio
-from collections.abc import Iterator
-from typing import Any, NoReturn
+import functools
+import itertools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -11,34 +13,62 @@ from asyncrl import seeds
 from asyncrl.compute import devices
 from asyncrl.compute.compiled import Compiled
 from asyncrl.compute.precision import computing_in
-from asyncrl.compute.transfers import download, upload, upload_aside, upload_together, wait_for
+from asyncrl.compute.transfers import download, upload, upload_together, wait_for
 from asyncrl.data import Batch, Nest, leaves, length, map_nest, take
+from asyncrl.models.blocks import Blocks, Pass, run_passes
 from asyncrl.models.model import Model
-from asyncrl.rpc import Handle
+from asyncrl.records import Ticket
+from asyncrl.rpc.codec import record
 
 Weights = dict[str, torch.Tensor]
+Method = Callable[[Batch], Nest]
+
+Moment = tuple[Ticket, int]
+"""When a Loop of a repeatable run acts: its ticket, and how often it has acted with that ticket.
+
+It is a plain tuple because one is made at every step."""
+
+
+class Acting(NamedTuple):
+    """How a copy of the model runs."""
+
+    device: str = "cpu"
+    deterministic: bool = False
+    compile: bool = False
+    precision: str = "float32"
+    blocks: Blocks | None = None
+    """Only a repeatable run has them."""
+
+
+@record
+@dataclass
+class Questions:
+    """Rows for one method of the model, from the `agent.query` of any number of Loops."""
+
+    method: str
+    version: int
+    """The weights that must answer them, if the run is repeatable."""
+    inputs: dict[str, Nest]
+    envs: np.ndarray
+    """The env that each row is from."""
+    counts: np.ndarray
+    """How many questions that env had asked before the row."""
 
 
 class Inference:
-    def __init__(
-        self,
-        model: Model,
-        device: str = "cpu",
-        deterministic: bool = False,
-        *,
-        compile: bool = False,
-        precision: str = "float32",
-    ) -> None:
-        self.model = model.to(device).eval()
-        self.version = self.newest = -1
-        """The one that the model has, and the latest that has arrived."""
-        self.stream: Iterator[int] | None = None
-        """If set, it seeds each pass."""
-        self._device, self._deterministic = torch.device(device), deterministic
-        self._precision = precision
+    def __init__(self, model: Model, acting: Acting = Acting()) -> None:  # noqa: B008
+        self.model = model.to(acting.device).eval()
+        self.version = -1
+        """The version of the weights that the model has now."""
+        self._versions: dict[int, Weights] = {}
+        """In a repeatable run, all the versions that Loops may still ask for."""
+        self._acting, self._device = acting, torch.device(acting.device)
         step = Compiled(self._act_step, "The act step", lambda: [model])
-        self._compiled = step if compile else None
-        self._arrived = asyncio.Event()
+        self._compiled = step if acting.compile else None
+        self._act: Method = self._compiled or self._act_step
+        self._cold = acting.compile
+        self._seeds: dict[str, Iterator[int]] = {}
+        self._random_methods: set[str] = set()
         self._spare_env: int | None = None
         """The env number of padding. It is kept, because reading it waits for the device."""
 
@@ -46,58 +76,142 @@ class Inference:
     def compile_seconds(self) -> float:
         return self._compiled.seconds if self._compiled else 0.0
 
-    def __call__(self, inputs: dict[str, Nest]) -> dict[str, Nest]:
-        """The model's outputs for some rows, with each row's `env_action` and `version`."""
-        if self.stream:
-            seeds.seed_torch(next(self.stream), self._device)
-        if self._device.type != "cpu" and self._compiled and self._compiled.in_use:
-            rows = length(inputs["obs"])  # A CUDA graph is recorded for each size, so have few.
-            return self._forward_padded(inputs, padded_size(rows), np.arange(rows))
-        return self._forward(inputs)
-
-    def act(self, inputs: dict[str, Nest], *place: Any) -> dict[str, Nest]:
-        """For actors. Only a repeatable run says when and for whom it is."""
-        return self(inputs)
-
-    def on_device(self, inputs: Batch) -> dict[str, Nest]:
-        """With tensors in and out. They are copies, since a CUDA graph reuses its outputs."""
-        return map_nest(torch.clone, (self._compiled or self._act_step)(inputs))
-
-    def tensors(self, inputs: dict[str, Nest]) -> Batch:
-        return Batch(upload_together(inputs, self._device))
-
     def load(self, version: int, weights: Weights) -> None:
-        with devices.using(self._device, self._precision):
+        with devices.using(self._device, self._acting.precision):
             self.model.load_state_dict(map_nest(lambda x: upload(x, self._device), weights))
             wait_for(self._device)  # Another stream may then take the memory of these weights.
         self.version, self._spare_env = version, None
 
     def receive(self, version: int, weights: Weights, oldest: int) -> None:
-        """No action is still wanted from a version before the `oldest`."""
-        self.load(version, weights)
-        self.newest = version
+        """Take newly published weights. No Loop will ask for a version before the `oldest`."""
+        if self._acting.blocks:
+            kept = {key: x for key, x in self._versions.items() if key >= oldest}
+            self._versions = kept | {version: weights}
+        else:
+            self.load(version, weights)
 
-    async def follow(self, learner: Handle, policy: str, run: Any = None) -> NoReturn:
-        """Load each newer version. `run` is how, if forward passes are on another thread."""
-        while True:
-            version, weights, oldest = await learner.weights(self.newest, policy)
-            if self._device.type != "cpu":  # Forward passes go on meanwhile.
-                weights = await asyncio.to_thread(upload_aside, weights, self._device)
-            if run:
-                await run(self.receive, version, weights, oldest)
+    def seed_passes(self, seed: int) -> None:
+        """For evaluation: each pass from now on gets a seed that follows from this one."""
+        self._seeds = {"act": itertools.count(seed), "answer": itertools.count(~seed, -1)}
+
+    def act(
+        self, inputs: dict[str, Nest], moment: Moment | None = None, numbers: Nest = None
+    ) -> dict[str, Nest]:
+        """The model's outputs for some rows, with each row's `env_action` and `version`.
+
+        A repeatable run also gives the rows' moment, and their numbers among the run's seats.
+        """
+        rows = length(inputs["obs"])
+        if moment and (blocks := self._acting.blocks):
+            self._use(moment[0].version)
+            run = functools.partial(self._act_at, moment, inputs)
+            outputs = run_passes(blocks.for_acts(numbers), run)
+        else:
+            self._seed_next("act")
+            if self._device.type != "cpu" and self._compiled and self._compiled.in_use:
+                # A CUDA graph is recorded for each size, so there are only powers of two. One row
+                # becomes two, because torch compiles a size of 1 apart.
+                size = max(1 << (rows - 1).bit_length(), 2)
+                outputs = self._act_padded(inputs, size, np.arange(rows))
             else:
-                self.receive(version, weights, oldest)
-            self._arrived.set()
-            self._arrived.clear()
+                outputs = self._forward("act", inputs)
+        return outputs | {"version": np.full(rows, self.version)}
 
-    async def wait_for(self, version: int) -> None:
-        while self.newest < version:
-            await self._arrived.wait()
+    def answer(self, questions: Questions) -> Nest:
+        """What a method of the model gives for those rows."""
+        name, blocks = questions.method, self._acting.blocks
+        if not blocks:
+            self._seed_next("answer")
+            return map_nest(np.copy, self._forward(name, questions.inputs))
+        self._use(questions.version)
+        seeded, before = name in self._random_methods, seeds.torch_state(self._device)
+
+        def run(each: Pass) -> Nest:
+            if seeded:
+                seeds.seed_torch(hash(each.key), self._device)
+            return self._padded(name, take(questions.inputs, each.rows), each.size, each.positions)
+
+        outputs = run_passes(blocks.for_questions(questions.envs, questions.counts, seeded), run)
+        if seeded or torch.equal(before, seeds.torch_state(self._device)):
+            return outputs
+        self._random_methods.add(name)  # It has drawn random numbers, so its passes need seeds.
+        return self.answer(questions)
+
+    def on_device(self, name: str, inputs: Batch) -> Nest:
+        """`act` or another method, on tensors. It gives copies, as a CUDA graph reuses outputs."""
+        return map_nest(torch.clone, self._call(name, inputs))
+
+    def tensors(self, inputs: dict[str, Nest]) -> Batch:
+        return Batch(upload_together(inputs, self._device))
+
+    def _use(self, version: int) -> None:
+        if self._versions and version != self.version:  # With none, the weights are fixed.
+            self.load(version, self._versions[version])
+
+    def _seed_next(self, purpose: str) -> None:
+        if self._seeds:
+            seeds.seed_torch(next(self._seeds[purpose]), self._device)
+
+    def _act_at(self, moment: Moment, inputs: dict[str, Nest], each: Pass) -> dict[str, Nest]:
+        """torch is seeded from the block and the moment, so any model draws the same for a row."""
+        (ticket, count), inputs = moment, take(inputs, each.rows)
+        if self._cold:  # The first call is eager, which rounds and draws differently.
+            self._cold = False
+            self._act_padded(inputs, each.size, each.positions[:0])
+        seeds.seed_torch(hash((*each.key, ticket.turn, count)), self._device)
+        if each.positions.tolist() == list(range(each.size)):
+            return self._forward("act", inputs)
+        return self._act_padded(inputs, each.size, each.positions)
+
+    def _act_padded(self, inputs: dict[str, Nest], size: int, positions: np.ndarray) -> Nest:
+        whole = {}
+        if "env" in inputs:  # A model may keep noise for each env, so padding is none of them.
+            self._spare_env = self._spare_env or int(self.model.get_buffer("env_count"))
+            whole["env"] = np.full(size, self._spare_env)
+            whole["env"][positions] = inputs["env"][: len(positions)]
+        return self._padded("act", inputs, size, positions, **whole)
+
+    def _padded(
+        self, name: str, inputs: dict[str, Nest], size: int, positions: np.ndarray, **whole: Nest
+    ) -> Nest:
+        """A pass of `size` rows, with the inputs at `positions`. Only the inputs are uploaded."""
+        sources = np.zeros(size, int)
+        sources[positions] = np.arange(len(positions))
+        return take(self._forward(name, inputs, sources, **whole), positions)
+
+    def _forward(
+        self, name: str, inputs: dict[str, Nest], sources: np.ndarray | None = None, **whole: Nest
+    ) -> Nest:
+        """With `sources`, the pass has those rows of the inputs, and all the rows of `whole`."""
+        rows = length(inputs if sources is None else sources)
+        with devices.using(self._device, self._acting.precision), torch.inference_mode():
+            if sources is None:
+                tensors = self.tensors(inputs)
+            else:
+                sent, index, whole = upload_together((inputs, sources, whole), self._device)
+                tensors = Batch(map_nest(lambda x: x.index_select(0, index), sent), **whole)
+            outputs = self._call(name, tensors)
+            for path, output in leaves(outputs):
+                if not isinstance(output, torch.Tensor) or output.shape[:1] != (rows,):
+                    shape = getattr(output, "shape", None)
+                    found = f"has shape {tuple(shape)}" if shape is not None else "is no tensor"
+                    raise ValueError(
+                        f"{type(self.model).__name__}.{name} must give one row per observation, "
+                        f"but for {rows} of them its output {path} {found}."
+                    )
+            outputs = outputs if self._device.type == "cpu" else download(outputs)
+            return map_nest(lambda tensor: tensor.numpy(force=True), outputs)
+
+    def _call(self, name: str, inputs: Batch) -> Nest:
+        if name == "act":
+            return self._act(inputs)
+        with computing_in(self._acting.precision):
+            return getattr(self.model, name)(inputs)
 
     def _act_step(self, inputs: Batch) -> dict[str, Nest]:
         """This is what is compiled."""
-        with computing_in(self._precision):
-            outputs = dict(self.model.act(inputs, self._deterministic))
+        with computing_in(self._acting.precision):
+            outputs = dict(self.model.act(inputs, self._acting.deterministic))
         if reserved := [name for name in ("env_action", "version") if name in outputs]:
             raise ValueError(
                 f"{type(self.model).__name__}.act gives an output named {reserved[0]}, which "
@@ -105,43 +219,3 @@ class Inference:
             )
         outputs["env_action"] = self.model.to_env(outputs["action"])
         return outputs
-
-    def _forward_padded(
-        self, inputs: dict[str, Nest], size: int, slots: np.ndarray
-    ) -> dict[str, Nest]:
-        """A pass of `size` rows, in which the inputs have the rows `slots`. Only they are sent."""
-        sources, envs = np.zeros(size, int), {}
-        sources[slots] = np.arange(len(slots))
-        if "env" in inputs:  # A model may keep noise for each env, so padding is none of them.
-            self._spare_env = self._spare_env or int(self.model.get_buffer("env_count"))
-            envs["env"] = np.full(size, self._spare_env)
-            envs["env"][slots] = inputs["env"][: len(slots)]
-        return take(self._forward(inputs, sources, envs), slots)
-
-    def _forward(
-        self, inputs: dict[str, Nest], sources: np.ndarray | None = None, own: Any = None
-    ) -> dict[str, Nest]:
-        """With `sources`, the pass has those rows of the inputs, and the fields of `own` whole."""
-        rows = length(inputs["obs"]) if sources is None else len(sources)
-        with devices.using(self._device, self._precision), torch.inference_mode():
-            if sources is None:
-                tensors = self.tensors(inputs)
-            else:
-                sent, index, own = upload_together((inputs, sources, own), self._device)
-                tensors = Batch(map_nest(lambda x: x.index_select(0, index), sent), **own)
-            outputs = (self._compiled or self._act_step)(tensors)
-            outputs = outputs if self._device.type == "cpu" else download(outputs)
-            outputs = map_nest(lambda tensor: tensor.numpy(force=True), outputs)
-        for path, array in leaves(outputs):
-            if array.shape[:1] != (rows,):
-                raise ValueError(
-                    f"{type(self.model).__name__}.act must give one row per observation, but "
-                    f"for {rows} of them its output {path} has shape {array.shape}."
-                )
-        outputs["version"] = np.full(rows, self.version)
-        return outputs
-
-
-def padded_size(rows: int) -> int:
-    """The next power of two. One row is two, because torch compiles a size of 1 apart."""
-    return max(1 << (rows - 1).bit_length(), 2)

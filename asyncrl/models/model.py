@@ -7,7 +7,7 @@ from gymnasium import Space
 from gymnasium.spaces import Text
 from torch import Tensor, nn
 
-from asyncrl.data import Batch, Nest, map_nest
+from asyncrl.data import DEFAULT_MODULE, Batch, Nest, map_nest
 from asyncrl.errors import ConfigError, suggest
 from asyncrl.models.actions import PolicyHead, ToEnv
 from asyncrl.models.config import ModelConfig
@@ -19,9 +19,6 @@ from asyncrl.models.memory import Memory
 from asyncrl.models.moments import RunningMoments
 from asyncrl.models.observations import Preprocessor
 from asyncrl.spaces import Spaces, blank
-
-DEFAULT_MODULE = "default"
-"""The id of the only module, when there is one policy."""
 
 
 class Model(nn.Module):

@@ -13,7 +13,6 @@ from asyncrl.config.schema import Config
 from asyncrl.envs.source import EnvSource
 from asyncrl.errors import ConfigError
 from asyncrl.learners import LanguageLearner, Learner, OffPolicyLearner, OnPolicyLearner
-from asyncrl.loops import VectorLoop
 
 # Below these sizes a model gains less from more threads, or from a GPU, than their hand-offs cost.
 _PARAMETERS_FOR_THREADS = 100_000
@@ -151,19 +150,6 @@ def objection_to_repeating(config: Config, source: EnvSource) -> str | None:
         "its envs are async": source.is_async,
         "its envs are threaded": config.env.threads,
         "machines can join it": config.network.listen or slurm,
-    }
-    return next((reason for reason, holds in reasons.items() if holds), None)
-
-
-def objection_to_tensors(algorithm: type[Learner], config: Config) -> str | None:
-    """Why an env of tensors cannot be stepped by the learner itself."""
-    reasons = {
-        "the algorithm's replay": not issubclass(algorithm, OnPolicyLearner),
-        "loop": config.loop and config.loop.cls is not VectorLoop,
-        "env.life_terminal": config.env.life_terminal,
-        "actors.processes": config.actors.processes > 1,
-        "learners.count": config.learners.count > 1,
-        "network.listen": config.network.listen,
     }
     return next((reason for reason, holds in reasons.items() if holds), None)
 

@@ -16,17 +16,18 @@ from gymnasium.spaces import Box, Text
 from gymnasium.utils.env_checker import data_equivalence
 
 from asyncrl import seeds
-from asyncrl.actors.runner import LoopRunner, loop_kind
 from asyncrl.config.plan import Plan
 from asyncrl.data import Step, leaves, map_nest, stack
 from asyncrl.envs import masks
 from asyncrl.errors import ConfigError, EnvError
+from asyncrl.families import family_of
 from asyncrl.launch.part import failed
 from asyncrl.models import Model
 from asyncrl.models.generator import Turn
 from asyncrl.models.inference import Inference
 from asyncrl.models.observations import image_axes
 from asyncrl.planning.planner import make_plan
+from asyncrl.records import Episode
 from asyncrl.settings import Target
 from asyncrl.spaces import as_nest, in_use
 
@@ -68,7 +69,7 @@ class _Trace:
     env_seconds: float = 0.0
     masked: bool = False
     opening: list[Any] = dataclasses.field(default_factory=list)
-    episodes: list[Any] = dataclasses.field(default_factory=list)
+    episodes: list[Episode] = dataclasses.field(default_factory=list)
     outside: dict[str, str] = dataclasses.field(default_factory=dict)
 
 
@@ -116,13 +117,14 @@ async def _play(plan: Plan, steps: int) -> _Trace:
     models = {
         policy: model_spec._replace(**plain) for policy, model_spec in plan.spec.models.items()
     }
-    stock = Target(loop_kind(source), {})
+    runner_class = family_of(plan.algorithm).runner(source)
+    stock = Target(runner_class.loop_class, {})
     spec = dataclasses.replace(plan.spec, models=models, loop=stock, timeout=None)
     seeds.seed_globals(0)
     inferences = {
         policy: _Babbler() if source.text else Inference(x.build()) for policy, x in models.items()
     }
-    runner = LoopRunner(spec, range(0, plan.width, plan.width), inferences, training=True)
+    runner = runner_class(spec, range(0, plan.width, plan.width), inferences, training=True)
     # Only the actions repeat. An env that draws from a global generator must not pass as seeded.
     np.random.seed()
     random.seed()

@@ -12,14 +12,12 @@ from asyncrl.launch.slurm_config import SlurmConfig
 from asyncrl.learners.learner import has_bonus
 from asyncrl.models.config import ModelConfig
 from asyncrl.planning import sizes
-from asyncrl.planning.auto import objection_to_tensors
 from asyncrl.planning.idle_settings import note_idle_settings
 from asyncrl.planning.loose_arrays import notes_on_loose_arrays
 from asyncrl.replay import Buffer, memory
 from asyncrl.replay.config import ReplayConfig
 from asyncrl.rpc.directory import own_address
 from asyncrl.seeds import keeping_globals
-from asyncrl.spaces import blank
 
 _LARGEST_USUAL_BATCH = 10_000_000
 
@@ -48,8 +46,8 @@ def check_feasible(plan: Plan, here: bool) -> None:
     changed = [key for key in changed if key != "save"]
     if changed and not plan.off_policy:
         raise ConfigError(
-            f"{plan.algorithm.__name__} is {'offline' if plan.offline else 'on-policy'} and keeps "
-            f"no replay buffer. Remove replay.{changed[0]}."
+            f"{plan.algorithm.__name__} is {'on-policy' if plan.has_loops else 'offline'} and "
+            f"keeps no replay buffer. Remove replay.{changed[0]}."
         )
     limit = memory.total() if here else config.slurm.memory_bytes
     if not spec.source.text:
@@ -58,13 +56,12 @@ def check_feasible(plan: Plan, here: bool) -> None:
     if here:
         sizes.check_processes(plan)
     if limit and not spec.source.text:
-        sizes.check_arrays(plan, step_bytes(plan), limit)
+        sizes.check_arrays(plan, limit)
     note_idle_settings(plan)
     if plan.offline:
         _check_dataset(plan, limit)
+    if not plan.has_loops:
         return
-    if spec.source.tensors:
-        _note_tensors(plan)
     if (servers := config.model_servers) > 1 and plan.inference == "local":
         plan.notes.append("model_servers has no effect with inference=local.")
     elif servers > config.actors.processes and not config.network.listen:
@@ -74,7 +71,7 @@ def check_feasible(plan: Plan, here: bool) -> None:
         )
     if plan.off_policy:
         _check_replay(plan, limit)
-    size = plan.fragments_per_batch * plan.rollout * plan.width
+    size = plan.fragments_per_batch * plan.spec.rollout * plan.width
     if size != (wanted := getattr(config.algo, plan.round_key)):
         envs = f" from {plan.width} envs" if plan.width > 1 else ""
         plan.notes.append(
@@ -91,16 +88,11 @@ def check_feasible(plan: Plan, here: bool) -> None:
             taken.update(agents)
 
 
-def _note_tensors(plan: Plan) -> None:
-    if objection := objection_to_tensors(plan.algorithm, plan.config):
-        plan.notes.append(f"The env's tensors go through numpy and actors, because of {objection}.")
-
-
 def _check_batch(plan: Plan, limit: int | None) -> None:
     algo, most = plan.config.algo, max(plan.config.stop.steps or 0, _LARGEST_USUAL_BATCH)
     for key in ("batch_size", "rollout", "train_every"):
         if limit:
-            memory.check_fits(getattr(algo, key, 0), step_bytes(plan), f"algo.{key}", limit)
+            memory.check_fits(getattr(algo, key, 0), plan.step_bytes, f"algo.{key}", limit)
         if getattr(algo, key, 0) > most:
             raise ConfigError(
                 f"algo.{key}={getattr(algo, key):,} is more than {_LARGEST_USUAL_BATCH:,} and more "
@@ -120,7 +112,7 @@ def _check_dataset(plan: Plan, limit: int | None) -> None:
     for need in (need for need, lacking in refusals.items() if lacking):
         raise ConfigError(f"{name} needs {need}.")
     dataset = open_dataset(config.algo.dataset, spec.model.spaces, spec.source.name)
-    if limit and dataset.total_steps * (each := step_bytes(plan)) > limit:
+    if limit and dataset.total_steps * (each := plan.step_bytes) > limit:
         raise ConfigError(
             f"The dataset needs {dataset.total_steps * each / 1e9:,.1f} GB of memory, but there "
             f"are {limit / 1e9:,.1f} GB. Take a part of it with minari.split_dataset."
@@ -143,9 +135,9 @@ def _check_replay(plan: Plan, limit: int | None) -> None:
             "algo.train_every."
         )
     advice = " If observations are stacks, let env.frame_stack make them."
-    advice *= plan.sees_images and not _stacks(plan)
+    advice *= plan.sees_images and not plan.stacks_frames
     if limit:
-        memory.check_fits(capacity, step_bytes(plan), "replay.capacity", limit, advice)
+        memory.check_fits(capacity, plan.step_bytes, "replay.capacity", limit, advice)
     if has_bonus(plan.algorithm) and algo.n_step > 1:
         raise ConfigError("reward_bonus is added once to each transition. Set algo.n_step=1.")
     for policy in plan.spec.trained if config.replay.sampler else ():
@@ -156,16 +148,3 @@ def _check_replay(plan: Plan, limit: int | None) -> None:
             "Little or nothing will be learned: stop.steps is within "
             f"algo.learning_starts={algo.learning_starts:,}."
         )
-
-
-def _stacks(plan: Plan) -> bool:
-    return (plan.config.env.frame_stack or (4 if plan.spec.source.backend.atari else 1)) > 1
-
-
-def step_bytes(plan: Plan) -> int:
-    """Of one step in the buffer of each policy that is trained."""
-    return sum(
-        memory.step_bytes(blank(model.spaces[0]), blank(model.spaces[1]), _stacks(plan))
-        + 2 * 4 * model.state_size
-        for model in map(plan.spec.models.__getitem__, plan.spec.trained)
-    )

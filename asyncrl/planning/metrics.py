@@ -6,7 +6,7 @@ from asyncrl.errors import ConfigError, suggest
 
 _PLAIN = [RETURN, "length_mean", "env_steps", "updates", "episodes", "seconds", "steps_per_second"]
 _PLAIN += ["policy_lag", "updates_per_step"]
-_GROUPS = "info", "eval", "learner", "loop", "callback", RETURN
+_GROUPS = "info", "eval", "learner", "loop", "callback", "source", RETURN
 
 
 def check_metrics(plan: Plan) -> None:
@@ -23,7 +23,7 @@ def check_metrics(plan: Plan) -> None:
             "evaluations. Also set eval.every": group == "eval" and not config.eval.every,
             "a callback that logs it": group == "callback" and not config.callbacks,
             f"training episodes, and {plan.algorithm.__name__} plays none. Use an eval/ metric": (
-                plan.offline and (is_of_episodes(name) or group == "loop")
+                (plan.offline and is_of_episodes(name)) or (group == "loop" and not plan.has_loops)
             ),
         }
         for lack in (lack for lack, holds in lacks.items() if holds):

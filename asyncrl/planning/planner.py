@@ -1,4 +1,7 @@
-"""Makes a plan. Whatever can be refused is refused here, before any work starts."""
+"""Makes the `Plan` of a run from its settings, by probing its env and building its model once.
+
+Whatever can be refused is refused here, before any work starts.
+"""
 
 import contextlib
 import dataclasses
@@ -10,7 +13,6 @@ import torch
 from gymnasium.spaces import Discrete
 
 from asyncrl import cpu, settings
-from asyncrl.actors.runner import loop_kind
 from asyncrl.actors.spec import ActorSpec
 from asyncrl.actors.video import check_can_write
 from asyncrl.config.hindsight import plan_hindsight
@@ -21,8 +23,9 @@ from asyncrl.envs.config import EnvConfig
 from asyncrl.envs.keys import ObservedKeys
 from asyncrl.envs.source import EnvSource
 from asyncrl.errors import ConfigError
+from asyncrl.families import Family, family_of
 from asyncrl.launch.part import failed
-from asyncrl.learners import Learner, OfflineLearner, OffPolicyLearner
+from asyncrl.learners import Learner, OffPolicyLearner
 from asyncrl.loops import VectorLoop
 from asyncrl.models import LanguageModel, OffPolicyModel
 from asyncrl.models.actions import is_bounded
@@ -38,7 +41,6 @@ from asyncrl.planning.auto import (
     choose_spread,
     choose_threads,
     objection_to_repeating,
-    objection_to_tensors,
 )
 from asyncrl.planning.eval_env import check_alike, overlay
 from asyncrl.planning.feasibility import check_feasible
@@ -60,6 +62,7 @@ def make_plan(
 
 def _make_plan(values: Mapping[str, Any], home: Path, for_training: bool, in_job: bool) -> Plan:
     algorithm, config = parse(values)
+    (family := family_of(algorithm)).check(algorithm.__name__, config)
     here = for_training and (in_job or config.launcher != "slurm")  # Or its hardware is unknown.
     source = EnvSource(config.env, _keys_in_use(config))
     filmed = config.eval.video and not config.eval.env
@@ -87,93 +90,116 @@ def _make_plan(values: Mapping[str, Any], home: Path, for_training: bool, in_job
         )
         parameters = max(parameters, sum(parameter.numel() for parameter in model.parameters()))
     named = config.policies if isinstance(config.policies, dict) else {}
+    inline = config.launcher == "inline"
     spec = ActorSpec(
-        source,
-        models,
-        _choose_loop(config.loop, source),
-        {name: Handle(service_name(name), x.cls) for name, x in config.services.items()},
-        config.faults.timeout if config.launcher != "inline" else None,
-        players,
-        {name for name, policy in named.items() if policy.frozen},
-        getattr(config.algo, "max_lag", None) is not None,
+        source=source,
+        models=models,
+        loop=_choose_loop(config.loop, source, family),
+        algo=config.algo,
+        services={name: Handle(service_name(name), x.cls) for name, x in config.services.items()},
+        timeout=None if inline else config.faults.timeout,
+        players=players,
+        frozen={name for name, policy in named.items() if policy.frozen},
+        rollout=getattr(config.algo, family.rollout_key, 1),
+        off_policy=family.off_policy,
+        bounds_lag=getattr(config.algo, "max_lag", None) is not None,
+        has_callbacks=bool(config.callbacks),
         # Inline, the learner stops the Loops for as long as it trains.
-        None
-        if for_training and config.launcher == "inline"
-        else vars(config.algo).get("tool_timeout"),
-        config.info_keys(),
-        packer,
+        tool_timeout=None if for_training and inline else vars(config.algo).get("tool_timeout"),
+        info_keys=config.info_keys(),
+        info_packer=packer,
     )
-    count = -(-config.learners.count // (config.slurm.nodes if in_job else 1))
-    allotted = in_job and config.slurm.gpus_per_node > 0
-    in_learner = bool(source.tensors) and not objection_to_tensors(algorithm, config)
-    wanted = source.tensors if in_learner and config.device == "auto" else config.device
-    device = choose_device(str(wanted), parameters, count, allotted) if here else "cpu"
-    if source.text and not for_training:  # Unlike other models, it is evaluated on any GPU.
-        device = choose_device("cpu" if config.device == "cpu" else "auto", parameters, 1)
     size = Size(parameters, spec.sees_images, source.text)
-    precision = choose_precision(config, device, size)
-    if source.text:
-        models |= {key: x._replace(precision=precision) for key, x in models.items()}
-    inference = choose_inference(config, device, size)
-    acts_on_gpu = device != "cpu" and (inference == "server" or in_learner)
-    on_cpu = here and device == "cpu"
-    wanted_groups = config.actors.groups
-    groups = wanted_groups or _choose_groups(config, source, inference, on_cpu)
-    groups = 1 if in_learner else groups
-    if here or not for_training:
-        config.actors.groups = groups  # Into config.yaml: a resumed run must have the same Loops.
-    width = _choose_width(config.actors.loops, groups, source)
-    acts = not (in_learner or issubclass(algorithm, OfflineLearner))
-    servers = config.model_servers * len(models) * (acts and inference == "server")
-    threads = config.learners.threads or choose_threads(
-        config, device, precision, size, learners=count, acts=acts and for_training
-    )
-    others = config.actors.processes * acts + servers
-    # A service, or a model server on the CPU, has threads of its own, which would spin too.
-    alone = not config.services and (device != "cpu" or not servers)
-    spins = alone and threads > 1 and count * threads + others <= cpu.cores()
-    written = unparse(algorithm, config)  # Before spreading, which goes by this machine's cores.
-    if here and not in_learner and config.launcher == "local":
-        _spread(config.actors, width, cpu.cores() - count * threads - servers)
-    turns = groups if inference == "server" or source.vector else 1
-    envs_per_pass = max(config.actors.loops * config.actors.processes // turns, 1)
-    plan = Plan(
-        algorithm,
-        config,
-        spec,
-        config.run.name or f"{algorithm.__name__.lower()}-{source.name}",
-        width,
-        groups,
-        width if in_learner else max(config.actors.loops // width, 1) * width,
-        inference,
-        device,
-        precision,
-        threads,
-        spins,
-        choose_compiling(config, size, envs_per_pass, device != "cpu", acts_on_gpu),
-        objection_to_repeating(config, source),
-        choose_block(size, acts_on_gpu),
-        in_learner,
-        written,
-        _eval_spec(config, spec, spaces, home) if config.eval.env else spec,
-        list(source.notes),
-    )
-    if for_training and plan.has_actors and plan.envs_per_actor != config.actors.loops:
-        plan.notes.append(
-            f"actors.loops={config.actors.loops} becomes {plan.envs_per_actor}, because "
-            f"{source.name} steps {width} envs at a time."
-        )
-    made_groups = max(written["actors"]["loops"] // width, 1)
-    if for_training and source.vector and wanted_groups not in (None, made_groups):
-        plan.notes.append(
-            f"actors.groups={wanted_groups} becomes {made_groups}, so that the groups are equal."
-        )
-    if allotted and device == "cpu" and config.device == "auto":
-        plan.notes.append(f"The job has GPUs, but torch {torch.__version__} finds too few to use.")
+    plan = _lay_out(algorithm, config, spec, size, for_training, in_job)
+    if config.eval.env:
+        plan.eval_spec = _eval_spec(config, spec, spaces, home, family)
     if for_training:
         check_feasible(plan, here)
         check_metrics(plan)
     return plan
+
+
+def _lay_out(
+    algorithm: type[Learner],
+    config: Config,
+    spec: ActorSpec,
+    size: Size,
+    for_training: bool,
+    in_job: bool,
+) -> Plan:
+    """Decide the devices, the processes and the threads, and note what a user might not expect."""
+    family, source, notes = family_of(algorithm), spec.source, list(spec.source.notes)
+    here = for_training and (in_job or config.launcher != "slurm")
+    count = -(-config.learners.count // (config.slurm.nodes if in_job else 1))
+    allotted = in_job and config.slurm.gpus_per_node > 0
+    in_learner = bool(source.tensors) and family.has_loops
+    if in_learner and (objection := family.objection_to_tensors(config)):
+        in_learner = False
+        notes.append(f"The env's tensors go through numpy and actors, because of {objection}.")
+    wanted = source.tensors if in_learner and config.device == "auto" else config.device
+    device = choose_device(str(wanted), size.parameters, count, allotted) if here else "cpu"
+    if source.text and not for_training:  # Unlike other models, it is evaluated on any GPU.
+        device = choose_device("cpu" if config.device == "cpu" else "auto", size.parameters, 1)
+    if allotted and device == "cpu" and config.device == "auto":
+        notes.append(f"The job has GPUs, but torch {torch.__version__} finds too few to use.")
+    precision = choose_precision(config, device, size)
+    if source.text:
+        spec.models |= {key: x._replace(precision=precision) for key, x in spec.models.items()}
+    inference = choose_inference(config, device, size)
+    acts_on_gpu = device != "cpu" and (inference == "server" or in_learner)
+    wanted_groups, actors = config.actors.groups, config.actors
+    groups = wanted_groups or _choose_groups(config, source, inference, here and device == "cpu")
+    groups = 1 if in_learner else groups
+    if here or not for_training:
+        actors.groups = groups  # It goes into config.yaml, since a resume needs the same Loops.
+    width = _choose_width(actors.loops, groups, source)
+    made_groups = max(actors.loops // width, 1)
+    if for_training and source.vector and wanted_groups not in (None, made_groups):
+        notes.append(
+            f"actors.groups={wanted_groups} becomes {made_groups}, so that the groups are equal."
+        )
+    has_actors = family.has_loops and not in_learner
+    servers = config.model_servers * len(spec.models) * (has_actors and inference == "server")
+    threads = config.learners.threads or choose_threads(
+        config, device, precision, size, learners=count, acts=has_actors and for_training
+    )
+    others = actors.processes * has_actors + servers
+    # A service, or a model server on the CPU, has threads of its own, which would spin too.
+    alone = not config.services and (device != "cpu" or not servers)
+    written = unparse(algorithm, config)  # Before spreading, which goes by this machine's cores.
+    if here and not in_learner and config.launcher == "local":
+        _spread(actors, width, cpu.cores() - count * threads - servers)
+    envs_per_actor = width if in_learner else max(actors.loops // width, 1) * width
+    if for_training and has_actors and envs_per_actor != actors.loops:
+        notes.append(
+            f"actors.loops={actors.loops} becomes {envs_per_actor}, because "
+            f"{source.name} steps {width} envs at a time."
+        )
+    turns = groups if inference == "server" or source.vector else 1
+    envs_per_pass = max(actors.loops * actors.processes // turns, 1)
+    return Plan(
+        algorithm=algorithm,
+        config=config,
+        spec=spec,
+        eval_spec=spec,
+        values=written,
+        name=config.run.name or f"{algorithm.__name__.lower()}-{source.name}",
+        width=width,
+        groups=groups,
+        envs_per_actor=envs_per_actor,
+        round_key=family.round_key,
+        has_loops=family.has_loops,
+        steps_in_learner=in_learner,
+        inference=inference,
+        device=device,
+        precision=precision,
+        threads=threads,
+        spins=alone and threads > 1 and count * threads + others <= cpu.cores(),
+        compiling=choose_compiling(config, size, envs_per_pass, device != "cpu", acts_on_gpu),
+        unrepeatable=objection_to_repeating(config, source),
+        block=choose_block(size, acts_on_gpu),
+        notes=notes,
+    )
 
 
 def _probe(source: EnvSource, home: Path, render: bool, members: bool = False) -> Any:
@@ -185,14 +211,16 @@ def _probe(source: EnvSource, home: Path, render: bool, members: bool = False) -
         raise failed(f"The constructor of {source.name}", error) from None
 
 
-def _eval_spec(config: Config, spec: ActorSpec, spaces: Any, home: Path) -> ActorSpec:
+def _eval_spec(
+    config: Config, spec: ActorSpec, spaces: object, home: Path, family: Family
+) -> ActorSpec:
     values = overlay(settings.plain(config.env), config.eval.env or {})
     env = settings.build(EnvConfig, values, "eval.env")
     try:
         with contextlib.chdir(home):  # The first env may have gone elsewhere.
             source = EnvSource(env, spec.source.keys)
             its_spaces = _probe(source, home, config.eval.video)
-        loop = _choose_loop(config.loop, source)
+        loop = _choose_loop(config.loop, source, family)
     except ConfigError as error:
         raise ConfigError(f"With eval.env: {error}") from None
     check_alike(spec.source, spaces, source, its_spaces)
@@ -244,8 +272,8 @@ def specify_model(
     return ModelSpec(algorithm.Model, spaces, config, algo=algo if needs_algo else None)
 
 
-def _choose_loop(loop: Target | None, source: EnvSource) -> Target:
-    kind = loop_kind(source)
+def _choose_loop(loop: Target | None, source: EnvSource, family: Family) -> Target:
+    kind = family.runner(source).loop_class
     if loop is None or issubclass(loop.cls, kind):
         return loop or Target(kind, {})
     name = loop.cls.__name__

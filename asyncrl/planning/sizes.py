@@ -70,14 +70,14 @@ def check_processes(plan: Plan) -> None:
         )
 
 
-def check_arrays(plan: Plan, step_bytes: int, limit: int) -> None:
+def check_arrays(plan: Plan, limit: int) -> None:
     """The fragments that the envs fill, and the activations of one optimiser step."""
-    config, algo = plan.config, plan.config.algo
+    config, algo, step_bytes = plan.config, plan.config.algo, plan.step_bytes
     if plan.has_actors and not plan.actors_apart:
-        each = plan.rollout * step_bytes + _LOOP_BYTES // plan.width
+        each = plan.spec.rollout * step_bytes + _LOOP_BYTES // plan.width
         _check_memory(
             f"actors.loops={config.actors.loops} in actors.processes={config.actors.processes}, "
-            f"with algo.rollout={plan.rollout},",
+            f"with algo.rollout={plan.spec.rollout},",
             _on_this_node(config, plan.env_count) * each,
             limit,
             "Lower one of them.",

@@ -1,4 +1,4 @@
-"""One evaluation of a checkpoint, in this process."""
+"""Evaluates a checkpoint in this process, and makes the evaluator and the services of a run."""
 
 import contextlib
 import shutil
@@ -8,23 +8,25 @@ from pathlib import Path
 from typing import Any
 
 from asyncrl import seeds
-from asyncrl.actors.evaluator import Evaluator, TextEvaluator
-from asyncrl.actors.spec import Services
+from asyncrl.actors.evaluator import Evaluator, Subject
+from asyncrl.actors.publication import Publication
+from asyncrl.actors.runner import SavedStates
 from asyncrl.actors.video import check_can_write
-from asyncrl.compute import devices
 from asyncrl.config.compose import replace_env
 from asyncrl.config.overrides import Override, apply
 from asyncrl.config.plan import Plan
 from asyncrl.config.trust import check_trained, config_of
+from asyncrl.construction import construct
 from asyncrl.errors import ConfigError
-from asyncrl.launch.launcher import Job
+from asyncrl.families import family_of
 from asyncrl.launch.part import Part
-from asyncrl.launch.program import open_launcher
+from asyncrl.launch.program import Program
 from asyncrl.planning.eval_env import overlay
 from asyncrl.planning.planner import make_plan, service_name
 from asyncrl.policy import lineage
 from asyncrl.policy.weights import check_fits, find_origins, swapped_policies, weights_of
-from asyncrl.rpc import Handle, alarms
+from asyncrl.rpc import Handle, Remote, alarms
+from asyncrl.rpc.services import Services
 from asyncrl.runs import Run, checkpoints, modules, tracking
 from asyncrl.runs.checkpoints import Checkpoint
 from asyncrl.runs.faults import Faults
@@ -32,7 +34,7 @@ from asyncrl.runs.files import PathLike, absolute
 from asyncrl.runs.record import Kind
 from asyncrl.settings import Target
 
-EVALUATION = "evaluation"
+EVALUATION, EVALUATOR = "evaluation", "evaluator"
 
 
 class Evaluation:
@@ -101,12 +103,12 @@ class Evaluation:
             yield result | {"checkpoint": str(self._path)}
 
     def _play(self) -> dict[str, Any]:
-        with contextlib.closing(open_launcher("inline")) as launcher, seeds.keeping_globals():
+        program, evaluate = Program(), Handle(EVALUATOR, Evaluator).evaluate
+        program.add(evaluator_part(self.plan, None))
+        program.spawn(EVALUATION, evaluate, subject_of(self._saved), self._video)
+        with seeds.keeping_globals():
             seeds.seed_globals(seeds.derive(self.plan.config.seed, EVALUATION))
-            plan, saved, call = self.plan, self._saved, Handle("evaluator", Evaluator).evaluate
-            arguments = weights_of(saved), states_of(saved), self._video
-            parts = [evaluator_part(plan, None), Part(EVALUATION, call, arguments, {}, False)]
-            return launcher.run(Job(parts, {EVALUATION}))[EVALUATION]
+            return program.run("inline")[EVALUATION][0]
 
 
 def _for_evaluation(config: dict[str, Any], changes: Sequence[Override]) -> dict[str, Any]:
@@ -118,33 +120,30 @@ def _for_evaluation(config: dict[str, Any], changes: Sequence[Override]) -> dict
     return apply(values, of_env) | {"callbacks": None}
 
 
-def service_part(plan: Plan, key: str, saved: Checkpoint, *_: object) -> Part:
+def service_part(plan: Plan, key: str, saved: Checkpoint) -> Part:
     arguments = plan.config.services[key], plan.spec.services
     state, timeout = saved.get("services", {}).get(key), plan.spec.timeout
     return Part(service_name(key), _build, arguments, {}, True, state, timeout)
 
 
-def _build(target: Target, services: dict[str, Handle]) -> Any:
+def _build(target: Target, services: dict[str, Handle]) -> Remote:
     """A service has the others' handles by the time that its constructor runs, as a Loop does."""
     alarms.watch()
-    service = target.cls.__new__(target.cls, **target.kwargs)
-    vars(service)["services"] = Services(services)
-    service.__init__(**target.kwargs)
-    return service
+    return construct(target.cls, {"services": Services(services)}, **target.kwargs)
 
 
-def states_of(saved: Checkpoint) -> dict[str, Any]:
-    """What an evaluator needs of a checkpoint, beside the weights."""
-    services = {service_name(key): state for key, state in saved["services"].items()}
-    kept = {key: saved.get(key, {}) for key in ("loops", "wrappers", "opponents")}
-    return kept | {"services": services}
+def subject_of(saved: Checkpoint) -> Subject:
+    """What an evaluator needs of a checkpoint."""
+    return Subject(
+        Publication(0, 0, weights_of(saved), saved.get("opponents", {}), []),
+        SavedStates(saved.get("loops", {}), saved.get("wrappers", {})),
+        {service_name(key): state for key, state in saved["services"].items()},
+    )
 
 
 def evaluator_part(plan: Plan, faults: Faults | None) -> Part:
-    services = [service_part(plan, key, {}) for key in plan.config.services]
-    places = plan.env_count, plan.env_count
-    arguments = plan.eval_spec, plan.config.eval, *places, plan.config.seed, services, faults
-    if plan.spec.source.text:
-        place = devices.deal(plan.device, plan.learners_per_node + plan.config.model_servers)
-        return Part("evaluator", TextEvaluator, (place, plan.threads, *arguments), {}, served=True)
-    return Part("evaluator", Evaluator, arguments, {}, served=True)
+    family, config, spec = family_of(plan.algorithm), plan.config, plan.eval_spec
+    cls, device, threads = family.evaluator(plan)
+    services = [service_part(plan, key, {}) for key in config.services]
+    arguments = spec, family.runner(spec.source), config.eval, plan.env_count, config.seed
+    return Part(EVALUATOR, cls, (*arguments, services, faults, device, threads), {}, served=True)

@@ -19,7 +19,7 @@ from asyncrl.envs.source import EnvSource
 from asyncrl.envs.wrapper_state import WrapperState
 from asyncrl.models import LanguageModel, Model, OffPolicyModel, QActorCritic
 from asyncrl.models.config import ModelConfig
-from asyncrl.models.inference import Inference
+from asyncrl.models.inference import Acting, Inference
 from asyncrl.models.modes import in_mode
 from asyncrl.planning.planner import build_quietly, specify_model, starts_trained
 from asyncrl.policy.distribution import ActionDistribution
@@ -51,7 +51,7 @@ class Policy:
         self._reader, self._memory = ObservationReader(model), EpisodeMemory(model)
         device = str(model.returns.mean.device)
         with in_mode(False, model):  # It may be in training, and must stay as it is.
-            self._inference = {x: Inference(model, device, x) for x in (True, False)}
+            self._inference = {x: Inference(model, Acting(device, x)) for x in (True, False)}
 
     def reset(self, rows: ArrayLike | None = None) -> None:
         """Forget every episode so far, or those of a batch's rows for which `rows` is true."""
@@ -104,7 +104,7 @@ class Policy:
 
     def _act(self, inputs: dict[str, Nest], deterministic: bool) -> Nest:
         with in_mode(False, self.model):
-            outputs = self._inference[bool(deterministic)](inputs)
+            outputs = self._inference[bool(deterministic)].act(inputs)
         self._memory.advance(inputs, outputs)
         return outputs["env_action"]
 

@@ -7,9 +7,10 @@ from typing import Any, NamedTuple
 import torch
 
 from asyncrl.config.plan import Plan
+from asyncrl.data import DEFAULT_MODULE
 from asyncrl.errors import ConfigError, suggest
 from asyncrl.models.config import ModelConfig
-from asyncrl.models.model import DEFAULT_MODULE, Model
+from asyncrl.models.model import Model
 from asyncrl.planning.planner import build_quietly
 from asyncrl.runs import Run, checkpoints
 from asyncrl.runs.checkpoints import Checkpoint, Checkpoints

@@ -1,23 +1,28 @@
-"""Groups of conversations as they travel, and as the learner sees them."""
+"""Reads the fragments of a language model's run. Each is a group of conversations."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
-from asyncrl.data import Batch, Nest, map_nest, stack
+from asyncrl.data import DEFAULT_MODULE, Batch, Nest, map_nest, stack
+from asyncrl.records import Round, Shipment
+from asyncrl.replay.fragments import Fragment, FragmentFormat
+from asyncrl.rpc.codec import record
 
 
+@record
 @dataclass
 class Conversation:
-    """One episode as one sequence. It travels as its `vars`."""
+    """One episode as one sequence of tokens."""
 
     tokens: list[int] = field(default_factory=list)
     log_prob: list[float] = field(default_factory=list)
     turn: list[int] = field(default_factory=list)
     """For each token, the number of the reply that it is in, or -1."""
     extras: list[Nest] = field(default_factory=list)
-    """Of each reply."""
+    """What the Loop gave `observe` with each reply."""
     messages: list[dict[str, Any]] = field(default_factory=list)
     reward: float = 0.0
     failed: bool = False
@@ -25,8 +30,20 @@ class Conversation:
     out_of_room: bool = False
 
 
-def join(groups: list[list[Conversation]], tickets: list[int]) -> Batch:
-    """As `[group, episode, ...]`, with padding at the end."""
+class GroupFormat(FragmentFormat):
+    def unpack(self, shipment: Shipment) -> list[Fragment]:
+        return list(map(Fragment, shipment.labels, shipment.steps))
+
+    def join(self, fragments: list[Fragment]) -> Round:
+        """Each reply counts as a step."""
+        groups = [fragment.steps for fragment in fragments]
+        versions = np.array([fragment.label.ticket.version for fragment in fragments])
+        replies = sum(len(conversation.extras) for group in groups for conversation in group)
+        return Round({DEFAULT_MODULE: _batch_of(groups, versions)}, replies, versions=versions)
+
+
+def _batch_of(groups: list[list[Conversation]], versions: np.ndarray) -> Batch:
+    """The batch is `[group, episode, ...]`, with padding at the end of each sequence."""
     episodes = [x for group in groups for x in group]
     batch = Batch(
         tokens=_padded([x.tokens for x in episodes], np.int64),
@@ -35,7 +52,7 @@ def join(groups: list[list[Conversation]], tickets: list[int]) -> Batch:
         reward=np.array([x.reward for x in episodes], np.float32),
         failed=np.array([x.failed for x in episodes]),
         out_of_room=np.array([x.out_of_room for x in episodes]),
-        version=np.repeat(tickets, len(groups[0])),
+        version=np.repeat(versions, len(groups[0])),
         group=np.arange(len(groups)).repeat(len(groups[0])),
         extras=_extras(episodes),
     )
@@ -43,8 +60,8 @@ def join(groups: list[list[Conversation]], tickets: list[int]) -> Batch:
     return batch.map(lambda x: x.reshape(len(groups), -1, *x.shape[1:]))
 
 
-def _padded(rows: list[Any], dtype: Any, fill: int = 0) -> np.ndarray:
-    result = np.full((len(rows), max(1, *map(len, rows))), fill, dtype)
+def _padded(rows: Sequence[Sequence[float]], dtype: type, fill: int = 0) -> np.ndarray:
+    result: np.ndarray = np.full((len(rows), max(1, *map(len, rows))), fill, dtype)
     for padded, row in zip(result, rows, strict=True):
         padded[: len(row)] = row
     return result

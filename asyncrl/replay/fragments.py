@@ -1,54 +1,57 @@
-"""Fragments as they travel, and as the learner sees them.
+"""Turns the fragments that actors send into batches.
 
-A fragment is `rollout` steps of one Loop, as `[time, width]` with a column per env. Several travel
-side by side. Within an episode `next_obs` is the following `obs`, so only the others are sent.
-So it is with `next_action_mask`.
+A fragment is `algo.rollout` steps of one Loop, as `[time, width]` with a column for each env.
+Several travel side by side. Within an episode `next_obs` is the following `obs`, so only the other
+values of `next_obs` are sent. The same goes for `next_action_mask`.
 """
 
 import itertools
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 
-from asyncrl.data import Batch, Nest, assign, concatenate, map_nest, take
+from asyncrl.data import DEFAULT_MODULE, Batch, Nest, assign, concatenate, map_nest, take
 from asyncrl.lazy import Deferred, LazyBatch
-from asyncrl.tally import Tally
-
-Episode = tuple[Any, ...]
-"""An env's own return and length. Two dicts may follow: the returns by policy if there are several
-agents, and the chosen keys of its last `info`."""
-
-
-def make_episode(score: float, length: int, outcome: dict[str, float]) -> Episode:
-    """Of an env with one agent."""
-    return (score, length, {}, outcome) if outcome else (score, length)
-
-
-def returns_by_policy(episodes: list[Episode]) -> dict[str, float]:
-    """Each policy's mean, over the episodes that it played in."""
-    tally = Tally()
-    for episode in episodes:
-        for policy, score in episode[2].items() if len(episode) > 2 else ():
-            tally.add(f"return_mean/{policy}", score)
-    return dict(sorted(tally.take_means().items()))
+from asyncrl.records import Label, Round, Shipment
 
 
 class Fragment(NamedTuple):
-    ticket: int
-    """The policy version at its admission. None of its actions is from an older one."""
-    episodes: list[Episode]
-    """Those that ended in it."""
-    steps: Any
-    """These are shared with the fragments that it travelled with."""
-    columns: range
+    label: Label
+    steps: Nest
+    """With `columns`, these are the steps of the whole shipment."""
+    columns: range = range(0)
     finals: Nest = None
-    """The `next_obs` at each of the `boundaries` of `steps`, which has none of its own."""
-    env_steps: int = 0
-    """Of a MultiAgentLoop's, whose rows do not show it."""
+    """The `next_obs` at each of the `boundaries` of `steps`, which has no such field itself."""
+
+
+class FragmentFormat:
+    """Reads the fragments of a Loop or a VectorLoop. Other kinds of Loop have subclasses."""
+
+    def unpack(self, shipment: Shipment) -> list[Fragment]:
+        batch = Batch(shipment.steps)
+        finals, width = batch.pop("next_obs"), batch.reward.shape[1] // len(shipment.labels)
+        if "action_mask" in batch:
+            ends = np.nonzero(boundaries(batch))
+            batch.next_action_mask = _following(batch.action_mask, ends, batch.next_action_mask)
+        return [
+            Fragment(label, batch, range(i * width, (i + 1) * width), finals)
+            for i, label in enumerate(shipment.labels)
+        ]
+
+    def join(self, fragments: list[Fragment]) -> Round:
+        """A round with the fragments' batches, the count of their steps, and their versions."""
+        batch = _side_by_side(fragments)
+        count = int(batch.valid.sum()) if "valid" in batch else batch.reward.size
+        return Round({DEFAULT_MODULE: batch}, count, versions=batch.version[0])
+
+    def blocks(self, fragments: list[Fragment]) -> Iterator[tuple[str, Batch]]:
+        """For replay: policies, each with `[time, batch]` steps that have no padding."""
+        yield DEFAULT_MODULE, Batch(_side_by_side(fragments))
 
 
 class Joined(LazyBatch):
-    """Its `next_obs` is made where it is read, which for a Learner is on its device."""
+    """A batch whose `next_obs` is made where it is read, which for a Learner is on its device."""
 
     def __getitem__(self, key: str) -> Nest:
         if key == "obs":
@@ -56,32 +59,15 @@ class Joined(LazyBatch):
         return super().__getitem__(key)
 
 
-def boundaries(steps: dict[str, Any]) -> np.ndarray:
+def boundaries(steps: dict[str, Nest]) -> np.ndarray:
     """Where `next_obs` is not the following `obs`: at the end of an episode or of the fragment."""
     ends = steps["terminated"] | steps["truncated"]
     ends[-1] = True
     return ends
 
 
-def count_steps(steps: dict[str, Any]) -> int:
-    return int(steps["valid"].sum()) if "valid" in steps else steps["reward"].size
-
-
-def unpack(steps: dict[str, Any], labels: list[tuple[int, list[Episode]]]) -> list[Fragment]:
-    """The fragments of one shipment, given the ticket and the episodes of each."""
-    batch = Batch(steps)
-    finals, width = batch.pop("next_obs"), batch.reward.shape[1] // len(labels)
-    if "action_mask" in batch:
-        ends = np.nonzero(boundaries(batch))
-        batch.next_action_mask = _following(batch.action_mask, ends, batch.next_action_mask)
-    return [
-        Fragment(ticket, episodes, batch, range(i * width, (i + 1) * width), finals)
-        for i, (ticket, episodes) in enumerate(labels)
-    ]
-
-
-def join(fragments: list[Fragment]) -> Batch:
-    """Fragments side by side and in order, with one slice for neighbours that came together."""
+def _side_by_side(fragments: list[Fragment]) -> Batch:
+    """The fragments keep their order. Neighbours from one shipment are taken in one slice."""
     parts, finals, ends, start = [], [], [], 0
     for _, (fragment, *others) in itertools.groupby(fragments, lambda x: id(x.steps)):
         columns = [column for each in (fragment, *others) for column in each.columns]
@@ -102,7 +88,7 @@ def join(fragments: list[Fragment]) -> Batch:
     return Joined(steps, next_obs=next_obs)
 
 
-def _following(nest: Nest, ends: Any, finals: Nest) -> Nest:
+def _following(nest: Nest, ends: tuple[np.ndarray, ...], finals: Nest) -> Nest:
     """Each step's successor, but `finals` at `ends`. They may be arrays or tensors."""
     result = map_nest(lambda x: np.roll(x, -1, 0) if type(x) is np.ndarray else x.roll(-1, 0), nest)
     assign(result, ends, finals)

@@ -1,23 +1,50 @@
-"""The fragments of a MultiAgentLoop, in which each agent has its own number of steps.
+"""Reads the fragments of a MultiAgentLoop, in which each agent has its own number of steps.
 
-One policy's part travels as rows, agent after agent, with the `lengths` of those runs.
+Such a fragment has a part for each policy. A part is rows, agent after agent, with the `lengths`
+of those runs of rows.
 """
 
 from collections.abc import Iterator
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
-from asyncrl.data import Batch, concatenate, take
+from asyncrl.data import Batch, Nest, concatenate, take
+from asyncrl.records import Round, Shipment
+from asyncrl.replay.fragments import Fragment, FragmentFormat
+from asyncrl.rpc.codec import record
 
 
-def join(fragments: list[dict[str, Any]]) -> dict[str, Batch]:
-    """A batch for each policy that has steps in any of them."""
-    policies = dict.fromkeys(policy for parts in fragments for policy in parts)
-    return {key: _pad([parts[key] for parts in fragments if key in parts]) for key in policies}
+@record
+class RaggedSteps(NamedTuple):
+    env_steps: int
+    parts: dict[str, Nest]
+    """By policy."""
 
 
-def _pad(parts: list[dict[str, Any]]) -> Batch:
+class RaggedFormat(FragmentFormat):
+    def unpack(self, shipment: Shipment) -> list[Fragment]:
+        return list(map(Fragment, shipment.labels, shipment.steps))
+
+    def join(self, fragments: list[Fragment]) -> Round:
+        """Each policy that has steps in any of the fragments gets a batch."""
+        each = [fragment.steps.parts for fragment in fragments]
+        policies = dict.fromkeys(policy for parts in each for policy in parts)
+        batches = {key: _pad([parts[key] for parts in each if key in parts]) for key in policies}
+        versions = np.concatenate([x.version[0] for x in batches.values()]) if batches else None
+        return Round(batches, sum(x.steps.env_steps for x in fragments), versions=versions)
+
+    def blocks(self, fragments: list[Fragment]) -> Iterator[tuple[str, Batch]]:
+        """The runs of one length make one block."""
+        for policy, part in (each for x in fragments for each in x.steps.parts.items()):
+            lengths, rows = part["lengths"], {key: x for key, x in part.items() if key != "lengths"}
+            starts = lengths.cumsum() - lengths
+            for length in np.unique(lengths):
+                index = starts[lengths == length] + np.arange(length)[:, None]
+                yield policy, Batch(take(rows, index))
+
+
+def _pad(parts: list[Nest]) -> Batch:
     """`[time, batch]`, with a column for each run.
 
     Short ones are padded in front, so that each ends at the last row, where returns bootstrap.
@@ -34,11 +61,3 @@ def _pad(parts: list[dict[str, Any]]) -> Batch:
     batch.terminated &= batch.valid
     batch.truncated |= ~batch.valid
     return batch
-
-
-def blocks(part: dict[str, Any]) -> Iterator[Batch]:
-    """A `[time, batch]` for each length of run, with no padding."""
-    lengths, rows = part["lengths"], {key: x for key, x in part.items() if key != "lengths"}
-    starts = lengths.cumsum() - lengths
-    for length in np.unique(lengths):
-        yield Batch(take(rows, starts[lengths == length] + np.arange(length)[:, None]))

@@ -1,7 +1,7 @@
 """What makes minibatches of a run's replay, and two that need nothing of the env."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import cached_property
 from typing import Any
 
@@ -30,6 +30,8 @@ class Sampler:
     """Reads a Minari dataset of this env into a buffer like `replay`."""
     shape_reward: Callable[[np.ndarray], np.ndarray]
     """Applies `env.reward_scale` and `env.clip_reward`, as has been done to the stored rewards."""
+    services: Mapping[str, Any]
+    """The handles of the run's Remotes. In `sample`, a call blocks and needs no `await`."""
     beta = 1.0
     """The power of importance weights at this point of the run."""
     _make_env: Callable[[], Any]

@@ -1,11 +1,16 @@
-"""A repeatable run's queue, in which neither a batch nor its weights depend on what comes first."""
+"""The admission policy of a repeatable run, where nothing depends on which fragment comes first."""
 
 import asyncio
 import itertools
-from collections.abc import Sequence
+from collections import defaultdict
 from typing import NamedTuple
 
+from asyncrl.records import Ticket
 from asyncrl.replay.fragments import Fragment
+
+_TICKETS_AHEAD = 16
+"""A Loop gets so many tickets at a time, so that it seldom waits for the learner's answer."""
+_PATIENCE = 30.0
 
 
 class Schedule(NamedTuple):
@@ -16,50 +21,75 @@ class Schedule(NamedTuple):
     max_lag: int
     first_version: int
 
-    def number(self, loop: int, turn: int) -> int:
-        return turn * self.loops + loop
-
     def version(self, number: int) -> int:
-        """Of the weights that choose all of that fragment's actions."""
+        """The version of the weights that choose all the actions of that fragment."""
         # Batches that are collected side by side share their weights, and so their forward passes.
         together = max(min(-(-self.loops // self.per_batch), self.max_lag), 1)
         last = (number // self.per_batch // together + 1) * together - 1
         return self.first_version + max(last - self.max_lag, 0)
 
     def oldest_in_use(self, version: int) -> int:
-        """While the learner has that one."""
+        """The oldest version that a fragment still needs, while the learner has `version`."""
         return self.version((version - self.first_version) * self.per_batch)
 
 
-class ScheduledQueue:
-    """A fragment's ticket is its number. Actors admit themselves, once they have its weights."""
+class InTurn:
+    """Issues tickets at once. A Loop then waits until the weights that its ticket names exist."""
 
-    def __init__(self, schedule: Schedule) -> None:
-        self._schedule, self._next = schedule, 0
-        self._turns = [0] * schedule.loops
+    def __init__(self, schedule: Schedule, envs_per_loop: int) -> None:
+        self._schedule, self._envs_per_loop = schedule, envs_per_loop
+        self._next = 0
+        """The number of the next batch's first fragment."""
+        self._issued, self._received = [0] * schedule.loops, [0] * schedule.loops
+        self._loops_of: defaultdict[str, set[int]] = defaultdict(set)
         self._ready: dict[int, Fragment] = {}
         self._arrived = asyncio.Event()
+        self._explained = False
 
-    def turns(self, loops: Sequence[int]) -> list[int]:
-        """The next of each. An actor that replaces another fills what that one did not."""
-        return [self._turns[loop] for loop in loops]
+    async def admit(self, loops: list[int], actor: str) -> list[list[Ticket]]:
+        self._loops_of[actor].update(loops)
+        return [[self._issue(loop) for _ in range(_TICKETS_AHEAD)] for loop in loops]
 
-    def put(self, fragments: list[Fragment]) -> None:
+    def put(self, fragments: list[Fragment], actor: str) -> None:
         for fragment in fragments:
-            turn, loop = divmod(fragment.ticket, self._schedule.loops)
-            self._ready[fragment.ticket], self._turns[loop] = fragment, turn + 1
+            loop = fragment.label.loop
+            self._ready[self._received[loop] * self._schedule.loops + loop] = fragment
+            self._received[loop] += 1
         self._arrived.set()
-
-    def late_loop(self) -> int | None:
-        """The first that the next batch lacks, if others have handed in."""
-        lacking = (x for x in itertools.count(self._next) if x not in self._ready)
-        return next(lacking) % self._schedule.loops if self._ready else None
 
     async def get(self) -> list[Fragment]:
         numbers = range(self._next, self._next + self._schedule.per_batch)
-        for number in numbers:
-            while number not in self._ready:
-                self._arrived.clear()
-                await self._arrived.wait()
+        timer = asyncio.get_running_loop().call_later(_PATIENCE, self._explain_wait)
+        try:
+            for number in numbers:
+                while number not in self._ready:
+                    self._arrived.clear()
+                    await self._arrived.wait()
+        finally:
+            timer.cancel()
         self._next = numbers.stop
         return [self._ready.pop(number) for number in numbers]
+
+    def advance(self) -> None:
+        """The new weights themselves let the Loops go on."""
+
+    def dismiss(self, actor: str) -> None:
+        """The actor's replacement will fill the fragments that the actor did not."""
+        for loop in self._loops_of.pop(actor, ()):
+            self._issued[loop] = self._received[loop]
+
+    def _issue(self, loop: int) -> Ticket:
+        turn = self._issued[loop]
+        self._issued[loop] += 1
+        return Ticket(self._schedule.version(turn * self._schedule.loops + loop), turn)
+
+    def _explain_wait(self) -> None:
+        if self._ready and not self._explained:
+            self._explained = True
+            lacking = next(x for x in itertools.count(self._next) if x not in self._ready)
+            env = lacking % self._schedule.loops * self._envs_per_loop
+            print(
+                f"A batch has waited {_PATIENCE:g} s for the Loop of env {env}. "
+                "With repeatable=false, other envs may take its place.",
+                flush=True,
+            )

@@ -1,9 +1,10 @@
 """Values as a msgpack header plus raw array buffers. Nothing is pickled."""
 
+import dataclasses
 import functools
 import sys
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 import numpy as np
@@ -11,12 +12,17 @@ import numpy as np
 Buffer = Any
 """Anything with the buffer protocol."""
 
-_TUPLE, _SET, _ARRAY, _SCALAR, _TENSOR, _BIG_INT, _PAIRS, _BF16 = range(8)
+_TUPLE, _SET, _ARRAY, _SCALAR, _TENSOR, _BIG_INT, _PAIRS, _BF16, _RECORD = range(9)
 _CONTAINERS: dict[int, Any] = {_TUPLE: tuple, _SET: set, _PAIRS: dict}
 _BYTE = np.dtype(np.uint8)
 _PLAIN = frozenset({type(None), bool, float, str, bytes})
 # A frame of its own costs more than copying an array of up to this many bytes into the header.
 _INLINE_BYTES = 16_384
+
+_FIELDS: dict[type, list[str]] = {}
+_RECORDS: dict[str, type] = {}
+
+T = TypeVar("T", bound=type)
 
 _encode, _decode = msgspec.msgpack.encode, msgspec.msgpack.decode
 _dtype_named = functools.lru_cache(np.dtype)
@@ -27,6 +33,19 @@ class _Lent:
     def __init__(self, code: int, array: np.ndarray) -> None:
         self.code, self.array = code, array
         self.bytes = array.ravel().view(_BYTE)
+
+
+def record(cls: T) -> T:
+    """Mark a dataclass or a named tuple, so that its instances arrive as instances.
+
+    A message names only the class, and the receiver builds no class that it has not marked itself.
+    """
+    if dataclasses.is_dataclass(cls):
+        _FIELDS[cls] = [field.name for field in dataclasses.fields(cls) if field.init]
+    else:
+        _FIELDS[cls] = list(vars(cls)["_fields"])
+    _RECORDS[cls.__name__] = cls
+    return cls
 
 
 def lend(value: Any) -> Any:
@@ -64,6 +83,9 @@ def _pack(value: Any, buffers: list[Buffer]) -> Any:
         if all(type(key) is str for key in value):
             return {key: _pack(x, buffers) for key, x in value.items()}
         return _Ext(_PAIRS, encode([list(pair) for pair in value.items()], buffers))
+    if fields := _FIELDS.get(type(value)):
+        values = [type(value).__name__, *[getattr(value, name) for name in fields]]
+        return _Ext(_RECORD, encode(values, buffers))
     if isinstance(value, tuple | set | frozenset):
         return _Ext(_TUPLE if isinstance(value, tuple) else _SET, encode(list(value), buffers))
     if isinstance(value, np.generic):
@@ -111,6 +133,9 @@ def _name_of(dtype: np.dtype[Any]) -> str:
 def _unpack(buffers: Sequence[Buffer], code: int, data: memoryview) -> Any:
     if code in _CONTAINERS:
         return _CONTAINERS[code](decode(data, buffers))
+    if code == _RECORD:
+        name, *values = decode(data, buffers)
+        return _RECORDS[name](*values)
     if code == _BIG_INT:
         return int(bytes(data), 16)
     dtype, shape, content = _decode(data)

@@ -1,23 +1,20 @@
-"""The Learner of an attempt, as it starts or resumes, and the source of its batches."""
+"""Builds the Learner of a run as it starts or resumes, with its models and their weights."""
 
+import functools
 import os
 from pathlib import Path
 from typing import Any
 
 from asyncrl.attributes.kinds import home_of
 from asyncrl.compute import devices
-from asyncrl.envs.changes import ChangeLog
+from asyncrl.construction import construct
 from asyncrl.learners import LearnerGroup
 from asyncrl.learners.learner import as_given
 from asyncrl.models import OffPolicyModel
 from asyncrl.policy.weights import load_weights
+from asyncrl.rpc.services import blocking
 from asyncrl.runs import checkpoints
 from asyncrl.training.attempt import Attempt
-from asyncrl.training.batch_source import BatchSource
-from asyncrl.training.dataset_source import DatasetSource
-from asyncrl.training.group_source import GroupSource
-from asyncrl.training.replay_source import ReplaySource
-from asyncrl.training.tensor_source import TensorSource
 
 _A_YEAR = 365 * 86_400.0
 
@@ -30,8 +27,9 @@ def make_learner(attempt: Attempt, saved: checkpoints.Checkpoint) -> Any:
     likes = {k: x for k, (x, _) in saved.get("opponents", {}).items()} | saved.get("copies", {})
     added = {name: spec.models[like].build() for name, like in likes.items()}
     arguments = as_given(models), config.algo
+    algorithm = functools.partial(construct, plan.algorithm, {"services": blocking(spec.services)})
     if (count := config.learners.count) == 1:
-        learner: Any = plan.algorithm(*arguments, devices.deal(plan.device, 0))
+        learner: Any = algorithm(*arguments, devices.deal(plan.device, 0))
     else:
         placing: Any = {"timeout": spec.timeout or _A_YEAR, "folder": attempt.folder / "ranks"}
         # Shipped code keeps the ranks equal by itself, so it need not pay for comparing them.
@@ -40,7 +38,7 @@ def make_learner(attempt: Attempt, saved: checkpoints.Checkpoint) -> Any:
         if plan.nodes > 1:
             placing["loopback"] = False
             os.environ.update(config.network.environment())
-        learner = LearnerGroup(plan.algorithm, *arguments, plan.device, count=count, **placing)
+        learner = LearnerGroup(algorithm, *arguments, plan.device, count=count, **placing)
     learner._own_attributes()  # So that what a callback changes at the start counts as changed.
     learner.accelerate(False, plan.precision)
     for name, model in added.items():
@@ -56,17 +54,3 @@ def make_learner(attempt: Attempt, saved: checkpoints.Checkpoint) -> Any:
                 model.env_steps.fill_(attempt.progress.env_steps)
             model.env_count.fill_(plan.env_count * spec.seats(policy))
     return learner
-
-
-def make_source(
-    attempt: Attempt, learner: Any, saved: checkpoints.Checkpoint, changes: ChangeLog
-) -> Any:
-    plan = attempt.plan
-    if plan.steps_in_learner:
-        wrappers = saved.get("wrappers") or attempt.first_wrappers()
-        return TensorSource(attempt, learner, wrappers, changes)
-    if plan.spec.source.text:
-        return GroupSource(attempt)
-    return (ReplaySource if plan.off_policy else DatasetSource if plan.offline else BatchSource)(
-        attempt
-    )

@@ -10,6 +10,7 @@ from typing import Any
 
 from asyncrl.config.plan import Plan
 from asyncrl.errors import PartFailed
+from asyncrl.families.source import Setup
 from asyncrl.launch.network import Network
 from asyncrl.policy.weights import Origin
 from asyncrl.runs import checkpoints
@@ -34,11 +35,16 @@ class Attempt:
     seed: int
     name: str = field(default_factory=lambda: uuid.uuid4().hex[:12])
 
-    def __post_init__(self) -> None:
-        self.schedule = self.plan.schedule(self.progress.version)
+    def setup(self) -> Setup:
+        """What the parts of the algorithm's family are built from."""
+        checkpoint = self.start if isinstance(self.start, Path) else None
+        progress = self.progress
+        return Setup(
+            self.plan, self.run, self.seed, progress.env_steps, progress.version, checkpoint
+        )
 
     def first_wrappers(self) -> dict[int, Any]:
-        """The state of those that shaped the inputs of the weights that a new run starts from."""
+        """The state of the env wrappers that the weights of `init_from` were trained with."""
         if isinstance(self.start, Path) or not (self.start and self.plan.spec.source.stateful):
             return {}
         saved = checkpoints.read(next(iter(self.start.values())).path)["wrappers"]
@@ -50,7 +56,7 @@ class Attempt:
 
     @property
     def network(self) -> Network | None:
-        """None if all its parts are on one machine, where nothing listens beyond it."""
+        """It is None if all the parts are on one machine, where nothing listens beyond it."""
         config = self.plan.config
         if not (config.network.listen or self.plan.nodes > 1 or self.plan.actors_apart):
             return None

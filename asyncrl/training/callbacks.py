@@ -14,11 +14,12 @@ from asyncrl.errors import suggest
 from asyncrl.launch.child import is_a_part
 from asyncrl.learners.own_state import parts_of
 from asyncrl.rpc.remote import has_state
+from asyncrl.rpc.services import blocking
 from asyncrl.runs.checkpoints import Checkpoint, Checkpoints, snapshot
 from asyncrl.tally import Tally
 from asyncrl.training.attempt import Attempt
 
-_GIVEN = "learner", "run_dir", "_built", "_requests"
+_GIVEN = "learner", "run_dir", "services", "_built", "_requests"
 
 
 class CallbackRunner:
@@ -29,7 +30,7 @@ class CallbackRunner:
         self.to_save: list[str] = []
         self.tally = Tally()
         self.version = attempt.progress.version
-        """Of the next weights to be published, which a change travels with."""
+        """The version of the next weights, which a change to the envs is published with."""
         self._plan, self._progress, self._folder = attempt.plan, attempt.progress, attempt.run
         self._callbacks: dict[str, tuple[Any, Attributes | None]] = {}
         self._classes: dict[str, ClassState] = {}
@@ -46,6 +47,7 @@ class CallbackRunner:
                 attributes = Attributes(callback, _GIVEN, given=given, trusted=True)
                 self._classes[name] = ClassState(cls, given, "cpu", saved=is_a_part())
             callback.learner, callback.run_dir, callback._requests = learner, attempt.run, self
+            vars(callback).setdefault("services", blocking(self._plan.spec.services))
             if name in state.get("states", {}):
                 (attributes.load if attributes else callback.load_state_dict)(state["states"][name])
             self._callbacks[name] = callback, attributes
@@ -96,8 +98,10 @@ class CallbackRunner:
     def log(self, name: str, value: float) -> None:
         self.tally.add(f"callback/{name}", value)
 
-    def change_envs(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any] | None) -> None:
-        """Refused here, since a checkpoint that held a wrong name could never be resumed."""
+    def change_envs(
+        self, name: str, args: tuple[object, ...], kwargs: dict[str, object] | None
+    ) -> None:
+        """A wrong name is refused here, since a checkpoint that held it could never be resumed."""
         self._check_member(name, method=kwargs is not None)
         try:
             args, kwargs = snapshot((args, kwargs))
@@ -115,7 +119,7 @@ class CallbackRunner:
 
     def _check_member(self, name: str, method: bool) -> None:
         source, kind = self._plan.spec.source, "method" if method else "attribute"
-        if self._plan.offline:
+        if not self._plan.has_loops:
             raise RuntimeError(f"{self._plan.algorithm.__name__} has no training envs to change.")
         if source.config.backend == "envpool":
             raise RuntimeError("envpool's envs cannot be changed. Use env.backend=gymnasium.")
@@ -126,7 +130,7 @@ class CallbackRunner:
             )
 
 
-def _is_false(result: Any) -> bool:
+def _is_false(result: object) -> bool:
     """Comparing numpy's or torch's numbers gives a bool of their own."""
     is_bool = isinstance(result, bool | np.bool_) or getattr(result, "dtype", None) is torch.bool
     return is_bool and not result

@@ -6,39 +6,42 @@ import warnings
 from collections.abc import Callable
 from pathlib import Path
 from time import perf_counter
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+from asyncrl.actors.runner import SavedStates
 from asyncrl.config.plan import Plan
 from asyncrl.errors import Unavailable
+from asyncrl.families.source import Source
 from asyncrl.launch.heartbeat import excused
 from asyncrl.learners import Learner, LearnerGroup
-from asyncrl.policy.evaluation import states_of
+from asyncrl.policy.evaluation import subject_of
 from asyncrl.policy.weights import weights_of
-from asyncrl.rpc.remote import has_state
+from asyncrl.rpc import Handle
 from asyncrl.rpc.tasks import persistently, together
 from asyncrl.runs.checkpoints import Checkpoint, Checkpoints, snapshot
 from asyncrl.training.callbacks import CallbackRunner
 from asyncrl.training.opponents import list_copies, list_opponents
 from asyncrl.training.progress import Progress, reaches
-from asyncrl.training.tensor_source import TensorSource
 
 _LAST_SECONDS = 30.0
-"""While a run stops, a dead part is not replaced."""
+"""The wait for a part's state while the run stops, when a dead part is no longer replaced."""
 _DISTANT_SECONDS = 5.0
-"""For actors on other machines, which may be queued or gone."""
+"""The wait for actors on other machines, which may be queued or gone."""
 _SECONDS_PER_FALLBACK = 1.0
 _FALLBACK_SHARE = 0.01
-"""Of a run's time, the most that goes to copying its state before batches that are short."""
+"""At most this share of a run's time goes to copying its state before short batches."""
 
 
 class Peers(NamedTuple):
-    """The handles that a checkpoint needs: those of parts with state, and the evaluator's."""
+    """The other parts that the learner calls."""
 
-    services: dict[str, Any]
-    actors: list[Any]
-    evaluator: Any
-    source: Any
-    """None until the learner makes its own, unless there is a replay server."""
+    services: dict[str, Handle]
+    """The services that have state to save, by their names in the config."""
+    actors: list[Handle]
+    """The actors, if their Loops or their envs' wrappers have state to save."""
+    evaluator: Handle | None
+    collector: Handle | None
+    """The replay server, if there is one."""
 
 
 class Checkpointer:
@@ -52,6 +55,7 @@ class Checkpointer:
         plan: Plan,
         folder: Path,
         peers: Peers,
+        source: Source,
         learner: Learner | LearnerGroup,
         progress: Progress,
         saved: Checkpoint,
@@ -63,7 +67,7 @@ class Checkpointer:
         self._repeatable = not plan.unrepeatable
         self._evaluation_began = asyncio.Event()
         self._distant = plan.actors_apart or plan.nodes > 1
-        self._replayed = plan.off_policy and plan.config.replay.save
+        self._source = source
         self._fallback: Checkpoint = {}
         """The latest snapshot, for when a batch is cut short."""
         self._fallback_due = 0.0
@@ -107,7 +111,7 @@ class Checkpointer:
             await self._evaluation_began.wait()
 
     async def evaluate_if_due(self) -> bool:
-        """Wait for the result."""
+        """If an evaluation is due, start it and wait for its result."""
         if due := self._evaluation_is_due():
             self._start_evaluation()
             await self._to_evaluate.join()
@@ -143,7 +147,7 @@ class Checkpointer:
     async def save_earlier(self) -> None:
         """In the middle of a batch, go back to before it, so that none counts as partly trained."""
         earlier = self._fallback["progress"] | {"best_score": self._progress.best_score}
-        vars(self._progress).update(earlier)
+        vars(self._progress).update(vars(Progress(**earlier)))
         await self._save(self._fallback, last=True)
 
     def _evaluation_is_due(self) -> bool:
@@ -159,9 +163,7 @@ class Checkpointer:
         state = {"progress": vars(self._progress), "learner": self._learner.state_dict()}
         if self._callbacks:
             state["callbacks"] = self._callbacks.state_dict()
-        self._fallback = self._constant | snapshot(state)
-        if isinstance(source := self._peers.source, TensorSource) and source.wrappers:
-            self._states["wrappers"] = {0: snapshot(source.wrappers.state_dict())}
+        self._fallback = self._constant | snapshot(state | self._source._snapshot())
         if added := list_opponents(self._spec, self._learner.modules, weights_of(self._fallback)):
             spaces = self._constant["policies"]
             policies = spaces | {name: spaces[like] for name, (like, _) in added.items()}
@@ -185,8 +187,7 @@ class Checkpointer:
                 )
             else:
                 self._states["services"][name] = state
-        if (sampler := self._config.replay.sampler) and has_state(sampler.cls):
-            self._states["samplers"] = await self._peers.source.sampler_states()
+        self._states |= await self._source._fetch_states()
         if replies := [actor.saved_states.start() for actor in self._peers.actors]:
             for reply in replies:
                 reply.add_done_callback(self._keep_states)  # A late one serves the next checkpoint.
@@ -196,25 +197,23 @@ class Checkpointer:
             for reply in done:
                 with contextlib.suppress(Unavailable):  # Its supervisor reports the death.
                     reply.result()
-        return checkpoint | {key: dict(sorted(x.items())) for key, x in self._states.items()}
+        return {key: dict(sorted(x.items())) for key, x in self._states.items()} | checkpoint
 
     async def _mark_and_complete(self, checkpoint: Checkpoint) -> Checkpoint:
-        """For one that is saved between the periodic ones."""
-        if self._replayed:
-            await self._peers.source.mark(checkpoint["progress"]["env_steps"])
+        """For a checkpoint that is saved between the periodic ones."""
+        await self._source._save_files(checkpoint["progress"]["env_steps"], periodic=False)
         return await self._complete(checkpoint)
 
-    def _keep_states(self, reply: asyncio.Future[Any]) -> None:
+    def _keep_states(self, reply: asyncio.Future[SavedStates]) -> None:
         if not (reply.cancelled() or reply.exception()):
-            for key, states in reply.result().items():
+            for key, states in reply.result()._asdict().items():
                 self._states[key] |= states
 
     async def _save(self, checkpoint: Checkpoint, last: bool = False) -> None:
         checkpoint = await self._complete(checkpoint, _LAST_SECONDS if last else None)
         with excused():
             self._checkpoints.save(checkpoint, self._config.checkpoint.keep)
-        if self._replayed:
-            await self._peers.source.save(checkpoint["progress"]["env_steps"])
+        await self._source._save_files(checkpoint["progress"]["env_steps"], periodic=True)
 
     async def _keep_saving(self) -> None:
         while True:
@@ -231,9 +230,9 @@ class Checkpointer:
             video = (
                 f"{self._folder}/videos/step-{steps:09d}.mp4" if self._config.eval.video else None
             )
-            result = await persistently(
-                self._peers.evaluator.evaluate, weights_of(checkpoint), states_of(checkpoint), video
-            )
+            assert self._peers.evaluator
+            evaluate = self._peers.evaluator.evaluate
+            result = await persistently(evaluate, subject_of(checkpoint), video)
             figures = {k: x for k, x in result.items() if k.startswith(("return_", "length_"))}
             figures = result["metrics"] | figures | {"env_steps": steps}
             figures = {f"eval/{name}": value for name, value in figures.items()}

@@ -30,7 +30,7 @@ class Display:
         chosen = " (auto)" if config.inference == "auto" else ""
         self.say(f"{plan.algorithm.__name__} on {plan.spec.source.name}, in {folder}")
         actors = f"actors={config.actors.processes}x{plan.envs_per_actor} "
-        acting = "" if plan.offline else f"{actors}inference={plan.inference}{chosen} "
+        acting = f"{actors}inference={plan.inference}{chosen} " if plan.has_loops else ""
         if plan.steps_in_learner:
             acting = f"envs={plan.env_count}, as tensors in the learner's process. "
         learners = f"learners={config.learners.count} " * (config.learners.count > 1)

@@ -5,6 +5,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from asyncrl.config.plan import Plan
 from asyncrl.config.schema import EVAL_RETURN
 from asyncrl.runs.faults import count_faults
@@ -18,7 +20,7 @@ class MetricsLogger:
     def __init__(self, folder: Path, plan: Plan, progress: Progress) -> None:
         self.tally = Tally()
         self.batch = Tally()
-        """Of the batch in hand, which goes into `tally` once it has been trained on."""
+        """The metrics of the batch in hand, which go into `tally` once it has been trained on."""
         self.learner_seconds: defaultdict[str, float] = defaultdict(float)
         self.actor_seconds: dict[str, dict[str, float]] = {}
         self._folder, self._plan, self._interval = folder, plan, plan.config.run.log_seconds
@@ -27,14 +29,14 @@ class MetricsLogger:
         self._written = progress.env_steps, progress.seconds
         self._longest_lag = 0
         self._evaluations: list[dict[str, float]] = []
-        """Those that have yet to be written, each in a row of its own."""
+        """The evaluations that have yet to be written, each in a row of its own."""
         self.compiled = self.cuda_graphs = False
         self.compile_seconds = {"update": 0.0, "waiting": 0.0}
-        """Of the learner and of the actors, by the learner's stage that they would pass for."""
+        """The learner's time counts as `update`, and the actors' as the learner's `waiting`."""
 
-    def add_lags(self, mean: float, longest: int) -> None:
-        self.batch.add("policy_lag", mean)
-        self._longest_lag = max(self._longest_lag, longest)
+    def add_lags(self, lags: np.ndarray) -> None:
+        self.batch.add("policy_lag", lags)
+        self._longest_lag = max(self._longest_lag, int(lags.max()))
 
     def add_evaluation(self, figures: dict[str, float]) -> None:
         self._evaluations.append({name: float(x) for name, x in figures.items()})

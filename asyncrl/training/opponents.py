@@ -1,12 +1,12 @@
 """The policies that a Learner adds during a run, which may play as frozen opponents."""
 
 from collections.abc import Mapping
-from typing import Any
 
 from torch import nn
 
-from asyncrl.actors.opponents import Listing
+from asyncrl.actors.publication import Listing
 from asyncrl.actors.spec import ActorSpec
+from asyncrl.models.inference import Weights
 from asyncrl.runs import digests
 
 
@@ -22,13 +22,15 @@ def list_copies(spec: ActorSpec, modules: Mapping[str, nn.Module]) -> dict[str, 
     }
 
 
-def _form(module: nn.Module) -> tuple[Any, ...]:
+def _form(module: nn.Module) -> object:
     shapes = {name: getattr(x, "shape", None) for name, x in module.state_dict().items()}
     return [type(layer) for layer in module.modules()], shapes
 
 
-def list_opponents(spec: ActorSpec, modules: Mapping[str, nn.Module], weights: Any) -> Listing:
-    """An added module is one if it has the class and the spaces of one of the run's policies."""
+def list_opponents(
+    spec: ActorSpec, modules: Mapping[str, nn.Module], weights: Mapping[str, Weights]
+) -> Listing:
+    """An added module is an opponent if it has the class and the spaces of a policy of the run."""
     listing = {}
     for name, module in modules.items() if spec.source.agents else ():
         for like, model in () if name in spec.models else spec.models.items():

@@ -7,12 +7,12 @@ from typing import Any
 
 from asyncrl.config.schema import RETURN, Mode, StopConfig, is_of_episodes
 from asyncrl.envs import info
-from asyncrl.replay.fragments import Episode, returns_by_policy
+from asyncrl.records import Episode
 
 
 @dataclass
 class Progress:
-    """Saved in checkpoints. Steps and episodes count once they have been trained on."""
+    """It is saved in checkpoints. Steps and episodes count once they have been trained on."""
 
     env_steps: int = 0
     updates: int = 0
@@ -27,6 +27,9 @@ class Progress:
     watched: dict[str, float] = field(default_factory=dict)
     """The latest values of the metrics that settings name, other than those of `figures`."""
 
+    def __post_init__(self) -> None:
+        self.recent = [Episode(*episode) for episode in self.recent]  # They are saved as tuples.
+
     def add(self, steps: int, episodes: list[Episode], window: int) -> None:
         self.env_steps += steps
         self.episodes += len(episodes)
@@ -37,7 +40,7 @@ class Progress:
         self.masked = sorted({*self.masked, *policies})
 
     def reason_to_stop(self, stop: StopConfig) -> str | None:
-        """The key of the limit that has been met."""
+        """The setting whose limit has been met, if any."""
         if stop.score is not None and reaches(
             self.value_of(stop.metric, stop.window), stop.score, stop.mode
         ):
@@ -55,7 +58,7 @@ class Progress:
         if is_of_episodes(metric) and len(self.recent) < window:
             return None
         if metric == RETURN:
-            return statistics.fmean([episode[0] for episode in self.recent[-window:]])
+            return statistics.fmean([episode.score for episode in self.recent[-window:]])
         return self.figures(window).get(metric)
 
     def figures(self, window: int = 0) -> dict[str, Any]:
@@ -70,7 +73,6 @@ class Progress:
             "length_mean": means[1] if means else None,
             "seconds": self.seconds,
             "steps_per_second": self.env_steps / self.seconds if self.seconds else 0.0,
-            **returns_by_policy(recent),
             **info.metrics(recent),
         }
 
@@ -80,10 +82,3 @@ def reaches(value: float | None, bar: float | None, mode: Mode) -> bool:
     if value is None or math.isnan(value):
         return False
     return bar is None or (value >= bar if mode == "max" else value <= bar)
-
-
-def fraction_done(stop: StopConfig, env_steps: int, seconds: float) -> float:
-    """For schedules. Steps decide if they can, because time would make runs unrepeatable."""
-    steps = stop.schedule_steps or stop.steps
-    done = env_steps / steps if steps else seconds / stop.seconds if stop.seconds else 0
-    return min(done, 1.0)

@@ -1,59 +1,59 @@
-"""The versions of the weights that actors and model servers may still ask for."""
+"""Keeps the versions of the weights that actors and model servers may still ask the learner for."""
 
 import asyncio
-from typing import Any
+from typing import NamedTuple
 
-from asyncrl.actors.opponents import Listing
+from asyncrl.actors.publication import Listing, Publication, Subscription
+from asyncrl.actors.spec import ActorSpec
 from asyncrl.data import map_nest
+from asyncrl.envs.changes import ChangeLog
+from asyncrl.learners import Learner
+from asyncrl.models.inference import Weights
 from asyncrl.replay.schedule import Schedule
 from asyncrl.rpc.codec import lend
+from asyncrl.runs import digests
+from asyncrl.training.opponents import list_opponents
 
-Weights = dict[str, dict[str, Any]]
-"""By policy."""
+
+class Version(NamedTuple):
+    weights: dict[str, Weights]
+    """By module id."""
+    digest: str
+    opponents: Listing
 
 
-def ready_to_send(weights: Weights) -> Weights:
-    """So that the event loop copies nothing for any of those who ask."""
+def take_version(spec: ActorSpec, learner: Learner) -> Version:
+    """Copy the Learner's weights once, so that the event loop copies nothing for those who ask."""
+    weights = learner.get_weights()
     lent = {id(x): lend(x) for each in weights.values() for x in each.values()}
-    return map_nest(lambda x: lent[id(x)], weights)
+    opponents = list_opponents(spec, learner.modules, weights)
+    return Version(map_nest(lambda x: lent[id(x)], weights), digests.of(weights), opponents)
 
 
 class Publisher:
-    """It keeps the latest, and with a schedule also those that fragments are yet to use."""
+    """It keeps the latest version, and with a schedule also those that Loops have yet to use."""
 
-    def __init__(self, schedule: Schedule | None) -> None:
-        self._schedule = schedule
-        self._versions: dict[int, Weights] = {}
-        self._listings: dict[int, Listing] = {}
+    def __init__(self, schedule: Schedule | None, changes: ChangeLog) -> None:
+        self._schedule, self._changes = schedule, changes
+        self._versions: dict[int, Version] = {}
         self._published = asyncio.Event()
 
-    def publish(self, version: int, weights: Weights, opponents: Listing) -> None:
-        oldest = self._schedule.oldest_in_use(version) if self._schedule else version
-        self._versions = {k: x for k, x in self._versions.items() if k >= oldest}
-        self._listings = {k: self._listings[k] for k in self._versions} | {version: opponents}
-        self._versions[version] = weights
+    def publish(self, number: int, version: Version) -> None:
+        oldest = self._schedule.oldest_in_use(number) if self._schedule else number
+        kept = {key: x for key, x in self._versions.items() if key >= oldest}
+        self._versions = kept | {number: version}
         self._published.set()
         self._published.clear()
 
-    async def next(self, have: int, policy: str) -> tuple[int, dict[str, Any], int]:
-        """The first version after that one, its weights, and the oldest that is still in use."""
-        version = await self._after(have)
-        return version, self._versions[version][policy], min(self._versions)
-
-    async def opponents(self, have: int, known: list[tuple[str, str]]) -> tuple[Any, ...]:
-        """As `next`, with a listing, and the weights of those whose id and digest are not known."""
-        version = await self._after(have)
-        listing = self._listings[version]
-        new = [name for name, (_, digest) in listing.items() if (name, digest) not in known]
-        weights = {name: self._versions[version][name] for name in new}
-        return version, listing, weights, min(self._versions)
-
-    async def latest(self, have: int) -> int:
-        """Once that is after the one that the caller has."""
-        await self._after(have)
-        return max(self._versions)
-
-    async def _after(self, have: int) -> int:
-        while not (newer := [version for version in self._versions if version > have]):
+    async def next(self, wanted: Subscription) -> Publication:
+        while not (newer := [number for number in self._versions if number > wanted.version]):
             await self._published.wait()
-        return newer[0]
+        weights, _, opponents = self._versions[newer[0]]
+        names = list(wanted.policies)
+        if wanted.opponents is not None:
+            names += [
+                k for k, (_, digest) in opponents.items() if (k, digest) not in wanted.opponents
+            ]
+        changes = [] if wanted.changes is None else self._changes[wanted.changes :]
+        chosen = {name: weights[name] for name in names}
+        return Publication(newer[0], min(self._versions), chosen, opponents, changes)

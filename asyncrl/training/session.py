@@ -41,7 +41,7 @@ from asyncrl.training.attempt import Attempt, Restart, going_live
 from asyncrl.training.display import Display
 from asyncrl.training.metrics_logger import summarise
 from asyncrl.training.progress import Progress
-from asyncrl.training.wiring import Wiring
+from asyncrl.training.wiring import job_of_node
 
 Hosting = Callable[[Attempt, Job], None]
 """Lets other machines take part in an attempt, for as long as that job runs."""
@@ -62,7 +62,7 @@ class Session:
 
     @classmethod
     def new(cls, values: Mapping[str, Any], in_job: bool = False, root: Path = Path()) -> "Session":
-        """`run.include` is within `root`."""
+        """A new run, whose `run.include` patterns are relative to `root`."""
         plan, data = make_plan(values, in_job=in_job), dict[str, Path]()
         for pattern in plan.config.run.include:
             if not (files := modules.included(pattern, root)):
@@ -183,7 +183,7 @@ class Session:
         assert self.folder
         progress = Progress(**self.saved.get("progress", {}))
         earlier = MetricsFile(self.folder).rewind(progress.env_steps)
-        if self.plan.spec.source.text:
+        if (self.folder / CONVERSATIONS).exists():
             MetricsFile(self.folder, CONVERSATIONS).rewind(progress.env_steps)
         digests.rewind(self.folder, progress.updates)
         progress.best_score = Checkpoints(self.folder).rewind(progress.env_steps, self.plan.values)
@@ -192,7 +192,7 @@ class Session:
     def _try_once(
         self, launcher: Launcher, display: Display, host: Hosting, faults: Faults
     ) -> bool:
-        """False if it must be made again, from the last checkpoint."""
+        """Make one attempt. False means that another must start from the last checkpoint."""
         plan, folder, (progress, earlier) = self.plan, faults.run, self.rewind()
         write_summary(folder, summarise(folder, plan, "running", progress))
         # Another seed after a resume or a fault, or the envs would replay the same episodes.
@@ -215,7 +215,7 @@ class Session:
 
         try:
             attempt.folder.mkdir(0o700)
-            job = (wiring := Wiring(attempt)).job(wiring.on_node(0), self.saved)
+            job = job_of_node(attempt, 0, self.saved)
             job.on_tick = follow
             if attempt.network:
                 host(attempt, job)

@@ -1,63 +1,53 @@
-"""The part named `learner`: it takes fragments in, trains, and gives weights out."""
+"""The part named `learner`. It takes rounds from a `Source`, trains, and publishes weights."""
 
 import asyncio
 import contextlib
 import threading
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator
 from pathlib import Path
 from time import perf_counter
 from typing import Any
 
-import numpy as np
 import torch
 
 from asyncrl import seeds
-from asyncrl.actors.opponents import Listing
+from asyncrl.actors.publication import Publication, Subscription
 from asyncrl.compute import devices, threads
-from asyncrl.data import Batch
+from asyncrl.data import DEFAULT_MODULE, Batch
 from asyncrl.errors import ConfigError, Unavailable
+from asyncrl.families import family_of
+from asyncrl.families.source import run_seeded
 from asyncrl.learners import LearnerGroup
-from asyncrl.learners.learner import as_given
 from asyncrl.models import OffPolicyModel
+from asyncrl.records import Round
 from asyncrl.rpc import Remote, remote
 from asyncrl.rpc.tasks import cancel, until_done
 from asyncrl.rpc.worker import offload
 from asyncrl.runs import checkpoints, digests
 from asyncrl.runs.folder import saving
 from asyncrl.tally import Tally
-from asyncrl.training.assembly import make_learner, make_source
+from asyncrl.training.assembly import make_learner
 from asyncrl.training.attempt import Attempt
 from asyncrl.training.callbacks import CallbackRunner
 from asyncrl.training.checkpointer import Checkpointer, Peers
 from asyncrl.training.metrics_logger import MetricsLogger
-from asyncrl.training.opponents import list_opponents
-from asyncrl.training.progress import fraction_done
-from asyncrl.training.publisher import Publisher, Weights, ready_to_send
-from asyncrl.training.replay_source import ReplayPrefetcher
+from asyncrl.training.publisher import Publisher, Version, take_version
 from asyncrl.training.settings_guard import SettingsGuard
-from asyncrl.training.tensor_source import TensorSource
 from asyncrl.training.watcher import MetricWatcher
 
 _SECONDS_TO_END_A_BATCH = 1.0
 _SECONDS_WITH_NO_COPY = 8.0
-"""For a batch that cannot be taken back, because the state was not copied before it."""
+"""The wait for a batch that cannot be taken back, because the state was not copied before it."""
 _LONG_BATCH_SECONDS = 3.0
 """After a batch as long as this, the state is copied before the next."""
 
 
-def _as_batch(steps: dict[str, Any]) -> Batch:
-    """A replay server's come as plain dicts. A copy of any other would make what it defers."""
-    return steps if isinstance(steps, Batch) else Batch(steps)
-
-
 class Trainer(Remote):
+    """`_train` is the loop of a run. Updates and callbacks run on this part's worker thread."""
+
     def __init__(self, attempt: Attempt, peers: Peers) -> None:
-        plan, config, folder, progress = (
-            attempt.plan,
-            attempt.plan.config,
-            attempt.run,
-            attempt.progress,
-        )
+        plan, folder, progress = attempt.plan, attempt.run, attempt.progress
+        config, self._setup = plan.config, attempt.setup()
         torch.set_num_threads(plan.threads)
         self._device = torch.device(devices.deal(plan.device, 0))
         devices.select(self._device)
@@ -74,26 +64,17 @@ class Trainer(Remote):
         callbacks.run("on_start", self._watcher.metrics())
         self._settings.check_changes()
         self._spec = plan.spec
-        self._source = peers.source or make_source(attempt, self._learner, saved, callbacks.changes)
-        self._logger = MetricsLogger(folder, plan, progress)
-        peers = peers._replace(source=self._source)
-        self._prefetcher = None
-        if plan.off_policy:
-            self._prefetcher = ReplayPrefetcher(
-                plan, self._source, self._learner, progress.env_steps
-            )
-        self._checkpointer = Checkpointer(
-            plan,
-            folder,
-            peers,
+        self._source = family_of(plan.algorithm).make_source(
+            self._setup,
             self._learner,
-            progress,
-            saved,
-            callbacks,
-            self._add_evaluation,
+            saved or {"wrappers": attempt.first_wrappers()},
+            callbacks.changes,
+            peers.collector,
         )
-        self._publisher = Publisher(attempt.schedule)
-        self._seed, self._threads = config.seed, plan.threads
+        self._logger = MetricsLogger(folder, plan, progress)
+        parts = peers, self._source, self._learner, progress, saved, callbacks
+        self._checkpointer = Checkpointer(plan, folder, *parts, self._add_evaluation)
+        self._publisher = Publisher(plan.schedule(progress.version), callbacks.changes)
         self._compiling, self._precision = plan.compiling, plan.precision
         self._aborted = threading.Event()
         self._folder, self._stopping = folder, False
@@ -102,16 +83,15 @@ class Trainer(Remote):
         self._steps_before, self._batch_seconds = progress.env_steps, 0.0
         """The env steps before the batch or the hook in hand, and how long the last batch took."""
         self._lap_began = 0.0
-        self._publish(*self._take_weights())
+        self._publish(take_version(plan.spec, self._learner))
 
     async def main(self) -> None:
         threads.use_one_in_this_thread()
         self._update_in_hand = asyncio.ensure_future(asyncio.sleep(0, dict[str, float]()))
-        beside = [part.run() for part in (self._checkpointer, self._prefetcher) if part]
-        work = asyncio.ensure_future(until_done(self._train(), *beside))
+        training = until_done(self._train(), self._checkpointer.run(), self._run_source())
+        work = asyncio.ensure_future(training)
         async with contextlib.AsyncExitStack() as stack:
-            if isinstance(self._source, TensorSource):
-                stack.push_async_callback(self._source.close)
+            stack.push_async_callback(self._source.close)
             stack.enter_context(saving(self._folder))
             if isinstance(self._learner, LearnerGroup):
                 stack.callback(self._learner.close)
@@ -121,7 +101,7 @@ class Trainer(Remote):
                 await self._stop_early(work)
                 raise
 
-    async def _stop_early(self, work: asyncio.Future[Any]) -> None:
+    async def _stop_early(self, work: asyncio.Future[str]) -> None:
         """The batch in hand is finished or taken back, and no earlier one is lost."""
         self._stopping = True
         copied = self._checkpointer.has_copy_at(self._steps_before)
@@ -156,22 +136,18 @@ class Trainer(Remote):
         self._logger.write("interrupted")
 
     @remote
-    async def source(self, method: str, *args: Any) -> Any:
-        """For actors, unless there is a replay server."""
-        return await getattr(self._source, method)(*args)
+    async def collector(self, method: str, *args: object) -> object:
+        """Actors reach the source's `Collector` through this, unless it is a replay server."""
+        source: Any = self._source
+        return await source._collector.collector(method, *args)
 
     @remote
-    async def weights(self, have: int, policy: str) -> tuple[int, dict[str, Any], int]:
-        return await self._publisher.next(have, policy)
+    async def publication(self, wanted: Subscription) -> Publication:
+        return await self._publisher.next(wanted)
 
-    @remote
-    async def opponents(self, have: int, known: list[tuple[str, str]]) -> tuple[Any, ...]:
-        return await self._publisher.opponents(have, known)
-
-    @remote
-    async def env_changes(self, have: int, count: int) -> tuple[int, list[Any]]:
-        """The latest version after that one, and the changes after the first `count`."""
-        return await self._publisher.latest(have), self._callbacks.changes[count:]
+    async def _run_source(self) -> None:
+        await self._source.main()
+        await asyncio.Event().wait()  # The run goes on if that returns.
 
     async def _train(self) -> str:
         progress, callbacks = self._progress, self._callbacks
@@ -179,7 +155,7 @@ class Trainer(Remote):
         self._log(callbacks.tally)
         await self._checkpointer.keep()
         await offload(devices.select, self._device)
-        await self._source.wait_for_actors()
+        await self._source._wait_for_start()
         self._lap_began = perf_counter()
         while not (reason := callbacks.stopped_by or progress.reason_to_stop(self._stop)):
             self._logger.write_if_due()
@@ -188,11 +164,17 @@ class Trainer(Remote):
             await self._checkpointer.let_evaluation_keep_up()
             self._lap("logging")
             try:
-                async with asyncio.timeout(self._seconds_left()):
-                    taken = await (self._prefetcher or self._source).take()
-                actors = taken["actor_seconds"].values()
+                async with asyncio.timeout(self._seconds_left()) as limit:
+                    taken = await self._source.take()
+                if not isinstance(taken, Round):
+                    raise TypeError(
+                        f"A Source's take must give an asyncrl.Round, not {taken!r:.80}."
+                    )
+                actors = taken.actor_seconds.values()
                 self._discount("waiting", max((x["compiling"] for x in actors), default=0))
             except TimeoutError:
+                if not limit.expired():
+                    raise
                 continue
             finally:
                 self._lap("waiting")
@@ -265,40 +247,28 @@ class Trainer(Remote):
         if self._stopping:
             await asyncio.Future()  # `_stop_early` cancels this.
 
-    async def _learn(self, taken: dict[str, Any]) -> None:
-        progress, batches = self._progress, {k: _as_batch(x) for k, x in taken["batches"].items()}
-        self._learner.progress = fraction_done(self._stop, progress.env_steps, progress.seconds)
-        if isinstance(self._source, TensorSource):
-            self._logger.add_lags(0, 0)
-        elif versions := [batch.version for batch in batches.values() if "version" in batch]:
-            oldest = [x[:, 0] if self._spec.source.text else x[0] for x in versions]
-            lags = progress.version - np.concatenate(oldest)
-            self._logger.add_lags(lags.mean(), int(lags.max()))
-        self._logger.batch.merge(taken["metrics"])
-        self._logger.actor_seconds = taken["actor_seconds"]
+    async def _learn(self, taken: Round) -> None:
+        progress, logger = self._progress, self._logger
+        self._learner.progress = self._stop.fraction_done(progress.env_steps, progress.seconds)
+        if taken.versions is not None:
+            logger.add_lags(progress.version - taken.versions)
+        logger.batch.merge(taken.metrics)
+        logger.actor_seconds = taken.actor_seconds
         if (start := self._compiling.from_update) is not None and progress.updates >= start:
             self._compiling = self._compiling._replace(from_update=None)
             self._learner.accelerate(True, self._precision)
-        if self._prefetcher:
-            await self._replay(self._prefetcher, taken | {"batches": batches})
-        else:
-            await self._update(as_given(batches))
-            self._tell_models(progress.env_steps + taken["env_steps"])
+        env_steps = progress.env_steps + taken.env_steps
+        async with contextlib.aclosing(self._source.updates(taken)) as updates:
+            async for batches in updates:
+                self._tell_models(env_steps)
+                await self._update(batches)
+        self._tell_models(env_steps)
+        logger.batch.merge(self._source._tally.take())
         self._count(taken)
         if self._callbacks:
             await self._call("on_batch")
-        self._publish(*await offload(self._take_weights))
+        self._publish(await offload(take_version, self._spec, self._learner))
         self._lap("update")
-
-    async def _replay(self, prefetcher: ReplayPrefetcher, taken: dict[str, Any]) -> None:
-        await offload(self._repeatably, self._learner.observe, as_given(taken["batches"]))
-        self._tell_models(self._progress.env_steps + taken["env_steps"])
-        async with contextlib.aclosing(prefetcher.updates(taken)) as updates:
-            async for each in updates:
-                await self._update(as_given(each))
-        if steps := taken["env_steps"]:
-            done = self._learner.updates - self._progress.updates
-            self._logger.batch.merge({"updates_per_step": [done, steps]})
 
     def _tell_models(self, env_steps: int) -> None:
         """Their schedules go by the env's steps, not by each policy's own."""
@@ -306,58 +276,45 @@ class Trainer(Remote):
             if isinstance(model, OffPolicyModel):
                 model.env_steps.fill_(env_steps)
 
-    async def _update(self, batch: Any) -> None:
-        update = offload(self._repeatably, self._learner.update, batch, self._aborted.is_set)
+    async def _update(self, batches: Batch | dict[str, Batch]) -> None:
+        learner = self._learner
+        update = run_seeded(self._setup, learner, learner.update, batches, self._aborted.is_set)
         self._update_in_hand = asyncio.ensure_future(update)
         for name, value in (await asyncio.shield(self._update_in_hand)).items():
             self._logger.batch.add(f"learner/{name}", value)
-        self._logger.compiled, seconds = self._learner.compile_status()
-        self._logger.cuda_graphs = self._learner.replays_cuda_graphs()
+        self._logger.compiled, seconds = learner.compile_status()
+        self._logger.cuda_graphs = learner.replays_cuda_graphs()
         self._discount("update", seconds)
 
-    def _repeatably(self, work: Callable[..., Any], *args: Any) -> Any:
-        """Inline, the other parts share torch's generator and its threads."""
-        seed = seeds.derive(self._seed, "update", self._learner.updates)
-        seeds.seed_torch(seed, self._device)
-        if (theirs := torch.get_num_threads()) == self._threads:
-            return work(*args)
-        torch.set_num_threads(self._threads)
-        try:
-            return work(*args)
-        finally:
-            torch.set_num_threads(theirs)
-
-    def _take_weights(self) -> tuple[Weights, str, Listing]:
-        weights = self._learner.get_weights()
-        opponents = list_opponents(self._spec, self._learner.modules, weights)
-        return ready_to_send(weights), digests.of(weights), opponents
-
-    def _publish(self, weights: Weights, digest: str, opponents: Listing) -> None:
-        self._publisher.publish(self._progress.version, weights, opponents)
-        self._progress.weights_digest, self._callbacks.version = digest, self._progress.version + 1
-        digests.append(self._folder, self._progress.updates, digest)
+    def _publish(self, version: Version) -> None:
+        progress = self._progress
+        self._publisher.publish(progress.version, version)
+        progress.weights_digest, self._callbacks.version = version.digest, progress.version + 1
+        digests.append(self._folder, progress.updates, version.digest)
 
     def _seconds_left(self) -> float | None:
-        if isinstance(self._source, TensorSource):
-            return None  # It acts with the learner's model, which is not to be saved meanwhile.
-        if not self._stop.seconds or (self._compiling.acting and not self._logger.actor_seconds):
+        if not (self._stop.seconds and self._source._can_be_cut_short()):
+            return None
+        if self._compiling.acting and not self._logger.actor_seconds:
             return None  # The first batch waits for the actors' compiler, which does not count.
         return self._stop.seconds - self._progress.seconds
 
     def _discount(self, stage: str, compile_seconds: float) -> None:
-        """Take what is new of that total off the lap in hand."""
+        """Time spent compiling does not count. Take what is new of that total off the stage."""
         new = max(compile_seconds - self._logger.compile_seconds[stage], 0)
         self._logger.compile_seconds[stage] += new
         self._lap_began = min(self._lap_began + new, perf_counter())
 
-    def _count(self, taken: dict[str, Any]) -> None:
-        progress = self._progress
-        progress.add(taken["env_steps"], taken["episodes"], self._stop.window)
-        progress.note_masks([key for key, x in taken["batches"].items() if "action_mask" in x])
+    def _count(self, taken: Round) -> None:
+        progress, batches = self._progress, taken.batches
+        progress.add(taken.env_steps, list(taken.episodes), self._stop.window)
+        by_policy = {DEFAULT_MODULE: batches} if isinstance(batches, Batch) else batches
+        progress.note_masks([key for key, x in by_policy.items() if "action_mask" in x])
         progress.updates = self._learner.updates
         self._log(self._logger.batch)
 
     def _lap(self, stage: str) -> None:
+        """Count the time since the last call as spent on that stage."""
         began, self._lap_began = self._lap_began, perf_counter()
         self._logger.learner_seconds[stage] += self._lap_began - began
         self._progress.seconds += self._lap_began - began

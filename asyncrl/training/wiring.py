@@ -1,202 +1,221 @@
-"""The parts of a training run and of an evaluation: their handles, places and replacements."""
+"""A training run as a `Program`: which parts each machine has, and how a dead one is replaced.
+
+Node 0 has the learner, the evaluator and every server. The learner's other ranks fill the nodes in
+order, and the actors are dealt out round them. The algorithm's `Family` supplies the classes.
+"""
 
 import contextlib
 import functools
 import os
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import torch
 
 from asyncrl import seeds
 from asyncrl.actors.actor import Actor
 from asyncrl.actors.evaluator import Evaluator
+from asyncrl.actors.runner import SavedStates
 from asyncrl.compute import devices
 from asyncrl.config.schema import NetworkConfig
+from asyncrl.families import family_of
+from asyncrl.families.collector import LeaseKeeper
 from asyncrl.launch.launcher import STOP_GRACE, Job
 from asyncrl.launch.part import Part
+from asyncrl.launch.program import Program
 from asyncrl.learners import LearnerGroup
-from asyncrl.models import ModelServer
-from asyncrl.models.language_server import LanguageServer
 from asyncrl.planning.planner import service_name
-from asyncrl.policy.evaluation import evaluator_part, service_part
-from asyncrl.rpc import Handle
+from asyncrl.policy.evaluation import EVALUATOR, evaluator_part, service_part
+from asyncrl.rpc import Handle, Remote
 from asyncrl.rpc.remote import has_state
-from asyncrl.rpc.worker import Worker
+from asyncrl.rpc.worker import Worker, WorkerInTurns
 from asyncrl.runs import checkpoints
 from asyncrl.runs.checkpoints import Checkpoint, Checkpoints
 from asyncrl.runs.faults import count_faults
 from asyncrl.training.attempt import Attempt, Restart
-from asyncrl.training.batch_source import keep_leases
 from asyncrl.training.checkpointer import Peers
-from asyncrl.training.replay_source import ReplaySource
 from asyncrl.training.trainer import Trainer
 
-LEARNER = "learner"
-
-Maker = Callable[[Checkpoint, int], Part]
-"""Makes a part from the state that was saved last, and a seed."""
+LEARNER, REPLAY = "learner", "replay"
 
 
-class Wiring:
-    """Node 0 has the learner and every server. Ranks fill the nodes in order; actors go round."""
+def job_of_node(attempt: Attempt, node: int, saved: Checkpoint | None = None) -> Job:
+    """All the parts of one of the run's nodes. `saved` spares reading the last checkpoint."""
+    return _job(attempt, lambda wiring: wiring.add_node(node), saved)
 
-    def __init__(self, attempt: Attempt) -> None:
-        self._attempt, self._plan = attempt, attempt.plan
-        plan, config = attempt.plan, attempt.plan.config
+
+def job_of_actors(attempt: Attempt, numbers: Sequence[int]) -> Job:
+    """Only these actors, for a machine that joins the run."""
+    return _job(attempt, lambda wiring: wiring.add_actors(numbers, on_another_machine=True), None)
+
+
+def _job(attempt: Attempt, add: Callable[["_Wiring"], None], saved: Checkpoint | None) -> Job:
+    plan = attempt.plan
+
+    def program(saved: Checkpoint | None, seed: int) -> Program:
+        add(wiring := _Wiring(attempt, saved or _last_saved(attempt), seed))
+        return wiring.program
+
+    def recover(name: str, message: str) -> Part:
+        """The replacement has the state of the last checkpoint, and a new seed."""
+        if name.startswith((LEARNER, REPLAY)):
+            attempt.faults.spend(name, message, "The run restarts from its last checkpoint.")
+            raise Restart(message)
+        part = program(None, seeds.derive(attempt.seed, count_faults(attempt.run) + 1)).parts[name]
+        remedy = "It is replaced."
+        if name.startswith(service_name("")):
+            remedy = "It comes back with its saved state."
+            if part.state is None:
+                remedy = "Warning: it comes back empty, because it has no saved state_dict."
+        attempt.faults.spend(name, message, remedy)
+        return part
+
+    job = program(saved, attempt.seed).job(plan.config.transport)
+    job.logs, job.recover, job.orphan_seconds = attempt.run / "logs", recover, STOP_GRACE
+    job.timeout, job.network = plan.spec.timeout, attempt.network
+    job.spins = plan.spins and plan.nodes == 1 and LEARNER in job.leads
+    return job
+
+
+def _last_saved(attempt: Attempt) -> Checkpoint:
+    if paths := list(Checkpoints(attempt.run).by_step().values()):
+        return checkpoints.read(paths[-1])
+    return {"wrappers": attempt.first_wrappers()}
+
+
+class _Wiring:
+    """Adds parts to its `program`. A handle is only a name, so it may be of another node's part."""
+
+    def __init__(self, attempt: Attempt, saved: Checkpoint, seed: int) -> None:
+        self.program = Program()
+        self._attempt, self._plan, self._saved, self._seed = attempt, attempt.plan, saved, seed
+        plan, config, self._family = (
+            attempt.plan,
+            attempt.plan.config,
+            family_of(attempt.plan.algorithm),
+        )
         self._learner = Handle(LEARNER, Trainer)
-        self._replay = Handle("replay", ReplaySource) if config.replay.server else None
+        self._replay = Handle(REPLAY, self._family.Collector) if config.replay.server else None
         served = plan.inference == "server" and plan.has_actors
-        self._servers = list(plan.spec.models) * config.model_servers * served
+        self._servers = list(plan.spec.models) * config.model_servers if served else []
         """The policy of each model server."""
-        self._server = LanguageServer if plan.spec.source.text else ModelServer
-        self._actors = range(config.actors.processes * plan.has_actors)
+        self._actors = range(config.actors.processes if plan.has_actors else 0)
 
-    def on_node(self, node: int) -> dict[str, Maker]:
-        plan, config, makers = self._plan, self._plan.config, dict[str, Maker]()
+    def add_node(self, node: int) -> None:
+        plan, config, program = self._plan, self._plan.config, self.program
         if not node:
             for key in config.services:
-                makers[service_name(key)] = functools.partial(service_part, plan, key)
+                program.add(service_part(plan, key, self._saved))
             for number in range(len(self._servers)):
-                makers[_server_part(number)] = functools.partial(self._model_server, number)
+                self._add_model_server(number)
             if self._replay:
-                makers["replay"] = lambda *_: _served("replay", ReplaySource, self._attempt)
+                fragments = self._family.runner(plan.spec.source).format
+                program.serve(REPLAY, self._family.Collector, self._attempt.setup(), fragments)
         if not plan.actors_apart:
-            makers |= self.actors(self._actors[(node - 1) % plan.nodes :: plan.nodes], bool(node))
+            self.add_actors(self._actors[(node - 1) % plan.nodes :: plan.nodes], bool(node))
         if config.eval.every and not node:
-            makers["evaluator"] = lambda *_: evaluator_part(plan, self._attempt.faults)
+            program.add(evaluator_part(plan, self._attempt.faults))
         for rank in range(1, config.learners.count):
             if rank // plan.learners_per_node == node:
-                makers[f"{LEARNER}-{rank}"] = functools.partial(self._rank, rank)
-        return makers if node else makers | {LEARNER: self._trainer}
+                folder = self._attempt.folder / "ranks"
+                program.serve(
+                    f"{LEARNER}-{rank}", _Rank, folder, rank, plan.threads, config.network
+                )
+        if not node:
+            self._add_learner()
 
-    def actors(self, numbers: Sequence[int], on_another_machine: bool) -> dict[str, Maker]:
-        makers: dict[str, Maker] = {
-            f"actor-{i}": functools.partial(self._actor, i, on_another_machine) for i in numbers
-        }
-        if on_another_machine and makers:
-            name, arguments = f"lease-{min(numbers)}", (self._replay or self._learner, list(makers))
-            makers[name] = lambda *_: Part(name, keep_leases, arguments, {}, served=False)
-        return makers
+    def add_actors(self, numbers: Sequence[int], on_another_machine: bool) -> None:
+        plan, collector = self._plan, self._replay or self._learner
+        for number in numbers:
+            first = number * plan.envs_per_actor
+            envs = range(first, first + plan.envs_per_actor, plan.width)
+            self.program.serve(
+                f"actor-{number}",
+                Actor,
+                name=f"actor-{number}",
+                spec=plan.spec,
+                runner_class=self._family.runner(plan.spec.source),
+                envs=envs,
+                seed=self._seed,
+                learner=self._learner,
+                collector=collector,
+                servers=self._servers_of(number),
+                acting={x: plan.acting(x, self._attempt.seed) for x in plan.spec.models},
+                groups=plan.groups,
+                saved=self._states_of(envs),
+                faults=self._attempt.faults,
+                # In a repeatable run, no other actor could fill its fragments.
+                on_lease=on_another_machine and bool(plan.unrepeatable),
+            )
+        if on_another_machine and numbers:
+            names = [f"actor-{number}" for number in numbers]
+            self.program.serve(f"lease-{min(numbers)}", LeaseKeeper, collector, names)
 
-    def job(self, makers: dict[str, Maker], saved: Checkpoint | None = None) -> Job:
-        attempt = self._attempt
-        saved = saved or self._last_saved()
-
-        def recover(name: str, message: str) -> Part:
-            if name.startswith((LEARNER, "replay")):
-                attempt.faults.spend(name, message, "The run restarts from its last checkpoint.")
-                raise Restart(message)
-            part = makers[name](self._last_saved(), self._seed(count_faults(attempt.run) + 1))
-            remedy = "It is replaced."
-            if name.startswith(service_name("")):
-                remedy = "It comes back with its saved state."
-                if part.state is None:
-                    remedy = "Warning: it comes back empty, because it has no saved state_dict."
-            attempt.faults.spend(name, message, remedy)
-            return part
-
-        parts = [make(saved, self._seed(0)) for make in makers.values()]
-        job = Job(parts, {LEARNER} & makers.keys(), attempt.run / "logs", recover=recover)
-        job.timeout, job.network = self._plan.spec.timeout, attempt.network
-        job.transport, job.orphan_seconds = self._plan.config.transport, STOP_GRACE
-        job.spins = self._plan.spins and self._plan.nodes == 1 and LEARNER in makers
-        return job
-
-    def _seed(self, faults: int) -> int:
-        return seeds.derive(self._attempt.seed, faults) if faults else self._attempt.seed
-
-    def _last_saved(self) -> Checkpoint:
-        paths = list(Checkpoints(self._attempt.run).by_step().values())
-        if paths:
-            return checkpoints.read(paths[-1])
-        return {"wrappers": wrappers} if (wrappers := self._attempt.first_wrappers()) else {}
-
-    def _model_server(self, number: int, _: Checkpoint, seed: int) -> Part:
-        plan, model = self._plan, self._plan.spec.models[self._servers[number]]
-        threads = max(plan.threads // plan.config.model_servers, 1) if plan.device == "cpu" else 1
-        device = devices.deal(plan.device, plan.learners_per_node + number)
-        blocks = plan.blocks(self._attempt.seed).get(model.policy)
-        options = {"blocks": blocks, "compile": plan.compiling.acting, "precision": plan.precision}
-        return Part(
-            _server_part(number),
-            self._server,
-            (model, self._learner, device, threads, seed + number),
-            {} if plan.spec.source.text else options,
-            served=True,
-            timeout=plan.spec.timeout,
-        )
-
-    def _servers_of(self, actor: int) -> dict[str, Handle]:
-        """Always the same ones, because they keep the exploration noise of its envs."""
-        policies = len(self._plan.spec.models)
-        first = actor % self._plan.config.model_servers * policies
-        own = enumerate(self._servers[first : first + policies], first)
-        return {policy: Handle(_server_part(number), self._server) for number, policy in own}
-
-    def _actor(self, number: int, on_another_machine: bool, saved: Checkpoint, seed: int) -> Part:
-        plan, name = self._plan, f"actor-{number}"
-        envs = range(number * plan.envs_per_actor, (number + 1) * plan.envs_per_actor, plan.width)
-        learned = saved.get("wrappers", {})
-        loops, wrappers = (
-            {i: x[i] for i in envs if i in x} for x in (saved.get("loops", {}), learned)
-        )
-        actor = functools.partial(
-            Actor,
-            name=name,
-            spec=plan.spec,
-            envs=envs,
-            rollout=plan.rollout,
-            seed=seed,
-            off_policy=plan.off_policy,
-            learner=self._learner,
-            source=self._replay or self._learner,
-            servers=self._servers_of(number),
-            groups=plan.groups,
-            states={"loops": loops, "wrappers": wrappers or dict(list(learned.items())[:1])},
-            faults=self._attempt.faults,
-            on_another_machine=on_another_machine,
-            compile=plan.compiling.acting,
-            precision=plan.precision,
-            schedule=self._attempt.schedule,
-            blocks=plan.blocks(self._attempt.seed),
-            has_callbacks=bool(plan.config.callbacks),
-        )
-        return _served(name, actor)
-
-    def _rank(self, rank: int, *_: object) -> Part:
-        arguments = (
-            self._attempt.folder / "ranks",
-            rank,
-            self._plan.threads,
-            self._plan.config.network,
-        )
-        return Part(f"{LEARNER}-{rank}", _follow, arguments, {}, served=False)
-
-    def _trainer(self, *_: object) -> Part:
+    def _add_learner(self) -> None:
         plan, config = self._plan, self._plan.config
         saving = has_state(plan.spec.loop.cls) or plan.spec.source.stateful
         peers = Peers(
             {k: plan.spec.services[k] for k, x in config.services.items() if has_state(x.cls)},
             [Handle(f"actor-{number}", Actor) for number in self._actors if saving],
-            Handle("evaluator", Evaluator) if config.eval.every else None,
+            Handle(EVALUATOR, Evaluator) if config.eval.every else None,
             self._replay,
         )
-        return _served(LEARNER, Trainer, self._attempt, peers)
+        self.program.serve(LEARNER, Trainer, self._attempt, peers)
+        self.program.leads.add(LEARNER)
+        if config.services:
+            # Inline, the Learner needs a thread from which it can wait for a service. The other
+            # parts then draw from torch's generator, and its other ranks may be waiting too.
+            in_turns = functools.partial(WorkerInTurns, _keeping_torch_generator)
+            self.program.parts[LEARNER].inline_worker = (
+                Worker if config.learners.count > 1 else in_turns
+            )
+
+    def _add_model_server(self, number: int) -> None:
+        plan, policy = self._plan, self._servers[number]
+        threads = max(plan.threads // plan.config.model_servers, 1) if plan.device == "cpu" else 1
+        device = devices.deal(plan.device, plan.learners_per_node + number)
+        acting, name = plan.acting(policy, self._attempt.seed, device), _server_name(number)
+        arguments = plan.spec.models[policy], self._learner, acting, threads, self._seed + number
+        self.program.serve(name, self._family.Server, *arguments)
+        self.program.parts[name].timeout = plan.spec.timeout
+
+    def _servers_of(self, actor: int) -> dict[str, Handle]:
+        """An actor always has the same servers, because they keep its envs' exploration noise."""
+        policies = len(self._plan.spec.models)
+        first = actor % self._plan.config.model_servers * policies
+        own = enumerate(self._servers[first : first + policies], first)
+        return {policy: Handle(_server_name(number), self._family.Server) for number, policy in own}
+
+    def _states_of(self, envs: range) -> SavedStates:
+        """New envs have no state of their own, so their wrappers get that of any other env."""
+        learned = self._saved.get("wrappers", {})
+        loops, wrappers = (
+            {i: x[i] for i in envs if i in x} for x in (self._saved.get("loops", {}), learned)
+        )
+        return SavedStates(loops, wrappers or dict(list(learned.items())[:1]))
 
 
-async def _follow(folder: Path, rank: int, threads: int, network: NetworkConfig) -> None:
-    """On a thread of its own, even inline, because it blocks until rank 0 calls."""
-    torch.set_num_threads(threads)
-    os.environ.update(network.environment())
-    with contextlib.closing(Worker()) as worker:
-        await worker.run(LearnerGroup.follow, folder, rank)
+@dataclass
+class _Rank(Remote):
+    """A rank of the learner other than the first."""
+
+    folder: Path
+    rank: int
+    threads: int
+    network: NetworkConfig
+
+    async def main(self) -> None:
+        torch.set_num_threads(self.threads)
+        os.environ.update(self.network.environment())
+        # It has a thread of its own even inline, because it blocks until rank 0 calls.
+        with contextlib.closing(Worker()) as worker:
+            await worker.run(LearnerGroup.follow, self.folder, self.rank)
 
 
-def _server_part(number: int) -> str:
+def _server_name(number: int) -> str:
     return f"model-server-{number}" if number else "model-server"
 
 
-def _served(name: str, cls: Any, *args: Any) -> Part:
-    return Part(name, cls, args, {}, served=True)
+def _keeping_torch_generator() -> contextlib.AbstractContextManager[None]:
+    return torch.random.fork_rng(devices=[])

@@ -10,7 +10,7 @@ from asyncrl import ActorCritic, Batch
 from asyncrl.models import distributions
 from asyncrl.models.config import ModelConfig
 from asyncrl.models.critics import Critics
-from asyncrl.models.inference import Inference
+from asyncrl.models.inference import Acting, Inference
 from asyncrl.models.memory import Memories
 from asyncrl.models.moments import RunningMoments
 from tests.batches import ppo_model
@@ -59,14 +59,14 @@ def test_inference_gives_what_the_model_does_after_weights_change(
 ):
     torch.manual_seed(0)
     acting, trained = (ActorCritic(Box(-9, 9, (4,)), action_space, config) for _ in range(2))
-    inference = Inference(acting, deterministic=deterministic)
+    inference = Inference(acting, Acting(deterministic=deterministic))
     obs = torch.randn(20_000, 4) * 3 + 1
     trained.preprocess.update(obs[:50] / 5)
     with torch.no_grad():
         for parameter in trained.parameters():
             parameter += 0.1 * torch.randn_like(parameter)
         inference.load(5, trained.state_dict())
-        outputs = Batch(inference({"obs": obs.numpy()})).map(torch.from_numpy)
+        outputs = Batch(inference.act({"obs": obs.numpy()})).map(torch.from_numpy)
         policy = trained(Batch(obs=obs)).policy
         close = {"atol": 1e-4, "rtol": 1e-4}
         torch.testing.assert_close(outputs.log_prob, policy.log_prob(outputs.action), **close)
@@ -125,4 +125,4 @@ def test_an_output_that_would_be_overwritten_is_refused(name):
     model = ppo_model()
     model.act = lambda inputs, _: dict.fromkeys(["action", name], inputs.obs[:, 0].long())
     with pytest.raises(ValueError, match=f"an output named {name}"):
-        Inference(model)({"obs": np.zeros((2, 4), np.float32)})
+        Inference(model).act({"obs": np.zeros((2, 4), np.float32)})

@@ -26,7 +26,7 @@ def plan_on(monkeypatch):
 def test_pong_on_a_gpu_compiles_both_steps_and_serves_a_request_in_one_pass(plan_on):
     plan = plan_on("env=pong actors.loops=128", gpus=1)
     assert (plan.device, plan.inference, plan.compiling) == ("cuda", "server", (0, True))
-    assert plan.blocks(0)["default"].size == plan.env_count == 128
+    assert plan.blocks("default", 0).size == plan.env_count == 128
     assert (plan.config.actors.processes, plan.width) == (2, 64)
 
 

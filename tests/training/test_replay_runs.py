@@ -10,9 +10,10 @@ import torch
 
 import asyncrl
 from asyncrl import ConfigError
+from asyncrl.families import replay_store
+from asyncrl.replay import schedule
 from asyncrl.runs import checkpoints
 from asyncrl.runs.replay_file import ReplayFiles
-from asyncrl.training import batch_source, replay_source
 from tests.probes import MODES, Counter, Masked, Match, continuous, replayed, vector
 
 
@@ -75,7 +76,7 @@ def test_a_stalled_loop_holds_up_only_a_repeatable_run_which_says_so(
 
     settings = {"env": Counter, "loop": Stalling}
     assert replay_train("dqn", repeatable=False, stop={"steps": 400}, **settings).summary["updates"]
-    monkeypatch.setattr(batch_source, "_PATIENCE", 0.5)
+    monkeypatch.setattr(schedule, "_PATIENCE", 0.5)
     assert not replay_train("dqn", stop={"seconds": 2}, **settings).summary["updates"]
     assert "waited 0.5 s for the Loop of env 0. With repeatable=false" in capsys.readouterr().out
 
@@ -280,7 +281,7 @@ def test_a_run_from_weights_acts_with_them_from_its_first_step(replay_train, nam
 
 
 def test_each_save_writes_only_new_steps_and_drops_those_that_are_gone(replay_train, monkeypatch):
-    monkeypatch.setattr(replay_source, "_UNSAVED_BYTES", 3000)
+    monkeypatch.setattr(replay_store, "_UNSAVED_BYTES", 3000)
     run = replay_train("dqn", env=Counter, replay={"capacity": 200})
     first = {x: x.stat().st_mtime_ns for x in (run.dir / "replay").iterdir()}
     assert len(first) > 2, "Parts are written between checkpoints too."

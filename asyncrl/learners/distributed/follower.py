@@ -6,6 +6,7 @@ run code.
 
 import contextlib
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -27,7 +28,7 @@ POLL = 0.02
 class GroupSpec(NamedTuple):
     """What each rank starts from."""
 
-    algorithm: type[Learner]
+    algorithm: Callable[..., Learner]
     modules: Any
     config: Any
     device: str

@@ -59,7 +59,7 @@ class LearnerGroup:
 
     def __init__(
         self,
-        algorithm: type[Learner],
+        algorithm: Callable[..., Learner],
         modules: nn.Module | Mapping[str, nn.Module],
         config: Learner.Config | Mapping[str, Any] | None = None,
         device: str = "cpu",

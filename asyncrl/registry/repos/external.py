@@ -17,6 +17,7 @@ from asyncrl.actors.video import Video, check_can_write
 from asyncrl.config.overrides import Override, apply
 from asyncrl.config.trust import refusal
 from asyncrl.errors import ConfigError
+from asyncrl.records import Episode
 from asyncrl.registry.repos import components
 from asyncrl.registry.repos.checkout import Checkout, HostedEnv, HostedPolicy
 from asyncrl.registry.repos.outputs import FILES, has_agent
@@ -158,9 +159,9 @@ def evaluate(
         played = [
             _play(agent, env, config, i, None if i else film) for i in range(config.eval.episodes)
         ]
-        result = config.eval.summarise(played, sum(not x[2] for x in played)) | {
-            "env_steps": trained.outcome.env_steps
-        }
+        result = config.eval.summarise(
+            [Episode(*x[:2]) for x in played], sum(not x[2] for x in played)
+        ) | {"env_steps": trained.outcome.env_steps}
         summary |= result | {"seconds": trained.outcome.seconds}
         if video is not None:
             shutil.copyfile(absolute(video), folder / f"video{Path(video).suffix}")

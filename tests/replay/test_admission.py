@@ -5,13 +5,15 @@ from collections import Counter
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from asyncrl.records import Label, Ticket
+from asyncrl.replay.admission import FirstCome
 from asyncrl.replay.fragments import Fragment
-from asyncrl.replay.queue import FragmentQueue
+from asyncrl.replay.schedule import InTurn, Schedule
 
 
 async def simulate(per_batch, max_lag, delays, learner_delay, batches=30):
     """Loops that each take about `delays[i]` passes of the event loop for a fragment."""
-    queue, chance = FragmentQueue(per_batch, max_lag), random.Random(0)
+    queue, chance = FirstCome(per_batch, max_lag), random.Random(0)
     started, trained, lags, backlog = Counter(), Counter(), [], []
 
     async def pause(passes):
@@ -20,19 +22,19 @@ async def simulate(per_batch, max_lag, delays, learner_delay, batches=30):
 
     async def loop(number):
         while True:
-            ticket, _ = await queue.admit(1)
+            [[ticket]] = await queue.admit([number], "actor")
             started[number] += 1
             backlog.append(started.total() - trained.total())
             await pause(delays[number])
-            queue.put([Fragment(ticket, [], None, range(number, number + 1))])
+            queue.put([Fragment(Label(number, ticket, []), None)], "actor")
 
     loops = [asyncio.create_task(loop(number)) for number in range(len(delays))]
     for _ in range(batches):
         batch = await asyncio.wait_for(queue.get(), 10)
         assert len(batch) == per_batch
-        lags += [queue.version - fragment.ticket for fragment in batch]
+        lags += [queue.version - fragment.label.ticket.version for fragment in batch]
         await pause(learner_delay)
-        trained.update(fragment.columns.start for fragment in batch)
+        trained.update(fragment.label.loop for fragment in batch)
         queue.advance()
     for task in loops:
         task.cancel()
@@ -62,11 +64,25 @@ def test_a_batch_does_not_wait_for_a_straggler_that_is_within_the_bound():
 
 def test_free_places_are_shared_between_actors():
     async def scenario():
-        queue = FragmentQueue(8, 0)
-        assert await queue.admit(32) == (0, 8)
-        asks = asyncio.gather(queue.admit(32), queue.admit(32))
+        queue = FirstCome(8, 0)
+        assert await queue.admit([0] * 32, "actor") == [[Ticket(0)]] * 8
+        asks = asyncio.gather(queue.admit([0] * 32, "actor"), queue.admit([0] * 32, "actor"))
         await asyncio.sleep(0)
         queue.advance()
         return await asks
 
-    assert asyncio.run(scenario()) == [(1, 4), (1, 4)]
+    assert asyncio.run(scenario()) == [[[Ticket(1)]] * 4] * 2
+
+
+def test_in_turn_a_replacement_gets_the_tickets_that_a_dead_actor_did_not_use():
+    async def scenario():
+        admission = InTurn(Schedule(loops=2, per_batch=2, max_lag=1, first_version=5), 1)
+        first, second = await admission.admit([0, 1], "actor")
+        admission.put([Fragment(Label(1, second[0], []), "b")], "actor")
+        admission.dismiss("actor")
+        again = await admission.admit([0, 1], "actor")
+        assert again[0] == first and again[1][:-1] == second[1:]
+        admission.put([Fragment(Label(0, first[0], []), "a")], "actor")
+        return first[:3], [fragment.steps for fragment in await admission.get()]
+
+    assert asyncio.run(scenario()) == ([Ticket(5, 0), Ticket(5, 1), Ticket(6, 2)], ["a", "b"])

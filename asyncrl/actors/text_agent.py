@@ -1,4 +1,4 @@
-"""The agent behind a Loop whose env has Text spaces."""
+"""The agent behind a Loop whose env has Text spaces. An action is a language model's reply."""
 
 import asyncio
 import contextlib
@@ -9,21 +9,22 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from asyncrl.actors.agent import AgentCore
+from asyncrl.actors.agent import AgentCore, refuse_observe
 from asyncrl.actors.groups import Group, Groups
 from asyncrl.actors.history import History
+from asyncrl.actors.publication import Publication
+from asyncrl.actors.spec import ActorSpec
 from asyncrl.actors.stopwatch import Stopwatch
-from asyncrl.data import Nest, Step
+from asyncrl.data import DEFAULT_MODULE, Nest, Step
 from asyncrl.envs import contract
 from asyncrl.models.chat_template import Message, has_opening
 from asyncrl.models.generator import Turn
-from asyncrl.models.model import DEFAULT_MODULE
 from asyncrl.replay.conversations import Conversation
 from asyncrl.rpc.tasks import persistently
 
 _COUNTS = "reply_tokens", "cut_replies", "out_of_room", "long_prompts", "timeouts"
 _MOST_LONG_PROMPTS = 200
-"""In a row, for one Loop."""
+"""So many in a row, for one Loop, end the run."""
 
 
 @dataclass(eq=False)
@@ -42,11 +43,11 @@ class _Exchange(NamedTuple):
     messages: list[Message]
     turn: Turn
     history: History
-    """With this exchange in it."""
+    """The history once this exchange is part of it."""
 
 
 class TextClient:
-    """In the place of an `InferenceClient`. `model` is a `Generator`, or its server's handle."""
+    """Takes the place of an `InferenceClient`. `model` is a `Generator`, or its server's handle."""
 
     compile_seconds = 0.0
 
@@ -61,13 +62,13 @@ class TextClient:
             given.add(warning)
             print(f"warning: {warning}", file=sys.stderr)
 
-    async def wait_for(self, version: int) -> None:
-        await persistently(self._model.wait_for, version)
+    async def receive(self, news: Publication) -> None:
+        await persistently(self._model.wait_for, news.version)
 
     async def reply(self, tokens: list[int], messages: list[Message]) -> Turn:
         self._stopwatch.wait("inference")
         try:
-            return Turn(*await persistently(self._model.reply, tokens, messages))
+            return await persistently(self._model.reply, tokens, messages)
         finally:
             self._stopwatch.wait("inference", -1)
 
@@ -81,12 +82,12 @@ class TextAgent(AgentCore):
 
     _client: Any
 
-    def __init__(self, spec: Any, *args: Any) -> None:
+    def __init__(self, spec: ActorSpec, *args: Any) -> None:
         super().__init__(spec, *args)
         self.deadline: asyncio.Timeout | None = None
         self.patience: float | None = spec.tool_timeout
         self.counts = dict.fromkeys(_COUNTS, 0)
-        """Of the episode in play."""
+        """The metrics of the episode in play."""
         self.warn = self._client.warn
         self._groups: Groups | None = self._buffers.get(DEFAULT_MODULE)
         self.trains = bool(self._groups)
@@ -101,7 +102,13 @@ class TextAgent(AgentCore):
         self._long_prompts = 0
 
     async def prepare(self) -> None:
-        """Its tickets are those of its groups."""
+        """A Loop needs no ticket of its own, since each group has one."""
+
+    async def query(self, method: str, inputs: dict[str, Nest], policy: str | None = None) -> Nest:
+        raise TypeError(
+            "agent.query is not for language models. To get a reply that is not trained on, call "
+            "agent.act and do not observe it."
+        )
 
     async def take_seed(self) -> int | None:
         """Wait for a place in a group, unless this is an evaluation."""
@@ -110,7 +117,7 @@ class TextAgent(AgentCore):
         with self.off_the_clock():
             self._group = await self._groups.take_place(self._sender)
         if self.on_version:
-            await self.on_version(self._group.ticket.result())
+            await self.on_version(self._group.ticket.result().version)
         return self._group.seed
 
     def note_reset(self, step: Step) -> None:
@@ -146,9 +153,11 @@ class TextAgent(AgentCore):
         self._acted, self._used, self._long_prompts = step, False, 0
         return turn.text
 
-    async def observe(self, action: Any, step: Step, extras: dict[str, Nest] | None = None) -> None:
+    async def observe(
+        self, action: object, step: Step, extras: dict[str, Nest] | None = None
+    ) -> None:
         if self._acted is None or step is self._acted:
-            self._refuse_observe()
+            refuse_observe(self._acted)
         if action != self._noted[-1].turn.text:
             raise ValueError(
                 "agent.observe needs the very reply that the latest agent.act gave, since its "

@@ -1,0 +1,139 @@
+"""Where actors get their tickets and hand in fragments, and where the learner takes its rounds."""
+
+import asyncio
+from typing import Any, NoReturn
+
+from asyncrl.families.source import Setup
+from asyncrl.launch.launcher import silence_limit
+from asyncrl.records import Round, Seconds, Sender, Shipment, Ticket
+from asyncrl.replay.admission import Admission, FirstCome
+from asyncrl.replay.fragments import Fragment, FragmentFormat
+from asyncrl.replay.schedule import InTurn
+from asyncrl.rpc import Handle, Remote, remote
+from asyncrl.rpc.tasks import persistently
+from asyncrl.tally import Tally
+
+_LEASE_SECONDS = 10.0
+_SECONDS_PER_RENEWAL = 0.5
+
+
+class Collector(Remote):
+    """It lives in the learner's process, or is a part of its own as the replay server.
+
+    An actor on another machine has a lease. If that is not renewed, others get its tickets.
+    """
+
+    def __init__(self, setup: Setup, fragments: FragmentFormat) -> None:
+        plan, self._format = setup.plan, fragments
+        patient, schedule = plan.spec.bounds_lag, plan.schedule(setup.version)
+        self._admission: Admission = (
+            InTurn(schedule, plan.width)
+            if schedule
+            else FirstCome(plan.fragments_per_batch, plan.lead, setup.version, patient)
+        )
+        self._loops = schedule.loops if schedule else None
+        self._lease = min(silence_limit(plan.spec.timeout) or _LEASE_SECONDS, _LEASE_SECONDS)
+        self._members: dict[str, Sender] = {}
+        """The process that is now each actor. Any other has been replaced."""
+        self._expiries: dict[str, asyncio.TimerHandle] = {}
+        self._tally = Tally()
+        self._actor_seconds: dict[str, Seconds] = {}
+        self._started = asyncio.Event()
+
+    @remote
+    async def collector(self, method: str, *args: Any) -> Any:
+        """Actors call the next five methods through this one, which the learner has too."""
+        if method not in ("enter", "stay", "leave", "admit", "put"):
+            raise ValueError(f"{method} is not for actors to call.")
+        return await getattr(self, method)(*args)
+
+    async def enter(self, sender: Sender, on_lease: bool = False) -> None:
+        if sender.actor in self._members:
+            self._dismiss(sender.actor)
+        self._members[sender.actor] = sender
+        if on_lease:
+            self._renew(sender.actor)
+
+    async def stay(self, actors: list[str]) -> None:
+        for actor in self._expiries.keys() & actors:
+            self._renew(actor)
+
+    async def leave(self, sender: Sender) -> None:
+        if self._members.get(sender.actor) == sender:
+            self._dismiss(sender.actor)
+
+    async def admit(self, sender: Sender, loops: list[int]) -> list[list[Ticket]]:
+        """An actor that has been given up for dead gets no tickets."""
+        self._started.set()
+        is_member = self._members.get(sender.actor) == sender
+        return await self._admission.admit(loops, sender.actor) if is_member else []
+
+    async def put(self, sender: Sender, shipment: Shipment) -> None:
+        if self._members.get(sender.actor) != sender:
+            return
+        fragments = self._format.unpack(shipment)
+        self._admission.put(fragments, sender.actor)
+        self._tally.merge(shipment.metrics, "loop/")
+        self._actor_seconds[sender.actor] = shipment.seconds
+        if not self._loops:
+            await self._keep(fragments)
+
+    @remote
+    async def wait_for_start(self) -> None:
+        await self._started.wait()
+
+    @remote
+    async def take(self) -> Round:
+        fragments = await self._admission.get()
+        # A repeatable run keeps fragments only now, in order, and with no env twice in one call.
+        if loops := self._loops:
+            for start in range(0, len(fragments), loops):
+                await self._keep(fragments[start : start + loops])
+        taken = self._format.join(fragments)
+        taken.episodes = [episode for x in fragments for episode in x.label.episodes]
+        taken.metrics, taken.actor_seconds = self._tally.take(), self._actor_seconds
+        self._show(fragments, taken)
+        return taken
+
+    @remote
+    async def advance(self) -> None:
+        self._admission.advance()
+
+    async def _keep(self, fragments: list[Fragment]) -> None:
+        """A subclass with replay stores the fragments here."""
+
+    def _show(self, fragments: list[Fragment], taken: Round) -> None:
+        """A subclass may look at a round here, or trim it."""
+
+    def _renew(self, actor: str) -> None:
+        if expiry := self._expiries.get(actor):
+            expiry.cancel()
+        loop = asyncio.get_running_loop()
+        self._expiries[actor] = loop.call_later(self._lease, self._expire, actor)
+
+    def _expire(self, actor: str) -> None:
+        def unless_renewed(expiry: asyncio.TimerHandle = self._expiries[actor]) -> None:
+            if self._expiries.get(actor) is expiry:
+                print(f"{actor} has gone silent, so the run goes on without it.", flush=True)
+                self._dismiss(actor)
+
+        # This process may have been the slow one, with the actor's calls still unread.
+        asyncio.get_running_loop().call_later(1, unless_renewed)
+
+    def _dismiss(self, actor: str) -> None:
+        del self._members[actor]
+        if expiry := self._expiries.pop(actor, None):
+            expiry.cancel()
+        self._admission.dismiss(actor)
+
+
+class LeaseKeeper(Remote):
+    """Renews the leases of one machine's actors. As a part, no slow env can hold it up."""
+
+    def __init__(self, host: Handle, actors: list[str]) -> None:
+        self._host, self._actors = host, actors
+
+    async def main(self) -> NoReturn:
+        while True:
+            await persistently(self._host.collector, "stay", self._actors)
+            await asyncio.sleep(_SECONDS_PER_RENEWAL)
