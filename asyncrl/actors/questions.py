@@ -13,7 +13,7 @@ from torch import nn
 from asyncrl.data import Nest, concatenate, leaves, map_nest, take
 from asyncrl.errors import suggest
 from asyncrl.models.inference import Questions
-from asyncrl.models.model import ModelSpec
+from asyncrl.models.model import Model, ModelSpec
 from asyncrl.models.off_policy import OffPolicyModel
 from asyncrl.spaces import as_nest, in_use
 
@@ -97,10 +97,13 @@ def check_question(model: type, method: str, inputs: object) -> None:
 
 @functools.cache
 def _own_methods(model: type) -> frozenset[str]:
-    """Those that torch and our base classes add are for building and training a model."""
-    functions = inspect.getmembers_static(model, inspect.isfunction)
-    inherited = {*dir(nn.Module), *dir(OffPolicyModel)} - {"forward", "value"}
-    return frozenset(name for name, _ in functions if name[0] != "_" and name not in inherited)
+    """The methods that torch and our base classes add are for building and training a model."""
+    ours = {*vars(Model), *vars(OffPolicyModel)} - {"value"}
+    return frozenset(
+        name
+        for name, function in inspect.getmembers_static(model, inspect.isfunction)
+        if not (name.startswith("_") or name in ours or function is vars(nn.Module).get(name))
+    )
 
 
 def _as_rows(key: str, envs: int | range, keep_float64: bool, value: object) -> np.ndarray:

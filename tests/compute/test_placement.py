@@ -85,9 +85,9 @@ def measure(folder):
     calls = {}
 
     def counted(kind, method):
-        def wrapper(self, inputs, *args):
+        def wrapper(self, *args, **kwargs):
             device.reset()
-            result = method(self, inputs, *args)
+            result, inputs = method(self, *args, **kwargs), args[kind == "act"]
             on_host = [x for _, x in leaves(inputs) if not isinstance(x, torch.Tensor)]
             place = next((self.model if kind == "act" else self.modules["default"]).parameters())
             facts = {"arrays": len(on_host), "sites": device.sync_sites[:], "on": str(place.device)}
