@@ -5,13 +5,14 @@ import shlex
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 from asyncrl.cluster import node
 from asyncrl.config.plan import Plan
 from asyncrl.data import leaves
 from asyncrl.errors import ConfigError
 from asyncrl.launch import slurm
+from asyncrl.launch.slurm_config import SlurmConfig
 from asyncrl.runs import Run, jobs, snapshot
 from asyncrl.runs.checkpoints import Checkpoints
 from asyncrl.runs.files import absolute
@@ -23,8 +24,23 @@ from asyncrl.training.session import Session
 Say = Callable[[str], None]
 
 
-def check_submission(sessions: Sequence[Session], root: Path | None) -> dict[str, dict[str, Any]]:
-    """The parameters of each kind of job, once SLURM accepts them. A dry run gives none."""
+class Request(NamedTuple):
+    """What one kind of job asks SLURM for."""
+
+    name: str
+    cpus: int
+    settings: SlurmConfig
+
+    def parameters(self, kind: str, runs: list[Path]) -> dict[str, object]:
+        """If a task dies, all start again in the same job, as long as `lost_node` exits with 0."""
+        judge = [sys.executable, "-P", "-m", "asyncrl.cluster.lost_node", kind, *map(str, runs)]
+        again = f'srun() {{ until command srun "$@"; do {shlex.join(judge)} || return; done; }}'
+        setup = [*self.settings.setup, again]
+        return self.settings.parameters(self.name, self.cpus) | {"setup": setup}
+
+
+def check_submission(sessions: Sequence[Session], root: Path | None) -> dict[str, Request]:
+    """The request of each kind of job, once SLURM accepts them. A dry run gives none."""
     plan = sessions[0].plan
     kinds = _kinds(plan)
     for session in sessions:
@@ -33,17 +49,12 @@ def check_submission(sessions: Sequence[Session], root: Path | None) -> dict[str
             check_unused(absolute(session.plan.config.run.dir))
         if session.plan.config.slurm != plan.config.slurm:
             raise ConfigError("The trials of an array share their slurm settings. Sweep others.")
-        for kind, parameters in _kinds(session.plan).items():
-            kinds[kind] = max(kinds[kind], parameters, key=lambda x: x["cpus_per_task"])
+        for kind, request in _kinds(session.plan).items():
+            kinds[kind] = max(kinds[kind], request, key=lambda x: x.cpus)
     logs = root or sessions[0].folder or absolute(plan.config.run.dir or "runs/NEW")
-    examples = [_retrying(x, kind, [logs]) for kind, x in kinds.items()]
+    examples = [x.parameters(kind, [logs]) for kind, x in kinds.items()]
     scripts = [slurm.batch_script(logs / "slurm", x, len(sessions)) for x in examples]
-    if plan.config.slurm.dry_run:
-        print(*scripts, sep="\n")
-        return {}
-    for script in scripts:
-        slurm.check_accepted(script)
-    return kinds
+    return kinds if slurm.check(scripts, plan.config.slurm.dry_run) else {}
 
 
 def submit(sessions: Sequence[Session], say: Say, root: Path | None = None) -> list[Run]:
@@ -58,9 +69,9 @@ def submit(sessions: Sequence[Session], say: Say, root: Path | None = None) -> l
     runs = [_prepare(session, code) for session in sessions]
     logs, ids = (root or runs[0].dir) / "slurm", list[list[str]]()
     try:
-        for kind, parameters in kinds.items():
+        for kind, request in kinds.items():
             work = [functools.partial(node.main, run.dir, kind) for run in runs]
-            ids.append(slurm.submit(logs, _retrying(parameters, kind, [x.dir for x in runs]), work))
+            ids.append(slurm.submit(logs, request.parameters(kind, [x.dir for x in runs]), work))
     except BaseException:
         for job in (job for each in ids for job in each):
             slurm.cancel(job)
@@ -78,13 +89,8 @@ def submit(sessions: Sequence[Session], say: Say, root: Path | None = None) -> l
     return runs
 
 
-def _retrying(parameters: dict[str, Any], kind: str, runs: list[Path]) -> dict[str, Any]:
-    judge = [sys.executable, "-P", "-m", "asyncrl.cluster.lost_node", kind, *map(str, runs)]
-    return slurm.retrying(parameters, judge)
-
-
-def _kinds(plan: Plan) -> dict[str, dict[str, Any]]:
-    """The parameters of the run's job, and of its actors' if they are apart."""
+def _kinds(plan: Plan) -> dict[str, Request]:
+    """The request of the run's job, and of the actors' job if they have their own."""
     config, own = plan.config, plan.config.slurm
     actors = config.actors.processes * plan.has_actors
     beside = 0 if plan.actors_apart else -(-actors // own.nodes)
@@ -99,14 +105,14 @@ def _kinds(plan: Plan) -> dict[str, dict[str, Any]]:
     if (config.device != "auto" or gpus) and gpus < ranks and config.device != "cpu":
         raise ConfigError(f"{ranks} learners on a node need a GPU each. Set slurm.gpus={ranks}.")
     cpus = own.cpus or beside + servers + ranks * (config.learners.threads or 1)
-    kinds = {"run": own.parameters(plan.name, cpus)}
+    kinds = {"run": Request(plan.name, cpus, own)}
     if plan.actors_apart:
         name, cpus = f"{plan.name}-actors", -(-actors // own.actor_nodes)
-        kinds["actors"] = own.for_actors().parameters(name, cpus)
+        kinds["actors"] = Request(name, cpus, own.for_actors())
     return kinds
 
 
-def _check_importable(values: Any) -> None:
+def _check_importable(values: object) -> None:
     for path, value in leaves(values):
         for text in value if isinstance(value, list) else [value]:
             if isinstance(text, dict):

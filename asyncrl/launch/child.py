@@ -7,7 +7,6 @@ Orders arrive as a `PartSpec`, then "cancel", then "exit". Reports go back as ("
 import asyncio
 import contextlib
 import ctypes
-import enum
 import faulthandler
 import functools
 import os
@@ -25,21 +24,12 @@ import zmq
 
 from asyncrl.errors import Unavailable
 from asyncrl.launch import heartbeat
+from asyncrl.launch.launcher import Failure
 from asyncrl.launch.network import Network
 from asyncrl.launch.part import Host, Stuck, failed
 from asyncrl.rpc.client import Client
 
 _M_ARENA_MAX = -8  # From glibc's malloc.h.
-
-
-class Failure(enum.IntEnum):
-    """The most telling first."""
-
-    RAISED = 0
-    """A mistake in the code, which a new process would repeat."""
-    DIED = 1
-    LOST = 2
-    """It lost a part that it needs."""
 
 
 @dataclass

@@ -1,9 +1,10 @@
 """What every launcher does, and the request to stop that Ctrl-C makes."""
 
+import enum
 import signal
 import threading
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar, Protocol
 
@@ -19,10 +20,10 @@ FAILURE_GRACE = 4.0
 """Seconds that each stage of stopping may take after a failure."""
 
 ORPHAN_GRACE = 6.0
-"""The same after the launcher has been killed."""
+"""Seconds that each stage of stopping may take after the launcher has been killed."""
 
 STOP_GRACE = 120.0
-"""The same after an ordinary end or Ctrl-C, when a large checkpoint may be on its way."""
+"""Seconds that the leads get after an ordinary end or Ctrl-C, to write a large checkpoint."""
 
 
 def silence_limit(timeout: float | None) -> float | None:
@@ -34,8 +35,34 @@ def _give_up(name: str, message: str) -> Part:
     raise PartFailed(message)
 
 
+class Failure(enum.IntEnum):
+    """The ways in which a part fails. An earlier one says more about the cause."""
+
+    RAISED = 0
+    """A mistake in the code, which a new process would repeat."""
+    DIED = 1
+    LOST = 2
+    """The part lost another part that it needs."""
+
+
+@dataclass
+class Outcome:
+    """What the parts of a job have returned so far, and the failure that best explains its end."""
+
+    results: dict[str, object] = field(default_factory=dict)
+    failure: PartFailed | None = None
+    kind: Failure = Failure.LOST
+
+    def add_failure(self, kind: Failure, failure: PartFailed) -> None:
+        """A part that only lost its peer is not the cause, even if it spoke first."""
+        if not self.failure or kind < self.kind:
+            self.kind, self.failure = kind, failure
+
+
 @dataclass
 class Job:
+    """The parts that a launcher runs, and how it supervises them."""
+
     parts: list[Part]
     leads: set[str]
     """The job is over when these parts have returned."""
@@ -45,17 +72,21 @@ class Job:
     recover: Callable[[str, str], Part] = _give_up
     """Given a dead part's name and what happened, it gives a replacement or raises `PartFailed`."""
     timeout: float | None = None
-    """Of a part's silence."""
+    """A part that is silent for so many seconds counts as dead."""
     orphan_seconds: float = ORPHAN_GRACE
-    """That the leads get to stop in, if the launcher is killed."""
+    """How long the leads may take to stop if the launcher is killed."""
     spins: bool = False
     """Whether torch's idle threads spin for a few milliseconds before they sleep."""
     transport: str = "zeromq"
     network: Network | None = None
-    """If other machines take part."""
+    """How the parts reach each other if other machines take part."""
     is_over: Callable[[], bool] = lambda: False
     on_end: Callable[[], None] = lambda: None
     """Called once the leads have stopped, and before the other parts do."""
+    may_stop: Callable[[], bool] = lambda: True
+    """The other parts then wait for this, since leads on other machines may still call them."""
+    outcome: Outcome = field(default_factory=Outcome)
+    """The local launcher keeps this up to date, so that `on_tick` can share it between machines."""
 
 
 class Launcher(Protocol):

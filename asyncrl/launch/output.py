@@ -17,7 +17,7 @@ def printable(text: str) -> str:
 class Output:
     """The reading end of a child's stdout and stderr."""
 
-    def __init__(self, fd: int, log: Path | None) -> None:
+    def __init__(self, fd: int, log: Path | None = None) -> None:
         self._fd, self._log = fd, log
         os.set_blocking(fd, False)
         self._partial = b""
@@ -30,7 +30,8 @@ class Output:
     def relay(self) -> None:
         """Pass on the whole lines that have arrived, so that processes never mix within one."""
         try:
-            data = os.read(self._fd, 1 << 20)
+            # A pipe has no size, and a file may hold more than one read of a pipe would take.
+            data = os.read(self._fd, max(1 << 20, os.fstat(self._fd).st_size))
         except BlockingIOError:
             return
         self.open = bool(data)

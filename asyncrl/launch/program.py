@@ -4,7 +4,8 @@ import contextlib
 import inspect
 import re
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from asyncrl.errors import ConfigError, suggest
@@ -13,6 +14,8 @@ from asyncrl.launch.launcher import Job, Launcher
 from asyncrl.launch.local import LocalLauncher
 from asyncrl.launch.network import MOOLIB_WARNING, check_transport
 from asyncrl.launch.part import Part
+from asyncrl.launch.slurm_config import program_settings
+from asyncrl.launch.slurm_program import run_on_slurm
 from asyncrl.rpc import Handle, Remote
 
 
@@ -32,8 +35,9 @@ class Program:
         self.leads: set[str] = set()
         """The program is over when these parts have returned. Each spawned function is one."""
         self._replicas: dict[str, list[str]] = {}
+        self._pins: dict[str, int] = {}
 
-    def serve(self, name: str, cls: type[Remote], /, *args: Any, **kwargs: Any) -> Handle:
+    def serve(self, name: str, cls: type[Remote], /, *args: object, **kwargs: object) -> Handle:
         """Add `cls(*args, **kwargs)`, built in the process where it runs."""
         if not (isinstance(cls, type) and issubclass(cls, Remote)):
             raise ConfigError(
@@ -44,7 +48,13 @@ class Program:
         return Handle(name, cls)
 
     def spawn(
-        self, name: str, work: Callable[..., Any], /, *args: Any, replicas: int = 1, **kwargs: Any
+        self,
+        name: str,
+        work: Callable[..., object],
+        /,
+        *args: object,
+        replicas: int = 1,
+        **kwargs: object,
     ) -> None:
         """Add copies of `work(*args, **kwargs)`. A parameter `replica` gets the copy's number."""
         if replicas < 1:
@@ -59,18 +69,43 @@ class Program:
         self._replicas[name] = names
         self.leads.update(names)
 
-    def run(self, launcher: str = "local", transport: str = "zeromq") -> dict[str, list[Any]]:
+    def pin(self, name: str, node: int) -> None:
+        """On SLURM, run a part, or every copy of a function, on this node. The first node is 0."""
+        if name not in (known := [*self.parts, *self._replicas]):
+            raise ConfigError(f"The program has no part named {name}. {suggest(name, known)}")
+        if not isinstance(node, int) or node < 0:
+            raise ConfigError(f"{name} cannot be pinned to {node!r}. Give a node's number, from 0.")
+        self._pins |= dict.fromkeys(self._replicas.get(name, [name]), node)
+
+    def run(
+        self,
+        launcher: str = "local",
+        transport: str = "zeromq",
+        *,
+        slurm: Mapping[str, object] | None = None,
+        folder: str | Path = ".",
+        interface: str | None = None,
+    ) -> dict[str, list[Any]]:
         """Run until every spawned function has returned, and give their results by name.
 
-        If a part raises or dies, the others are stopped and `PartFailed` is raised.
+        If a part raises or dies, the others are stopped and `PartFailed` is raised. The launcher
+        "slurm" takes a run's `slurm` settings, a `folder` that all nodes see, and the network
+        `interface` that they listen on.
         """
         if not self.leads:
             raise ConfigError("The program has no work to wait for. Add some with program.spawn.")
         check_transport(transport)
+        job, config = self.job(transport), program_settings(slurm or {}, launcher)
         if transport == "moolib" and launcher != "inline":
             print(MOOLIB_WARNING, file=sys.stderr)
-        with contextlib.closing(open_launcher(launcher)) as opened:
-            results = opened.run(self.job(transport))
+        if launcher == "slurm":
+            shared = Path(folder).expanduser().absolute()
+            results = run_on_slurm(job, config, self._pins, shared, interface)
+            if config.dry_run:
+                return {}
+        else:
+            with contextlib.closing(open_launcher(launcher)) as opened:
+                results = opened.run(job)
         return {name: [results[part] for part in parts] for name, parts in self._replicas.items()}
 
     def job(self, transport: str = "zeromq") -> Job:
@@ -96,4 +131,4 @@ def open_launcher(name: str, preload: Sequence[str] = ()) -> Launcher:
         return InlineLauncher()
     if name == "local":
         return LocalLauncher(preload)
-    raise ConfigError(f"Unknown launcher {name!r}. {suggest(name, ['local', 'inline'])}")
+    raise ConfigError(f"Unknown launcher {name!r}. {suggest(name, ['local', 'inline', 'slurm'])}")

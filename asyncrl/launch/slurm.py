@@ -10,13 +10,12 @@ import subprocess
 import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from types import ModuleType
 
 from asyncrl.errors import ConfigError
 from asyncrl.internals import sbatch_script
 
 _TRIES = 4
-_TEXT: dict[str, Any] = {"encoding": "utf-8", "errors": "surrogateescape"}
 _SECONDS_PER_TRY = 30
 _OF_AN_ALLOCATION = re.compile(
     r"(SLURM|SLURMD|SRUN|PMI|PMIX)_.*|SUBMITIT_(EXECUTOR|FOLDER)|(CUDA|ROCR)_VISIBLE_DEVICES"
@@ -39,13 +38,7 @@ def _outside_any_job() -> Iterator[None]:
         os.environ.update(hidden)
 
 
-def retrying(parameters: dict[str, Any], judge: Sequence[str]) -> dict[str, Any]:
-    """If a task dies, all of them start again in the same job, as long as `judge` exits with 0."""
-    again = f'srun() {{ until command srun "$@"; do {shlex.join(judge)} || return; done; }}'
-    return parameters | {"setup": [*parameters["setup"], again]}
-
-
-def _submitit() -> Any:
+def _submitit() -> ModuleType:
     """A plain import would configure logging, which closes every handler of the user's."""
     unset = "SUBMITIT_LOG_LEVEL" not in os.environ
     os.environ.setdefault("SUBMITIT_LOG_LEVEL", "NOCONFIG")
@@ -56,7 +49,7 @@ def _submitit() -> Any:
             del os.environ["SUBMITIT_LOG_LEVEL"]
 
 
-def batch_script(folder: Path, parameters: dict[str, Any], count: int) -> str:
+def batch_script(folder: Path, parameters: dict[str, object], count: int) -> str:
     """What `submit` would give sbatch. It needs no cluster."""
 
     class Dry(_submitit().SlurmExecutor):  # type: ignore[misc]
@@ -71,7 +64,7 @@ def batch_script(folder: Path, parameters: dict[str, Any], count: int) -> str:
 
 
 def submit(
-    folder: Path, parameters: dict[str, Any], work: Sequence[Callable[[], Any]]
+    folder: Path, parameters: dict[str, object], work: Sequence[Callable[[], None]]
 ) -> list[str]:
     """The job id of each piece of work. Several make an array."""
     submitit = _submitit()
@@ -84,18 +77,22 @@ def submit(
         raise _rejected(str(error)) from None
 
 
-def check_accepted(script: str) -> None:
-    """Have SLURM judge a job without queueing it."""
+def check(scripts: list[str], dry_run: bool) -> bool:
+    """Have SLURM judge jobs without queueing them. A dry run prints them, and gives False."""
+    if dry_run:
+        print(*scripts, sep="\n")
+        return False
     if not shutil.which("sbatch"):
         raise ConfigError(
             "launcher=slurm needs sbatch, which is not on the PATH. Submit from a login node, or "
             "see the script with slurm.dry_run=true."
         )
-    with _outside_any_job():
-        command = ["sbatch", "--test-only"]
-        result = subprocess.run(command, input=script, capture_output=True, **_TEXT)
-    if result.returncode:
-        raise _rejected(result.stderr)
+    for script in scripts:
+        with _outside_any_job():
+            result = _call("sbatch", "--test-only", stdin=script, timeout=None)
+        if result.returncode:
+            raise _rejected(result.stderr)
+    return True
 
 
 def state(job: str) -> str | None:
@@ -124,6 +121,11 @@ def own_job() -> str:
     if task := os.environ.get("SLURM_ARRAY_TASK_ID"):  # One task has the whole array's id.
         return f"{os.environ['SLURM_ARRAY_JOB_ID']}_{task}"
     return os.environ["SLURM_JOB_ID"]
+
+
+def own_node() -> tuple[int, int]:
+    """The number of this node in its job, and how many nodes the job has."""
+    return int(os.environ["SLURM_PROCID"]), int(os.environ["SLURM_NTASKS"])
 
 
 def allocated_bytes() -> int:
@@ -170,9 +172,18 @@ def _insist(*command: str) -> str:
     raise NoAnswer(f"`{shlex.join(command)}` failed {_TRIES} times: {result.stderr.strip()}")
 
 
-def _call(*command: str) -> subprocess.CompletedProcess[str]:
+def _call(
+    *command: str, stdin: str = "", timeout: float | None = _SECONDS_PER_TRY
+) -> subprocess.CompletedProcess[str]:
     try:
-        return subprocess.run(command, capture_output=True, **_TEXT, timeout=_SECONDS_PER_TRY)
+        return subprocess.run(
+            command,
+            input=stdin,
+            capture_output=True,
+            encoding="utf-8",
+            errors="surrogateescape",
+            timeout=timeout,
+        )
     except (OSError, subprocess.TimeoutExpired) as error:
         return subprocess.CompletedProcess(command, 1, "", str(error))
 

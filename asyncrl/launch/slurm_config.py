@@ -2,11 +2,13 @@
 
 import dataclasses
 import re
+import sys
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from asyncrl.errors import ConfigError
-from asyncrl.settings import setting
+from asyncrl.settings import build, setting
 
 _OF_THE_LEARNERS = re.compile(
     r"gres.*|.*gpu.*|tres.*|mem.*|constraint|prefer|nodelist|exclusive|partition|nodes|cpus.*"
@@ -36,7 +38,7 @@ class SlurmConfig:
 
     @property
     def gpus_per_node(self) -> int:
-        """However they are asked for."""
+        """The GPUs of a node, whether `gpus` or an option of sbatch asks for them."""
         options = self._options()
         kinds = [x.split(":") for x in options.get("gres", "").split(",")]
         counts = [int(x[-1]) if x[-1].isdigit() else 1 for x in kinds if x[0].endswith("gpu")]
@@ -48,23 +50,22 @@ class SlurmConfig:
 
     @property
     def memory_bytes(self) -> int | None:
-        """Of a node, if they say."""
+        """The memory of a node, if the settings give it."""
         if found := re.fullmatch(r"(\d+)([KMGT]?)B?", self._options().get("mem", "").upper()):
             return int(found[1]) * 1024 ** ("KMGT".index(found[2] or "M") + 1) or None
         return (self.memory_gb and round(self.memory_gb * 1024**3)) or None
 
     def for_actors(self) -> "SlurmConfig":
         shared = {k: x for k, x in self.options.items() if not _OF_THE_LEARNERS.fullmatch(k)}
-        own: Any = {"partition": self.actor_partition, "nodes": self.actor_nodes}
-        options = shared | self.actor_options
-        return dataclasses.replace(self, gpus=0, memory_gb=None, options=options, **own)
+        own = dataclasses.replace(self, partition=self.actor_partition, nodes=self.actor_nodes)
+        return dataclasses.replace(own, gpus=0, memory_gb=None, options=shared | self.actor_options)
 
     def _options(self) -> dict[str, str]:
         return {key.replace("_", "-"): str(x) for key, x in self.options.items()}
 
-    def parameters(self, name: str, cpus: int) -> dict[str, Any]:
-        """submitit's, for one task on each node."""
-        parameters = {
+    def parameters(self, name: str, cpus: int, requeue: bool = True) -> dict[str, object]:
+        """The arguments of submitit's executor, for a job with one task on each node."""
+        parameters: dict[str, object] = {
             "job_name": re.sub(r"[^\w.-]+", "-", name),
             "partition": self.partition,
             "account": self.account,
@@ -78,7 +79,7 @@ class SlurmConfig:
             "setup": self.setup,
             "array_parallelism": self.max_parallel,
             "stderr_to_stdout": True,
-            "additional_parameters": {"requeue": True} | self.options,
+            "additional_parameters": {"requeue" if requeue else "no-requeue": True} | self.options,
             # Some versions of srun do not inherit the job's CPUs.
             "srun_args": ["--kill-on-bad-exit=1", f"--cpus-per-task={cpus}"],
         }
@@ -86,3 +87,18 @@ class SlurmConfig:
             if key != "setup" and "\n" in f"{key}{value}":
                 raise ConfigError(f"slurm's {key}={value!r} has a line break. Remove it.")
         return {key: value for key, value in parameters.items() if value is not None}
+
+
+def program_settings(values: Mapping[str, object], launcher: str) -> SlurmConfig:
+    """The checked settings of a Program, which has no actors, no trials and no checkpoints."""
+    config = build(SlurmConfig, values, "slurm")
+    for key in values:
+        if key.startswith("actor_") or key == "max_parallel":
+            raise ConfigError(f"slurm.{key} is for training, and not for a Program. Remove it.")
+    if "requeue" in config.options:
+        raise ConfigError("A Program saves nothing to go on from. Remove slurm.options.requeue.")
+    if launcher != "slurm" and config.dry_run:
+        raise ConfigError('slurm.dry_run needs program.run("slurm").')
+    if launcher != "slurm" and values:
+        print('The slurm settings have no effect without program.run("slurm").', file=sys.stderr)
+    return config

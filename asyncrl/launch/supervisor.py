@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import os
 import signal
 import sys
@@ -9,15 +10,23 @@ import time
 from collections.abc import Callable
 from multiprocessing import Pipe
 from multiprocessing.connection import wait
-from typing import Any
 
 import cloudpickle
 import psutil
 
 from asyncrl.errors import ConfigError, PartFailed
-from asyncrl.launch.child import Failure, PartSpec
+from asyncrl.launch.child import PartSpec
 from asyncrl.launch.forkserver import Forkserver, Request, kill_group
-from asyncrl.launch.launcher import FAILURE_GRACE, STOP_GRACE, TICK, Interrupt, Job, silence_limit
+from asyncrl.launch.launcher import (
+    FAILURE_GRACE,
+    STOP_GRACE,
+    TICK,
+    Failure,
+    Interrupt,
+    Job,
+    Outcome,
+    silence_limit,
+)
 from asyncrl.launch.output import Output
 from asyncrl.launch.part import Part, stop_order
 
@@ -74,20 +83,19 @@ class Supervisor:
     def __init__(self, forkserver: Forkserver, job: Job) -> None:
         self._forkserver, self._job = forkserver, job
         self._children: dict[str, _Child] = {}
-        self._results: dict[str, Any] = {}
-        self._failures: list[tuple[Failure, PartFailed]] = []
+        self._outcome = job.outcome = Outcome()
         self._stopping = self._exiting = False
         self._looked = time.monotonic()
 
     def start(self, spec: PartSpec) -> None:
         self._children[spec.name] = _Child(spec, self._forkserver, self._job)
 
-    def run(self, interrupt: Interrupt) -> dict[str, Any]:
+    def run(self, interrupt: Interrupt) -> dict[str, object]:
         job = self._job
 
         def over() -> bool:
-            done = job.leads and job.leads <= self._results.keys()
-            return bool(self._failures or interrupt.requested or done or job.is_over())
+            done = job.leads and job.leads <= self._outcome.results.keys()
+            return bool(self._outcome.failure or interrupt.requested or done or job.is_over())
 
         try:
             self._wait(over)
@@ -96,10 +104,9 @@ class Supervisor:
             self._stop()
             raise
         self._stop()
-        if self._failures:
-            # A part that only lost its peer is not the cause, even if it spoke first.
-            raise min(self._failures, key=lambda failure: failure[0])[1]
-        return self._results
+        if self._outcome.failure:
+            raise self._outcome.failure
+        return self._outcome.results
 
     def close(self) -> None:
         self._stopping = self._exiting = True
@@ -112,30 +119,32 @@ class Supervisor:
     def _stop(self) -> None:
         self._stopping = True
         self._wait(lambda: all(x.pid or not x.alive for x in self._children.values()))
-        for names in stop_order(self._job.parts, self._job.leads):
-            stage = [self._children[name] for name in names]
-            if not (leads := bool(self._job.leads.intersection(names))):
-                self._job.on_end()
-            for child in stage:
-                child.order("cancel")
-            self._wait_for_stage(stage, lambda child: child.working, patient=leads)
+        leads, others = stop_order(self._job.parts, self._job.leads)
+        self._stop_stage(leads, "cancel", lambda child: child.working, STOP_GRACE)
+        self._job.on_end()
+        self._wait_at_most(STOP_GRACE, self._job.may_stop)
+        self._stop_stage(others, "cancel", lambda child: child.working, FAILURE_GRACE)
         self._exiting = True
-        for child in self._children.values():
-            child.order("exit")
-        self._wait_for_stage(list(self._children.values()), lambda child: child.alive)
+        self._stop_stage(leads + others, "exit", lambda child: child.alive, FAILURE_GRACE)
 
-    def _wait_for_stage(
-        self, stage: list[_Child], busy: Callable[[_Child], bool], patient: bool = False
-    ) -> None:
+    def _wait_at_most(self, seconds: float, over: Callable[[], bool]) -> None:
+        """A failure, before or during the wait, shortens it to `FAILURE_GRACE`."""
         began = time.monotonic()
 
-        def over() -> bool:
-            grace = STOP_GRACE if patient and not self._failures else FAILURE_GRACE
-            return not any(map(busy, stage)) or time.monotonic() > began + grace
+        def is_late() -> bool:
+            return time.monotonic() > began + (FAILURE_GRACE if self._outcome.failure else seconds)
 
-        self._wait(over)
+        self._wait(lambda: over() or is_late())
+
+    def _stop_stage(
+        self, names: list[str], order: str, busy: Callable[[_Child], bool], seconds: float
+    ) -> None:
+        stage = [self._children[name] for name in names]
+        for child in stage:
+            child.order(order)
+        self._wait_at_most(seconds, lambda: not any(map(busy, stage)))
         for child in filter(busy, stage):
-            if child.alive and not self._failures and not self._exiting:
+            if child.alive and not self._outcome.failure and not self._exiting:
                 print(f"{child.spec.name} did not stop in time and was killed.", file=sys.stderr)
             self._abandon(child)
 
@@ -150,15 +159,17 @@ class Supervisor:
 
     def _wait(self, over: Callable[[], bool], each_turn: Callable[[], None] | None = None) -> None:
         while not over():
-            sources: dict[Any, Callable[[], None]] = {}
+            sources: dict[int, Callable[[], None]] = {}
             for child in self._children.values():
                 if child.output.open:
-                    sources[child.output] = child.output.relay
+                    sources[child.output.fileno()] = child.output.relay
                 if not child.control.closed:
-                    sources[child.control] = lambda child=child: self._hear(child)  # type: ignore[misc]
-            sources[self._forkserver.events] = self._hear_forkserver
-            for source in wait(list(sources), TICK):
-                sources[source]()
+                    sources[child.control.fileno()] = functools.partial(self._hear, child)
+            sources[self._forkserver.events.fileno()] = self._hear_forkserver
+            ready = wait(list(sources), TICK)
+            for source, read in sources.items():
+                if source in ready:
+                    read()
             self._look()
             (each_turn or self._job.on_tick)()
 
@@ -196,7 +207,7 @@ class Supervisor:
                     continue
                 child.working = False
                 if kind == "done":
-                    self._results[child.spec.name] = value
+                    self._outcome.results[child.spec.name] = value
                 elif kind == "failed" and value[0] is Failure.LOST and not self._stopping:
                     child.lost = child.lost or (time.monotonic(), value[1])
                 elif kind == "failed":
@@ -209,16 +220,16 @@ class Supervisor:
         if child.abandoned:
             return
         if kind is Failure.RAISED:
-            self._failures.append((kind, PartFailed(message)))
+            self._outcome.add_failure(kind, PartFailed(message))
             return
         if not self._stopping:
             try:
-                if not self._failures:
+                if not self._outcome.failure:
                     child.successor = self._job.recover(name, message)
             except PartFailed as error:
-                self._failures.append((kind, error))
-        elif name in self._job.leads and name not in self._results:
-            self._failures.append((Failure.LOST, PartFailed(message)))
+                self._outcome.add_failure(kind, error)
+        elif name in self._job.leads and name not in self._outcome.results:
+            self._outcome.add_failure(Failure.LOST, PartFailed(message))
         self._abandon(child)
 
     def _hear_forkserver(self) -> None:
@@ -226,7 +237,7 @@ class Supervisor:
             kind, name, value = self._forkserver.events.recv()
         except (EOFError, OSError):
             died = PartFailed("The forkserver that starts the processes died.")
-            self._failures.append((Failure.RAISED, died))
+            self._outcome.add_failure(Failure.RAISED, died)
             self._kill()
             for child in self._children.values():
                 child.alive = False

@@ -90,3 +90,62 @@ def test_an_argument_that_cannot_travel_is_refused_by_part():
 def test_remotes_and_programs_need_no_torch(shell):
     code = "import asyncrl, sys; asyncrl.Program, asyncrl.Remote; print('torch' in sys.modules)"
     assert shell(sys.executable, "-c", code).stdout == "False\n"
+
+
+def three_parts():
+    program = Program()
+    program.spawn("workers", add_replica, program.serve("total", Total, 0), replicas=2)
+    return program
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({}, "needs sbatch"),
+        ({"slurm": {"node": 2}}, "Did you mean slurm.nodes"),
+        ({"slurm": {"minutes": 0}}, "slurm.minutes=0 is out of range"),
+        ({"slurm": {"nodes": 4}}, "Node 3 would have no part"),
+        ({"slurm": {"actor_partition": "cpu"}}, "actor_partition is for training"),
+        ({"slurm": {"options": {"requeue": True}}}, "Remove slurm.options.requeue"),
+        ({"folder": "missing"}, "Cannot write in .*missing"),
+        ({"launcher": "local", "slurm": {"dry_run": True}}, "dry_run needs"),
+        ({"launcher": "slrum"}, "Did you mean slurm"),
+    ],
+)
+def test_a_program_that_cannot_be_submitted_is_refused(tmp_path, monkeypatch, arguments, message):
+    monkeypatch.setenv("PATH", "")
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(ConfigError, match=message):
+        three_parts().run(**{"launcher": "slurm"} | arguments)
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("name", "node", "message"),
+    [
+        ("totl", 0, "Did you mean total"),
+        ("total", -1, "from 0"),
+        ("workers", 2, "workers-0 is pinned to node 2. Set slurm.nodes=3"),
+    ],
+)
+def test_a_pin_needs_a_part_and_a_node_that_exist(name, node, message):
+    program = three_parts()
+    with pytest.raises(ConfigError, match=message):
+        program.pin(name, node)
+        program.run("slurm", slurm={"nodes": 2, "dry_run": True})
+
+
+def test_a_dry_run_asks_for_a_cpu_for_each_part_of_the_fullest_node(tmp_path, capsys):
+    settings = {"nodes": 2, "gpus": 1, "dry_run": True}
+    assert three_parts().run("slurm", slurm=settings, folder=tmp_path) == {}
+    script = capsys.readouterr().out
+    for line in "nodes=2", "cpus-per-task=2", "gpus-per-node=1", "no-requeue":
+        assert f"#SBATCH --{line}\n" in script
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_program_with_pins_and_slurm_settings_still_runs_on_one_machine(capsys):
+    program = three_parts()
+    program.pin("workers-1", 1)
+    assert len(program.run("inline", slurm={"nodes": 2})["workers"]) == 2
+    assert "slurm settings have no effect" in capsys.readouterr().err
