@@ -5,18 +5,22 @@ import itertools
 import time
 from collections.abc import Callable, Iterator
 
-from asyncrl.cluster.rendezvous import is_on, read_attempt, read_heartbeat, report
 from asyncrl.errors import ConfigError, PartFailed
-from asyncrl.launch.launcher import Interrupt, Launcher, silence_limit
+from asyncrl.launch.launcher import Interrupt, Job, Launcher, silence_limit
+from asyncrl.launch.rendezvous import LOOK_SECONDS, Meeting, read_heartbeat
 from asyncrl.rpc.directory import own_address
 from asyncrl.runs import Run, jobs
 from asyncrl.runs.faults import Faults
 from asyncrl.training.attempt import LIVE, Attempt
 from asyncrl.training.wiring import Maker, Wiring
 
-_LOOK_SECONDS = 0.2
 _SECONDS_TO_APPEAR = 10
 _SECONDS_PER_SQUEUE = 20
+
+
+def host(attempt: Attempt, job: Job) -> None:
+    """Let other machines take part in the attempt, for as long as the learner's job runs."""
+    Meeting(attempt.folder).host(attempt, job)
 
 
 def serve_node(
@@ -44,7 +48,7 @@ def serve_node(
         try:
             _attend(attempt, launcher, choose(Wiring(attempt)))
         except PartFailed as error:
-            report(attempt, error)
+            Meeting(attempt.folder).report(error)
 
 
 def join(run: Run, launcher: Launcher, processes: int, interface: str | None = None) -> None:
@@ -86,12 +90,13 @@ def join(run: Run, launcher: Launcher, processes: int, interface: str | None = N
 
 def _attempts(run: Run, over: Callable[[float], bool]) -> Iterator[Attempt]:
     """Each attempt that is seen to be alive. `over` gets the seconds of silence."""
-    last, changed, attended = read_heartbeat(run.dir), time.monotonic(), None
+    last, changed, attended = read_heartbeat(run.dir / LIVE), time.monotonic(), None
     while not (over(time.monotonic() - changed) or Interrupt.pending()):
-        time.sleep(_LOOK_SECONDS)
-        if (heartbeat := read_heartbeat(run.dir)) and heartbeat != last:
-            last, attempt = heartbeat, read_attempt(run.dir, heartbeat)
-            if attempt and attempt.name != attended and is_on(attempt):
+        time.sleep(LOOK_SECONDS)
+        if (heartbeat := read_heartbeat(run.dir / LIVE)) and heartbeat != last:
+            last, meeting = heartbeat, Meeting(run.dir / LIVE / heartbeat.split()[0])
+            attempt = meeting.work()
+            if attempt and attempt.name != attended and not meeting.has("over"):
                 attended = attempt.name
                 yield attempt
             changed = time.monotonic()
@@ -99,18 +104,7 @@ def _attempts(run: Run, over: Callable[[float], bool]) -> Iterator[Attempt]:
 
 def _attend(attempt: Attempt, launcher: Launcher, makers: dict[str, Maker]) -> None:
     job, limit = Wiring(attempt).job(makers), silence_limit(attempt.plan.spec.timeout)
-    last, changed, looked = None, time.monotonic(), 0.0
-
-    def is_over() -> bool:
-        nonlocal last, changed, looked
-        if time.monotonic() < looked + _LOOK_SECONDS:
-            return False
-        looked = time.monotonic()
-        if (heartbeat := read_heartbeat(attempt.run)) != last:
-            last, changed = heartbeat, looked
-        return not is_on(attempt) or bool(limit and looked > changed + limit)
-
-    job.is_over = is_over
+    Meeting(attempt.folder).attend(job, limit)
     launcher.run(job)
 
 
