@@ -1,14 +1,12 @@
 """What each node of a SLURM job runs."""
 
 import contextlib
-import os
 import signal
 import sys
 import threading
 from pathlib import Path
 
-from asyncrl.cluster import rendezvous
-from asyncrl.cluster.join import serve_node
+from asyncrl.cluster.join import host, serve_node
 from asyncrl.config.trust import using
 from asyncrl.launch import slurm
 from asyncrl.launch.launcher import Interrupt
@@ -22,7 +20,7 @@ from asyncrl.training.session import Session
 
 def main(folder: Path, kind: str) -> None:
     """`kind` is `run`, or `actors` for the job that has only those."""
-    node, nodes = int(os.environ["SLURM_PROCID"]), int(os.environ["SLURM_NTASKS"])
+    node, nodes = slurm.own_node()
     follows = kind == "run" and node > 0
     run = Run(folder)
     snapshot.use_code(folder / "code")
@@ -70,4 +68,4 @@ def _train(run: Run, launcher: LocalLauncher) -> None:
     except Exception as error:
         mark_failed(run.dir, run.summary, error)
         raise
-    session.run(launcher, Display(), rendezvous.host)
+    session.run(launcher, Display(), host)

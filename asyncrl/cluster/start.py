@@ -3,7 +3,7 @@
 import contextlib
 from typing import Any
 
-from asyncrl.cluster import rendezvous
+from asyncrl.cluster.join import host
 from asyncrl.cluster.submission import submit
 from asyncrl.launch.launcher import Launcher
 from asyncrl.launch.program import open_launcher
@@ -17,6 +17,6 @@ def start(session: Session, display: Display, local: Launcher | None = None) -> 
     if name == "slurm":
         return next(iter(submit([session], display.say)), None)
     if name == "local" and local:
-        return session.run(local, display, rendezvous.host)
+        return session.run(local, display, host)
     with contextlib.closing(open_launcher(name, ["asyncrl.training.wiring"])) as launcher:
-        return session.run(launcher, display, rendezvous.host)
+        return session.run(launcher, display, host)
