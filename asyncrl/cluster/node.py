@@ -19,7 +19,7 @@ from asyncrl.training.session import Session
 
 
 def main(folder: Path, kind: str) -> None:
-    """`kind` is `run`, or `actors` for the job that has only those."""
+    """Run this node's parts. `kind` is `run`, or `actors` for a job that has only actors."""
     node, nodes = slurm.own_node()
     follows = kind == "run" and node > 0
     run = Run(folder)

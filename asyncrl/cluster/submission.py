@@ -58,7 +58,7 @@ def check_submission(sessions: Sequence[Session], root: Path | None) -> dict[str
 
 
 def submit(sessions: Sequence[Session], say: Say, root: Path | None = None) -> list[Run]:
-    """Several sessions are one array, whose logs go in `root`."""
+    """Queue a job for each session. Several sessions make one array, whose logs go in `root`."""
     plan = sessions[0].plan
     if not (root or plan.config.slurm.dry_run) and (ended := sessions[0].already_ended(say)):
         return [ended]

@@ -18,7 +18,7 @@ import time
 from collections.abc import Sequence
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
+from typing import BinaryIO, NamedTuple
 
 from asyncrl.launch.launcher import ORPHAN_GRACE
 from asyncrl.launch.signals import STOP_SIGNALS, in_forks
@@ -52,7 +52,7 @@ class Request(NamedTuple):
 
 
 class _Child(NamedTuple):
-    """With copies of the launcher's ends, so that the child does not hear of its death at once."""
+    """A child, and copies of the launcher's pipes, which stay open if the launcher is killed."""
 
     request: Request
     control: BinaryIO
@@ -89,7 +89,7 @@ class Forkserver:
         self.events.send(request)
 
     def close(self) -> None:
-        """For use once the children have gone."""
+        """End the forkserver. Its children must have gone already."""
         self._process.kill()
         self._process.wait()
         self.events.close()
@@ -147,7 +147,7 @@ class _Server:
                 self._launcher.send(("forked", request.name, pid))
 
     def end_children(self) -> None:
-        """The leads first, so that they can call the others as they save."""
+        """End the leads first, so that they can call the other parts as they save."""
         leads = {pid: x.request.lead_seconds for pid, x in self._children.items()}
         self._end({pid for pid, seconds in leads.items() if seconds}, max([0, *leads.values()]))
         self._end(set(self._children), ORPHAN_GRACE)
@@ -164,7 +164,7 @@ class _Server:
             self._reap()
 
     def _drain(self) -> None:
-        """A child would block on a full pipe."""
+        """Read what the children write, since a child would block on a full pipe."""
         for request, control, output in self._children.values():
             with contextlib.suppress(OSError):
                 if not control.closed and wait([control.fileno()], 0):
@@ -183,7 +183,8 @@ class _Server:
                 # What a part forks, such as a vector env's workers, must stay easy to end.
                 in_forks[signal.SIGTERM] = signal.SIG_DFL
                 in_forks[signal.SIGINT] = signal.default_int_handler
-                inherited: list[Any] = [self._socket, self._launcher, self._signals, self._wakeup]
+                inherited: list[socket.socket | Connection | BinaryIO]
+                inherited = [self._socket, self._launcher, self._signals, self._wakeup]
                 inherited += [*ends, *(x for child in self._children.values() for x in child[1:])]
                 for each in inherited:
                     each.close()

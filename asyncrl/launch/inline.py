@@ -14,7 +14,7 @@ from asyncrl.rpc.worker import OwnLoop
 
 
 class InlineLauncher:
-    def run(self, job: Job) -> dict[str, Any]:
+    def run(self, job: Job) -> dict[str, object]:
         with Interrupt() as interrupt:
             # Even in a notebook, whose own loop is running, since alarms need the main thread.
             return OwnLoop().call(uvloop.run, _run(job, interrupt))
@@ -23,7 +23,7 @@ class InlineLauncher:
         pass
 
 
-async def _run(job: Job, interrupt: Interrupt) -> dict[str, Any]:
+async def _run(job: Job, interrupt: Interrupt) -> dict[str, object]:
     transport = InProcess()
     with Client(transport):
         hosts = {part.name: Host(part, transport, threaded=False) for part in job.parts}

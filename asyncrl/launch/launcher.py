@@ -27,7 +27,7 @@ STOP_GRACE = 120.0
 
 
 def silence_limit(timeout: float | None) -> float | None:
-    """A little longer, so that a part that can still say where it is stuck does so first."""
+    """A little more than `timeout`, so that a stuck part can first report where it is stuck."""
     return timeout and 1.2 * timeout + 2
 
 
@@ -100,7 +100,7 @@ class Launcher(Protocol):
 class Interrupt:
     """Turns a signal to stop into `requested`, and a Ctrl-C after that into an exception.
 
-    One within another shares its signals and its request, so none is missed between two jobs.
+    Nested Interrupts share the outermost one's request, so no signal is missed between two jobs.
     """
 
     _outermost: ClassVar["Interrupt | None"] = None

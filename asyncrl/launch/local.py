@@ -7,7 +7,6 @@ import sys
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 from asyncrl.launch.child import PartSpec
 from asyncrl.launch.forkserver import Forkserver
@@ -30,7 +29,7 @@ class LocalLauncher:
         self._preload = preload
         self._forkserver = Forkserver(preload, self._folder)
 
-    def run(self, job: Job) -> dict[str, Any]:
+    def run(self, job: Job) -> dict[str, object]:
         pickles = {part.name: pickled(part) for part in job.parts}
         if job.spins != self._forkserver.spins:
             self._forkserver.close()

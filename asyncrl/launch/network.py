@@ -26,7 +26,7 @@ def check_transport(name: str) -> None:
 @dataclass
 class Network:
     folder: Path
-    """Private. It holds sockets on one machine, and for `tcp` the key and the addresses."""
+    """A private folder for the sockets of one machine, or with `tcp` for the key and addresses."""
     tcp: bool = False
     interface: str | None = None
     timeout: float | None = None

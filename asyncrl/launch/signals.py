@@ -9,7 +9,7 @@ WARNING = getattr(signal, f"SIG{os.environ.get('SUBMITIT_PREEMPT_SIGNAL')}", sig
 """What SLURM sends before a job's time limit."""
 
 STOP_SIGNALS = tuple(dict.fromkeys([signal.SIGINT, signal.SIGTERM, signal.SIGUSR2, WARNING]))
-"""SLURM may send them to every process of a job."""
+"""The signals that ask a job to stop. SLURM may send them to every process of the job."""
 
 in_forks: dict[int, Any] = {}
 """The handlers that a forked child gets in place of ours, so that it can be ended as usual."""

@@ -96,7 +96,7 @@ def check(scripts: list[str], dry_run: bool) -> bool:
 
 
 def state(job: str) -> str | None:
-    """Such as `PENDING (Priority)` or `RUNNING (node1)`. None once it has left the queue."""
+    """A job's state, such as `PENDING (Priority)`, or None once the job has left the queue."""
     if not shutil.which("squeue"):
         return None
     listed = _insist("squeue", "--noheader", "--array", f"--jobs={job}", "--format=%T %R")
@@ -106,7 +106,7 @@ def state(job: str) -> str | None:
 
 
 def has_left(job: str) -> bool:
-    """True only if SLURM says so."""
+    """Whether the job has left the queue. If SLURM does not answer, the job counts as there."""
     with contextlib.suppress(NoAnswer):
         return bool(shutil.which("squeue")) and not state(job)
     return False
@@ -129,7 +129,7 @@ def own_node() -> tuple[int, int]:
 
 
 def allocated_bytes() -> int:
-    """The memory that the job that this runs in has on this node. 0 if it has no limit."""
+    """The memory that this process's job has on this node, or 0 if the job has no limit."""
     node, each, cpus = (
         int(x) if (x := os.environ.get(f"SLURM_{name}", "")).isdigit() else 0
         for name in ("MEM_PER_NODE", "MEM_PER_CPU", "CPUS_ON_NODE")
@@ -145,7 +145,7 @@ def is_running() -> bool:
 
 
 def requeue_if_ending(warned: bool) -> bool:
-    """For the job that this runs in, if a preemption or its time limit has sent a signal.
+    """Requeue this job if a preemption or its time limit sent the signal, and say if so.
 
     `warned` says that it was the signal before a time limit, which no cancellation sends.
     """
@@ -164,7 +164,7 @@ def requeue_if_ending(warned: bool) -> bool:
 
 
 def _insist(*command: str) -> str:
-    """Its output, which is empty for a job that SLURM has forgotten."""
+    """Try a command until it answers. Its output is empty for a job that SLURM has forgotten."""
     for attempt in range(_TRIES):
         time.sleep(attempt)
         if not (result := _call(*command)).returncode or "Invalid job id" in result.stderr:
