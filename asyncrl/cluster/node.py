@@ -1,13 +1,11 @@
 """What each node of a SLURM job runs."""
 
 import contextlib
-import os
 import signal
 import sys
 import threading
 from pathlib import Path
 
-from asyncrl.cluster import rendezvous
 from asyncrl.cluster.join import serve_node
 from asyncrl.config.trust import using
 from asyncrl.launch import slurm
@@ -22,8 +20,8 @@ from asyncrl.training.wiring import job_of_actors, job_of_node
 
 
 def main(folder: Path, kind: str) -> None:
-    """`kind` is `run`, or `actors` for the job that has only those."""
-    node, nodes = int(os.environ["SLURM_PROCID"]), int(os.environ["SLURM_NTASKS"])
+    """Run this node's parts. `kind` is `run`, or `actors` for a job that has only actors."""
+    node, nodes = slurm.own_node()
     follows = kind == "run" and node > 0
     run = Run(folder)
     snapshot.use_code(folder / "code")
@@ -69,4 +67,4 @@ def _train(run: Run, launcher: LocalLauncher) -> None:
     except Exception as error:
         mark_failed(run.dir, run.summary, error)
         raise
-    session.run(launcher, Display(), rendezvous.host)
+    session.run(launcher, Display())
