@@ -86,6 +86,7 @@ nav:
       - multi-agent.md
       - language-models.md
       - learners.md
+      - sources.md
       - remotes.md
       - runs.md
       - deploying.md

@@ -3,7 +3,6 @@
 import asyncio
 import time
 from collections.abc import Awaitable, Callable
-from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -16,24 +15,29 @@ from shell import ROOT, machine
 from tables import table
 
 import asyncrl
+from asyncrl.actors.model_server import ActRequest
+from asyncrl.actors.publication import Publication, Subscription
 from asyncrl.actors.rollout_buffer import RolloutBuffer
 from asyncrl.config import overrides
 from asyncrl.config.compose import Composer
 from asyncrl.config.plan import Plan
 from asyncrl.data import Batch, length
-from asyncrl.models.inference import Inference
+from asyncrl.families.collector import Collector
+from asyncrl.families.source import Setup
+from asyncrl.models.inference import Acting, Inference
 from asyncrl.planning.planner import make_plan
-from asyncrl.replay.fragments import join, unpack
+from asyncrl.records import Label, Sender, Shipment, Ticket
+from asyncrl.replay.fragments import FragmentFormat
 from asyncrl.rpc.tasks import together
-from asyncrl.training.batch_source import BatchSource
-from asyncrl.training.progress import Progress
 
 PAGE = ROOT / "docs" / "sizing.md"
 
 ENVS, ROLLOUT, STEP_SECONDS = 16, 32, 0.020
 """Of one actor. Its envs are one group, so a step is one request and a fragment one message."""
 PPO = f"algo=ppo algo.rollout={ROLLOUT} algo.minibatch_size=512 algo.epochs=4"
-WAITING = f"{PPO} env=sizing.Waiting actors.loops={ENVS} actors.groups=1 device=cpu"
+WAITING = (
+    f"{PPO} env=sizing.Waiting actors.loops={ENVS} actors.groups=1 device=cpu repeatable=false"
+)
 MODELS = {"vectors": "", "pixels": "env.kwargs.pixels=true model.hidden=[] learners.threads=1"}
 QUEUED = 16
 
@@ -69,20 +73,20 @@ class Server(asyncrl.ModelServer, Timed):
     """A model server without its forward pass."""
 
     class Constant(Inference):
-        def __call__(self, inputs: Any) -> Any:
+        def act(self, inputs: Any, *_: Any) -> Any:
             zeros = np.zeros(length(inputs), np.int64)
             return dict.fromkeys(["action", "log_prob", "env_action", "version"], zeros)
 
     def __init__(self, plan: Plan, learner: Any) -> None:
-        super().__init__(plan.spec.model, learner, "cpu", 1, 0)
+        super().__init__(plan.spec.model, learner, Acting(), 1, 0)
         self._inference = self.Constant(self._inference.model)
 
 
-class Desk(BatchSource, Timed):
+class Desk(Collector, Timed):
     """A learner without its update."""
 
     def __init__(self, plan: Plan) -> None:
-        super().__init__(SimpleNamespace(plan=plan, progress=Progress(), schedule=None))
+        super().__init__(Setup(plan, ROOT, 0, 0, 0, None), FragmentFormat())
         self._weights = dict(plan.spec.model.build().state_dict())
 
     async def main(self) -> None:
@@ -91,10 +95,10 @@ class Desk(BatchSource, Timed):
             await self.advance()
 
     @asyncrl.remote
-    async def weights(self, have: int, policy: str) -> Any:
-        if have >= 0:
+    async def publication(self, wanted: Subscription) -> Publication:
+        if wanted.version >= 0:
             await asyncio.Event().wait()
-        return 0, self._weights, 0
+        return Publication(0, 0, dict.fromkeys(wanted.policies, self._weights), {}, [])
 
 
 def cost_of(work: Callable[[], Any]) -> float:
@@ -122,33 +126,34 @@ async def cost_of_call(part: Any, call: Callable[[], Awaitable[Any]], callers: i
 
 async def measure_costs(plan: Plan, server: Any, desk: Any) -> Costs:
     torch.set_num_threads(1)
-    model_spec, who = plan.spec.model, ("actor", "token")
+    model_spec, who = plan.spec.model, Sender("actor", "token")
     inputs = {"obs": Waiting(ENVS, plan.sees_images).reset()[0]}
     inference = Inference(model_spec.build())
     buffer = RolloutBuffer(model_spec.spaces, ROLLOUT, range(ENVS), vector=True, off_policy=False)
-    outputs = {key: x for key, x in inference(inputs).items() if key != "env_action"}
+    outputs = {key: x for key, x in inference.act(inputs).items() if key != "env_action"}
     for t in range(ROLLOUT):
         buffer.record(t, slice(None), inputs, dict(outputs))
     buffer.steps["valid"][:] = True
     steps = buffer.remove(list(range(ENVS)))
-    batch = Batch(join(unpack(steps, [(0, [])])))
+    fragments = FragmentFormat().unpack(Shipment(steps, [Label(0, Ticket(0), [])], {}, {}))
+    batch = Batch(FragmentFormat().join(fragments).batches["default"])
     batch = batch if plan.sees_images else batch.map(lambda x: np.concatenate([x] * 8, 1))
     learner = plan.algorithm(model_spec.build(), plan.config.algo)
 
     async def fragment() -> None:
-        ticket, _ = await desk.source("admit", 1, *who)
-        await desk.source("put", steps, [(ticket, [])], {}, {}, *who)
+        [[ticket]] = await desk.collector("admit", who, [0])
+        await desk.collector("put", who, Shipment(steps, [Label(0, ticket, [])], {}, {}))
 
-    await desk.source("enter", *who)
+    await desk.collector("enter", who)
     calls = {
-        "request": (server, lambda: server.act(inputs)),
+        "request": (server, lambda: server.act(ActRequest(inputs, None, np.arange(ENVS)))),
         "fragment": (desk, fragment),
-        "weights": (desk, lambda: desk.weights(-1, "")),
+        "weights": (desk, lambda: desk.publication(Subscription(-1, ["default"]))),
     }
     costs: Costs = {}
     for name, call in calls.items():
         costs[name] = [await cost_of_call(*call, callers) for callers in (1, QUEUED)]
-    costs["forward"] = cost_of(lambda: inference(inputs))
+    costs["forward"] = cost_of(lambda: inference.act(inputs))
     costs["update"] = cost_of(lambda: learner.update(batch)) / batch.reward.size
     return costs
 

@@ -144,7 +144,7 @@ def test_a_vector_loop_asks_with_a_row_for_each_env(record):
 def test_with_several_policies_a_question_names_one(train):
     class Comparing(asyncrl.MultiAgentLoop):
         async def run_episode(self):
-            agent, step = next(iter((await self.reset()).items()))
+            step = next(iter((await self.reset()).values()))
             with pytest.raises(ValueError, match="policy=None"):
                 await self.agent.query("value", {"obs": step.obs})
             policies = {self.agent.policy_of(x) for x in self.env.possible_agents}
