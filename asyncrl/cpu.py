@@ -1,10 +1,11 @@
-"""This machine's processor."""
+"""Reports the name of this machine's processor, and how many of its cores a run may use."""
 
 import contextlib
 import math
 import os
 import platform
 import re
+import sys
 from pathlib import Path
 
 
@@ -16,10 +17,8 @@ def model() -> str:
 
 
 def cores() -> int:
-    """Those that this process may use, which in a container can be far fewer than it sees."""
-    count = (
-        len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    )
+    """The cores that this process may use, which in a container can be far fewer than it sees."""
+    count = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
     with contextlib.suppress(OSError, ValueError):
         quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
         return min(count, math.ceil(int(quota) / int(period)))

@@ -1,4 +1,4 @@
-"""The exceptions that asyncrl raises."""
+"""The exceptions that asyncrl raises, and two functions that improve error messages."""
 
 import contextlib
 import difflib
@@ -36,7 +36,7 @@ def suggest(found: object, choices: Iterable[str]) -> str:
 
 @contextlib.contextmanager
 def writing(path: object) -> Iterator[None]:
-    """The error of a failed write names no file by itself."""
+    """Add `path` to the error of a failed write, which names no file by itself."""
     try:
         yield
     except OSError as error:

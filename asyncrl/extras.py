@@ -1,7 +1,7 @@
-"""Optional dependencies."""
+"""Imports optional dependencies when a feature needs them, or says how to install them."""
 
 import importlib.util
-from typing import Any
+from types import ModuleType
 
 from asyncrl.errors import ConfigError
 
@@ -20,7 +20,7 @@ _PACKAGES = {
 }
 
 
-def require(module: str, purpose: str) -> Any:
+def require(module: str, purpose: str) -> ModuleType:
     """Import `module`, or say how to install it."""
     top = module.partition(".")[0]
     try:
@@ -32,7 +32,7 @@ def require(module: str, purpose: str) -> Any:
 
 
 def check_installed(module: str, purpose: str) -> None:
-    """As `require`, without the time that importing it takes."""
+    """Raise the error of `require` for a missing module, without taking the time to import it."""
     if not importlib.util.find_spec(module):
         raise _missing(module, purpose)
 

@@ -44,7 +44,7 @@ tensor_use_count = attrgetter("_use_count")
 parser_options = attrgetter("_option_string_actions")
 rewards_since_last_turn = attrgetter("_cumulative_rewards")
 reset_some_envs = attrgetter("_reset")
-"""Of an envpool, whose `async_reset` resets them all."""
+"""Gets the method that resets some envs of an envpool, whose `async_reset` resets them all."""
 
 
 def __getattr__(name: str) -> Any:
@@ -54,7 +54,7 @@ def __getattr__(name: str) -> Any:
 
 
 def with_fields(options: Any, **fields: object) -> Any:
-    """The options of a torch.distributed back end, which has only private names for them."""
+    """Set the options of a torch.distributed back end, which has only private names for them."""
     for name, value in fields.items():
         setattr(options, f"_{name}", value)
     return options
@@ -66,14 +66,14 @@ def mark_static(placeholder: Any) -> None:
 
 
 def reason_for_no_cuda_graph() -> str | None:
-    """For use within a compiler's back end, after Inductor has run."""
+    """Why Inductor recorded no CUDA graph. Call this in a compiler's back end, after Inductor."""
     from torch._dynamo.utils import get_metrics_context
 
     return get_metrics_context()._metrics.get("cudagraph_skip_reason")
 
 
 def allow_cuda_graphs_in_this_thread() -> None:
-    """Before torch 2.13, only the thread that first imported them could use them."""
+    """Before torch 2.13, only the thread that first imported CUDA graphs could use them."""
     from torch._inductor.cudagraph_trees import local
 
     if not hasattr(local, "tree_manager_containers"):
@@ -82,7 +82,7 @@ def allow_cuda_graphs_in_this_thread() -> None:
 
 
 def replayed_cuda_graph(device_index: int) -> bool:
-    """Whether this thread has replayed one since it last marked the beginning of a step."""
+    """Whether this thread has replayed a CUDA graph since it last marked the start of a step."""
     from torch._inductor.cudagraph_trees import ExecutionState, get_manager
 
     manager = get_manager(device_index, create_if_none_exists=False)
@@ -92,11 +92,12 @@ def replayed_cuda_graph(device_index: int) -> bool:
 
 
 def on_setting_a_signal_handler(listener: Callable[[int], None]) -> None:
-    """`signal.signal` has no audit event, and is often imported by name. It calls this function."""
+    """Tell `listener` of each call of `signal.signal`, which has no audit event. That function is
+    often imported by name, so this replaces the C function behind it."""
     module = pkgutil.resolve_name("_signal")
     set_handler = module.signal
 
-    def announce_and_set(number: int, handler: Any) -> Any:
+    def announce_and_set(number: int, handler: object) -> object:
         listener(number)
         return set_handler(number, handler)
 
@@ -108,8 +109,10 @@ def sbatch_script(executor: Any) -> str:
 
 
 @contextlib.contextmanager
-def changing_envpool_options(change: Callable[[dict[str, Any]], dict[str, Any]]) -> Iterator[None]:
-    """Of every pool that is made within this, by any of envpool's functions."""
+def changing_envpool_options(
+    change: Callable[[dict[str, object]], dict[str, object]],
+) -> Iterator[None]:
+    """Apply `change` to the options of every pool that envpool makes within this context."""
     registry = pkgutil.resolve_name("envpool.registration:registry")
     make = registry._make_env_spec
     registry._make_env_spec = lambda name, **options: make(name, **change(options))
@@ -121,7 +124,7 @@ def changing_envpool_options(change: Callable[[dict[str, Any]], dict[str, Any]])
 
 @contextlib.contextmanager
 def outside_task() -> Iterator[None]:
-    """From Python 3.14, a thread that is in one task cannot enter another loop's."""
+    """Leave the current task for a while. From Python 3.14, it would bar another loop's tasks."""
     loop, task = asyncio.get_running_loop(), asyncio.current_task()
     if task:
         asyncio._leave_task(loop, task)

@@ -1,4 +1,5 @@
-"""A Batch whose fields are made when they are first read."""
+"""A Batch whose fields are computed when they are first read. Learners use it so that a field which
+the loss never reads is neither uploaded nor gathered into minibatches."""
 
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -9,12 +10,12 @@ from asyncrl.data import Batch, Nest
 class Deferred:
     """Stands for `function(*args)`."""
 
-    def __init__(self, function: Callable[..., Nest], *args: Any) -> None:
+    def __init__(self, function: Callable[..., Nest], *args: Nest) -> None:
         self.function, self.args = function, args
 
 
 class LazyBatch(Batch):
-    """Its values may be `Deferred`, which no reader ever sees. What nobody reads costs nothing."""
+    """A value may be `Deferred`. Reading it computes and keeps the result, so no reader sees it."""
 
     def __getitem__(self, key: str) -> Nest:
         value = super().__getitem__(key)
@@ -23,17 +24,17 @@ class LazyBatch(Batch):
         return value
 
     def __iter__(self) -> Iterator[str]:
-        """With one of its own, `dict(batch)` and `{**batch}` go through `__getitem__`."""
+        """Overriding this makes `dict(batch)` and `{**batch}` go through `__getitem__`."""
         return super().__iter__()
 
-    def get(self, key: str, default: Any = None) -> Nest:
+    def get(self, key: str, default: Nest = None) -> Nest:
         return self[key] if key in self else default  # noqa: SIM401
 
-    def setdefault(self, key: str, default: Any = None) -> Nest:
+    def setdefault(self, key: str, default: Nest = None) -> Nest:
         super().setdefault(key, default)
         return self[key]
 
-    def pop(self, key: str, *default: Any) -> Nest:
+    def pop(self, key: str, *default: Nest) -> Nest:
         self.get(key)
         return super().pop(key, *default)
 
@@ -51,6 +52,6 @@ class LazyBatch(Batch):
         return super().values()
 
 
-def as_stored(batch: Batch) -> dict[str, Any]:
-    """Its values, with those that are `Deferred` left so."""
+def as_stored(batch: Batch) -> dict[str, Nest]:
+    """The batch's values, without computing those that are still `Deferred`."""
     return dict(dict.items(batch))

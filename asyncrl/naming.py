@@ -1,4 +1,5 @@
-"""Import paths to objects and back, so that a config can name the user's code."""
+"""Converts import paths such as `my_module.MyClass` to objects and back, so that a config can name
+the user's code. It also checks the arguments that a config gives to such an object."""
 
 import contextlib
 import importlib
@@ -14,11 +15,11 @@ import asyncrl
 from asyncrl.errors import ConfigError, suggest
 
 # What this process has named or found. It alone can resolve the classes of a script or notebook.
-_given: dict[str, Any] = {}
-_names: dict[int, tuple[Any, str]] = {}
+_given: dict[str, object] = {}
+_names: dict[int, tuple[object, str]] = {}
 
 
-def locate(path: Any, key: str) -> Any:
+def locate(path: object, key: str) -> Any:
     """The class or function that `package.module.Name` names. `key` is the setting that has it."""
     if callable(path):
         return path
@@ -31,7 +32,7 @@ def locate(path: Any, key: str) -> Any:
     return found
 
 
-def name_of(target: Any) -> str:
+def name_of(target: object) -> str:
     """A name that `locate` resolves: anywhere if `target` is importable, and otherwise here."""
     name = getattr(target, "__qualname__", f"<{type(target).__name__}>")
     if name in dir(asyncrl) and getattr(asyncrl, name) is target:
@@ -56,7 +57,7 @@ def forgetting(modules: Collection[str]) -> Iterator[None]:
         _given.update(hidden)
 
 
-def parameters_of(target: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:
+def parameters_of(target: Callable[..., object]) -> Mapping[str, inspect.Parameter]:
     try:
         return inspect.signature(target).parameters
     except ValueError:  # A class written in C may not say, so it could take anything.
@@ -64,7 +65,7 @@ def parameters_of(target: Callable[..., Any]) -> Mapping[str, inspect.Parameter]
 
 
 def check_arguments(
-    target: Callable[..., Any], arguments: Mapping[str, Any], key: str, positional: int = 0
+    target: Callable[..., object], arguments: Mapping[str, object], key: str, positional: int = 0
 ) -> None:
     """Refuse keyword arguments that `target` does not take, or lacks. `key` is their group.
 
@@ -88,7 +89,7 @@ def check_arguments(
             raise ConfigError(f"{name_of(target)} needs {name}. {fix}")
 
 
-def _import(path: str, key: str) -> Any:
+def _import(path: str, key: str) -> object:
     parts = path.replace(":", ".").split(".")
     in_main = parts[0] == "__main__" and hasattr(sys.modules["__main__"], parts[-1])
     if "<" in path or (parts[0] == "__main__" and not in_main):
@@ -100,7 +101,7 @@ def _import(path: str, key: str) -> Any:
         raise ConfigError(
             f"{key}={path} is not an import path. For MyClass in my_file.py, write my_file.MyClass."
         )
-    found: Any = None
+    found: object = None
     for depth, part in enumerate(parts):
         if depth and hasattr(found, part):
             found = getattr(found, part)
@@ -109,9 +110,9 @@ def _import(path: str, key: str) -> Any:
         try:
             found = importlib.import_module(module)
         except Exception as error:
-            if not (isinstance(error, ModuleNotFoundError) and error.name == module):
-                raise ConfigError(f"{key}={path} cannot be imported: {_cause(error)}") from None
-            raise ConfigError(f"{key}={path} cannot be imported: {_lack(found, part)}") from None
+            is_absent = isinstance(error, ModuleNotFoundError) and error.name == module
+            cause = _lack(found, part) if is_absent else _cause(error)
+            raise ConfigError(f"{key}={path} cannot be imported: {cause}") from None
     return found
 
 

@@ -1,4 +1,5 @@
-"""Typed settings: dataclass fields with help and a range, and their checked construction."""
+"""Declares settings as dataclass fields with help and a range (`setting`), builds such dataclasses
+from a config's plain values with checks (`build`), and turns them back (`plain`)."""
 
 import dataclasses
 import math
@@ -29,13 +30,13 @@ class Target(NamedTuple):
     kwargs: dict[str, Any]
 
     @classmethod
-    def parse(cls, values: Any, key: str, positional: int = 0) -> "Target":
-        values = dict(values) if isinstance(values, Mapping) else {"_target_": values}
-        if values.get("_target_") is None:
+    def parse(cls, values: object, key: str, positional: int = 0) -> "Target":
+        kwargs = dict(values) if isinstance(values, Mapping) else {"_target_": values}
+        if kwargs.get("_target_") is None:
             raise ConfigError(f"{key} names no class. Add +{key}._target_=my_module.MyClass.")
-        target = locate(values.pop("_target_"), f"{key}._target_")
-        check_arguments(target, values, key, positional)
-        return cls(target, values)
+        target = locate(kwargs.pop("_target_"), f"{key}._target_")
+        check_arguments(target, kwargs, key, positional)
+        return cls(target, kwargs)
 
 
 def setting(
@@ -54,15 +55,14 @@ def setting(
     return dataclasses.field(default=default, metadata=metadata)
 
 
-def build(cls: type[T], values: Any, path: str = "") -> T:
+def build(cls: type[T], values: object, path: str = "") -> T:
     """Make the dataclass `cls` from plain values. `path` is its key, for messages."""
+    fields = {field.name: field for field in dataclasses.fields(cls)}  # type: ignore[arg-type]
     if not isinstance(values, Mapping):
-        example = dataclasses.fields(cls)[0].name  # type: ignore[arg-type]
         raise ConfigError(
             f"{path} is a group of settings, but got {values!r}. "
-            f"Set one of its keys, as in {path}.{example}=..."
+            f"Set one of its keys, as in {path}.{next(iter(fields))}=..."
         )
-    fields = {field.name: field for field in dataclasses.fields(cls)}  # type: ignore[arg-type]
     hints = typing.get_type_hints(cls)
     prefix = f"{path}." if path else ""
     checked = {}
@@ -77,15 +77,15 @@ def build(cls: type[T], values: Any, path: str = "") -> T:
     return cls(**checked)
 
 
-def declared_fields(cls: Any) -> set[str]:
-    """Those that the dataclass itself declares, and does not merely inherit."""
+def declared_fields(cls: type) -> set[str]:
+    """The fields that the dataclass itself declares, and does not merely inherit."""
     bases = [base for base in cls.__mro__[1:] if dataclasses.is_dataclass(base)]
     inherited = {id(field) for base in bases for field in dataclasses.fields(base)}
     return {field.name for field in dataclasses.fields(cls) if id(field) not in inherited}
 
 
-def without_empty_groups(cls: Any, values: Mapping[str, Any]) -> dict[str, Any]:
-    """YAML reads a group with nothing under it as null."""
+def without_empty_groups(cls: object, values: Mapping[str, object]) -> dict[str, Any]:
+    """Leave out each group with nothing under it, which YAML reads as null."""
     hints, kept = typing.get_type_hints(cls), dict(values)
     for name, value in values.items():
         nested = dataclasses.is_dataclass(hint := hints.get(name))
@@ -125,7 +125,7 @@ def plain(value: object, key: str = "") -> Any:
     )
 
 
-def keys(cls: Any, prefix: str = "") -> Iterator[str]:
+def keys(cls: type, prefix: str = "") -> Iterator[str]:
     """The dotted key of every setting in a dataclass."""
     hints = typing.get_type_hints(cls)
     for field in dataclasses.fields(cls):
@@ -166,7 +166,7 @@ class UnknownKey(ConfigError):
         super().__init__(message)
 
 
-def _convert(key: str, value: object, hint: Any, limits: Mapping[str, float]) -> Any:
+def _convert(key: str, value: object, hint: object, limits: Mapping[str, float]) -> object:
     if Importable in (hint, *_alternatives(hint)):
         return None if value is None else locate(value, key)
     if typing.get_origin(hint) is Literal and value not in typing.get_args(hint):
@@ -174,12 +174,14 @@ def _convert(key: str, value: object, hint: Any, limits: Mapping[str, float]) ->
         raise ConfigError(f"{key}={value} is not a valid choice. {suggest(value, choices)}")
     if str in (hint, *_alternatives(hint)) and isinstance(value, int | float):
         value = str(value)  # run.name=7
-    if bool in _alternatives(hint) and Literal["auto"] in _alternatives(hint):
-        return _convert_switch(key, value)
+    is_switch = bool in _alternatives(hint) and Literal["auto"] in _alternatives(hint)
+    if is_switch and value == "auto":
+        return value
     try:
-        value = msgspec.convert(value, hint, strict=False)
+        value = msgspec.convert(value, bool if is_switch else hint, strict=False)
     except msgspec.ValidationError:
-        raise ConfigError(f"{key}={value!r} is not {_describe(hint)}.") from None
+        wanted = "auto, true or false" if is_switch else _describe(hint)
+        raise ConfigError(f"{key}={value!r} is not {wanted}.") from None
     for number in value if isinstance(value, list) else [value]:
         if isinstance(number, int | float) and not (
             math.isfinite(number)
@@ -191,22 +193,15 @@ def _convert(key: str, value: object, hint: Any, limits: Mapping[str, float]) ->
     return value
 
 
-def _convert_switch(key: str, value: object) -> Any:
-    try:
-        return value if value == "auto" else msgspec.convert(value, bool, strict=False)
-    except msgspec.ValidationError:
-        raise ConfigError(f"{key}={value!r} is not auto, true or false.") from None
-
-
-def _alternatives(hint: Any) -> tuple[Any, ...]:
+def _alternatives(hint: object) -> tuple[object, ...]:
     is_union = typing.get_origin(hint) in (typing.Union, types.UnionType)
     return typing.get_args(hint) if is_union else ()
 
 
-def _describe(hint: Any) -> str:
+def _describe(hint: object) -> str:
     if _alternatives(hint):
         return " or ".join(map(_describe, _alternatives(hint)))
-    words = {
+    words: dict[object, str] = {
         int: "a whole number",
         float: "a number",
         bool: "true or false",

@@ -1,4 +1,5 @@
-"""Which spaces can be trained on, and their forms as arrays and as plain values."""
+"""Checks that an env's Gymnasium spaces can be trained on, and converts them to nests, to blank
+arrays and to plain values for a checkpoint. Envs, models and actors all use these functions."""
 
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
@@ -13,7 +14,7 @@ from asyncrl.errors import ConfigError
 LeafSpace = Box | Discrete | MultiDiscrete | MultiBinary
 
 MOST_CHOICES = 1_000_000
-"""A discrete space is one input or output of the network per choice."""
+"""The most choices in a discrete space, since each is one input or output of the network."""
 
 ACHIEVED, DESIRED = "achieved_goal", "desired_goal"
 """The keys of a goal env's observation."""
@@ -23,8 +24,8 @@ STATE, OWN = "state", "observation"
 
 
 class Spaces(NamedTuple):
-    observation: Space[Any]
-    action: Space[Any]
+    observation: Space[Nest]
+    action: Space[Nest]
 
     def check(self, env: str) -> None:
         """Refuse by name whatever cannot be trained on."""
@@ -34,7 +35,7 @@ class Spaces(NamedTuple):
                     hint = _leave_out(space) if field == "observation" else ""
                     raise ConfigError(f"{env} has {path} = {leaf}, {problem}.{hint}")
 
-    def to_plain(self) -> dict[str, Any]:
+    def to_plain(self) -> dict[str, Nest]:
         """Arrays and plain values, for a checkpoint."""
         return {
             field: map_nest(_leaf_to_plain, as_nest(space))
@@ -42,12 +43,12 @@ class Spaces(NamedTuple):
         }
 
     @classmethod
-    def from_plain(cls, plain: dict[str, Any]) -> "Spaces":
+    def from_plain(cls, plain: dict[str, Nest]) -> "Spaces":
         return cls(*(_from_plain(plain[field]) for field in cls._fields))
 
 
 TEXT = Spaces(Text(1), Text(1))
-"""Those of any env whose actions are text. Its own lengths and characters bind no model."""
+"""The spaces of any env whose actions are text. A model ignores the env's own limits on text."""
 
 
 class SomeKeys(Dict):
@@ -57,14 +58,14 @@ class SomeKeys(Dict):
         super().__init__([(key, x) for key, x in space.spaces.items() if key in keys])
 
 
-def in_use(space: Space[Any], obs: Nest) -> Nest:
+def in_use(space: Space[Nest], obs: Nest) -> Nest:
     """An observation without the keys that its run leaves out."""
     if isinstance(space, SomeKeys) and isinstance(obs, Mapping):
         return {key: obs[key] for key in space.spaces if key in obs}
     return obs
 
 
-def as_nest(space: Space[Any]) -> Nest:
+def as_nest(space: Space[Nest]) -> Nest:
     """`Dict` and `Tuple` spaces as dicts and tuples of the spaces within."""
     if isinstance(space, Dict) and space.spaces:
         return {key: as_nest(child) for key, child in space.spaces.items()}
@@ -73,11 +74,11 @@ def as_nest(space: Space[Any]) -> Nest:
     return space
 
 
-def map_space(function: Callable[[Any], Any], space: Space[Any]) -> Nest:
+def map_space(function: Callable[[Any], object], space: Space[Nest]) -> Nest:
     return map_nest(function, as_nest(space))
 
 
-def blank(space: Space[Any], *leading: int) -> Nest:
+def blank(space: Space[Nest], *leading: int) -> Nest:
     """Arrays of `[*leading, ...]` that hold zeros, or a discrete space's first choice."""
 
     def array(leaf: Any) -> np.ndarray:
@@ -89,7 +90,7 @@ def blank(space: Space[Any], *leading: int) -> Nest:
     return map_space(array, space)
 
 
-def unstack(space: Space[Any], rows: Nest) -> list[Any]:
+def unstack(space: Space[Nest], rows: Nest) -> list[Nest]:
     """A value of `space` for each row: an int for Discrete, and an array even if it has no axes."""
     if isinstance(space, Discrete):
         return rows.tolist()
@@ -104,7 +105,7 @@ def choices(space: Discrete | MultiDiscrete) -> np.ndarray:
     return np.ravel(space.n if isinstance(space, Discrete) else space.nvec).astype(np.int64)
 
 
-def _leave_out(space: Space[Any]) -> str:
+def _leave_out(space: Space[Nest]) -> str:
     parts = space.spaces.items() if isinstance(space, Dict) else ()
     usable = [str(key) for key, x in parts if not any(_problem(y) for _, y in leaves(as_nest(x)))]
     return f" To leave it out: model.actor_keys=[{','.join(usable)}]" if usable else ""
@@ -136,13 +137,13 @@ _ARGUMENTS = {
 }
 
 
-def _leaf_to_plain(space: LeafSpace) -> list[Any]:
+def _leaf_to_plain(space: LeafSpace) -> list[Nest]:
     kind = next(kind for kind in _ARGUMENTS if isinstance(space, kind))
     arguments = {name: getattr(space, name) for name in _ARGUMENTS[kind]}
     return [kind.__name__, str(space.dtype), arguments]
 
 
-def _from_plain(plain: Any) -> Space[Any]:
+def _from_plain(plain: Nest) -> Space[Nest]:
     if isinstance(plain, dict):
         return Dict([(key, _from_plain(child)) for key, child in plain.items()])
     if isinstance(plain, tuple):

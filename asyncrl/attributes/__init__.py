@@ -1,4 +1,4 @@
-"""The state of a user's object that has no `state_dict`: what it holds in its attributes."""
+"""Saves the attributes of a user's Learner, callback or env wrapper that has no `state_dict`."""
 
 from asyncrl.attributes.kinds import is_users
 from asyncrl.attributes.optimizers import load_optimizer, settings_of

@@ -1,14 +1,16 @@
-"""Copies of arrays and tensors, and of the plain nests that hold them."""
+"""Copies, compares and overwrites the arrays and tensors that a checkpoint saves from a user's
+attributes. The other files of this package call these functions."""
 
 import copy
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from asyncrl.data import Nest
 
-def copied(data: Any, device: Any = "cpu") -> Any:
+
+def copied(data: Nest, device: torch.device | str = "cpu") -> Nest:
     if isinstance(data, dict):
         return {key: copied(x, device) for key, x in data.items()}
     if isinstance(data, list | tuple):
@@ -16,7 +18,7 @@ def copied(data: Any, device: Any = "cpu") -> Any:
     return data.detach().to(device, copy=True) if isinstance(data, Tensor) else copy.copy(data)
 
 
-def equal(first: Any, second: Any) -> bool:
+def equal(first: Nest, second: Nest) -> bool:
     if isinstance(first, dict):
         return first.keys() == second.keys() and all(equal(x, second[k]) for k, x in first.items())
     if isinstance(first, Tensor):
@@ -24,15 +26,16 @@ def equal(first: Any, second: Any) -> bool:
     return np.array_equal(first, second) if isinstance(first, np.ndarray) else first == second
 
 
-def differ_in_shape(array: Any, other: Any) -> bool:
-    """Whether the first has rows, and the other does not have the same."""
+def differ_in_shape(array: object, other: object) -> bool:
+    """Whether `array` is an array with at least one axis, and `other` has a different shape."""
     if not isinstance(array, np.ndarray | Tensor) or not array.ndim:
         return False
     return tuple(array.shape) != tuple(getattr(other, "shape", ()))
 
 
-def overwrite(array: Any, values: Any) -> None:
-    """In place, since an optimiser or a view may hold it. A read-only array is equal already."""
+def overwrite(array: np.ndarray | Tensor, values: Nest) -> None:
+    """Write in place, because an optimiser or a view may hold the array. An array that is already
+    equal is not written, since it may be read-only."""
     if equal(copied(array), values):
         return
     if isinstance(array, Tensor):

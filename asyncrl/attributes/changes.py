@@ -1,23 +1,26 @@
-"""How an owner's attributes differ from what its constructor left."""
+"""Finds how the attributes of a user's object, the owner, differ from what its constructor left.
+`Attributes.state_dict` puts these differences in a checkpoint."""
 
 import contextlib
 import functools
 import pickle
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
+
+import torch
 
 from asyncrl.attributes import arrays, generators, kinds
 from asyncrl.attributes.kinds import Kind
 from asyncrl.attributes.names import Names
-from asyncrl.attributes.optimizers import settings_of
+from asyncrl.attributes.optimizers import Optimizer, settings_of
 from asyncrl.attributes.paths import join, with_insides
 from asyncrl.attributes.rebuilding import Describer, Unsaveable
 
 Entries = dict[str, dict[str, Any]]
-"""By path. An attribute may be `assigned` or `deleted`. An object that the constructor made may
-have new `values`, `items`, a `generator` state or a `state_dict`. The empty path has the `table`.
-"""
+"""What is saved for each path, such as `parts['a'].b`. An attribute may be `assigned` or `deleted`.
+An object that the constructor made may have new `values`, `items`, a `generator` state or a
+`state_dict`. The entry of the empty path has the `table` of objects made later."""
 
 
 @dataclass
@@ -34,13 +37,13 @@ class Original:
         if kinds.is_optimizer(self.value):
             self.first_contents = settings_of(self.value)
 
-    def fields(self) -> dict[str, Any]:
+    def fields(self) -> dict[str, object]:
         if self.kind not in (Kind.OBJECT, Kind.CONTAINER):
             return {}
         return {k: x for k, x in kinds.fields_of(self.value).items() if k not in self.left_out}
 
     def contents(self) -> Any:
-        """A copy of what it holds other than in attributes."""
+        """A copy of what the object holds outside its attributes, such as a list's items."""
         if self.kind is Kind.ARRAY:
             return arrays.copied(self.value)
         if self.kind is Kind.GENERATOR:
@@ -54,43 +57,43 @@ class Original:
 
 
 class Changes:
-    """It follows the attributes from the owner, so an object that was dropped is not saved."""
+    """One comparison, which starts at the owner. An object that it has dropped is not saved."""
 
     def __init__(
         self,
         originals: Mapping[str, Original],
-        given: Callable[[], Mapping[str, Any]],
+        given: Callable[[], Mapping[str, object]],
         names: Names,
-        device: Any,
+        device: torch.device | str,
     ) -> None:
         self.changed: Entries = {}
         self.constant: Entries = {}
-        """Arrays and generators that are as they were, but may have been random."""
-        self.unsaved: dict[str, Any] = {}
-        """By the path of an attribute, the object in it that cannot be rebuilt."""
-        self.optimizers: dict[str, Any] = {}
+        """The arrays and generators that are unchanged. A new owner might draw other values."""
+        self.unsaved: dict[str, object] = {}
+        """The objects that cannot be rebuilt, by the path of the attribute that holds each."""
+        self.optimizers: dict[str, Optimizer] = {}
         self._originals, self._given = originals, given
         self._by_id = {id(x.value): x for x in originals.values()}
         self._describer = Describer(names, self._path_of, device)
         self._reached = [originals[""]]
         self._reached_paths = {""}
-        for original in self._reached:  # It grows meanwhile.
+        for original in self._reached:  # The comparisons add to this list.
             self._compare_contents(original)
             self._compare_fields(original)
         if self._describer.table:
             self._note("", table=self._describer.table)
 
     @functools.cached_property
-    def _others(self) -> dict[int, tuple[str, Original | None, Any]]:
-        """What is given, and what is inside an original's network, with that original."""
-        found: dict[int, tuple[str, Original | None, Any]] = {}
+    def _others(self) -> dict[int, tuple[str, Original | None, object]]:
+        """By id, the objects that are saved elsewhere or as part of an original's `state_dict`."""
+        found: dict[int, tuple[str, Original | None, object]] = {}
         for original in (x for x in self._originals.values() if x.kind is Kind.STATEFUL):
             insides = with_insides({original.path: original.value})
             found |= {id(x): (path, original, x) for path, x in insides}
         return found | {id(x): (path, None, x) for path, x in with_insides(self._given())}
 
-    def _path_of(self, value: Any) -> str | None:
-        """An original that is asked for counts as reached."""
+    def _path_of(self, value: object) -> str | None:
+        """The path at which a new owner has this object too. Its original will be compared."""
         if original := self._by_id.get(id(value)):
             path: str | None = original.path
         else:
@@ -100,17 +103,17 @@ class Changes:
             self._reached.append(original)
         return path
 
-    def _reach(self, values: Any) -> None:
+    def _reach(self, values: Iterable[Any]) -> None:
         for value in values:
             if id(value) in self._by_id:
                 self._path_of(value)
             elif issubclass(type(value), tuple):
                 self._reach(value)
 
-    def _note(self, path: str, **entry: Any) -> None:
+    def _note(self, path: str, **entry: object) -> None:
         self.changed.setdefault(path, {}).update(entry)
 
-    def _describe(self, path: str, key: str, value: Any) -> None:
+    def _describe(self, path: str, key: str, value: object) -> None:
         size = len(self._describer.objects)
         try:
             self._note(path, **{key: self._describer.describe(value)})
@@ -151,7 +154,7 @@ class Changes:
             self.unsaved[path] = value
 
 
-def _is_same(first: Any, now: Any) -> bool:
+def _is_same(first: object, now: object) -> bool:
     if first is now:
         return True
     return type(first) is type(now) and kinds.is_plain(first) and bool(first == now)

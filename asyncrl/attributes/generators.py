@@ -1,15 +1,19 @@
-"""The state of the random generators of Python, numpy and torch."""
+"""Reads and restores the random generators of Python, numpy and torch that a user's object holds,
+so that a resumed run draws the numbers that it would have drawn."""
 
 import random
-from typing import Any
+from typing import get_args
 
 import numpy as np
 import torch
 
-TYPES = random.Random, np.random.Generator, np.random.RandomState, torch.Generator
+from asyncrl.data import Nest
+
+Generator = random.Random | np.random.Generator | np.random.RandomState | torch.Generator
+TYPES = get_args(Generator)
 
 
-def state_of(generator: Any) -> Any:
+def state_of(generator: Generator) -> Nest:
     if isinstance(generator, random.Random):
         return generator.getstate()
     if isinstance(generator, np.random.RandomState):
@@ -20,7 +24,7 @@ def state_of(generator: Any) -> Any:
     return {"bits": bits.state, "seed": getattr(bits.seed_seq, "state", None)}
 
 
-def load(generator: Any, state: Any) -> None:
+def load(generator: Generator, state: Nest) -> None:
     if isinstance(generator, random.Random):
         generator.setstate(state)
     elif isinstance(generator, np.random.RandomState):
@@ -29,15 +33,16 @@ def load(generator: Any, state: Any) -> None:
         generator.set_state(state["bits"].cpu())
     else:
         generator.bit_generator.state = state["bits"]
-        if state["seed"]:  # The count of its children can only be raised, by making more.
-            seed = generator.bit_generator.seed_seq
+        seed = generator.bit_generator.seed_seq
+        if state["seed"] and isinstance(seed, np.random.SeedSequence):
+            # The count of a seed's children can only be raised by making more.
             seed.spawn(max(state["seed"]["n_children_spawned"] - seed.n_children_spawned, 0))
 
 
-def make(cls: type, state: Any) -> Any:
-    """A new generator of one of `TYPES`, which goes on from that state."""
+def make(cls: type, state: Nest) -> Generator:
+    """Make a generator of class `cls`, one of `TYPES`, that continues from `state`."""
     if cls is random.Random:
-        generator: Any = random.Random()
+        generator: Generator = random.Random()
     elif cls is torch.Generator:
         generator = torch.Generator(state["device"])
     elif cls is np.random.RandomState:
@@ -49,6 +54,6 @@ def make(cls: type, state: Any) -> Any:
     return generator
 
 
-def _bit_generator(state: dict[str, Any]) -> Any:
+def _bit_generator(state: Nest) -> type:
     known = {cls.__name__: cls for cls in np.random.BitGenerator.__subclasses__()}
     return known[state["bit_generator"]]

@@ -1,4 +1,5 @@
-"""The kinds of object that an attribute can hold, and what each kind holds in its turn."""
+"""Sorts the objects in a user's attributes into kinds, which decide how a checkpoint saves each.
+The rest of this package also reads and writes attributes and items through this file."""
 
 import contextlib
 import datetime
@@ -13,7 +14,7 @@ import sys
 import types
 import weakref
 from collections import OrderedDict, deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -30,7 +31,7 @@ REDUCIBLE = (
     *(datetime.date, datetime.datetime, datetime.timedelta, datetime.timezone),
     *(torch.Size, torch.device),
 )
-"""Values whose `__reduce__` gives their class and plain arguments for it."""
+"""The classes whose `__reduce__` gives the class and plain arguments that rebuild a value."""
 
 _VALUES = enum.Enum, type, types.ModuleType, complex, np.dtype, torch.dtype, *REDUCIBLE
 _CONNECTIONS = {"socket", "subprocess", "sqlite3", "_csv", "zmq", "Thread", "BaseProcess"}
@@ -45,24 +46,24 @@ class Kind(enum.Enum):
     TUPLE = "A tuple, a NamedTuple or a frozenset."
     ARRAY = "An array or a tensor."
     GENERATOR = "A random generator."
-    STATEFUL = "It has `state_dict` and `load_state_dict`."
+    STATEFUL = "An object with `state_dict` and `load_state_dict`."
     CONTAINER = "A dict, a list, a deque or a set."
-    OBJECT = "All of its state is in its attributes."
-    FUNCTION = "It has no state, but may be bound to objects that have."
+    OBJECT = "An object whose whole state is in its attributes."
+    FUNCTION = "A callable with no state. It may be bound to objects that have state."
     RESOURCE = "A file, a lock, an env or the like, which each process makes for itself."
-    OPAQUE = "Its state is out of reach."
+    OPAQUE = "An object whose state cannot be read, such as that of a class written in C."
 
 
 class View:
-    """Some attributes of a `holder` that is not itself saved by them, as an object of their own."""
+    """Presents some attributes of `holder`, a class or a layer, as an object that can be saved."""
 
-    def __init__(self, holder: Any) -> None:
+    def __init__(self, holder: object) -> None:
         self.holder = holder
 
-    def fields(self) -> dict[str, Any]:
+    def fields(self) -> dict[str, object]:
         raise NotImplementedError
 
-    def assign(self, name: str, value: Any) -> None:
+    def assign(self, name: str, value: object) -> None:
         setattr(self.holder, name, value)
 
 
@@ -107,12 +108,12 @@ def is_optimizer(value: object) -> bool:
     return has_state(value) and hasattr(value, "param_groups")
 
 
-def home_of(named: Any) -> str:
+def home_of(named: object) -> str:
     """The top-level package of a class or a function."""
     return (getattr(named, "__module__", None) or "builtins").partition(".")[0]
 
 
-def is_users(named: Any) -> bool:
+def is_users(named: object) -> bool:
     """Whether a class or a function is from neither an installed package, Python nor asyncrl."""
     if home_of(named) == "asyncrl" or home_of(named) in sys.stdlib_module_names:
         return False
@@ -121,7 +122,7 @@ def is_users(named: Any) -> bool:
 
 
 def is_pure_python(cls: type, but: tuple[type, ...] = EMPTY_BASES) -> bool:
-    """Whether no other base of the class is written in C, where it could keep state of its own."""
+    """Whether no base outside `but` is written in C, where it could keep hidden state."""
     return all(
         base.__flags__ & (_HEAP_TYPE | _IMMUTABLE_TYPE) == _HEAP_TYPE
         and not isinstance(vars(base).get("__new__"), types.BuiltinFunctionType)
@@ -130,8 +131,8 @@ def is_pure_python(cls: type, but: tuple[type, ...] = EMPTY_BASES) -> bool:
     )
 
 
-def fields_of(value: Any) -> dict[str, Any]:
-    """Its attributes, in `__dict__` and in slots."""
+def fields_of(value: Any) -> dict[str, object]:
+    """The attributes of `value`, from its `__dict__` and its slots."""
     if issubclass(type(value), View):
         return value.fields()
     fields = dict(vars(value)) if type(value).__dictoffset__ else {}
@@ -143,8 +144,8 @@ def fields_of(value: Any) -> dict[str, Any]:
     return fields
 
 
-def set_field(owner: Any, name: str, value: Any) -> None:
-    """This runs none of the owner's code, and works for a frozen dataclass too."""
+def set_field(owner: Any, name: str, value: object) -> None:
+    """Set an attribute without running the owner's code. A frozen dataclass accepts this too."""
     slot = getattr(type(owner), name, None)
     if issubclass(type(owner), View):
         owner.assign(name, value)
@@ -163,15 +164,15 @@ def delete_field(owner: Any, name: str) -> None:
         object.__delattr__(owner, name)
 
 
-def items_of(container: Any) -> list[Any]:
-    """A dict's are its keys and its values in turn."""
+def items_of(container: Iterable[object]) -> list[object]:
+    """The items as one list. For a dict, keys and values alternate."""
     if isinstance(container, dict):
         return [x for pair in _base_of(container).items(container) for x in pair]
     return list(container)
 
 
-def fill(container: Any, items: list[Any]) -> None:
-    """Replace its contents with what `items_of` gave."""
+def fill(container: object, items: list[object]) -> None:
+    """Replace the container's contents with a list that `items_of` gave."""
     base = _base_of(container)
     base.clear(container)
     if isinstance(container, dict):
@@ -181,25 +182,24 @@ def fill(container: Any, items: list[Any]) -> None:
         (base.update if base is set else base.extend)(container, items)
 
 
-def bound_to(function: Any) -> list[Any]:
+def bound_to(function: Any) -> list[object]:
     """The objects that a method or a `functools.partial` passes on by itself."""
     if issubclass(type(function), functools.partial):
         return [function.func, *function.args, *function.keywords.values()]
     return [function.__self__] if is_method(function) else []
 
 
-def is_method(function: Any) -> bool:
-    if type(function) not in (types.MethodType, types.BuiltinMethodType):
-        return False
-    return not isinstance(function.__self__, types.ModuleType | None)
+def is_method(function: object) -> bool:
+    bound = type(function) in (types.MethodType, types.BuiltinMethodType)
+    return bound and not isinstance(getattr(function, "__self__", None), types.ModuleType | None)
 
 
-def _base_of(container: Any) -> Any:
+def _base_of(container: object) -> Any:
     return next(base for base in CONTAINERS if isinstance(container, base))
 
 
 def _names_of(cls: type) -> set[str]:
-    """Those of its bases, and of their packages."""
+    """The names of the class and its bases, and of the packages that define them."""
     return {name for base in cls.__mro__ for name in (base.__name__, home_of(base))}
 
 
@@ -214,15 +214,15 @@ def _is_resource(cls: type) -> bool:
     return _is_connection(cls) or bool(_names_of(cls) & (_SERVICES | _ENVS))
 
 
-def _holds_connection(value: Any, seen: set[int]) -> bool:
-    """Whether it is a library's object around a file, a socket or a thread, as a writer is."""
+def _holds_connection(value: object, seen: set[int]) -> bool:
+    """Whether `value` is a library's object, such as a writer, around a file, socket or thread."""
     if is_plain(value) or id(value) in seen:
         return False
     seen.add(id(value))
     return _is_connection(type(value)) or any(_holds_connection(x, seen) for x in _inside(value))
 
 
-def _inside(value: Any) -> Iterator[Any]:
+def _inside(value: Any) -> Iterator[object]:
     cls = type(value)
     if issubclass(cls, (*CONTAINERS, tuple)):
         yield from items_of(value)

@@ -1,12 +1,32 @@
-"""An optimiser's saved state, loaded so that a changed setting still takes effect."""
+"""Loads an optimiser's saved state so that a setting which a resume changes, such as the learning
+rate, still takes effect. Learners use this for their own optimisers and for their attributes."""
 
-from typing import Any
+from typing import Any, Protocol
 
 from asyncrl.attributes.kinds import PLAIN
+from asyncrl.data import Nest
+
+Groups = list[dict[str, Any]]
+"""An optimiser's settings by name, for each of its groups of parameters."""
 
 
-def settings_of(optimizer: Any) -> list[dict[str, Any]]:
-    """Those of each group of parameters, before any scheduler has changed the rate."""
+class Optimizer(Protocol):
+    """The part of `torch.optim.Optimizer` that a Learner uses."""
+
+    @property
+    def param_groups(self) -> Groups: ...
+
+    def step(self) -> object: ...
+
+    def zero_grad(self) -> None: ...
+
+    def state_dict(self) -> dict[str, Nest]: ...
+
+    def load_state_dict(self, state: dict[str, Nest], /) -> None: ...
+
+
+def settings_of(optimizer: Optimizer) -> Groups:
+    """The plain settings of each group, with the rate that it had before any scheduler ran."""
     return [
         {key: x for key, x in group.items() if isinstance(x, (*PLAIN, tuple))}
         | {"lr": float(group.get("initial_lr", group["lr"]))}
@@ -14,8 +34,9 @@ def settings_of(optimizer: Any) -> list[dict[str, Any]]:
     ]
 
 
-def load_optimizer(optimizer: Any, state: Any, before: list[Any] | None, now: list[Any]) -> None:
-    """A setting that was `before` and is `now` takes effect. A scheduled rate moves with it."""
+def load_optimizer(optimizer: Optimizer, state: Nest, before: Groups | None, now: Groups) -> None:
+    """Load `state`, and then apply each setting that differs between `before` and `now`. A rate
+    that a scheduler has lowered keeps its share of the initial rate."""
     optimizer.load_state_dict(state)
     for group, old, new in zip(optimizer.param_groups, before or now, now, strict=True):
         share = group["lr"] / old["lr"] if before and old["lr"] else 1.0

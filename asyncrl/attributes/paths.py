@@ -1,7 +1,8 @@
-"""A name for each object that can be reached from an owner's attributes, such as `parts['a'].b`."""
+"""Gives a path, such as `parts['a'].b`, to each object that can be reached from the attributes of a
+user's object, the owner. `Attributes` saves and loads state under these paths."""
 
 import enum
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from torch import nn
@@ -21,7 +22,7 @@ class Slot(NamedTuple):
     def value(self) -> Any:
         return kinds.fields_of(self.holder)[self.key] if self.is_field else self.holder[self.key]
 
-    def assign(self, value: Any) -> None:
+    def assign(self, value: object) -> None:
         if self.is_field:
             kinds.set_field(self.holder, self.key, value)
         else:
@@ -29,20 +30,18 @@ class Slot(NamedTuple):
 
 
 class Paths:
-    """The owner's own path is empty. An object that has several goes by the first."""
+    """One walk over an owner, whose own path is empty. An object keeps the first path found."""
 
-    def __init__(
-        self, owner: object, left_out: Collection[str], is_given: Callable[[Any], bool]
-    ) -> None:
-        """It does not enter the attributes `left_out`, or an object that `is_given`."""
-        self.objects: dict[str, tuple[Any, Kind]] = {"": (owner, Kind.OBJECT)}
-        """Those whose identity matters, so neither values nor tuples."""
+    def __init__(self, owner: object, left_out: Collection[str], given: Collection[int]) -> None:
+        """The walk skips the attributes `left_out`, and the objects whose ids are in `given`."""
+        self.objects: dict[str, tuple[object, Kind]] = {"": (owner, Kind.OBJECT)}
+        """The objects whose identity matters, which leaves out values and tuples."""
         self.slots: dict[str, Slot] = {}
-        self._seen, self._is_given = {id(owner)}, is_given
+        self._seen = {id(owner), *given}
         self._walk_fields("", owner, left_out)
 
     def _walk(self, path: str, value: Any) -> None:
-        if kinds.is_plain(value) or id(value) in self._seen or self._is_given(value):
+        if kinds.is_plain(value) or id(value) in self._seen:
             return
         if (kind := kinds.kind_of(value)) not in (Kind.VALUE, Kind.TUPLE):
             self._seen.add(id(value))
@@ -59,7 +58,7 @@ class Paths:
             for number, item in enumerate(kinds.bound_to(value)):
                 self._walk(f"{path}({number})", item)
 
-    def _walk_fields(self, path: str, holder: Any, left_out: Collection[str]) -> None:
+    def _walk_fields(self, path: str, holder: object, left_out: Collection[str]) -> None:
         for name, value in kinds.fields_of(holder).items():
             if name not in left_out:
                 self.slots[join(path, name)] = Slot(holder, name, is_field=True)
@@ -70,8 +69,8 @@ def join(path: str, name: str) -> str:
     return f"{path}.{name}" if path else name
 
 
-def with_insides(objects: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
-    """Each of them by its path, and then the layers, weights and groups that it holds."""
+def with_insides(objects: Mapping[str, Any]) -> Iterator[tuple[str, object]]:
+    """Each object with its path, and then the layers, weights and parameter groups inside them."""
     yield from objects.items()
     for path, value in objects.items():
         if issubclass(type(value), nn.Module):
@@ -81,7 +80,7 @@ def with_insides(objects: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
             yield from ((f"{path}.param_groups[{i}]", x) for i, x in enumerate(value.param_groups))
 
 
-def _has_fixed_repr(key: Any) -> bool:
+def _has_fixed_repr(key: object) -> bool:
     if isinstance(key, tuple):
         return all(map(_has_fixed_repr, key))
     return kinds.is_plain(key) or isinstance(key, enum.Enum)

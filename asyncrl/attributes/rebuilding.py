@@ -1,13 +1,14 @@
-"""Objects that an owner has made since its constructor, as plain values, and back.
+"""Describes objects as plain values for a checkpoint, and rebuilds them, with no pickle.
+`Attributes` uses this for what a user's object, the owner, has made since its constructor ran.
 
-A description is a plain value, or a dict from its form to a list of that form's parts. An object
-that can change is described once, in a table, so that what was shared is shared again.
+A description is a plain value, or a dict from a form to its parts: `{"tuple": [name, items]}`. An
+object that can change is described once, in a table, so that what was shared is shared again.
 """
 
 import enum
 import functools
 from collections import defaultdict, deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -21,21 +22,23 @@ from asyncrl.internals import tensor_base
 
 
 class Unsaveable(Exception):
-    """Its argument is the object that could not be rebuilt exactly."""
+    """An object cannot be rebuilt exactly. The exception's argument is that object."""
 
 
 class Describer:
-    def __init__(self, names: Names, path_of: Callable[[Any], str | None], device: Any) -> None:
-        """`path_of` names an object that a new owner will have too."""
-        self.table: list[Any] = []
+    def __init__(
+        self, names: Names, path_of: Callable[[object], str | None], device: torch.device | str
+    ) -> None:
+        """`path_of` gives the path of an object that a new owner will have too, or else None."""
+        self.table: list[object] = []
         self.objects: list[Any] = []
-        """Those that the table describes."""
+        """The objects that the table describes, in its order."""
         self._numbers: dict[int, int] = {}
         self._names, self._path_of = names, path_of
         self._on_cpu = torch.device(device).type == "cpu"
 
-    def describe(self, value: Any) -> Any:
-        """If this raises `Unsaveable`, the table is as it was."""
+    def describe(self, value: object) -> object:
+        """Describe `value`, or raise `Unsaveable` and leave the table as it was."""
         size = len(self.table)
         try:
             return self._describe(value)
@@ -45,7 +48,7 @@ class Describer:
             del self.table[size:], self.objects[size:]
             raise error if isinstance(error, Unsaveable) else Unsaveable(value) from None
 
-    def _describe(self, value: Any) -> Any:
+    def _describe(self, value: object) -> object:
         return value if kinds.is_plain(value) else _packed(self._form_and_parts(value))
 
     def _form_and_parts(self, value: Any) -> list[Any]:
@@ -67,21 +70,21 @@ class Describer:
         self.table[number] = _packed(self._mutable(value, kind))
         return ["made", number]
 
-    def _each(self, values: Any) -> list[Any]:
+    def _each(self, values: Iterable[object]) -> list[object]:
         return [self._describe(x) for x in values]
 
-    def _name(self, named: Any) -> str:
+    def _name(self, named: object) -> str:
         if (name := self._names.name_of(named)) is None:
             raise Unsaveable(named)
         return name
 
-    def _value(self, value: Any) -> list[Any]:
+    def _value(self, value: object) -> list[object]:
         cls = type(value)
         if isinstance(value, enum.Enum):
             if cls.__members__.get(value.name) is value:
                 return ["member", self._name(cls), value.name]
             return ["call", self._name(cls), self._each([value.value])]  # Several flags.
-        if cls is complex:
+        if type(value) is complex:
             return ["call", self._name(cls), [value.real, value.imag]]
         if cls in kinds.REDUCIBLE:
             return ["call", self._name(cls), self._each(value.__reduce__()[1])]
@@ -91,7 +94,7 @@ class Describer:
             return ["numpy dtype", value.str]
         return ["name", self._name(value)]
 
-    def _function(self, function: Any) -> list[Any]:
+    def _function(self, function: Any) -> list[object]:
         if type(function) is functools.partial:
             parts = function.func, function.args, dict(function.keywords)
             return ["partial", *self._each(parts)]
@@ -101,7 +104,7 @@ class Describer:
             return ["method", self._describe(owner), function.__name__]
         return ["name", self._name(function)]
 
-    def _mutable(self, value: Any, kind: Kind) -> list[Any]:
+    def _mutable(self, value: Any, kind: Kind) -> list[object]:
         cls = type(value)
         if kind is Kind.ARRAY and cls is np.ndarray:
             return self._array(value)
@@ -110,7 +113,7 @@ class Describer:
         if kind is Kind.GENERATOR and cls in generators.TYPES:
             return ["generator", self._name(cls), generators.state_of(value)]
         if kind is Kind.CONTAINER and kinds.is_pure_python(cls, (defaultdict, *kinds.CONTAINERS)):
-            argument: Any = value.default_factory if isinstance(value, defaultdict) else None
+            argument: object = value.default_factory if isinstance(value, defaultdict) else None
             argument = value.maxlen if isinstance(value, deque) else argument
             fields = {name: self._describe(x) for name, x in kinds.fields_of(value).items()}
             items = self._each(kinds.items_of(value))
@@ -122,18 +125,18 @@ class Describer:
             return ["object", self._name(cls), fields]
         raise Unsaveable(value)
 
-    def _is_kept(self, base: Any) -> bool:
+    def _is_kept(self, base: object) -> bool:
         """Whether the array that a view looks into is saved too."""
         return base is not None and (id(base) in self._numbers or self._path_of(base) is not None)
 
-    def _array(self, array: np.ndarray) -> list[Any]:
+    def _array(self, array: np.ndarray) -> list[object]:
         base = array.base
         if isinstance(base, np.ndarray) and base.flags.c_contiguous and self._is_kept(base):
             layout = array.shape, array.dtype.str, array.ctypes.data - base.ctypes.data
             return ["array view", self._describe(base), *layout, array.strides]
         return ["array", array.copy()]
 
-    def _tensor(self, tensor: Tensor) -> list[Any]:
+    def _tensor(self, tensor: Tensor) -> list[object]:
         base = tensor_base(tensor)
         if self._is_kept(base) and base.is_contiguous() and base.dtype == tensor.dtype:
             offset = tensor.storage_offset() - base.storage_offset()
@@ -144,15 +147,19 @@ class Describer:
 
 
 class Rebuilder:
-    """It raises LookupError for a class or a path that the new owner lacks."""
+    """Rebuilds descriptions. It raises LookupError for a class or path that the new owner lacks."""
 
     def __init__(
-        self, names: Names, at_path: Callable[[str], Any], device: Any, table: list[Any]
+        self,
+        names: Names,
+        at_path: Callable[[str], object],
+        device: torch.device | str,
+        table: list[Any],
     ) -> None:
         self._names, self._at_path, self._device, self._table = names, at_path, device, table
-        self._made: dict[int, Any] = {}
+        self._made: dict[int, object] = {}
 
-    def rebuild(self, description: Any) -> Any:
+    def rebuild(self, description: object) -> Any:
         match _unpacked(description) if isinstance(description, dict) else None:
             case None:
                 return description
@@ -171,9 +178,8 @@ class Rebuilder:
             case ["member", name, member]:
                 return self._names.find(name).__members__[member]
             case ["call", name, arguments]:
-                if issubclass(
-                    cls := self._names.find(name), (enum.Enum, complex, *kinds.REDUCIBLE)
-                ):
+                cls = self._names.find(name)
+                if issubclass(cls, (enum.Enum, complex, *kinds.REDUCIBLE)):
                     return cls(*self._each(arguments))
             case ["torch dtype", name] if isinstance(vars(torch)[name], torch.dtype):
                 return vars(torch)[name]
@@ -187,21 +193,19 @@ class Rebuilder:
                     return method
         raise LookupError(f"{description!r:.80} describes nothing that can be rebuilt")
 
-    def _each(self, descriptions: list[Any]) -> list[Any]:
+    def _each(self, descriptions: list[object]) -> list[Any]:
         return [self.rebuild(x) for x in descriptions]
 
-    def _make(self, description: list[Any]) -> Any:
-        """A container or an object is still empty, since what it holds may lead back to it."""
+    def _make(self, description: list[Any]) -> object:
+        """Containers and objects are made empty, since their contents may refer back to them."""
         match description:
             case ["array", values]:
                 return values.copy()
             case ["array view", base, shape, dtype, offset, strides] if np.dtype(dtype).kind != "O":
                 return np.ndarray(shape, np.dtype(dtype).str, self.rebuild(base), offset, strides)
-            case ["tensor", values, on_host, learns, is_parameter]:
+            case ["tensor", values, on_host, learns, is_weight]:
                 tensor = values.to("cpu" if on_host else self._device, copy=True)
-                return (
-                    nn.Parameter(tensor, learns) if is_parameter else tensor.requires_grad_(learns)
-                )
+                return nn.Parameter(tensor, learns) if is_weight else tensor.requires_grad_(learns)
             case ["tensor view", base, shape, strides, offset]:
                 base = self.rebuild(base)
                 with torch.no_grad():
@@ -223,20 +227,20 @@ class Rebuilder:
         raise LookupError(f"{description!r:.80} describes nothing that can be rebuilt")
 
     def _fill(self, made: Any, description: list[Any]) -> None:
-        form = description[0]
-        if form == "state":
-            made.__setstate__(self.rebuild(description[-1]))
-        if form == "container":
-            kinds.fill(made, self._each(description[-2]))
-        if form in ("container", "object"):
-            for name, value in description[-1].items():
-                kinds.set_field(made, name, self.rebuild(value))
+        match description:
+            case ["state", _, state]:
+                made.__setstate__(self.rebuild(state))
+            case ["container", *_, fields] | ["object", _, fields]:
+                if description[0] == "container":
+                    kinds.fill(made, self._each(description[-2]))
+                for name, value in fields.items():
+                    kinds.set_field(made, name, self.rebuild(value))
 
 
-def _packed(form_and_parts: list[Any]) -> dict[str, list[Any]]:
+def _packed(form_and_parts: list[Any]) -> dict[str, list[object]]:
     return {form_and_parts[0]: form_and_parts[1:]}
 
 
-def _unpacked(description: dict[str, list[Any]]) -> list[Any]:
+def _unpacked(description: dict[str, list[object]]) -> list[object]:
     ((form, parts),) = description.items()
     return [form, *parts]

@@ -1,6 +1,7 @@
-"""Saves and loads what an owner holds in its attributes.
+"""Saves and loads the attributes of a user's Learner, callback or env wrapper: the owner.
 
-What its constructor would make again is left out, so that a changed setting still takes effect.
+What the owner's constructor would make again is left out, so a changed setting still takes effect.
+Each saved entry has a path from the owner, such as `parts['a'].b`.
 """
 
 import functools
@@ -9,6 +10,7 @@ from collections.abc import Callable, Collection, Mapping
 from types import SimpleNamespace
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from asyncrl.attributes import arrays, generators, kinds, waiting
@@ -24,26 +26,26 @@ _KINDS = {"values": Kind.ARRAY, "generator": Kind.GENERATOR, "items": Kind.CONTA
 
 
 class Attributes:
-    """It loads in place what the constructor made, rebuilds what came later, or refuses."""
+    """Loads in place what the constructor made, rebuilds what came later, and refuses the rest."""
 
     def __init__(
         self,
         owner: object,
         left_out: Collection[str],
-        device: Any = "cpu",
+        device: torch.device | str = "cpu",
         *,
-        given: Callable[[], Mapping[str, Any]] = dict,
+        given: Callable[[], Mapping[str, object]] = dict,
         trusted: bool = False,
     ) -> None:
-        """`owner` must be as its constructor left it.
+        """`owner` must be as its constructor left it. The attributes `left_out` are not saved.
 
-        `given` names the objects that are saved elsewhere, which attributes may refer to. Only the
-        state of a `trusted` owner may name any class, as `Names` explains.
+        `given` names the objects that are saved elsewhere, which attributes may refer to. The state
+        of an owner that is not `trusted` may name only harmless classes and the user's.
         """
         self._owner, self._left_out, self._device = owner, left_out, device
         self._given, self._names = given, Names(owner, trusted)
         self._prefix = "" if type(owner) is SimpleNamespace else f"{type(owner).__name__}."
-        """Of a path in a message. A namespace only gathers objects with names of their own."""
+        """What messages put before a path. A namespace only gathers objects that have names."""
         self._pending: Entries = {}
         self._excused: set[str] = set()
         paths = self._paths()
@@ -57,16 +59,17 @@ class Attributes:
         return Changes(self._originals, self._given_by_path, self._names, self._device)
 
     def networks(self) -> dict[str, nn.Module]:
-        """By path, those that the constructor made."""
+        """The torch modules that the constructor made, by path."""
         originals = self._originals.items()
         return {path: x.value for path, x in originals if issubclass(type(x.value), nn.Module)}
 
     def excuse(self) -> None:
-        """What cannot be saved now is made anew at each start, so it will not be refused."""
+        """Never refuse the attributes that cannot be saved now, as each start makes them anew."""
         self._excused |= self.changes().unsaved.keys()
 
     def state_dict(self, on_unsaved: Callable[[str], None] | None = None) -> dict[str, Entries]:
-        """`changed` is what the owner has learned. `constant` arrays may have been random.
+        """`changed` is what the owner has learned. `constant` has the unchanged arrays and
+        generators, since the constructor may have drawn them at random.
 
         What cannot be saved is refused, unless `on_unsaved` takes the message.
         """
@@ -99,7 +102,7 @@ class Attributes:
                 _load_contents(original := self._originals[path], original.first_contents)
 
     def load(self, changed: Entries, constant: Entries | None = None, by_row: bool = False) -> None:
-        """With `by_row`, the owner may have another number of rows, and keeps what does not fit."""
+        """With `by_row`, arrays have a row per env, and one of another size is left as it is."""
         table, self._pending = changed.get("", {}).get("table", []), {}
         known = functools.cache(self._known)
         rebuilder = Rebuilder(self._names, lambda path: known()[path], self._device, table)
@@ -114,7 +117,7 @@ class Attributes:
         self.load_pending(by_row)
 
     def load_pending(self, by_row: bool = False) -> None:
-        """Into objects that the owner has made since `load`."""
+        """Load the entries that had no place at `load` into objects that were made since."""
         if not self._pending:
             return
         slots = self._paths().slots
@@ -154,11 +157,8 @@ class Attributes:
     ) -> None:
         parent, _, name = path.rpartition(".")
         holder = self._originals.get(parent)
-        if (
-            not holder
-            or holder.kind not in (Kind.OBJECT, Kind.CONTAINER)
-            or name in holder.left_out
-        ):
+        has_fields = holder and holder.kind in (Kind.OBJECT, Kind.CONTAINER)
+        if not holder or not has_fields or name in holder.left_out:
             self._no_place(path, by_row)
         elif "deleted" in entry:
             kinds.delete_field(holder.value, name)
@@ -193,22 +193,22 @@ class Attributes:
             "Use the code and the settings that saved it."
         ) from None
 
-    def _given_by_path(self) -> dict[str, Any]:
+    def _given_by_path(self) -> dict[str, object]:
         return {f"@{name}": value for name, value in self._given().items()}
 
-    def _known(self) -> dict[str, Any]:
+    def _known(self) -> dict[str, object]:
         originals = {path: x.value for path, x in self._originals.items()}
         return dict(with_insides(self._given_by_path() | originals))
 
     def _paths(self) -> Paths:
         given = {id(x): x for _, x in with_insides(self._given_by_path())}
-        return Paths(self._owner, self._left_out, lambda value: id(value) in given)
+        return Paths(self._owner, self._left_out, given)
 
 
 def _load_contents(original: Original, contents: Any) -> None:
-    loaders: dict[Kind, Any] = {
-        Kind.ARRAY: arrays.overwrite,
-        Kind.GENERATOR: generators.load,
-        Kind.CONTAINER: kinds.fill,
-    }
-    loaders[original.kind](original.value, contents)
+    if original.kind is Kind.ARRAY:
+        arrays.overwrite(original.value, contents)
+    elif original.kind is Kind.GENERATOR:
+        generators.load(original.value, contents)
+    else:
+        kinds.fill(original.value, contents)

@@ -1,12 +1,13 @@
-"""Attributes that an owner's classes and networks hold, which no `state_dict` has."""
+"""Saves two kinds of state that no `state_dict` has: class attributes, and the plain attributes of
+a network's layers. Learners and callbacks add them to their checkpoints."""
 
 import dis
 import inspect
 import types
 import warnings
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
 
+import torch
 from torch import nn
 
 from asyncrl.attributes import kinds
@@ -14,25 +15,26 @@ from asyncrl.attributes.changes import Changes, Entries
 from asyncrl.attributes.paths import join
 from asyncrl.attributes.state import Attributes
 
-Given = Callable[[], Mapping[str, Any]]
-"""The objects that are saved elsewhere, by name."""
+Given = Callable[[], Mapping[str, object]]
+"""A function that gives the objects which are saved elsewhere, by name."""
 
 
 class _ViewedState:
-    """What has changed in some views. A view may hold a mere cache, so nothing is refused."""
+    """Tracks changes in `views`. What cannot be saved may be a cache, so it only gets a warning."""
 
     def __init__(
-        self, views: Mapping[str, kinds.View], given: Given, device: Any, trusted: bool
+        self,
+        views: Mapping[str, kinds.View],
+        given: Given,
+        device: torch.device | str,
+        trusted: bool,
     ) -> None:
-        self._attributes = None
-        if views:
-            owner = types.SimpleNamespace(**views)
-            self._attributes = Attributes(owner, (), device, given=given, trusted=trusted)
+        owner = types.SimpleNamespace(**views)
+        self._attributes = Attributes(owner, (), device, given=given, trusted=trusted)
 
     def load(self, entries: Entries) -> None:
-        if self._attributes:
-            self._attributes.reset()
-            self._attributes.load(entries)
+        self._attributes.reset()
+        self._attributes.load(entries)
 
     def _saveable(self, changes: Changes) -> Entries:
         for path, value in changes.unsaved.items():
@@ -47,8 +49,8 @@ class _ViewedState:
 class ClassState(_ViewedState):
     """The class attributes of a Learner or a callback."""
 
-    def __init__(self, cls: type, given: Given, device: Any, saved: bool) -> None:
-        """They are `saved` only in a run's own process. Elsewhere other code shares the class."""
+    def __init__(self, cls: type, given: Given, device: torch.device | str, saved: bool) -> None:
+        """`saved` is true only in a run's own process. Elsewhere, other code shares the class."""
         shipped = "asyncrl", "builtins", "typing", "abc"
         bases = [base for base in cls.__mro__ if kinds.home_of(base) not in shipped]
         views = {base.__name__: _ClassView(base) for base in bases}
@@ -56,7 +58,7 @@ class ClassState(_ViewedState):
         self._saved, self._warned = saved, False
 
     def state_dict(self) -> Entries:
-        if not self._attributes or self._warned:
+        if self._warned:
             return {}
         changes = self._attributes.changes()
         if self._saved:
@@ -79,7 +81,7 @@ class NetworkState(_ViewedState):
     """The plain attributes of a network's layers, such as a counter or the `p` of dropout."""
 
     def __init__(
-        self, name: str, network: nn.Module, given: Given, device: Any, trusted: bool
+        self, name: str, network: nn.Module, given: Given, device: torch.device | str, trusted: bool
     ) -> None:
         layers = {join(name, x) if x else name: layer for x, layer in network.named_modules()}
         assigners = {cls: _assigners(cls) for cls in set(map(type, layers.values()))}
@@ -89,7 +91,7 @@ class NetworkState(_ViewedState):
 
     def state_dict(self, acts: bool) -> Entries:
         """If the network `acts`, other processes have copies of it, which get only its weights."""
-        entries = self._saveable(self._attributes.changes()) if self._attributes else {}
+        entries = self._saveable(self._attributes.changes())
         for path in (x for x in entries if acts and "assigned" in entries[x]):
             parent, _, name = path.rpartition(".")
             if parent in self._views and self._views[parent].is_set_from_outside(name):
@@ -102,7 +104,7 @@ class NetworkState(_ViewedState):
 
 
 class _ClassView(kinds.View):
-    def fields(self) -> dict[str, Any]:
+    def fields(self) -> dict[str, object]:
         return {
             name: x
             for name, x in vars(self.holder).items()
@@ -113,7 +115,7 @@ class _ClassView(kinds.View):
 
 class _LayerView(kinds.View):
     def __init__(self, layer: nn.Module, assigners: dict[str, set[str]]) -> None:
-        """It has what the user's methods assign, or the rates of one of torch's own layers."""
+        """Shows the attributes that the user's methods assign, or the floats of a torch layer."""
         super().__init__(layer)
         self._assigners, self.names = assigners, assigners.keys() - {"training"}
         if type(layer).get_extra_state is not nn.Module.get_extra_state:  # It saves them itself.
@@ -121,21 +123,20 @@ class _LayerView(kinds.View):
         elif kinds.home_of(type(layer)) == "torch":
             self.names = {name for name, x in vars(layer).items() if type(x) is float}
 
-    def fields(self) -> dict[str, Any]:
-        """torch keeps parameters, buffers and layers apart from these."""
+    def fields(self) -> dict[str, object]:
         return {name: x for name, x in vars(self.holder).items() if name in self.names}
 
-    def assign(self, name: str, value: Any) -> None:
+    def assign(self, name: str, value: object) -> None:
         if name in self.names:  # A stranger's checkpoint could name a method of the layer.
             vars(self.holder)[name] = value
 
     def is_set_from_outside(self, name: str) -> bool:
-        """Whether, of the layer's own methods, only the constructor assigns it."""
+        """Whether the constructor is the only method of the layer that assigns the attribute."""
         return self._assigners.get(name) == {"__init__"}
 
 
 def _assigners(cls: type) -> dict[str, set[str]]:
-    """By attribute, the user's methods that assign it."""
+    """For each attribute, the names of the user's methods whose bytecode assigns it."""
     found: dict[str, set[str]] = {}
     for base in filter(kinds.is_users, cls.__mro__):
         for method_name, member in vars(base).items():

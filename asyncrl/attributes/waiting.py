@@ -1,23 +1,27 @@
-"""Saved entries that are loaded into whatever the owner has at their path, once it has anything.
+"""Loads attributes from a checkpoint of format 1, which holds plain `data` for each path.
 
-They are the state of a network that the constructor no longer makes, and all entries of format 1,
-which holds plain `data` and no description of how to make an object.
+That format does not say how to make an object. So `Attributes` keeps each entry waiting, and calls
+`load_data` again until the user's object has something at the entry's path.
 """
 
 import enum
 from collections import deque
-from typing import Any
 
+import torch
 from torch import Tensor
 
 from asyncrl.attributes import arrays, kinds
 from asyncrl.attributes.paths import Slot
+from asyncrl.data import Nest
 
 _OF_A_MEMBER = "_name_", "_value_", "_sort_order_"
+_SAVED_AS = {dict: dict, deque: list}
 
 
-def load_data(path: str, data: Any, slots: dict[str, Slot], device: Any, same_shapes: bool) -> bool:
-    """False if it has yet no place. With `same_shapes`, an array of another shape is left alone."""
+def load_data(
+    path: str, data: Nest, slots: dict[str, Slot], device: torch.device | str, same_shapes: bool
+) -> bool:
+    """Return False if `path` has no place yet. `same_shapes` skips an array of another shape."""
     parent, _, name = path.rpartition(".")
     if parent in slots and name in _OF_A_MEMBER and isinstance(slots[parent].value, enum.Enum):
         if name == "_name_":  # Format 1 has the attributes of the member that was held.
@@ -29,16 +33,14 @@ def load_data(path: str, data: Any, slots: dict[str, Slot], device: Any, same_sh
     return True
 
 
-def _assign(slot: Slot, data: Any, device: Any) -> None:
-    """In place where an optimiser may hold it, or where its type does not travel."""
+def _assign(slot: Slot, data: Nest, device: torch.device | str) -> None:
+    """Write in place if an optimiser may hold the value, or if format 1 lost the value's type."""
     value = slot.value
     data = arrays.copied(data, value.device if isinstance(value, Tensor) else device)
     learns = isinstance(value, Tensor) and value.requires_grad and value.is_leaf
     if learns and isinstance(data, Tensor):
         value.data.copy_(data)
-    elif any(
-        isinstance(value, x) and isinstance(data, y) for x, y in ((dict, dict), (deque, list))
-    ):
+    elif any(isinstance(value, x) and isinstance(data, y) for x, y in _SAVED_AS.items()):
         kinds.fill(value, kinds.items_of(data))
     elif isinstance(slot.holder, tuple):
         arrays.overwrite(value, arrays.copied(data))

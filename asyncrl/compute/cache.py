@@ -1,7 +1,5 @@
-"""Repairs torch's cache of compiled code, which a killed compiler or a full disk can damage.
-
-torch takes any file that it finds there for a whole one.
-"""
+"""Repairs torch's cache of compiled code, which a killed compiler or a full disk can damage. torch
+takes every file there to be whole, so `Compiler` calls this around each compilation."""
 
 import contextlib
 import re
@@ -15,11 +13,11 @@ from filelock import FileLock
 from asyncrl import internals
 
 _ELF64 = struct.Struct("<5s35xQ10xHH")
-"""Of a library's header: its kind, and the place, size and number of its last table's rows."""
+"""From a library's header: its kind, and the offset, row size and row count of its last table."""
 
 
 def remove_truncated_libraries() -> None:
-    """Loading one would end the process with a bus error, which nothing can catch."""
+    """Loading a truncated library would end the process with a bus error that nothing can catch."""
     cache = Path(internals.compile_cache_folder())
     for path in cache.glob("*/*.so"):
         lock = FileLock(cache / "locks" / f"{path.name.partition('.')[0]}.lock", timeout=0)
@@ -33,10 +31,10 @@ def remove_truncated_libraries() -> None:
 
 @contextlib.contextmanager
 def bypassed(failure: str) -> Iterator[None]:
-    """Within this, torch compiles from nothing.
+    """Within this context, torch compiles with an empty cache.
 
-    If that works, the cache loses the files that the `failure` names, and its own copy of each file
-    that was just made. The next run makes them again.
+    If that succeeds, the usual cache loses the files that the error text `failure` names, and its
+    own copy of each file that was just made. The next run makes them again.
     """
     cache = Path(internals.compile_cache_folder())
     with tempfile.TemporaryDirectory() as folder:

@@ -1,22 +1,26 @@
-"""A function that runs compiled where it can, and as plain Python where it cannot."""
+"""Runs a function compiled where torch can compile it, and as plain Python where it cannot. The
+Learner's train step and the model's forward pass are wrapped in `Compiled`."""
 
 import sys
 import threading
 from collections.abc import Callable, Iterable
 from time import perf_counter
 from types import FunctionType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
 from asyncrl.compute.cuda_graphs import CudaGraphs
 from asyncrl.launch.heartbeat import excused
 
+if TYPE_CHECKING:
+    from asyncrl.compute.compiler import Compiler
+
 _MOST_GRAPHS = 8
 _MOST_IN_A_ROW = 4
-"""Graphs that are built one after another, with no call that an earlier one could serve."""
+"""The most graphs to build one after another, with no call that an earlier graph could serve."""
 _MOST_REFUSALS = 3
-"""A branch that cannot be compiled costs one each time that it is taken."""
+"""The most failed compilations. A branch that cannot be compiled fails each time it is taken."""
 
 
 class Compiled:
@@ -28,15 +32,15 @@ class Compiled:
     """
 
     def __init__(
-        self, function: Callable[..., Any], what: str, users: Callable[[], Iterable[Any]] = tuple
+        self, function: Callable[..., Any], what: str, users: Callable[[], Iterable[object]] = tuple
     ) -> None:
-        """`what` names it in messages. `users` gives the objects whose methods it calls."""
+        """`what` names the function in messages. `users` gives the objects that it calls."""
         self.seconds = 0.0
-        """Spent on compiling."""
+        """The time that has been spent on compiling."""
         self._function, self._what, self._users = function, what, users
         self._classes: list[type] = []
         self._methods: list[FunctionType] = []
-        self._compiler: Any = None
+        self._compiler: Compiler | None = None
         self._may_build = True
         self._lock = threading.Lock()
         self._building = self._abandoned = False
@@ -56,12 +60,12 @@ class Compiled:
         return 2 * self._cuda_graphs.replays >= max(self._compiled_calls + self._eager_calls, 1)
 
     def abandon(self) -> bool:
-        """From another thread. If true, the call in hand is compiling, and will raise, not run."""
+        """Called from another thread. True means that the call is compiling, and will not run."""
         with self._lock:
             self._abandoned = self._abandoned or self._building
             return self._abandoned
 
-    def __call__(self, *args: Any) -> Any:
+    def __call__(self, *args: object) -> Any:
         if self._methods != _methods_of(self._classes):
             self._compiler = None  # torch's guards miss a method that is replaced on its class.
         if self._compiler and (served := self._compiler.reuse(args)):
@@ -85,8 +89,8 @@ class Compiled:
             self._said.add(news)
             print(f"{self._what} {news}", file=sys.stderr, flush=True)
 
-    def _build(self, args: tuple[Any, ...]) -> tuple[tuple[Any, ...], str | None]:
-        """The result of a new graph, or the reason that there is none."""
+    def _build(self, args: tuple[object, ...]) -> tuple[tuple[object, ...], str | None]:
+        """Build and run a graph. Gives its result in a tuple, or the reason that it failed."""
         began, self._building = perf_counter(), True
         too_many = self._graphs == _MOST_GRAPHS or self._in_a_row == _MOST_IN_A_ROW
         with excused():
@@ -116,7 +120,7 @@ class Compiled:
             self._building = False
 
 
-def _classes_of(objects: Iterable[Any]) -> list[type]:
+def _classes_of(objects: Iterable[object]) -> list[type]:
     parts = (part for x in objects for part in (x.modules() if isinstance(x, nn.Module) else [x]))
     return list({cls for part in parts for cls in type(part).__mro__} - {object, nn.Module})
 

@@ -1,4 +1,5 @@
-"""How `torch.compile` is set up for a graph's device, and what its refusals mean."""
+"""Sets up `torch.compile` for a graph's device, and turns its failures into short reasons.
+`Compiled` uses a `Compiler` to build the graphs of one function and to run them again."""
 
 import contextlib
 import logging
@@ -26,16 +27,12 @@ _DYNAMO = {
     "recompile_limit": 64,  # `Compiled` has a lower one of its own.
 }
 _CHANGING = r".*\.updates$"
-"""Symbols from the start, which saves the graph that would hold only their first values."""
-_NOT_THE_USERS = (
-    Path(torch.__file__).parent,
-    Path(__file__).parents[1],
-    sysconfig.get_path("stdlib"),
-)
+"""Values that are symbols from the start, which spares a graph for only their first values."""
+_LIBRARIES = Path(torch.__file__).parent, Path(__file__).parents[1]
 
 
 class Refusal(Exception):
-    """None of the function has run. The message goes on from "... runs eagerly"."""
+    """Compiling failed before any of the function ran. The message continues "... runs eagerly"."""
 
     def __init__(self, message: str, final: bool) -> None:
         super().__init__(message)
@@ -43,8 +40,8 @@ class Refusal(Exception):
         """Whether another try would fail too."""
 
 
-def _entry(function: Callable[..., Any], args: tuple[Any, ...]) -> tuple[Any, ...]:
-    """Run as plain Python, this does nothing, which is how a missing graph shows."""
+def _entry(function: Callable[..., object], args: tuple[object, ...]) -> tuple[object, ...]:
+    """Call `function` if this is compiled. As plain Python it gives (), which means "no graph"."""
     return (function(*args),) if torch.compiler.is_compiling() else ()
 
 
@@ -53,13 +50,13 @@ class Compiler:
 
     def __init__(
         self,
-        function: Callable[..., Any],
+        function: Callable[..., object],
         before_running: Callable[[], None],
         cuda_graphs: CudaGraphs,
     ) -> None:
         """`before_running` is called when a graph has been compiled, and has not yet run."""
 
-        def backend(graph: torch.fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
+        def backend(graph: fx.GraphModule, inputs: list[object]) -> Callable[..., object]:
             mark_changed_state_static(graph)
             recorded = cuda_graphs.can_record(graph, inputs)
             compiled = compile_graph(graph, inputs, recorded)
@@ -75,11 +72,11 @@ class Compiler:
         self._build = torch.compile(entry, fullgraph=True, backend=backend)
         self._reuse = dynamo.run(entry)
 
-    def reuse(self, args: tuple[Any, ...]) -> tuple[Any, ...]:
+    def reuse(self, args: tuple[object, ...]) -> tuple[object, ...]:
         """Run a graph whose guards hold, if there is one."""
         return self._reuse(self._function, args)
 
-    def build(self, args: tuple[Any, ...], too_many: bool) -> tuple[Any, ...]:
+    def build(self, args: tuple[object, ...], too_many: bool) -> tuple[object, ...]:
         """Compile a graph and run it. With `too_many`, only find out why one is needed."""
         try:
             with (
@@ -105,8 +102,8 @@ class Compiler:
             error.add_note("A newly compiled step raised this. Try compile=false.")
             raise
 
-    def _build_despite_damage(self, args: tuple[Any, ...]) -> tuple[Any, ...]:
-        """A failure may be that of a damaged file in the cache, so it tries again with none."""
+    def _build_despite_damage(self, args: tuple[object, ...]) -> tuple[object, ...]:
+        """A damaged file in the cache may cause a failure, so try again without the cache."""
         cache.remove_truncated_libraries()
         try:
             return self._build(self._function, args)
@@ -119,7 +116,7 @@ class Compiler:
 
 
 def _place(error: Exception) -> str:
-    """The innermost line of the user's code, or else the innermost of all."""
+    """Say where torch gave up: at the innermost line of the user's code, or else of any code."""
     frames = list(getattr(error, "real_stack", None) or ())
     own = [x for x in frames if _is_the_users(Path(x.filename))]
     if not (frame := next(reversed(own or frames), None)):
@@ -128,13 +125,14 @@ def _place(error: Exception) -> str:
 
 
 def _is_the_users(file: Path) -> bool:
-    torch_home, own_home, stdlib = _NOT_THE_USERS
-    standard = file.is_relative_to(stdlib) and "site-packages" not in file.parts
-    return not (standard or file.is_relative_to(torch_home) or file.is_relative_to(own_home))
+    standard = (
+        file.is_relative_to(sysconfig.get_path("stdlib")) and "site-packages" not in file.parts
+    )
+    return not (standard or any(map(file.is_relative_to, _LIBRARIES)))
 
 
 def _first_line(error: BaseException) -> str:
-    """An error with no text, such as a failed assertion, is told by its type and its place."""
+    """An error with no text, such as a failed assertion, is described by its type and place."""
     if text := str(error).strip():
         return text.partition("\n")[0][:200]
     frames = traceback.extract_tb(error.__traceback__)
@@ -143,7 +141,7 @@ def _first_line(error: BaseException) -> str:
 
 @contextlib.contextmanager
 def _quietly() -> Iterator[None]:
-    """torch would log pages about what the refusal says in a line."""
+    """Silence torch, which would log pages about what a `Refusal` says in one line."""
     before = logging.root.manager.disable
     logging.disable(max(before, logging.ERROR))
     try:
@@ -163,15 +161,17 @@ _ON_A_CPU = {
 _ON_A_GPU = {"loop_ordering_after_fusion": False}  # In torch 2.11 it fails on a train step.
 
 
-def inductor_options(on_cpu: bool, recorded: bool) -> dict[str, Any]:
+def inductor_options(on_cpu: bool, recorded: bool) -> dict[str, object]:
     if not on_cpu:
         return _EVERYWHERE | _ON_A_GPU | {"triton.cudagraphs": recorded}
     products = ProductsInOneDnn() if gains_by_onednn() else None
     return _EVERYWHERE | _ON_A_CPU | {"post_grad_custom_post_pass": products}
 
 
-def compile_graph(graph: fx.GraphModule, inputs: list[Any], recorded: bool) -> Callable[..., Any]:
-    """If it is to be `recorded`, it becomes a CUDA graph."""
+def compile_graph(
+    graph: fx.GraphModule, inputs: list[object], recorded: bool
+) -> Callable[..., Any]:
+    """Compile with Inductor. With `recorded`, the result is recorded as a CUDA graph."""
     on_cpu = all(x.is_cpu for x in inputs if isinstance(x, Tensor))
     options = inductor_options(on_cpu, recorded)
     if torch.__version__ < "2.13" and graph.graph.find_nodes(op="call_function", target=scan_op):

@@ -1,7 +1,7 @@
-"""Compiled steps as CUDA graphs, each of which launches all of its kernels at once."""
+"""Runs compiled steps as CUDA graphs, each of which launches all of its kernels at once. The
+compiler's back end asks here whether a step can be recorded, and wraps the steps that can."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterable
 
 import torch
 from torch import Tensor, fx
@@ -9,32 +9,34 @@ from torch import Tensor, fx
 from asyncrl import internals
 
 _PATIENCE = 32
-"""Calls by which one must have been a replay. Each new shape takes two, to warm up and record."""
+"""The calls after which a lack of replays is reported. A new shape takes two calls to record."""
 
 
 class CudaGraphs:
-    """Those of one function. `tell` is given the reason, if a step cannot be replayed."""
+    """The CUDA graphs of one function. `tell` is given the reason if a step cannot be replayed."""
 
     def __init__(self, tell: Callable[[str], None]) -> None:
         self.replays = 0
         self._tell = tell
 
-    def can_record(self, graph: fx.GraphModule, inputs: list[Any]) -> bool:
+    def can_record(self, graph: fx.GraphModule, inputs: list[object]) -> bool:
         if not any(isinstance(x, Tensor) and x.is_cuda for x in inputs):
             return False
         if objection := objection_to_recording(graph):
             self._tell(objection)
         return not objection
 
-    def replaying(self, run: Callable[..., Any], inputs: list[Any]) -> Callable[..., Any]:
-        """`run` is what the compiler has just made, having been asked to record it."""
+    def replaying(
+        self, run: Callable[..., Iterable[object]], inputs: list[object]
+    ) -> Callable[..., object]:
+        """Wrap `run`, a newly compiled graph, to count its replays and copy its outputs."""
         if reason := internals.reason_for_no_cuda_graph():
             self._tell(f"torch is {reason.strip().splitlines()[0]}")
             return run
         device = next(x.device for x in inputs if isinstance(x, Tensor) and x.is_cuda)
         calls = replays = 0
 
-        def replay(*args: Any) -> list[Any]:
+        def replay(*args: object) -> list[object]:
             nonlocal calls, replays
             internals.allow_cuda_graphs_in_this_thread()
             torch.compiler.cudagraph_mark_step_begin()

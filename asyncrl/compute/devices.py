@@ -1,4 +1,4 @@
-"""Which device a part computes on."""
+"""Checks the `device` setting, and assigns and selects the device that each process computes on."""
 
 import contextlib
 import re
@@ -11,7 +11,7 @@ from asyncrl.errors import ConfigError
 
 
 def count_of(kind: str) -> int:
-    """The devices of one kind that torch finds."""
+    """How many devices of a kind, such as `cuda`, torch finds."""
     module = getattr(torch, kind, None)
     return module.device_count() if module and module.is_available() else 0
 
@@ -21,7 +21,7 @@ def kind_of(device: str) -> str:
 
 
 def check_name(device: str) -> None:
-    """A back end that has been registered with torch is as good as `cuda`."""
+    """Refuse an unknown device. Any back end that is registered with torch is accepted."""
     parts = re.fullmatch(r"(\w+)(:\d+)?", device)
     accelerator = parts and parts[1] != "cpu" and getattr(torch, parts[1], None)
     if device not in ("auto", "cpu") and not hasattr(accelerator, "mem_get_info"):
@@ -29,12 +29,12 @@ def check_name(device: str) -> None:
 
 
 def deal(device: str, number: int) -> str:
-    """That of part `number`. Parts take the GPUs in turn, unless `device` names one."""
+    """The device for process `number`. Processes take the GPUs in turn, unless `device` is one."""
     return device if device == "cpu" or ":" in device else f"{device}:{number % count_of(device)}"
 
 
 def select(device: torch.device) -> None:
-    """Make it this thread's, or pinned memory would start a context on the first GPU too."""
+    """Make it this thread's device, or pinned memory would start a context on the first GPU too."""
     if device.type != "cpu" and device.index is not None:
         torch.get_device_module(device).set_device(device.index)
 

@@ -1,4 +1,5 @@
-"""How many bits a part's matrix products and convolutions use."""
+"""Applies the `precision` setting, which says how many bits matrix products and convolutions use.
+The Learner and the inference code run their forward passes inside these contexts."""
 
 import contextlib
 from collections.abc import Callable, Iterator
@@ -19,13 +20,13 @@ _MANY_CHANNELS = 16
 
 
 def cpu_has_bf16() -> bool:
-    """Other CPUs emulate it, at a tenth of float32's speed."""
+    """Whether the CPU computes bf16 itself. Others emulate it, at a tenth of float32's speed."""
     capabilities = torch.cpu.get_capabilities()
     return bool(capabilities.get("avx512_bf16") or capabilities.get("amx_bf16"))
 
 
 def resolve_precision(precision: str, device: str, large: bool = False) -> str:
-    """A `large` model is one that gains by bf16 on a CPU. A CPU has no TF32."""
+    """Decide `auto`, and replace TF32 on a CPU. A `large` model gains from bf16 on a CPU."""
     if precision not in get_args(Precision):
         raise ConfigError(f"precision={precision} is not one of {', '.join(get_args(Precision))}.")
     if precision == "auto" and device == "cpu" and large and cpu_has_bf16():
@@ -37,9 +38,10 @@ def resolve_precision(precision: str, device: str, large: bool = False) -> str:
 
 @contextlib.contextmanager
 def allowing_tf32(allowed: bool) -> Iterator[None]:
-    """torch has an old and a new setting for this, and reading the old raises if they disagree.
+    """Allow or forbid TF32 within this context.
 
-    So this reads only the new one, and writes both, because the compiler still reads the old one.
+    torch has an old and a new setting for it, and reading the old one raises if they disagree. So
+    this reads only the new one, and writes both, because the compiler still reads the old one.
     """
     cudnn: Any = torch.backends.cudnn
     operations = torch.backends.cuda.matmul, cudnn.conv, cudnn.rnn
@@ -58,8 +60,8 @@ def allowing_tf32(allowed: bool) -> Iterator[None]:
         write(before)
 
 
-def computing_in(precision: str) -> contextlib.AbstractContextManager[Any]:
-    """For forward passes. Their backward passes follow them."""
+def computing_in(precision: str) -> contextlib.AbstractContextManager[object]:
+    """A context for forward passes. Their backward passes use the same precision by themselves."""
     return _WideLayersInBf16() if precision == "bf16" else contextlib.nullcontext()
 
 
@@ -79,8 +81,8 @@ class _WideLayersInBf16(TorchFunctionMode):
     """
 
     def __torch_function__(
-        self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
+        self, function: Callable[..., Tensor], types: object, args: Any = (), kwargs: Any = None
+    ) -> Tensor:
         kwargs = kwargs or {}
         if function is functional.linear:
             return _linear(*args, **kwargs)
@@ -112,8 +114,8 @@ def _convolution(
     input: Tensor,
     weight: Tensor,
     bias: Tensor | None = None,
-    *args: Any,
-    **kwargs: Any,
+    *args: object,
+    **kwargs: object,
 ) -> Tensor:
     if not (_are_float32(input, weight) and weight.shape[0] >= _MANY_CHANNELS):
         return function(input, weight, bias, *args, **kwargs)
@@ -122,6 +124,6 @@ def _convolution(
 
 
 def _are_float32(input: Tensor, weight: Tensor) -> bool:
-    """A model that chooses its own types, or its own autocast, is left alone."""
+    """False for a model that chooses its own dtypes or its own autocast, which is left alone."""
     own_choice = torch.is_autocast_enabled(input.device.type)
     return input.dtype == weight.dtype == torch.float32 and not own_choice

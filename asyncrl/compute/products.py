@@ -1,7 +1,5 @@
-"""A compiler pass that sends large float32 matrix products to oneDNN.
-
-torch gives them to MKL, which runs at half of oneDNN's speed on processors that are not Intel's.
-"""
+"""A pass of the CPU compiler that sends large float32 matrix products to oneDNN. torch gives them
+to MKL, which runs at half of oneDNN's speed on processors that are not Intel's."""
 
 from typing import Any
 
@@ -12,7 +10,7 @@ from asyncrl import cpu
 from asyncrl.internals import CustomGraphPass, hash_of_files, onednn_linear
 
 _LEAST_WORK = 2**22
-"""Multiplications in one product. A smaller one is over before oneDNN has begun."""
+"""The fewest multiplications in a product for which oneDNN repays the time it takes to start."""
 
 aten = torch.ops.aten
 

@@ -1,4 +1,4 @@
-"""torch's threads in a part that computes on a worker, beside its event loop."""
+"""Limits torch's threads in the event loop of a process that does its real work in another thread."""
 
 import torch
 from threadpoolctl import threadpool_limits

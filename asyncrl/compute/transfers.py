@@ -1,4 +1,5 @@
-"""Copies between the host and a device, which leave the host free to queue more work."""
+"""Copies arrays between the host and a device, in ways that leave the host free to queue more work.
+The Learner and the inference code use these for batches, weights and results."""
 
 from typing import Any
 
@@ -11,14 +12,14 @@ from asyncrl.internals import tensor_version
 from asyncrl.lazy import Deferred, as_stored
 
 _WIDER = {torch.uint16: torch.int32, torch.uint32: torch.int64, torch.uint64: torch.float64}
-"""torch lacks most operations on these, such as writing to some of their places."""
+"""The dtypes to use in place of unsigned ones, for which torch lacks most operations."""
 _HOST = torch.device("cpu")
 _ALIGNMENT = 256
-"""Bytes. A compiled kernel would first copy a tensor that began at an odd address."""
+"""In bytes. A compiled kernel would first copy a tensor that began at an unaligned address."""
 
 
-def upload(array: Any, device: torch.device) -> Tensor:
-    """Through a pinned buffer, which torch reuses once the copy is done. On a CPU, a view."""
+def upload(array: Nest, device: torch.device) -> Tensor:
+    """Copy to the device through a pinned buffer, without waiting. On a CPU this gives a view."""
     source = torch.from_numpy(array) if type(array) is np.ndarray else torch.as_tensor(array)
     source = source.to(_WIDER[source.dtype]) if source.dtype in _WIDER else source
     if not source.is_cpu:
@@ -33,7 +34,7 @@ def upload(array: Any, device: torch.device) -> Tensor:
 
 
 def upload_together(nest: Nest, device: torch.device) -> Nest:
-    """As `upload` of each array, but a device gets them all in one copy."""
+    """Upload every array of a nest, all in one copy."""
     sources = map_nest(lambda array: upload(array, _HOST), nest)
     if device.type == "cpu":
         return sources
@@ -53,7 +54,7 @@ def upload_together(nest: Nest, device: torch.device) -> Nest:
 
 
 def upload_aside(nest: Nest, device: torch.device) -> Nest:
-    """On a stream of its own, so that no kernel queues behind the copies. This waits for them."""
+    """Upload on a separate stream, so that no kernel queues behind the copies, and wait for it."""
     module = torch.get_device_module(device)
     stream = module.Stream(device)
     with module.device(device), module.stream(stream), torch.inference_mode():
@@ -63,16 +64,16 @@ def upload_aside(nest: Nest, device: torch.device) -> Nest:
 
 
 def wait_for(device: torch.device) -> None:
-    """Until it has done all that this thread has queued."""
+    """Wait until the device has done all the work that this thread has queued."""
     if device.type != "cpu":
         torch.get_device_module(device).current_stream(device).synchronize()
 
 
 def upload_batch(batch: Batch, device: torch.device) -> Batch:
-    """A deferred field is made on the device, from arrays that are each sent once."""
+    """Upload each array once. A deferred field is computed on the device from its arguments."""
     sent: dict[int, Tensor] = {}
 
-    def move(leaf: Any) -> Nest:
+    def move(leaf: Nest) -> Nest:
         if isinstance(leaf, Deferred):
             return leaf.function(*map_nest(move, leaf.args))
         sent[id(leaf)] = sent[id(leaf)] if id(leaf) in sent else upload(leaf, device)
@@ -82,13 +83,13 @@ def upload_batch(batch: Batch, device: torch.device) -> Batch:
 
 
 def on_host(tensor: Tensor) -> Tensor:
-    """Its values, to read. They cost no wait if `upload` made it and nothing has changed it."""
+    """The tensor on the CPU, to read only. An unchanged result of `upload` costs no wait."""
     staged, version = getattr(tensor, "uploaded_from", (None, None))
     return staged if staged is not None and version == tensor_version(tensor) else tensor.cpu()
 
 
 def download(nest: Nest) -> Nest:
-    """Copies of all its tensors on the CPU, for one wait on each device."""
+    """Copy all the tensors of a nest to the CPU, with one wait for each device."""
     copies = map_nest(lambda x: x.detach().to("cpu", non_blocking=True, copy=True), nest)
     for device in {x.device for _, x in leaves(nest)}:
         wait_for(device)
@@ -96,11 +97,11 @@ def download(nest: Nest) -> Nest:
 
 
 def true_rows(mask: Tensor) -> Tensor:
-    """Where a flattened mask is true. Indexing by the mask itself would wait for its device."""
+    """The indices at which a flattened mask is true. Indexing by the mask would wait for a GPU."""
     return upload(on_host(mask).flatten().nonzero()[:, 0], mask.device)
 
 
 def download_shared(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-    """As `download`, but a tensor that has several names is copied once and keeps them all."""
+    """Like `download`, but a tensor that has several names is copied once and keeps them all."""
     copies = download({id(x): x for x in tensors.values()})
     return {name: copies[id(x)] for name, x in tensors.items()}

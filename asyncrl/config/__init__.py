@@ -1,1 +1,1 @@
-"""Composes a run's settings, checks them, and plans the run."""
+"""Composes a run's settings from files and overrides, and checks them."""

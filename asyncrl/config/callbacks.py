@@ -1,4 +1,5 @@
-"""The `callbacks` setting, from any of the forms in which it can be given."""
+"""Turns the `callbacks` setting into a dict by name, whether the user gave a class, an instance, a
+list or a dict. It is called for the arguments of `train`, and when a config is checked."""
 
 import inspect
 import re
@@ -9,8 +10,8 @@ from asyncrl.errors import ConfigError
 from asyncrl.loops.callback import Callback
 
 
-def by_name(given: Any) -> dict[str, Any]:
-    """One callback, or a list of them, is named by its class. Instances become settings."""
+def by_name(given: Any) -> dict[str, object]:
+    """A callback that has no name is named after its class. An instance becomes its settings."""
     if not isinstance(given, Mapping):
         listed, given = given if isinstance(given, list | tuple) else filter(None, [given]), {}
         for each in map(_as_settings, listed):
@@ -27,7 +28,8 @@ def by_name(given: Any) -> dict[str, Any]:
     return {str(name): _as_settings(each) for name, each in given.items()}
 
 
-def _as_settings(given: Any) -> Any:
+def _as_settings(given: object) -> object:
+    """Replace an instance by its class and its arguments, from which a run makes its own."""
     if not isinstance(given, Callback):
         return given
     cls, (args, kwargs, attributes) = type(given), given._built

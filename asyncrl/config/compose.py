@@ -1,11 +1,12 @@
-"""A run's settings from Hydra's config groups, tuned presets and overrides."""
+"""Composes a run's settings, as plain dicts, from Hydra's config groups, the tuned presets and the
+user's overrides. `train`, the commands and sweeps each make a `Composer` for this."""
 
 import contextlib
 import copy
 import importlib.resources
 import re
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import is_dataclass
 from os import PathLike
 from pathlib import Path
@@ -38,21 +39,26 @@ _PLUGINS = {
     "launcher/submitit": "hydra-submitit-launcher",
     "sweeper/optuna": "hydra-optuna-sweeper",
 }
+_OR_ELSE = {
+    "algo": " For your own, write algo=my_module.MyAlgorithm.",
+    "env": " For a Gymnasium id, write env.id=ID.",
+}
 
 
 class Composed(NamedTuple):
     values: dict[str, Any]
     block: HydraBlock
     environment: dict[str, str]
-    """From `hydra.job.env_set` and `env_copy`."""
+    """The variables that `hydra.job.env_set` and `env_copy` ask for."""
     subfolder: str
-    """Of a trial, within its sweep's folder."""
+    """The folder of a trial, within its sweep's folder."""
 
 
 class Composer:
-    """Later wins: defaults, `tuned/ALGO/ENV.yaml`, a subclass's defaults, config files, overrides.
+    """Each of these wins over those before it: the defaults, `tuned/ALGO/ENV.yaml`, a subclass's
+    defaults, config files, and overrides.
 
-    It has a loader of its own, so it also works inside a user's `@hydra.main`.
+    A Composer has a Hydra loader of its own, so it also works inside a user's `@hydra.main`.
     """
 
     def __init__(
@@ -135,11 +141,11 @@ class Composer:
         return HydraBlock(node, node if self._is_plain else self._load(None, {})[1])
 
     def hydra_config(self, overrides: Sequence[Override]) -> DictConfig:
-        """What the files say, as Hydra's launchers take it."""
+        """What the config files say, in the form that Hydra's launchers take."""
         return copy.deepcopy(self._chosen(self._primary, self._choices(overrides))[0])
 
     def find(self, path: str) -> Path | None:
-        """A file in the user's config folder, or else in ours."""
+        """Find a file in the user's config folder, or else in asyncrl's."""
         config_files.check_suffix(self._folders, path.removesuffix(".yaml"))
         return next((x / path for x in self._folders if (x / path).is_file()), None)
 
@@ -180,14 +186,14 @@ class Composer:
                 self._check_choice(Override(group, name))
                 if name in self._options(group):
                     named = self._load(None, {group: name})[0]  # It may set other groups too.
-                    values = merge(named, _drop_empty(values | {group: named[group]}))
+                    values = merge(named, drop_empty(values | {group: named[group]}))
                     chosen[group] = name
                 else:
                     values = apply(values, self._expand(Override(group, name)))
         # Choices of `algo` and `env` come first, wherever they were typed.
         changes = sorted(overrides, key=lambda override: override.key not in ("algo", "env"))
         changes = [x for each in changes if not self._is_choice(each) for x in self._expand(each)]
-        values = apply(_drop_empty(values), dotted)
+        values = apply(drop_empty(values), dotted)
         before = apply(values, [x for x in changes if not x.delete])
         values = apply(values, replace_env(changes))
         values = merge({"algo": {"_target_": "asyncrl.PPO"}}, values)
@@ -199,8 +205,8 @@ class Composer:
             _check_deletions(deletions, merge(merge(_defaults(algorithm), below), before))
         return merge(apply(below, deletions), values), algorithm
 
-    def algorithms(self, action_spaces: list[Any]) -> list[str]:
-        """The names of those that can learn by playing with these actions."""
+    def algorithms(self, action_spaces: list[gymnasium.Space]) -> list[str]:
+        """The names of the online algorithms that suit all of these action spaces."""
         files = {name: self._load(None, {"algo": name})[0] for name in self._options("algo")}
         found = {
             name: find_algorithm(x["algo"].get("_target_", "asyncrl.PPO"))
@@ -217,7 +223,7 @@ class Composer:
         return isinstance(override.value, str) and override.value in self._options(override.key)
 
     def _expand(self, override: Override) -> list[Override]:
-        """What `algo=` and `env=` mean when they name no file."""
+        """Translate an `algo=` or `env=` that names no file into an import path or an env id."""
         key, name, _ = override
         options = self._options(key)
         if isinstance(name, dict) or override.delete or not (options or key in ("algo", "env")):
@@ -230,18 +236,16 @@ class Composer:
         if key == "env" and ("-" in name or "/" in name):
             return [Override("env.id", name)]
         kind = {"algo": "algorithm", "env": "env preset"}.get(key, key)
-        other = {"algo": " For your own, write algo=my_module.MyAlgorithm."}.get(key, "")
-        other = " For a Gymnasium id, write env.id=ID." if key == "env" else other
-        raise ConfigError(f"Unknown {kind} {name}. {suggest(name, options)}{other}")
+        raise ConfigError(f"Unknown {kind} {name}. {suggest(name, options)}{_OR_ELSE.get(key, '')}")
 
     def _load(self, primary: str | None, choices: dict[str, str]) -> tuple[Any, dict[str, Any]]:
-        """What the files say, and Hydra's own settings."""
+        """The run's settings as the files give them, and Hydra's own settings."""
         values = copy.deepcopy(self._chosen(primary, choices)[1])
         return values, values.pop("hydra")
 
     def _chosen(self, primary: str | None, choices: dict[str, str]) -> tuple[DictConfig, Any]:
         if primary == _PRIMARY:
-            listed: Any = ["algo", "env"]
+            listed: Collection[str] = ["algo", "env"]
         else:
             try:
                 listed = self._hydra(primary, [])[0].hydra.runtime.choices
@@ -251,7 +255,7 @@ class Composer:
         return self._hydra(primary, words)
 
     def _hydra(self, primary: str | None, words: list[str]) -> tuple[DictConfig, Any]:
-        """As Hydra gives it, and as plain values. The trials of a sweep share both."""
+        """The config as Hydra's object and as plain values. The trials of a sweep share both."""
         if (key := (primary, *words)) not in self._loaded:
             loaded = self._read(primary, words + self.hydra_words if primary else words)
             self._loaded[key] = loaded, OmegaConf.to_container(loaded)
@@ -271,18 +275,15 @@ class Composer:
             for name, package in _PLUGINS.items():
                 if re.search(f"Could not find 'hydra/{name}", cause):
                     cause += f" It comes with: pip install {package}"
-            what = (
-                "Hydra's settings"
-                if "hydra" in cause
-                else f"The config files in {self._folders[0]}"
-            )
+            files = f"The config files in {self._folders[0]}"
+            what = "Hydra's settings" if "hydra" in cause else files
             raise ConfigError(f"{what} cannot be read: {' '.join(cause.split())}") from None
 
-    def _tuned(self, algorithm: type, env: str | None) -> dict[str, Any]:
-        """A subclass with no settings of its own for `env` gets its parent's, less its defaults."""
+    def _tuned(self, algorithm: type[Learner], env: str | None) -> dict[str, object]:
+        """The tuned preset for `env`. A subclass gets its parent's, less the keys that it sets."""
         for cls in algorithm.__mro__ if env else ():
             if path := self.find(f"tuned/{cls.__name__.lower()}/{env}.yaml"):
-                tuned = _drop_empty(read_yaml(path))
+                tuned = drop_empty(read_yaml(path))
                 declared = _declared(algorithm, above=cls)
                 return apply(tuned, [Override(key, None, delete=True) for key in declared])
         return {}
@@ -295,15 +296,16 @@ def replace_env(overrides: list[Override]) -> list[Override]:
     return overrides
 
 
-def _drop_empty(values: dict[str, Any]) -> dict[str, Any]:
+def drop_empty(values: dict[str, Any]) -> dict[str, Any]:
+    """Leave out the groups that have nothing under them, which YAML reads as null."""
     kept = settings.without_empty_groups(Config, values)
     return {key: x for key, x in kept.items() if key != "algo" or x is not None}
 
 
-def _declared(algorithm: Any, above: Any) -> Iterator[str]:
+def _declared(algorithm: type[Learner], above: Any) -> Iterator[str]:
     """The keys that the user's classes give defaults to, in `Config` or in `defaults`."""
 
-    def own(cls: type, base: type) -> list[Any]:
+    def own(cls: type, base: type) -> list[type]:
         newer = [x for x in cls.__mro__ if x not in base.__mro__]
         return [x for x in newer if not x.__module__.startswith("asyncrl.")]
 
@@ -323,10 +325,10 @@ def _defaults(algorithm: type[Learner]) -> dict[str, Any]:
     return defaults
 
 
-def _check_deletions(deletions: list[Override], known: dict[str, Any]) -> None:
+def _check_deletions(deletions: list[Override], known: dict[str, object]) -> None:
     for key in (x.key for x in deletions):
         *groups, name = key.split(".")
-        parent: Any = known
+        parent: object = known
         for group in groups:
             parent = parent.get(group) if isinstance(parent, dict) else None
         if not (isinstance(parent, dict) and name in parent):
@@ -334,7 +336,7 @@ def _check_deletions(deletions: list[Override], known: dict[str, Any]) -> None:
 
 
 def _folder_of(source: dict[str, str]) -> Path:
-    """Of an entry of `hydra.searchpath`."""
+    """The folder that an entry of `hydra.searchpath` stands for."""
     if source["schema"] != "pkg":
         return absolute(source["path"])
     try:

@@ -1,4 +1,5 @@
-"""Hydra reads only files named `.yaml`. These messages are for the other ways to name one."""
+"""Hydra reads only config files whose names end in `.yaml`. The `Composer` uses these functions to
+refuse a file with another ending, or a missing one, with a message that says what to do."""
 
 import re
 from collections.abc import Sequence
@@ -12,7 +13,7 @@ _IGNORED = ".yml", ".YAML", ".YML", ".Yaml"
 
 
 def stem_of(name: str) -> str:
-    """Without a final dot, or a YAML suffix in any spelling."""
+    """The name without a final dot, and without a YAML suffix in any spelling."""
     return _SUFFIX.sub("", name)
 
 
@@ -31,7 +32,7 @@ def check_suffix(folders: Sequence[Path], stem: str) -> None:
 
 
 def not_found(name: str) -> ConfigError:
-    """For a `--config-name` that is no file, and comes with no `--config-dir`."""
+    """The error for a `--config-name` that is not a file and comes with no `--config-dir`."""
     folder = absolute(name).parent
     files = (x for x in folder.glob("*") if stem_of(x.name) != x.name)
     near = [str(Path(name).parent / x.name) for x in files]

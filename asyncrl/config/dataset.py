@@ -1,4 +1,5 @@
-"""Finds, checks and reads the Minari datasets that a run trains on."""
+"""Finds, checks and reads the Minari dataset that `algo.dataset` names. Planning opens it to check
+its spaces, and offline runs and samplers read it into a replay `Buffer`."""
 
 import warnings
 from pathlib import Path
@@ -19,7 +20,7 @@ from asyncrl.spaces import SomeKeys, Spaces, as_nest
 
 
 def find_dataset(name: str | None) -> Path:
-    """The folder that Minari reads."""
+    """The folder that holds the dataset, given its id or a path."""
     minari = require("minari", "algo.dataset")
     if name is None:
         raise ConfigError("Set algo.dataset to a Minari dataset. `asyncrl record` makes one.")
@@ -55,7 +56,7 @@ def open_dataset(name: str | None, spaces: Spaces, env: str) -> Any:
 
 
 def read_dataset(name: str, spaces: Spaces, source: EnvSource, **options: Any) -> Buffer:
-    """As if the run had played it. `options` are the buffer's."""
+    """Fill a buffer as if the run had played the episodes. `options` are passed to `Buffer`."""
     dataset, to_env = open_dataset(name, spaces, source.name), ToEnv(spaces.action)
     buffer = Buffer(dataset.total_steps, **options)
     beyond = 0
@@ -78,7 +79,7 @@ def read_dataset(name: str, spaces: Spaces, source: EnvSource, **options: Any) -
 
 
 def _within_bounds(action: Nest, spaces: Spaces) -> tuple[Nest, int]:
-    """An episode's actions as an env that clips them carried them out, and how many that moves."""
+    """Clip an episode's actions to their bounds, and count the steps at which that changes them."""
     clipped = map_nest(
         lambda space, x: x.clip(space.low, space.high) if isinstance(space, Box) else x,
         as_nest(spaces.action),
@@ -88,7 +89,7 @@ def _within_bounds(action: Nest, spaces: Spaces) -> tuple[Nest, int]:
     return clipped, int(np.any([rows for _, rows in leaves(moved)], axis=0).sum())
 
 
-def _steps(episode: Any, spaces: Spaces, source: EnvSource) -> dict[str, Any]:
+def _steps(episode: Any, spaces: Spaces, source: EnvSource) -> dict[str, Nest]:
     time = len(episode)
     obs = contract.reader(spaces.observation, "obs", (time + 1,))(episode.observations)
     action = contract.reader(spaces.action, "action", (time,))(episode.actions)
@@ -101,7 +102,7 @@ def _steps(episode: Any, spaces: Spaces, source: EnvSource) -> dict[str, Any]:
         "truncated": np.array(episode.truncations, bool),
         "episode_step": np.arange(time),
     }
-    # Or a log that just stops could lead on into the next episode.
+    # An episode that just stops counts as truncated, or it could lead on into the next one.
     steps["truncated"][-1] |= not steps["terminated"][-1]
     if source.config.action_mask and (mask := masks.find(obs, episode.infos)) is not None:
         if length(mask) != time + 1:

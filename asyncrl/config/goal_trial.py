@@ -1,4 +1,5 @@
-"""What a goal env's own methods need: its episodes' length, and the entries of `info` they read."""
+"""Plays a few random episodes of a goal env while a run with hindsight replay is planned. They show
+the env's time limit, and which entries of `info` its reward depends on."""
 
 import contextlib
 import copy
@@ -9,8 +10,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from gymnasium.spaces import Discrete
 
+from asyncrl.data import Nest
 from asyncrl.envs import masks
-from asyncrl.envs.backends import EnvRequest
+from asyncrl.envs.backends import AnyEnv, EnvRequest
+from asyncrl.envs.contract import Info
 from asyncrl.envs.source import EnvSource
 from asyncrl.replay.goal_methods import METHODS, method_of
 from asyncrl.replay.packed_info import InfoPacker
@@ -19,7 +22,7 @@ from asyncrl.spaces import ACHIEVED, DESIRED, Spaces, choices
 
 _EPISODES = 8
 _MOST_STEPS = 50
-"""Of an episode. One that lasts longer ends the trial."""
+"""The most steps of one episode. An episode that lasts longer ends the trial."""
 
 
 class GoalTrial(NamedTuple):
@@ -28,11 +31,11 @@ class GoalTrial(NamedTuple):
     length: int | None = None
     """The time limit, if the episodes reached one."""
     info: InfoPacker | None = None
-    """For the entries that `compute_reward` or `compute_terminated` read, if there are any."""
+    """Packs the entries that `compute_reward` or `compute_terminated` read, if they read any."""
 
 
 def try_out(source: EnvSource, spaces: Any) -> GoalTrial:
-    """An env that cannot be stepped alone, by plain calls, shows nothing."""
+    """Play the episodes. The result is empty unless the env is a plain one with a single agent."""
     if source.agents or source.is_async or source.tensors or source.text:
         return GoalTrial()
     if not {ACHIEVED, DESIRED} <= getattr(spaces.observation, "spaces", {}).keys():
@@ -48,7 +51,7 @@ def _try_out(source: EnvSource, spaces: Spaces) -> GoalTrial:
             return GoalTrial()
         env = made.envs[0] if source.vector else made
         methods = [method for name in METHODS if (method := method_of(env, name))]
-        read: set[Any] = set()
+        read: set[str] = set()
         infos, lengths, limit = [], [], None
         for seed in range(_EPISODES):
             steps = list(_play(env, spaces, seed, source.config.action_mask))
@@ -68,13 +71,15 @@ def _try_out(source: EnvSource, spaces: Spaces) -> GoalTrial:
     return GoalTrial(limit, InfoPacker.fitting(read, infos) if read else None)
 
 
-def _play(env: Any, spaces: Spaces, seed: int, masked: bool) -> Iterator[tuple[Any, bool, Any]]:
-    """Each step's `obs`, `truncated` and `info`."""
+def _play(
+    env: AnyEnv, spaces: Spaces, seed: int, masked: bool
+) -> Iterator[tuple[Nest, bool, Info]]:
+    """Play one random episode, and yield each step's `obs`, `truncated` and `info`."""
     space: Any = copy.deepcopy(spaces.action)
     space.seed(seed)
     obs, info = env.reset(seed=seed)
     for _ in range(_MOST_STEPS):
-        legal: Any = masks.find(obs, info) if masked else None
+        legal = masks.find(obs, info) if masked else None
         if legal is not None:
             legal = masks.read(legal, spaces).astype(np.int8)
             if not isinstance(space, Discrete):
@@ -85,8 +90,8 @@ def _play(env: Any, spaces: Spaces, seed: int, masked: bool) -> Iterator[tuple[A
             return
 
 
-def _note_reads(methods: list[Callable[..., Any]], obs: Any, info: "_Watched") -> None:
-    """For a goal that is missed and one that is reached, as one row and as a batch of it."""
+def _note_reads(methods: list[Callable[..., object]], obs: Nest, info: "_Watched") -> None:
+    """Call each method for a missed goal and a reached one, as one row and as a batch of one."""
     for method in methods:
         for goal in obs[DESIRED], obs[ACHIEVED]:
             rows = np.asarray(obs[ACHIEVED])[None], np.asarray(goal)[None], np.array([info])
@@ -96,23 +101,23 @@ def _note_reads(methods: list[Callable[..., Any]], obs: Any, info: "_Watched") -
                     method(*arguments)
 
 
-class _Watched(dict[Any, Any]):
-    """Adds each key that is asked for to `read`."""
+class _Watched(dict[str, object]):
+    """An `info` dict that adds each key which is asked for to the set `read`."""
 
-    def __init__(self, info: Mapping[Any, Any], read: set[Any]) -> None:
+    def __init__(self, info: Mapping[str, object], read: set[str]) -> None:
         super().__init__(info)
         self._read = read
 
-    def __getitem__(self, key: Any) -> Any:
+    def __getitem__(self, key: str) -> object:
         if isinstance(key, str):
             self._read.add(key)
         return super().__getitem__(key)
 
-    def __contains__(self, key: object) -> bool:
+    def __contains__(self, key: Any) -> bool:
         self._read.add(key)
         return super().__contains__(key)
 
-    def get(self, key: Any, default: Any = None) -> Any:
+    def get(self, key: str, default: object = None) -> object:
         self._read.add(key)
         return super().get(key, default)
 

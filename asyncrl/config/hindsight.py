@@ -1,4 +1,5 @@
-"""The settings that suit hindsight, for those that nobody has chosen."""
+"""Chooses defaults that suit hindsight replay, such as a discount that fits the episodes' length.
+They apply while a run is composed and planned, and only to settings that nobody has chosen."""
 
 from collections.abc import Collection, Mapping
 from typing import Any
@@ -9,18 +10,19 @@ from asyncrl.config.schema import Config
 from asyncrl.envs.source import EnvSource
 from asyncrl.errors import ConfigError
 from asyncrl.launch.part import failed
+from asyncrl.learners import Learner
 from asyncrl.replay import Hindsight
 from asyncrl.replay.packed_info import InfoPacker
 from asyncrl.seeds import keeping_globals, seed_globals
 
 _SHORTEST, _USUAL, _LONGEST = 10, 50, 100
-"""Horizons, in steps."""
+"""The horizons, in steps, from which the discount is chosen."""
 _PRIORITIES = "alpha", "beta"
 _DEFAULTS = {"n_step": 1, "lr": 1e-3, "temperature": 0.1, "noise_std": 0.2}
 """Rewards are sparse and values are small, so SAC's usual temperature would drown them."""
 
 
-def defaults_outside_algo(algorithm: Any, values: Mapping[str, Any]) -> dict[str, Any]:
+def defaults_outside_algo(algorithm: type[Learner], values: Mapping[str, object]) -> dict[str, Any]:
     """The algorithm's `defaults`, but with `replay.her` DQN samples uniformly.
 
     A step's last error was for another goal than its next one, so it is a poor priority.
@@ -35,7 +37,7 @@ def defaults_outside_algo(algorithm: Any, values: Mapping[str, Any]) -> dict[str
 def plan_hindsight(
     config: Config, given: Collection[str], source: EnvSource, spaces: Any
 ) -> InfoPacker | None:
-    """Set its defaults if the run uses it, and give what keeps the `info` that it needs."""
+    """If the run uses hindsight, set its defaults, and give the packer of the `info` it needs."""
     if not (config.replay.sampler and issubclass(config.replay.sampler.cls, Hindsight)):
         return None
     try:
@@ -50,8 +52,10 @@ def plan_hindsight(
     return trial.info
 
 
-def _set_defaults(algo: Any, given: Collection[str], source: EnvSource, length: int | None) -> None:
-    """Change the settings that are neither `given` nor a user's class's own, and note which."""
+def _set_defaults(
+    algo: object, given: Collection[str], source: EnvSource, length: int | None
+) -> None:
+    """Change the settings that neither `given` nor a user's class sets, and note the changes."""
     limits = [limit for limit in (length, source.backend.max_steps) if limit]
     horizon = _horizon(min(limits, default=_USUAL))
     defaults = {"gamma": round(1 - 1 / horizon, 4)} | _DEFAULTS
@@ -74,7 +78,7 @@ def _horizon(limit: int) -> float:
     return max(limit, _SHORTEST) if limit <= _USUAL else min(max(limit / 3, _USUAL), _LONGEST)
 
 
-def _is_shipped(algo: Any, name: str) -> bool:
+def _is_shipped(algo: object, name: str) -> bool:
     """Whether the algorithm has that setting, with a default that one of our classes gave."""
     owner = next((cls for cls in type(algo).__mro__ if name in vars(cls)), None)
     return owner is not None and owner.__module__.startswith("asyncrl.")

@@ -1,4 +1,5 @@
-"""The `hydra:` block of config files, and the overrides that start with `hydra`."""
+"""Holds Hydra's own settings, from the `hydra:` block of config files and from overrides, and fills
+in `${...}` references. The `Composer` makes these objects, and the commands read them."""
 
 import contextlib
 from collections.abc import Iterator, Sequence
@@ -25,15 +26,15 @@ _REFUSED = {
 class HydraBlock:
     """`node` is Hydra's settings as plain values, and `usual` is what they are by default."""
 
-    def __init__(self, node: dict[str, Any], usual: dict[str, Any]) -> None:
+    def __init__(self, node: dict[str, Any], usual: dict[str, object]) -> None:
         self.node, defaults = node, flatten(usual)
-        self.choices: dict[str, Any] = node["runtime"]["choices"]
+        self.choices: dict[str, str] = node["runtime"]["choices"]
         self.given = {
             key: x
             for key, x in flatten(node).items()
             if x != defaults.get(key) and not key.startswith(_FILLED_IN)
         }
-        """Those that the user has changed, by dotted key."""
+        """The settings that the user has changed, by dotted key."""
         for start, reason in _REFUSED.items():
             for key in (key for key in self.given if key.startswith(start)):
                 raise ConfigError(f"hydra.{key} cannot apply, because {reason}. Remove it.")
@@ -54,13 +55,13 @@ class HydraBlock:
         return "sweeper._target_" in self.given
 
     def with_params(self, words: Sequence[str]) -> list[str]:
-        """After those of `hydra.sweeper.params` whose keys they do not set."""
+        """Put the sweeps of `hydra.sweeper.params` before `words`, unless a word sets their key."""
         params, typed = self.node["sweeper"].get("params") or {}, set(map(key_of, words))
         return [*(f"{key}={x}" for key, x in params.items() if key_of(key) not in typed), *words]
 
     @property
     def job_keys(self) -> list[str]:
-        """Those that have an effect only if Hydra itself runs the job."""
+        """The changed settings that have an effect only if Hydra itself runs the job."""
         logs = ["job_logging", "hydra_logging"]
         logs = [f"{x}." for x in logs if self.choices[f"hydra/{x}"] not in ("disabled", "none")]
         starts = "callbacks.", "verbose", "job.chdir", "output_subdir", *logs
@@ -74,7 +75,7 @@ class HydraBlock:
             )
 
     def describe_job(self, overrides: Sequence[Override], number: int | None) -> None:
-        """Fill in what Hydra would for a single run, or for that trial of a sweep."""
+        """Fill in `hydra.job` as Hydra would, for a single run or for trial `number` of a sweep."""
         job, style = self.node["job"], self.node["job"]["config"]["override_dirname"]
         named = sorted(as_typed(x) for x in overrides if x.key not in style["exclude_keys"])
         job["override_dirname"] = style["item_sep"].join(named).replace("=", style["kv_sep"])
@@ -86,13 +87,13 @@ class HydraBlock:
 
 
 class Resolver:
-    """Fills in each `${...}`. `${now:...}` is one moment for all of its calls."""
+    """Fills in each `${...}`. `${now:...}` gives the same moment in every call of one Resolver."""
 
     def __init__(self) -> None:
-        self._cache: Any = {}
+        self._cache: dict[str, object] = {}
 
     def __call__(self, wanted: Any, values: dict[str, Any], block: HydraBlock) -> Any:
-        """`wanted`, whose references are to `values` and to Hydra's settings."""
+        """Resolve `wanted`, whose references are to `values` and to Hydra's settings."""
         if "${" not in repr(wanted):
             return wanted
         whole = wanted is values
@@ -108,13 +109,13 @@ class Resolver:
         return found if whole else found["wanted"]
 
 
-def _plain(value: Any) -> Any:
+def _plain(value: object) -> object:
     return OmegaConf.to_container(value, resolve=True) if OmegaConf.is_config(value) else value
 
 
 @contextlib.contextmanager
 def _as_hydra_config(root: DictConfig) -> Iterator[None]:
-    """What `${hydra:...}` reads, unless a job of Hydra's is under way."""
+    """Make `${hydra:...}` read from `root`, unless Hydra is running a job with its own settings."""
     holder: Any = HydraConfig.instance()
     before = holder.cfg
     holder.cfg = root if before is None else before

@@ -1,4 +1,5 @@
-"""Changes to a config, as typed in Hydra's grammar or passed as Python values."""
+"""Parses overrides, which are typed in Hydra's grammar or passed as Python values, and applies them
+to a config of plain dicts. The commands, `train` and the `Composer` use this."""
 
 import itertools
 import json
@@ -37,7 +38,7 @@ def parse(words: Sequence[str], multirun: bool = False) -> list[list[Override]]:
 
 
 def split_hydra(words: Sequence[str]) -> tuple[list[str], list[str]]:
-    """Those that change a run's settings, and those that change Hydra's."""
+    """Split words into the overrides of a run's settings and the overrides of Hydra's settings."""
     hydras = [word for word in words if re.match(r"[+~]*hydra[./=]", word)]
     return [word for word in words if word not in hydras], hydras
 
@@ -58,7 +59,7 @@ def sweep_of(word: str) -> Any:
 
 
 def first_values(words: Sequence[str]) -> list[Override]:
-    """One trial of a sweep. A key that is drawn from an interval stays as it was."""
+    """The overrides of a sweep's first trial. A key that is drawn from an interval is left out."""
     parser = OverridesParser.create()
     listed = [word for word in words if not isinstance(sweep_of(word), IntervalSweep)]
     return [_options(parser, word, True)[0] for word in listed]
@@ -66,13 +67,12 @@ def first_values(words: Sequence[str]) -> list[Override]:
 
 def as_typed(override: Override) -> str:
     key, value, delete = override
-    text = (
-        value if isinstance(value, str) else json.dumps(value, separators=(",", ":"), default=str)
-    )
-    return f"~{key}" if delete else f"{key}={text}"
+    if not isinstance(value, str):
+        value = json.dumps(value, separators=(",", ":"), default=str)
+    return f"~{key}" if delete else f"{key}={value}"
 
 
-def from_values(values: Mapping[str, Any], prefix: str = "") -> list[Override]:
+def from_values(values: Mapping[str, object], prefix: str = "") -> list[Override]:
     """An override for each leaf of nested dicts, whose keys may be dotted."""
     overrides = []
     for name, value in values.items():
@@ -163,8 +163,8 @@ def _check_trials(count: float, what: str) -> None:
         )
 
 
-def changes_of(overrides: dict[str, Any]) -> list[Override]:
-    """From the keyword arguments of `train` and its like."""
+def changes_of(overrides: dict[str, object]) -> list[Override]:
+    """The overrides that the keyword arguments of `train` or `resume` stand for."""
     if overrides.get("callbacks"):
         overrides = overrides | {"callbacks": by_name(overrides["callbacks"])}
     return from_values(settings.plain(overrides))

@@ -1,6 +1,7 @@
-"""Which policy plays which of an env's agents."""
+"""Reads the `policies` setting, and decides which policy plays each agent of a multi-agent env. The
+config's schema calls `parse_policies`, and planning calls `choose_players`."""
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import Any
@@ -70,7 +71,9 @@ def choose_players(policies: Any, agents: dict[Any, Spaces], env: str) -> dict[s
     return players
 
 
-def _matching(name: str, patterns: Any, agents: dict[Any, Spaces]) -> list[Any]:
+def _matching(
+    name: str, patterns: list[str] | str | None, agents: dict[Hashable, Spaces]
+) -> list[Hashable]:
     given = [patterns] if isinstance(patterns, str) else patterns
     groups = [[x] for x in given] if given else [[name, f"{name}_*"]]
     found = [[a for a in agents if any(fnmatchcase(str(a), x) for x in each)] for each in groups]
@@ -83,12 +86,12 @@ def _matching(name: str, patterns: Any, agents: dict[Any, Spaces]) -> list[Any]:
     return [agent for agent in agents if any(agent in matched for matched in found)]
 
 
-def _by_spaces(agents: dict[Any, Spaces]) -> dict[str, list[Any]]:
-    """Agents with equal spaces share a policy, which is named as they are: `adversary_0`..."""
-    firsts: list[Any] = []
+def _by_spaces(agents: dict[Hashable, Spaces]) -> dict[str, list[Hashable]]:
+    """Agents with equal spaces share a policy. That of `adversary_0` is named `adversary`."""
+    groups: dict[Hashable, list[Hashable]] = {}
     for agent, spaces in agents.items():
-        firsts += [agent] * all(agents[first] != spaces for first in firsts)
-    groups = [[a for a in agents if agents[a] == agents[first]] for first in firsts]
-    stems = [str(first).rpartition("_")[0] or str(first) for first in firsts]
-    names = stems if len(set(stems)) == len(stems) else list(map(str, firsts))
-    return dict(zip(names if len(groups) > 1 else [DEFAULT_MODULE], groups, strict=True))
+        first = next((x for x in groups if agents[x] == spaces), agent)
+        groups.setdefault(first, []).append(agent)
+    stems = [str(first).rpartition("_")[0] or str(first) for first in groups]
+    names = stems if len(set(stems)) == len(stems) else list(map(str, groups))
+    return dict(zip(names if len(groups) > 1 else [DEFAULT_MODULE], groups.values(), strict=True))

@@ -1,15 +1,22 @@
-"""Mistakes in a user's subclass that would leave its code silently unused."""
+"""Finds mistakes in a user's subclass, such as a misspelt method, that would leave its code
+silently unused. The config's schema calls `check_overrides` for the classes that a run names."""
 
 import difflib
 import inspect
 import re
 import warnings
-from typing import Any
 
 from asyncrl.errors import ConfigError
 from asyncrl.loops import Loop, MultiAgentLoop, VectorLoop
 from asyncrl.loops.callback import HOOKS, Callback
 from asyncrl.naming import name_of
+
+_ENTRIES = {
+    Loop: ("run_episode", "run"),
+    MultiAgentLoop: ("run_episode", "run"),
+    VectorLoop: ("run", "run_episode"),
+}
+"""The method that each kind of Loop overrides, and the one that is easily mistaken for it."""
 
 
 def check_overrides(cls: type) -> None:
@@ -19,10 +26,9 @@ def check_overrides(cls: type) -> None:
     shipped = next(base for base in cls.__mro__ if base.__module__.startswith("asyncrl."))
     inherited = [key for key in dir(shipped) if getattr(cls, key) is getattr(shipped, key)]
     added = [key for key in dir(cls) if not (key.startswith("_") or hasattr(shipped, key))]
-    entries: list[Any] = [(base, "run_episode", "run") for base in (Loop, MultiAgentLoop)]
-    for base, entry, other in [*entries, (VectorLoop, "run", "run_episode")]:
+    for base, (entry, other) in _ENTRIES.items():
         if issubclass(cls, base):
-            near = [other] * (other in added) + difflib.get_close_matches(entry, added, 1, 0.8)
+            near = [other] if other in added else difflib.get_close_matches(entry, added, 1, 0.8)
             if near and entry in inherited:
                 raise ConfigError(f"{name} has {near[0]}, but a {base.__name__} overrides {entry}.")
             if not inspect.iscoroutinefunction(inspect.unwrap(getattr(cls, entry))):

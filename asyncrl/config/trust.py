@@ -1,4 +1,5 @@
-"""Whose code a run needs, whether it may run, and importing it from where the run keeps it."""
+"""Decides whether the code of a saved run may be executed, and imports that code from the run's
+folder. Whatever resumes, loads, evaluates or re-runs a run does so inside `using`."""
 
 import contextlib
 import importlib
@@ -31,17 +32,17 @@ def refusal(owner: str, what: list[str]) -> ConfigError:
     )
 
 
-def check_trusted(run: Run, config: dict[str, Any], trust: bool) -> None:
-    """A pulled run that has only our own classes and plain settings needs no trust."""
+def check_trusted(run: Run, config: dict[str, object], trust: bool) -> None:
+    """Refuse a pulled run that is not trusted, unless it has only our classes and plain values."""
     if trust or not run.pulled_id:
         return
     what = [f"{k}={x}" for k, x in modules.named_code(config) if not _SHIPPED.fullmatch(str(x))]
     for key, value in flatten(config).items():
         # An env may open or run what a text argument names.
-        texts = key.removeprefix("eval.").startswith("env.kwargs") and re.search(
-            "['\"]", repr(value)
-        )
-        if texts or REFERENCE.search(f"{key} {value}"):
+        has_text = key.removeprefix("eval.").startswith("env.kwargs") and {"'", '"'} & {
+            *repr(value)
+        }
+        if has_text or REFERENCE.search(f"{key} {value}"):
             what.append(f"{key}={value}")
     code = sorted((run.dir / modules.FOLDER).rglob("*"))
     if what := what + [str(path) for path in code if path.is_file()]:
@@ -49,7 +50,7 @@ def check_trusted(run: Run, config: dict[str, Any], trust: bool) -> None:
 
 
 def config_of(run: Run) -> dict[str, Any]:
-    """Without the settings that suited only its publisher's machines."""
+    """The run's config. A pulled run loses the settings that suited only its publisher."""
     config = run.config
     if run.pulled_id == run.id:
         # `inline` suits any machine, and is what makes a run repeat exactly.
@@ -90,7 +91,8 @@ def using(run: Run, trust: bool, saved_code: bool = False) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _importing(first: list[Path], last: list[Path]) -> Iterator[None]:
-    """Afterwards nothing of them is left to stand in for another run's modules of the same name."""
+    """Put folders at both ends of `sys.path`, and afterwards forget the modules found in them,
+    which could otherwise stand in for another run's modules of the same name."""
     names = {path.stem for root in first for path in root.iterdir()}
     shadowed = {
         name: sys.modules.pop(name)
@@ -118,6 +120,6 @@ def _importing(first: list[Path], last: list[Path]) -> Iterator[None]:
         sys.modules.update(shadowed)
 
 
-def _places(module: Any) -> list[Path]:
+def _places(module: object) -> list[Path]:
     spec = getattr(module, "__dict__", {}).get("__spec__")
     return [Path(spec.origin)] if spec and spec.has_location else []

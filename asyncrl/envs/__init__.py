@@ -1,1 +1,1 @@
-"""Making envs, and holding them to the Gymnasium contract."""
+"""Makes envs, and checks that they keep to the Gymnasium contract."""

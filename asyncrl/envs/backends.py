@@ -1,4 +1,5 @@
-"""The libraries that make envs. Each checks its id at once, and travels to where envs are made."""
+"""One class for each library that makes envs, chosen by `env.backend`. `EnvSource` makes a Backend,
+which checks the env's id at once, and sends it to the processes that call `make`."""
 
 import contextlib
 import ctypes.util
@@ -22,18 +23,19 @@ from asyncrl.internals import changing_envpool_options, find_env_spec
 from asyncrl.naming import check_arguments, locate, name_of, parameters_of
 
 AnyEnv = Any
-"""Of Gymnasium, envpool or PettingZoo, single or vector, or whatever has their methods."""
+"""An env of Gymnasium, envpool or PettingZoo, single or vector, or any object with their methods.
+"""
 
 
 class EnvRequest(NamedTuple):
-    """What is wanted of one env."""
+    """What `Backend.make` is told about the env that it is to make."""
 
     number: int
-    """In the run."""
+    """The env's number in the run."""
     width: int = 1
-    """Of a vector env."""
+    """How many envs a vector env is to have."""
     seed: int = 0
-    """For backends that take it only at construction."""
+    """The seed, for backends that take one only when the env is made."""
     render: bool = False
 
 
@@ -88,10 +90,10 @@ class Factory(Backend):
         return {key: x for key, x in offered.items() if key in asked} | self.config.kwargs
 
 
-def _seeding_envpools(seed: int) -> contextlib.AbstractContextManager[Any]:
+def _seeding_envpools(seed: int) -> contextlib.AbstractContextManager[None]:
     """envpool takes a seed only as it is made. One that a factory gives is mixed with ours."""
 
-    def seeded(options: dict[str, Any]) -> dict[str, Any]:
+    def seeded(options: dict[str, object]) -> dict[str, object]:
         theirs = repr([options.pop(key, None) for key in ("seed", "env_seed")])
         return options | {"seed": (seed + seeds.derive(0, theirs)) % 2**30}
 
@@ -132,8 +134,8 @@ class Gymnasium(Backend):
         return env
 
 
-def _refuse_wrappers(env: Any) -> None:
-    """Of an async env, which is used without them."""
+def _refuse_wrappers(env: AnyEnv) -> None:
+    """Refuse wrappers around an async env, because such an env is used without them."""
     while isinstance(env, gymnasium.Wrapper):
         if not isinstance(env, gymnasium.wrappers.TimeLimit | gymnasium.wrappers.OrderEnforcing):
             raise ConfigError(
@@ -249,7 +251,7 @@ class Control(Backend):
 
 
 class PettingZoo(Backend):
-    """An id of its registry, or a module with `env()`. The parallel form if there is one."""
+    """Takes a registered id or a module with `env()`, and prefers the env's parallel form."""
 
     def __init__(self, config: EnvConfig) -> None:
         super().__init__(config)
@@ -296,7 +298,7 @@ def choose_renderer() -> None:
         os.environ["MUJOCO_GL"] = "osmesa" if ctypes.util.find_library("OSMesa") else "disable"
 
 
-def _find_spec(name: str) -> Any:
+def _find_spec(name: str) -> gymnasium.envs.registration.EnvSpec:
     if name not in gymnasium.registry and ":" not in name:
         # Atari's ids appear once ale_py is imported, and envpool's names for them lack the `ALE/`.
         if name.startswith("ALE/") or "NoFrameskip" in name or importlib.util.find_spec("ale_py"):

@@ -1,4 +1,4 @@
-"""The `env` settings."""
+"""The `env` group of settings, which says which env a run uses and how it is preprocessed."""
 
 from dataclasses import dataclass
 from typing import Any, Literal

@@ -1,4 +1,5 @@
-"""Copies what an env returns into its declared form, or says how it does not fit."""
+"""Copies what an env returns into the form that its spaces declare, or raises a `Breach` that says
+how it does not fit. Actors read every observation, reward and flag through this file."""
 
 import contextlib
 import copy
@@ -14,33 +15,36 @@ from numpy import ndarray  # Read at every step, and numpy's attributes are slow
 from asyncrl.data import Nest, leaves, map_nest
 from asyncrl.spaces import SomeKeys, in_use, unstack
 
-Reader = Callable[[Any], Any]
+Reader = Callable[[Nest], Nest]
+Info = dict[str, object]
+StepResult = tuple[Nest, float, bool, bool, Info]
+"""The `obs`, `reward`, `terminated`, `truncated` and `info` that a Gymnasium env's step gives."""
 
 # Up to this size, a norm of Python floats finds a NaN sooner than numpy does.
 _SHORT = 64
 
 
 class Breach(Exception):
-    """What was wrong with a value. Whoever knows the env and the step adds them."""
+    """A value breaks the contract. The caller that knows the env and the step reports them."""
 
     row = 0
-    """Of a vector env, where that is known."""
+    """The row of a vector env that broke it, where that is known."""
 
 
-def reader(space: Space[Any], field: str, leading: tuple[int, ...] = ()) -> Reader:
-    """A function that gives a checked copy of a value of `space`, or of `leading` of them.
+def reader(space: Space[Nest], field: str, leading: tuple[int, ...] = ()) -> Reader:
+    """A function that gives a checked copy of a value of `space`, with any `leading` axes.
 
-    A Box's bounds are not checked, because many envs declare them wrongly.
+    `field` names the value in errors. A Box's bounds are not checked, as many envs get them wrong.
     """
     if isinstance(space, Dict):
         readers = {key: reader(s, f"{field}[{key!r}]", leading) for key, s in space.spaces.items()}
 
-        def read_some(value: Any) -> Any:
+        def read_some(value: Nest) -> Nest:
             """A single env's other keys are passed on as they are."""
             checked = read_dict(in_use(space, value))
             return checked if leading else {**value, **checked}
 
-        def read_dict(value: Any) -> Any:
+        def read_dict(value: Nest) -> Nest:
             if not isinstance(value, Mapping) or value.keys() != readers.keys():
                 found = f"keys {list(value)}" if isinstance(value, Mapping) else _kind(value)
                 raise Breach(f"{field} has {found}, but its space has keys {list(readers)}")
@@ -50,7 +54,7 @@ def reader(space: Space[Any], field: str, leading: tuple[int, ...] = ()) -> Read
     if isinstance(space, Tuple):
         parts = [reader(s, f"{field}[{i}]", leading) for i, s in enumerate(space.spaces)]
 
-        def read_tuple(value: Any) -> Any:
+        def read_tuple(value: Nest) -> Nest:
             if not isinstance(value, tuple | list | np.ndarray) or len(value) != len(parts):
                 raise Breach(f"{field} is {value!r}, but its space is a Tuple of {len(parts)}")
             return tuple(read(x) for read, x in zip(parts, value, strict=True))
@@ -61,7 +65,7 @@ def reader(space: Space[Any], field: str, leading: tuple[int, ...] = ()) -> Read
     return _array_reader(space, field, leading)
 
 
-def read_text(value: Any, field: str) -> Any:
+def read_text(value: object, field: str) -> Any:
     """Text, or a copy of a list of chat messages. Arrays, as tables give them, become lists."""
     value = _without_arrays(value)
     if isinstance(value, str):
@@ -75,7 +79,7 @@ def read_text(value: Any, field: str) -> Any:
     )
 
 
-def _without_arrays(value: Any) -> Any:
+def _without_arrays(value: object) -> object:
     if isinstance(value, ndarray | np.generic):
         value = value.tolist()
     if isinstance(value, Mapping):
@@ -85,8 +89,8 @@ def _without_arrays(value: Any) -> Any:
     return copy.deepcopy(value)
 
 
-def read_action(space: Space[Any], action: Nest, leading: tuple[int, ...] = ()) -> Any:
-    """A checked copy of what a Loop chose for one env or for `leading`, or None if it is odd."""
+def read_action(space: Space[Nest], action: Nest, leading: tuple[int, ...] = ()) -> Nest:
+    """A checked copy of the action that a Loop chose, or None if it is not in the space."""
     try:
         checked = reader(space, "action", leading)(action)
     except Breach:
@@ -109,7 +113,7 @@ def check_castable(buffer: Nest, obs: Nest, method: str) -> None:
                 ) from None
 
 
-def read_step(result: Any) -> tuple[Any, Any, bool, bool, Any]:
+def read_step(result: Any) -> tuple[Nest, Any, bool, bool, Any]:
     """A step's five values. A flag may be any single 0 or 1, but no other number."""
     with contextlib.suppress(TypeError, ValueError):
         obs, reward, *flags, info = result
@@ -122,7 +126,7 @@ def read_step(result: Any) -> tuple[Any, Any, bool, bool, Any]:
     )
 
 
-def read_reward(reward: Any) -> float:
+def read_reward(reward: object) -> float:
     try:
         number = float(np.asarray(reward).item())
     except (TypeError, ValueError):
@@ -139,7 +143,7 @@ def _array_reader(space: Any, field: str, leading: tuple[int, ...]) -> Reader:
     limits = _limits(space)
     as_int = isinstance(space, Discrete) and not leading
 
-    def read(value: Any) -> Any:
+    def read(value: Nest) -> Nest:
         if type(value) is np.ndarray and value.dtype == dtype:
             array = value.copy()
         else:
@@ -157,14 +161,14 @@ def _array_reader(space: Any, field: str, leading: tuple[int, ...]) -> Reader:
             raise Breach(f"{field} is {array}, which is outside its space, {space}")
         return int(array) if as_int else array
 
-    def read_short(value: Any) -> Any:
+    def read_short(value: Nest) -> Nest:
         usual = type(value) is ndarray and value.dtype is dtype and value.shape == shape
         return value.copy() if usual and isfinite(hypot(*value.tolist())) else read(value)
 
     return read_short if floats and len(shape) == 1 and shape[0] <= _SHORT else read
 
 
-def _limits(space: Any) -> tuple[Any, Any] | None:
+def _limits(space: Space[Nest]) -> tuple[Nest, Nest] | None:
     if isinstance(space, Discrete):
         return space.start, space.start + (space.n - 1)
     if isinstance(space, MultiDiscrete):
@@ -172,7 +176,7 @@ def _limits(space: Any) -> tuple[Any, Any] | None:
     return (0, 1) if isinstance(space, MultiBinary) else None
 
 
-def _cast(value: Any, dtype: np.dtype[Any], field: str) -> np.ndarray:
+def _cast(value: object, dtype: np.dtype, field: str) -> np.ndarray:
     try:
         source = np.asarray(value)
     except ValueError:
@@ -187,5 +191,5 @@ def _cast(value: Any, dtype: np.dtype[Any], field: str) -> np.ndarray:
     return array
 
 
-def _kind(value: Any) -> str:
+def _kind(value: object) -> str:
     return f"type {type(value).__name__}"

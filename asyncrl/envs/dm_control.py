@@ -1,4 +1,4 @@
-"""A task of the DeepMind Control Suite as a Gymnasium env."""
+"""Presents a task of the DeepMind Control Suite as a Gymnasium env, for `env.backend=dm_control`."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -8,12 +8,13 @@ import numpy as np
 from gymnasium.spaces import Box
 
 from asyncrl.data import Nest
+from asyncrl.envs.contract import Info, StepResult
 from asyncrl.extras import require
 
 _VIDEO_SIZE = 240, 320
 
 
-class ControlEnv(gymnasium.Env[Any, Any]):
+class ControlEnv(gymnasium.Env[np.ndarray, np.ndarray]):
     """Observes the state as one vector, or else images of size `pixels`."""
 
     def __init__(
@@ -24,7 +25,7 @@ class ControlEnv(gymnasium.Env[Any, Any]):
         repeat: int,
         camera: int = 0,
         shadows: bool = True,
-        **kwargs: Any,
+        **kwargs: object,
     ) -> None:
         self.env = require("dm_control.suite", domain).load(domain, task, task_kwargs=kwargs)
         self._pixels, self._repeat, self._camera = pixels, repeat, camera
@@ -41,12 +42,12 @@ class ControlEnv(gymnasium.Env[Any, Any]):
             size = sum(int(np.prod(spec.shape)) for spec in self.env.observation_spec().values())
             self.observation_space = Box(-np.inf, np.inf, (size,), np.float32)
 
-    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
+    def reset(self, *, seed: int | None = None, options: object = None) -> tuple[Nest, Info]:
         if seed is not None:
             self.env.task.random.seed(seed)
         return self._observe(self.env.reset()), {}
 
-    def step(self, action: Nest) -> tuple[Any, ...]:
+    def step(self, action: Nest) -> StepResult:
         reward = 0.0
         for _ in range(self._repeat):  # Here, so that the frames in between are not drawn.
             step = self.env.step(action)
@@ -57,7 +58,7 @@ class ControlEnv(gymnasium.Env[Any, Any]):
         terminated = step.last() and step.discount == 0
         return self._observe(step), reward, terminated, step.last() and not terminated, {}
 
-    def render(self) -> Any:
+    def render(self) -> Nest:
         return self.env.physics.render(*_VIDEO_SIZE, camera_id=self._camera)
 
     def close(self) -> None:

@@ -1,55 +1,56 @@
-"""PettingZoo's parallel and turn-based envs behind one interface."""
+"""Puts PettingZoo's parallel and turn-based envs behind one interface, `Game`. The actor of a
+multi-agent env steps a Game, and hears only of the agents that must act or have just ended."""
 
 import copy
 import warnings
 from collections import defaultdict
+from collections.abc import Hashable
 from typing import Any
 
-from asyncrl.data import Nest
+from asyncrl.data import Nest, Step
+from asyncrl.envs.backends import AnyEnv
 from asyncrl.envs.contract import Breach
 from asyncrl.internals import rewards_since_last_turn
 
-News = dict[Any, tuple[Any, Any, Any, Any, Any]]
-"""For each agent that must act or has just ended: obs, reward, terminated, truncated and info.
-
-The reward is all that the agent has earned since its last news.
-"""
+News = dict[Any, Step]
+"""A step for each agent that must act or has just ended, with all it earned since its last one."""
 
 
-def is_game(env: Any) -> bool:
+def is_game(env: AnyEnv) -> bool:
     return callable(getattr(env, "observation_space", None)) and not hasattr(env, "num_envs")
 
 
-def as_game(env: Any) -> "Game":
+def as_game(env: AnyEnv) -> "Game":
     return TurnBased(env) if hasattr(env, "agent_iter") else Parallel(env)
 
 
 class Game:
-    def __init__(self, env: Any) -> None:
+    def __init__(self, env: AnyEnv) -> None:
         self.env = env
-        self.playing: dict[Any, Any] = {}
+        self.playing: dict[Hashable, Nest] = {}
         """The last observation of each agent that has had one and has not ended."""
 
     @property
     def over(self) -> bool:
         raise NotImplementedError
 
-    def reset(self, **arguments: Any) -> News:
+    def reset(self, **arguments: object) -> News:
         raise NotImplementedError
 
-    def step(self, actions: dict[Any, Any]) -> News:
+    def step(self, actions: dict[Hashable, Nest]) -> News:
         raise NotImplementedError
 
     def cut(self, news: News) -> News:
-        """The latest news, had it truncated every agent."""
+        """Change the latest news so that every agent which has not terminated is truncated."""
         waiting = {agent: self._so_far(agent) for agent in self.playing if agent not in news}
-        return {agent: (*x[:3], not x[2] or x[3], x[4]) for agent, x in (news | waiting).items()}
+        steps = (news | waiting).items()
+        return {agent: x._replace(truncated=x.truncated or not x.terminated) for agent, x in steps}
 
-    def _so_far(self, agent: Any) -> tuple[Any, ...]:
+    def _so_far(self, agent: Hashable) -> Step:
         raise NotImplementedError
 
-    def _note(self, agent: Any, obs: Nest, done: bool) -> Any:
-        """Gives the observation. An agent that ends with none keeps its last."""
+    def _note(self, agent: Hashable, obs: Nest, done: bool) -> Nest:
+        """Record and return the agent's observation. If it ends with none, its last one is used."""
         obs = self.playing.get(agent) if obs is None else obs
         if done:
             self.playing.pop(agent, None)
@@ -63,21 +64,23 @@ class Parallel(Game):
     def over(self) -> bool:
         return not self.playing and all(agent in self._ended for agent in self.env.agents)
 
-    def reset(self, **arguments: Any) -> News:
-        self.playing, self._ended = {}, set[Any]()
-        self._owed: defaultdict[Any, Any] = defaultdict(float)
+    def reset(self, **arguments: object) -> News:
+        self.playing, self._ended = {}, set[Hashable]()
+        self._owed: defaultdict[Hashable, float] = defaultdict(float)
         result = self.env.reset(**arguments)
         if not (isinstance(result, tuple) and len(result) == 2):
             raise Breach("reset must return (observations, infos), each a dict by agent")
         return self._news(result[0], {}, {}, {}, result[1])
 
-    def step(self, actions: dict[Any, Any]) -> News:
+    def step(self, actions: dict[Hashable, Nest]) -> News:
         result = self.env.step(actions)
         if not (len(result) == 5 and all(hasattr(part, "get") for part in result)):
             raise Breach("step must return five dicts by agent")
         return self._news(*result)
 
-    def _news(self, obs: Nest, rewards: Any, terminated: Any, truncated: Any, infos: Any) -> News:
+    def _news(
+        self, obs: Nest, rewards: Nest, terminated: Nest, truncated: Nest, infos: Any
+    ) -> News:
         news, live = {}, self.env.agents
         for agent in rewards.keys() - self.playing.keys():
             ends = terminated.get(agent) or truncated.get(agent)
@@ -89,12 +92,12 @@ class Parallel(Game):
             cut = cut or (agent not in live and not ends)  # It left without saying why.
             if agent in self.playing if ends or cut else agent in obs:
                 seen = self._note(agent, obs.get(agent), ends or cut)
-                news[agent] = seen, self._owed.pop(agent), ends, cut, infos.get(agent, {})
+                news[agent] = Step(seen, self._owed.pop(agent), ends, cut, infos.get(agent, {}))
             if ends or cut:
                 self._ended.add(agent)
         return news
 
-    def _report_stray_reward(self, agent: Any) -> None:
+    def _report_stray_reward(self, agent: Hashable) -> None:
         if agent not in self.env.possible_agents:
             raise Breach(f"step gave a reward to {agent!r}, which is not in possible_agents")
         warnings.warn(
@@ -104,8 +107,8 @@ class Parallel(Game):
             stacklevel=1,
         )
 
-    def _so_far(self, agent: Any) -> tuple[Any, ...]:
-        return self.playing[agent], self._owed.pop(agent, 0.0), False, False, {}
+    def _so_far(self, agent: Hashable) -> Step:
+        return Step(self.playing[agent], self._owed.pop(agent, 0.0), False, False, {})
 
 
 class TurnBased(Game):
@@ -113,17 +116,17 @@ class TurnBased(Game):
     def over(self) -> bool:
         return not self.env.agents
 
-    def reset(self, **arguments: Any) -> News:
+    def reset(self, **arguments: object) -> News:
         self.playing = {}
         self.env.reset(**arguments)
         return self._news()
 
-    def step(self, actions: dict[Any, Any]) -> News:
+    def step(self, actions: dict[Hashable, Nest]) -> News:
         self.env.step(*actions.values())
         return self._news()
 
     def _news(self) -> News:
-        """Agents that have ended take their last, empty, turns here."""
+        """Advance to the next agent that must act. Agents that have ended are stepped with None."""
         news: News = {}
         while self.env.agents:
             agent = self.env.agent_selection
@@ -133,12 +136,12 @@ class TurnBased(Game):
             if agent in news:
                 raise Breach(f"{agent} has ended, but step(None) did not remove it")
             if obs is not None or not done:
-                news[agent] = obs, reward, terminated, truncated, info
+                news[agent] = Step(obs, reward, terminated, truncated, info)
             if not done:
                 break
             self.env.step(None)
         return news
 
-    def _so_far(self, agent: Any) -> tuple[Any, ...]:
+    def _so_far(self, agent: Hashable) -> Step:
         env, reward = self.env, rewards_since_last_turn(self.env)[agent]
-        return env.observe(agent), reward, False, False, env.infos[agent]
+        return Step(env.observe(agent), reward, False, False, env.infos[agent])

@@ -1,22 +1,24 @@
-"""Which keys of its env's observations a run uses, and `env.state()` as one of them."""
+"""Narrows a Dict observation to the keys that `model.actor_keys` and `model.critic_keys` name, and
+adds a multi-agent env's `state()` as a key. `EnvSource` applies this to the env's spaces."""
 
-from collections.abc import Collection, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Collection, Hashable, Sequence
+from typing import NamedTuple
 
 from gymnasium import Space
 from gymnasium.spaces import Dict
 
 from asyncrl.data import Nest
 from asyncrl.envs import masks
+from asyncrl.envs.backends import AnyEnv
 from asyncrl.errors import ConfigError, suggest
 from asyncrl.spaces import OWN, STATE, SomeKeys
 
 
 class ObservedKeys(NamedTuple):
     named: frozenset[str] = frozenset()
-    """Those of the actor and of the critic."""
+    """The keys that the actor or the critic reads."""
     others: frozenset[str] | None = None
-    """Those that are kept beside them, if the env has them. None is all."""
+    """The keys that are also kept, if the env has them. None keeps all."""
 
     @classmethod
     def of(
@@ -25,7 +27,7 @@ class ObservedKeys(NamedTuple):
         named = frozenset([*(actor or ()), *(critic or ())])
         return cls(named, frozenset([*others, masks.KEY]) if actor else None)
 
-    def narrow(self, space: Space[Any]) -> Space[Any]:
+    def narrow(self, space: Space[Nest]) -> Space[Nest]:
         if self.others is None or not isinstance(space, Dict):
             return space
         for key in sorted(self.named - space.spaces.keys()):
@@ -35,11 +37,11 @@ class ObservedKeys(NamedTuple):
             )
         return SomeKeys(space, self.named | self.others)
 
-    def adds_state(self, space: Space[Any]) -> bool:
-        """For one of several agents, with that space of its own."""
+    def adds_state(self, space: Space[Nest]) -> bool:
+        """Whether `env.state()` must be added for an agent that has this observation space."""
         return STATE in self.named and not (isinstance(space, Dict) and STATE in space.spaces)
 
-    def of_agent(self, env: Any, agent: Any) -> Space[Any]:
+    def of_agent(self, env: AnyEnv, agent: Hashable) -> Space[Nest]:
         if not self.adds_state(space := env.observation_space(agent)):
             return self.narrow(space)
         if not isinstance(getattr(env, "state_space", None), Space):
@@ -50,6 +52,6 @@ class ObservedKeys(NamedTuple):
         return self.narrow(Dict([*own.items(), (STATE, env.state_space)]))
 
 
-def with_state(space: Space[Any], obs: Nest, state: Nest) -> Nest:
-    """`space` is the agent's own."""
+def with_state(space: Space[Nest], obs: Nest, state: Nest) -> Nest:
+    """Add the env's `state` to an agent's observation. `space` is that agent's own space."""
     return {**(obs if isinstance(space, Dict) else {OWN: obs}), STATE: state}

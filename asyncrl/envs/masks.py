@@ -1,4 +1,5 @@
-"""Action masks: true for each legal choice, with a MultiDiscrete's elements end to end."""
+"""Finds and checks the action mask in an env's observation or `info`, for actors and datasets. A
+mask is true for each legal choice, with the elements of a MultiDiscrete laid end to end."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -13,11 +14,11 @@ from asyncrl.spaces import Spaces, choices
 KEY = "action_mask"
 
 
-def in_observation(space: Any) -> bool:
+def in_observation(space: object) -> bool:
     return isinstance(space, Dict) and KEY in space.spaces
 
 
-def find(obs: Nest, info: Mapping[str, Any]) -> Any:
+def find(obs: Nest, info: Mapping[str, object]) -> Nest:
     if isinstance(obs, dict) and KEY in obs:
         return obs[KEY]
     return info.get(KEY) if info else None
@@ -49,13 +50,13 @@ def read_final(
 
 
 def read_logged(mask: Nest, spaces: Spaces, leading: tuple[int, ...]) -> np.ndarray:
-    """Checked masks of steps that are over. One that allows nothing is all true."""
+    """Check the masks of steps that were already taken. A mask that allows nothing becomes true."""
     legal = _parse(mask, spaces, leading)
     return legal | ~_allows_some(legal, spaces)[..., None]
 
 
 def allows(legal: np.ndarray, action: Nest, spaces: Any) -> bool:
-    """For actions that count from 0, with the same leading axes as the masks."""
+    """Whether all the actions are legal. They count from 0, and have the masks' leading axes."""
     counts = choices(spaces.action)
     places = np.reshape(action, (*legal.shape[:-1], -1)) + counts.cumsum() - counts
     return bool(np.take_along_axis(legal, places, -1).all())
@@ -86,6 +87,6 @@ def _allows_some(legal: np.ndarray, spaces: Any) -> Any:
     return np.logical_or.reduceat(legal, counts.cumsum() - counts, axis=-1).all(-1)
 
 
-def _flat(mask: Nest) -> Any:
+def _flat(mask: Nest) -> Nest:
     """Gymnasium's own form for a MultiDiscrete is a tuple with an array for each element."""
     return np.concatenate([np.ravel(x) for x in mask]) if isinstance(mask, tuple) else mask

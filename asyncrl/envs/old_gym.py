@@ -1,4 +1,5 @@
-"""Envs of `gym` 0.26, and those of before it, whose `step` gives four values."""
+"""Presents an env of `gym` 0.26 or earlier, whose `step` may give four values, as a Gymnasium env.
+The backends wrap such envs in `OldGym`."""
 
 from typing import Any
 
@@ -6,11 +7,12 @@ import gymnasium
 from gymnasium import spaces
 
 from asyncrl.data import Nest
+from asyncrl.envs.contract import Info, StepResult
 from asyncrl.errors import ConfigError
 from asyncrl.naming import parameters_of
 
 
-class OldGym(gymnasium.Env[Any, Any]):
+class OldGym(gymnasium.Env[Nest, Nest]):
     def __init__(self, env: Any) -> None:
         self.env = env
         self.observation_space = _convert(env.observation_space)
@@ -21,7 +23,7 @@ class OldGym(gymnasium.Env[Any, Any]):
         # The innermost env is asked, because gym's wrappers pass any keywords on.
         self._seeds_on_reset = "seed" in parameters_of(getattr(env, "unwrapped", env).reset)
 
-    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
+    def reset(self, *, seed: int | None = None, options: object = None) -> tuple[Nest, Info]:
         kwargs = {} if options is None else {"options": options}
         if seed is not None and self._seeds_on_reset:
             kwargs["seed"] = seed
@@ -32,7 +34,7 @@ class OldGym(gymnasium.Env[Any, Any]):
         # An observation can itself be a pair that ends in a dict.
         return result if pair and not self._fits(result) else (result, {})
 
-    def step(self, action: Nest) -> tuple[Any, ...]:
+    def step(self, action: Nest) -> StepResult:
         result = self.env.step(action)
         if len(result) != 4:
             return result
@@ -40,7 +42,7 @@ class OldGym(gymnasium.Env[Any, Any]):
         truncated = bool(done and info.get("TimeLimit.truncated"))
         return obs, reward, done and not truncated, truncated, info
 
-    def render(self) -> Any:
+    def render(self) -> Nest:
         by_argument = "mode" in parameters_of(getattr(self.env, "unwrapped", self.env).render)
         return self.env.render(mode="rgb_array") if by_argument else self.env.render()
 
@@ -48,13 +50,13 @@ class OldGym(gymnasium.Env[Any, Any]):
         if hasattr(self.env, "close"):
             self.env.close()
 
-    def _fits(self, pair: tuple[Any, dict[str, Any]]) -> bool:
+    def _fits(self, pair: tuple[Nest, Info]) -> bool:
         space = self.observation_space
         last = space[1] if isinstance(space, spaces.Tuple) and len(space) == 2 else None
         return isinstance(last, spaces.Dict) and last.keys() == pair[1].keys()
 
 
-def _convert(space: Any) -> Any:
+def _convert(space: Any) -> gymnasium.Space[Nest]:
     if isinstance(space, gymnasium.Space):
         return space
     kinds = {cls.__name__ for cls in type(space).__mro__}

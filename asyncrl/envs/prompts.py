@@ -1,4 +1,4 @@
-"""A list of prompts and a reward function, as an env."""
+"""`asyncrl.prompt_env`, which makes an env for language models from prompts and a reward function."""
 
 import inspect
 from collections.abc import Callable, Mapping
@@ -8,28 +8,30 @@ import gymnasium
 import numpy as np
 from gymnasium.spaces import Text
 
+from asyncrl.data import Nest
 from asyncrl.envs import contract
+from asyncrl.envs.contract import Info, StepResult
 from asyncrl.errors import ConfigError
 
 
-class _Prompts(gymnasium.Env[Any, str]):
+class _Prompts(gymnasium.Env[Nest, str]):
     observation_space = action_space = Text(2**31, min_length=0)
 
     def __init__(self, prompts: Any, reward: Callable[[Any, str], Any]) -> None:
         self._prompts, self._reward = prompts, reward
 
-    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
+    def reset(self, *, seed: int | None = None, options: object = None) -> tuple[Nest, Info]:
         super().reset(seed=seed)
         number = int(self.np_random.integers(len(self._prompts)))
         self._item = _item_of(self._prompts, number)
         return _prompt_of(self._item, number), {}
 
-    def step(self, reply: str) -> Any:
+    def step(self, reply: str) -> StepResult:
         return "", self._reward(self._item, reply), True, False, {}
 
 
 class _AsyncPrompts(_Prompts):
-    async def step(self, reply: str) -> Any:  # type: ignore[override]
+    async def step(self, reply: str) -> StepResult:  # type: ignore[override]
         return "", await self._reward(self._item, reply), True, False, {}
 
 
@@ -49,14 +51,12 @@ def prompt_env(prompts: Any, reward: Callable[[Any, str], Any]) -> gymnasium.Env
         _prompt_of(_item_of(prompts, 0), 0)
     except contract.Breach as breach:
         raise ConfigError(f"{breach}.") from None
-    calls = reward, type(reward).__call__
-    return (_AsyncPrompts if any(map(inspect.iscoroutinefunction, calls)) else _Prompts)(
-        prompts, reward
-    )
+    is_async = any(map(inspect.iscoroutinefunction, (reward, type(reward).__call__)))
+    return (_AsyncPrompts if is_async else _Prompts)(prompts, reward)
 
 
-def _item_of(prompts: Any, number: int) -> Any:
-    """By its position, where the brackets of pandas and Polars would take a label or a column."""
+def _item_of(prompts: Any, number: int) -> object:
+    """Take an item by its position. The brackets of pandas and Polars take a label or a column."""
     if hasattr(prompts, "iloc") and prompts.ndim == 2:
         return prompts.iloc[[number]].to_dict("records")[0]
     if hasattr(prompts, "to_pylist"):
@@ -69,7 +69,7 @@ def _item_of(prompts: Any, number: int) -> Any:
     return item
 
 
-def _prompt_of(item: Any, number: int) -> Any:
+def _prompt_of(item: Any, number: int) -> object:
     if hasattr(item, "keys"):  # A dict, or a row of pandas.
         if "prompt" not in item:
             raise contract.Breach(

@@ -1,4 +1,5 @@
-"""Makes the envs of a run, in whichever process needs them."""
+"""`EnvSource` makes the envs of a run from the `env` settings. Planning calls `probe` once to learn
+what kind of env it is. The source is then sent to the actors, which call `make`."""
 
 import asyncio
 import contextlib
@@ -14,6 +15,7 @@ import numpy as np
 from gymnasium.spaces import Text
 from gymnasium.vector import VectorEnv
 
+from asyncrl.data import Nest
 from asyncrl.envs.backends import AnyEnv, EnvPool, EnvRequest, choose_backend
 from asyncrl.envs.changes import members_of
 from asyncrl.envs.config import EnvConfig
@@ -38,11 +40,11 @@ class EnvSource:
         self.life_terminal = atari if config.life_terminal is None else config.life_terminal
         self.notes: list[str] = []
         self.vector = False
-        """Known after `probe`, like `notes` and `fixed_width`."""
+        """Whether it is a vector env. This and the attributes below are known after `probe`."""
         self.fixed_width: int | None = None
-        """Of a vector env whose size is not ours to choose."""
+        """The size of a vector env, if the run cannot choose it."""
         self.agents: dict[Any, Spaces] = {}
-        """Of an env with several."""
+        """The spaces of each agent, if the env has several."""
         self.tensors: str | None = None
         """The device of an env of tensors."""
         self.text = False
@@ -50,15 +52,15 @@ class EnvSource:
         self.stateful = False
         """Whether its wrappers may have state to save."""
         self.code: list[tuple[str, str]] = []
-        """The module and the name of each class or function that makes it."""
+        """The module and the name of each class or function that makes the env."""
         self.members: dict[str, bool] = {}
-        """What callbacks can reach in it, if the probe was asked for that."""
+        """The attributes of the env that callbacks can reach, if `probe` was asked for them."""
         self._probed = False
         self._folder = Path.cwd()
         self._moves = False
         """Whether its code changes the current folder. Each env then starts where the first did."""
 
-    def make(self, request: EnvRequest) -> tuple[Any, Scorekeeper | None]:
+    def make(self, request: EnvRequest) -> tuple[AnyEnv, Scorekeeper | None]:
         if self._moves:
             os.chdir(self._folder)
         env = self.backend.make(request)
@@ -66,8 +68,10 @@ class EnvSource:
             self.tensors, self._probed = device_of(env), True
         return wrap(ThroughNumpy(env, self.tensors) if self.tensors else env, self.backend)
 
-    def closed_env(self) -> Any:
-        def make() -> Any:
+    def closed_env(self) -> AnyEnv:
+        """An env that has been closed, for a sampler to call methods such as `compute_reward`."""
+
+        def make() -> AnyEnv:
             env, _ = self.make(EnvRequest(0))
             _finish(env.close() if hasattr(env, "close") else None)
             return env.env if self.tensors else env
@@ -75,8 +79,8 @@ class EnvSource:
         with contextlib.chdir(Path.cwd()):
             return OwnLoop().call(make)
 
-    def shape_reward(self, reward: Any) -> Any:
-        """As it is trained on. The score counts it as it was."""
+    def shape_reward(self, reward: Nest) -> Nest:
+        """Scale and clip a reward for training. The score counts the reward unchanged."""
         scaled = reward * self.config.reward_scale
         if not self.clip_reward:
             return scaled
@@ -129,7 +133,7 @@ class EnvSource:
         return spaces
 
     def spaces_of(self, env: AnyEnv) -> Any:
-        """`Spaces`, or those of each agent."""
+        """The env's `Spaces`, or for a multi-agent env a dict with those of each agent."""
         if is_game(env):
             if not getattr(env, "possible_agents", None):
                 raise ConfigError(f"{self.name} must list its agents in possible_agents.")
@@ -148,12 +152,11 @@ class EnvSource:
         return Spaces(self.keys.narrow(env.observation_space), env.action_space)
 
     def frames_per_second(self, env: AnyEnv) -> float:
-        """Of a video with a frame for each step."""
+        """The frame rate of a video that has a frame for each step."""
         if self.backend.atari:
             return 60 / (self.config.frame_skip or 4)
-        return (getattr(env, "metadata", {}).get("render_fps") or 30) / (
-            self.config.frame_skip or 1
-        )
+        rate = getattr(env, "metadata", {}).get("render_fps") or 30
+        return rate / (self.config.frame_skip or 1)
 
     def _learn_kind(self, env: AnyEnv) -> None:
         check_reachable(env)

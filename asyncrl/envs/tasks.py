@@ -1,13 +1,14 @@
-"""Small tasks that show what an algorithm adds: two are for hindsight, and one for memory."""
-
-from typing import Any
+"""Small envs that ship as presets. `BitFlip` and `Reach` need hindsight, and `Recall` needs memory."""
 
 import gymnasium
 import numpy as np
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary
 
+from asyncrl.data import Nest
+from asyncrl.envs.contract import Info, StepResult
 
-class BitFlip(gymnasium.Env[Any, Any]):
+
+class BitFlip(gymnasium.Env[Nest, int]):
     """Each action flips one bit. A step costs 1 unless it reaches the goal, which ends the episode.
 
     There are as many steps as bits (Andrychowicz et al. 2017).
@@ -19,7 +20,7 @@ class BitFlip(gymnasium.Env[Any, Any]):
             achieved_goal=MultiBinary(bits), desired_goal=MultiBinary(bits)
         )
 
-    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
+    def reset(self, *, seed: int | None = None, options: object = None) -> tuple[Nest, Info]:
         super().reset(seed=seed)
         self._state = self._goal = self._draw()
         while np.array_equal(self._state, self._goal):
@@ -27,17 +28,17 @@ class BitFlip(gymnasium.Env[Any, Any]):
         self._steps = 0
         return self._obs(), {}
 
-    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+    def step(self, action: int) -> StepResult:
         self._state[action] ^= 1
         self._steps += 1
         reached = bool(self.compute_terminated(self._state, self._goal, {}))
         out_of_time = self._steps == self.bits and not reached
         return self._obs(), reached - 1.0, reached, out_of_time, {"is_success": reached}
 
-    def compute_terminated(self, achieved_goal: Any, desired_goal: Any, info: Any) -> Any:
+    def compute_terminated(self, achieved_goal: Nest, desired_goal: Nest, info: object) -> Nest:
         return (achieved_goal == desired_goal).all(-1)
 
-    def compute_reward(self, achieved_goal: Any, desired_goal: Any, info: Any) -> Any:
+    def compute_reward(self, achieved_goal: Nest, desired_goal: Nest, info: object) -> Nest:
         return self.compute_terminated(achieved_goal, desired_goal, info) - 1.0
 
     def _draw(self) -> np.ndarray:
@@ -47,7 +48,7 @@ class BitFlip(gymnasium.Env[Any, Any]):
         return {"achieved_goal": self._state.copy(), "desired_goal": self._goal.copy()}
 
 
-class Reach(gymnasium.Env[Any, Any]):
+class Reach(gymnasium.Env[Nest, np.ndarray]):
     """Move a point with inertia to a goal in a cube. Each of 50 steps costs 1 unless it is there.
 
     The goal is a ball that fills about a thousandth of the cube.
@@ -58,20 +59,20 @@ class Reach(gymnasium.Env[Any, Any]):
     )
     action_space = Box(-1, 1, (3,))
 
-    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
+    def reset(self, *, seed: int | None = None, options: object = None) -> tuple[Nest, Info]:
         super().reset(seed=seed)
         self._place, self._goal = self.np_random.uniform(-0.8, 0.8, (2, 3))
         self._velocity, self._steps = np.zeros(3), 0
         return self._obs(), {}
 
-    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+    def step(self, action: np.ndarray) -> StepResult:
         self._velocity = 0.5 * self._velocity + 0.1 * action
         self._place = (self._place + self._velocity).clip(-1, 1)
         self._steps += 1
         reward = float(self.compute_reward(self._place, self._goal, {}))
         return self._obs(), reward, False, self._steps == 50, {"is_success": reward == 0}
 
-    def compute_reward(self, achieved_goal: Any, desired_goal: Any, info: Any) -> Any:
+    def compute_reward(self, achieved_goal: Nest, desired_goal: Nest, info: object) -> Nest:
         return (np.linalg.norm(achieved_goal - desired_goal, axis=-1) < 0.125) - 1.0
 
     def _obs(self) -> dict[str, np.ndarray]:
@@ -79,7 +80,7 @@ class Reach(gymnasium.Env[Any, Any]):
         return goals | {"velocity": self._velocity}
 
 
-class Recall(gymnasium.Env[Any, Any]):
+class Recall(gymnasium.Env[np.ndarray, np.int64]):
     """A cue is shown at the start only, and the last action earns 1 for matching it."""
 
     observation_space = Box(-1, 1, (2,), np.float32)
@@ -88,12 +89,12 @@ class Recall(gymnasium.Env[Any, Any]):
     def __init__(self, length: int = 10) -> None:
         self.length = length
 
-    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
+    def reset(self, *, seed: int | None = None, options: object = None) -> tuple[Nest, Info]:
         super().reset(seed=seed)
         self._steps, self._cue = 0, int(self.np_random.integers(2))
         return np.array([2 * self._cue - 1, 0], np.float32), {}
 
-    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+    def step(self, action: np.int64) -> StepResult:
         self._steps += 1
         done = self._steps == self.length
         obs = np.array([0, self._steps / self.length], np.float32)

@@ -1,16 +1,17 @@
-"""What an env's wrappers have learned, such as the statistics of `NormalizeObservation`."""
+"""Saves and loads what an env's wrappers have learned, such as the statistics of
+`NormalizeObservation`. Actors put it in checkpoints, and evaluation loads it from them."""
 
 import contextlib
 import itertools
 import warnings
 from collections import Counter
 from collections.abc import Iterator
-from typing import Any
 
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorWrapper
 
 from asyncrl.attributes import Attributes, is_users
 from asyncrl.attributes.kinds import home_of
+from asyncrl.data import Nest
 from asyncrl.envs.backends import AnyEnv
 from asyncrl.errors import ConfigError
 from asyncrl.rpc.remote import has_state
@@ -20,16 +21,16 @@ _OF_EVERY_WRAPPER = {"env", "aec_env", "_cached_spec", "_saved_kwargs"}
 
 
 class WrapperState:
-    """A wrapper's own `state_dict` if it has one, and otherwise the attributes that have changed.
+    """Saves a wrapper's own `state_dict` if it has one, and otherwise its changed attributes.
 
-    Of the wrappers that come with the env libraries, only running statistics count.
+    For the wrappers that come with the env libraries, only running statistics are saved.
     """
 
     def __init__(self, env: AnyEnv) -> None:
         """`env` must be newly made."""
         self.changed = 0
-        """The number of the latest change by a callback that the env has had."""
-        self._wrappers: dict[str, tuple[Any, Attributes | None]] = {}
+        """The number of the latest change that a callback has made to this env."""
+        self._wrappers: dict[str, tuple[AnyEnv, Attributes | None]] = {}
         counts = Counter[str]()
         for wrapper in _wrappers_of(env):
             cls, names = type(wrapper), vars(wrapper)
@@ -48,16 +49,14 @@ class WrapperState:
     def __bool__(self) -> bool:
         return bool(self._wrappers) or any(self._inner)
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> dict[str, Nest]:
         own = {name: _state_of(*each) for name, each in self._wrappers.items()}
-        state: dict[str, Any] = {"changed": self.changed} if self.changed else {}
+        state: dict[str, Nest] = {"changed": self.changed} if self.changed else {}
         return state | {"wrappers": own, "envs": [x.state_dict() for x in self._inner if x]}
 
-    def load_state_dict(self, state: dict[str, Any], training: bool) -> None:
-        """Unless `training`, Gymnasium's normalisers then stay as they are.
-
-        Random generators then stay too, or the envs of an evaluation would draw the same numbers.
-        """
+    def load_state_dict(self, state: dict[str, Nest], training: bool) -> None:
+        """Without `training`, Gymnasium's normalisers stop learning, and random generators are not
+        loaded, since every env of an evaluation would then draw the same numbers."""
         # An evaluation may have other wrappers on purpose, by `eval.env`.
         for name in state["wrappers"].keys() - self._wrappers.keys() if training else ():
             if not isinstance(learned := state["wrappers"][name], dict) or learned:
@@ -99,15 +98,15 @@ def check_reachable(env: AnyEnv) -> None:
         )
 
 
-def _state_of(wrapper: Any, attributes: Attributes | None) -> Any:
-    """What cannot be saved is refused, or only named if the user cannot edit the wrapper."""
+def _state_of(wrapper: AnyEnv, attributes: Attributes | None) -> Nest:
+    """What cannot be saved is refused, or only warned of if the user cannot edit the wrapper."""
     if not attributes:
         return wrapper.state_dict()
     return attributes.state_dict(None if is_users(type(wrapper)) else warnings.warn)["changed"]
 
 
-def _wrappers_of(env: AnyEnv) -> Iterator[Any]:
-    """Of Gymnasium, gym or PettingZoo, outermost first."""
+def _wrappers_of(env: AnyEnv) -> Iterator[AnyEnv]:
+    """The env's Gymnasium, gym or PettingZoo wrappers, outermost first."""
     while "env" in getattr(env, "__dict__", ()):
         if any("Wrapper" in cls.__name__ for cls in type(env).__mro__):
             yield env

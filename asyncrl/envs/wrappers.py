@@ -1,4 +1,5 @@
-"""The wrappers that the config asks for."""
+"""Applies the wrappers that the `env` settings ask for: the user's own, frame skipping, pixels,
+resizing and frame stacking. `EnvSource` calls `wrap` on every env that it makes."""
 
 import inspect
 from typing import Any
@@ -11,6 +12,7 @@ from asyncrl.data import Nest
 from asyncrl.envs import masks
 from asyncrl.envs.backends import AnyEnv, Backend, Control
 from asyncrl.envs.config import EnvConfig
+from asyncrl.envs.contract import Info, StepResult
 from asyncrl.errors import ConfigError
 from asyncrl.extras import require
 
@@ -18,12 +20,12 @@ _WRAPPING = ("wrappers", "frame_skip", "pixels", "resize", "frame_stack")
 _BY_ENVPOOL_FOR_ATARI = ("frame_skip", "resize", "frame_stack")
 
 
-class Scorekeeper(gymnasium.Wrapper[Any, Any, Any, Any]):
-    """Beneath the user's wrappers, it sees the rewards that they may go on to change."""
+class Scorekeeper(gymnasium.Wrapper[Nest, Nest, Nest, Nest]):
+    """Adds up the env's own rewards for the score, beneath user wrappers that may change them."""
 
     earned = 0.0
 
-    def step(self, action: Nest) -> tuple[Any, ...]:
+    def step(self, action: Nest) -> StepResult:
         result: Any = self.env.step(action)
         self.earned += result[1]
         return result
@@ -33,29 +35,28 @@ class Scorekeeper(gymnasium.Wrapper[Any, Any, Any, Any]):
         return float(earned)
 
 
-class MaskInInfo(gymnasium.Wrapper[Any, Any, Any, Any]):
-    """For an env with the `action_masks()` that sb3-contrib calls."""
+class MaskInInfo(gymnasium.Wrapper[Nest, Nest, Nest, Nest]):
+    """Puts the result of an env's `action_masks()`, which sb3-contrib calls, in its `info`."""
 
-    def reset(self, **arguments: Any) -> tuple[Any, Any]:
+    def reset(self, **arguments: Any) -> tuple[Nest, Info]:
         obs, info = self.env.reset(**arguments)
         return obs, self._with_mask(info)
 
-    def step(self, action: Nest) -> tuple[Any, ...]:
+    def step(self, action: Nest) -> tuple[Nest, ...]:
         *rest, info = self.env.step(action)
         return *rest, self._with_mask(info)
 
-    def _with_mask(self, info: Any) -> dict[str, Any]:
+    def _with_mask(self, info: Info) -> Info:
         return {masks.KEY: self.env.get_wrapper_attr("action_masks")(), **info}
 
 
-def wrap(env: AnyEnv, backend: Backend) -> tuple[Any, Scorekeeper | None]:
-    """In the order of `_WRAPPING`, leaving out what the backend has already done."""
+def wrap(env: AnyEnv, backend: Backend) -> tuple[AnyEnv, Scorekeeper | None]:
+    """Wrap in the order of `_WRAPPING`, leaving out what the backend has already done."""
     config, keeper = backend.config, None
     asked = [key for key in _WRAPPING if getattr(config, key)]
     if isinstance(env, gymnasium.vector.VectorEnv):
-        _refuse(
-            [x for x in asked if not (backend.atari and x in _BY_ENVPOOL_FOR_ATARI)], "a vector"
-        )
+        built_in = _BY_ENVPOOL_FOR_ATARI if backend.atari else ()
+        _refuse([key for key in asked if key not in built_in], "a vector")
         return env, None
     if not isinstance(env, gymnasium.Env) or inspect.iscoroutinefunction(env.unwrapped.step):
         _refuse(asked, "an async or non-Gymnasium")
@@ -73,7 +74,7 @@ def wrap(env: AnyEnv, backend: Backend) -> tuple[Any, Scorekeeper | None]:
     return env, keeper
 
 
-def _skip_and_draw(env: AnyEnv, config: EnvConfig, draws: bool) -> Any:
+def _skip_and_draw(env: AnyEnv, config: EnvConfig, draws: bool) -> AnyEnv:
     if (config.frame_skip or 1) > 1 and (config.wrappers or not draws):
         env = wrappers.RepeatAction(env, config.frame_skip or 1)
     if config.pixels and draws:
@@ -85,7 +86,7 @@ def _skip_and_draw(env: AnyEnv, config: EnvConfig, draws: bool) -> Any:
     if size := config.resize or (config.pixels and [84, 84]):
         space = env.observation_space
         image = isinstance(space, Box) and space.dtype == "uint8" and len(space.shape) in (2, 3)
-        if not image or len(size) != 2:
+        if not image:
             raise ConfigError(f"env.resize takes [height,width] and needs images, but got {space}.")
         require("cv2", "env.resize")
         env = wrappers.ResizeObservation(env, (size[0], size[1]))

@@ -1,4 +1,4 @@
-"""Learners, and the maths of returns."""
+"""The base classes that algorithms subclass, and the maths of returns."""
 
 from asyncrl.learners.auxiliary import Auxiliary
 from asyncrl.learners.distributed.group import LearnerGroup

@@ -1,6 +1,5 @@
-"""Adam without `torch.optim.Optimizer`, whose constructor spends seconds importing dynamo, and
-whose step cannot be part of a larger graph.
-"""
+"""The Adam optimiser that Learners use by default. It is not a `torch.optim.Optimizer`, whose
+constructor spends seconds importing dynamo, and whose step cannot be part of a compiled graph."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -8,7 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from asyncrl.attributes.optimizers import Groups
+from asyncrl.data import Nest
 from asyncrl.internals import foreach_add_, fused_adam_
+
+_PLAIN = {"weight_decay": 0.0, "amsgrad": False, "maximize": False}
 
 
 class Adam:
@@ -17,7 +20,7 @@ class Adam:
     ) -> None:
         self._parameters = list(parameters)
         device = self._parameters[0].device
-        self.param_groups: list[dict[str, Any]] = [{"params": self._parameters, "lr": lr}]
+        self.param_groups: Groups = [{"params": self._parameters, "lr": lr}]
         self._rate = torch.full((), lr, device=device)  # A tensor changes without a new graph.
         self._eps, self._betas = eps, (momentum, 0.999)
         self._means = [torch.zeros_like(p) for p in self._parameters]
@@ -26,7 +29,7 @@ class Adam:
         self._each_step = list(self._steps)
 
     def scale_rate(self, factor: float) -> None:
-        """Steps now go at this share of the group's rate."""
+        """Make the following steps use the group's rate times `factor`."""
         self._rate.fill_(self.param_groups[0]["lr"] * factor)
 
     @torch.no_grad()
@@ -38,47 +41,34 @@ class Adam:
         for parameter in self._parameters:
             parameter.grad = None
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> dict[str, Nest]:
         return self._moments() | {"lr": self.param_groups[0]["lr"]}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: dict[str, Nest]) -> None:
         self.param_groups[0]["lr"] = state.get("lr", self.param_groups[0]["lr"])
         for name, tensors in self._moments().items():
             for tensor, saved in zip(tensors, state[name], strict=True):
                 tensor.copy_(saved)
 
-    def _moments(self) -> dict[str, Any]:
+    def _moments(self) -> dict[str, list[Tensor]]:
         return {"exp_avg": self._means, "exp_avg_sq": self._squares, "step": self._each_step}
 
     def _step_fused(self, used: list[int]) -> None:
-        """What torch.optim.Adam(fused=True) calls, after sorting that one device does not need."""
+        """Call the kernel of `torch.optim.Adam(fused=True)` for the parameters numbered `used`."""
         parameters, means, squares, steps = (
             [each[i] for i in used]
             for each in (self._parameters, self._means, self._squares, self._each_step)
         )
-        gradients: list[Any] = [parameter.grad for parameter in parameters]
+        gradients = [parameter.grad for parameter in parameters]
         if len(used) == len(self._parameters):
             self._steps.add_(1)
         else:
             foreach_add_(steps, 1)
-        fused_adam_(
-            parameters,
-            gradients,
-            means,
-            squares,
-            [],
-            steps,
-            lr=self._rate,
-            beta1=self._betas[0],
-            beta2=self._betas[1],
-            weight_decay=0.0,
-            eps=self._eps,
-            amsgrad=False,
-            maximize=False,
-        )
+        options = {"beta1": self._betas[0], "beta2": self._betas[1], "eps": self._eps, **_PLAIN}
+        fused_adam_(parameters, gradients, means, squares, [], steps, lr=self._rate, **options)
 
     def _step_in_graph(self, used: list[int]) -> None:
-        """The same as arithmetic, which the compiler fuses with what comes before and after."""
+        """The same step as plain arithmetic, which the compiler fuses with the operations nearby."""
         # Not a tensor made from a list, which a CUDA graph could not copy from the host.
         numbers = torch.arange(len(self._parameters), device=self._steps.device)
         self._steps.add_(1 if len(used) == len(numbers) else sum(numbers == i for i in used))

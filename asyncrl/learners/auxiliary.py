@@ -1,4 +1,5 @@
-"""A network that a Learner trains beside a model."""
+"""Networks that a Learner trains beside its model, such as a curiosity model. Users subclass
+`Auxiliary`, and the Learner keeps each model's auxiliaries in an `Auxiliaries`."""
 
 import warnings
 from collections.abc import Mapping
@@ -8,14 +9,14 @@ import torch
 from torch import Tensor, nn
 
 from asyncrl.attributes import load_optimizer, settings_of
-from asyncrl.data import Batch
+from asyncrl.data import Batch, Nest
 from asyncrl.errors import ConfigError
 from asyncrl.learners.adam import Adam
 from asyncrl.learners.optimizers import Optimizer, parameters_of
 
 
 class Auxiliary(nn.Module):
-    """It has its own loss and optimiser, and takes a step with each of its model's.
+    """A network with its own loss and optimiser, which steps whenever its model's optimiser does.
 
     Its loss trains nothing else, and no other loss trains it, even if one uses the other's output.
     It is saved, and shared among a group's ranks. Actors never get it.
@@ -31,7 +32,7 @@ class Auxiliary(nn.Module):
 
 
 class Auxiliaries:
-    """Those of one module, with their optimisers."""
+    """The auxiliary networks of one model, with their optimisers."""
 
     def __init__(
         self, networks: Mapping[str, Auxiliary], model: nn.Module, lr: float, device: torch.device
@@ -41,7 +42,7 @@ class Auxiliaries:
         self._settings = {name: settings_of(each) for name, each in self.optimizers.items()}
         self._check_apart(model)
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> dict[str, Nest]:
         return {
             name: {
                 "weights": dict(self.networks[name].state_dict()),
@@ -51,7 +52,7 @@ class Auxiliaries:
             for name, optimizer in self.optimizers.items()
         }
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: dict[str, Nest]) -> None:
         for name in sorted(self.optimizers.keys() ^ state.keys()):
             fate = "is no longer made, so it is left out" if name in state else "starts untrained"
             warnings.warn(f"Unlike in the checkpoint, the auxiliary {name} {fate}.", stacklevel=1)
@@ -77,7 +78,7 @@ class Auxiliaries:
 def backward_apart(
     loss: Tensor, own_losses: list[tuple[Tensor, Optimizer]], auxiliaries: list[Auxiliaries]
 ) -> None:
-    """An auxiliary's gradients are those of its own loss, and all others are those of `loss`."""
+    """Give each auxiliary the gradients of its own loss, and all other weights those of `loss`."""
     found = []
     for own, optimizer in own_losses:
         parameters = [x for x in parameters_of(optimizer) if x.requires_grad]

@@ -1,4 +1,5 @@
-"""Settings that a subclass or a callback has changed since the Learner was made."""
+"""Tracks the settings that a subclass or a callback has changed since the Learner was made, so that
+the Learner can put them in its checkpoints and a resumed run keeps them."""
 
 import copy
 import dataclasses
@@ -7,26 +8,26 @@ from typing import Any
 
 
 class ChangedSettings:
-    """The values in a Learner's `config` that are not those that it was made with."""
+    """Compares a Learner's `config` with the values that it had at first."""
 
-    def __init__(self, config: Any) -> None:
+    def __init__(self, config: object) -> None:
         self._first = copy_of(vars(config))
         self._names: set[str] = set()
 
-    def of(self, config: Any) -> dict[str, Any]:
-        """One that has been changed back still counts."""
+    def of(self, config: object) -> dict[str, object]:
+        """The settings that have changed, with their values. One that was changed back counts."""
         now = vars(config)
         self._names.update(name for name, x in self._first.items() if differs(x, now[name]))
         return {name: now[name] for name in sorted(self._names)}
 
     def digest(self) -> int:
-        """Of the settings that it was made with."""
+        """A checksum of the settings that the Learner was made with."""
         return zlib.crc32(repr(self._first).encode())
 
-    def state_dict(self, config: Any) -> dict[str, Any]:
+    def state_dict(self, config: object) -> dict[str, list[object]]:
         return {name: [self._first[name], x] for name, x in self.of(config).items()}
 
-    def load(self, config: Any, state: dict[str, Any]) -> None:
+    def load(self, config: object, state: dict[str, list[object]]) -> None:
         """A setting that a resume has overridden keeps the new value."""
         first = self._first
         kept = {k: x for k, (before, x) in state.items() if k in first and first[k] == before}
@@ -35,7 +36,7 @@ class ChangedSettings:
 
 
 def copy_of(value: Any) -> Any:
-    """Of lists, dicts and groups of settings. Other objects may not be equal to their copies."""
+    """Copy lists, dicts and groups of settings. Other objects may not equal their own copies."""
     if type(value) is dict:
         return {key: copy_of(x) for key, x in value.items()}
     if type(value) is list:
@@ -45,5 +46,5 @@ def copy_of(value: Any) -> Any:
     return value
 
 
-def differs(first: Any, now: Any) -> bool:
+def differs(first: object, now: object) -> bool:
     return first is not now and bool(first != now)

@@ -1,16 +1,16 @@
-"""What algorithms for language models share: groups of conversations, read in micro-batches."""
+"""The base class of algorithms for language models, such as GRPO. A batch holds groups of
+conversations, and the loss is computed in micro-batches so that it fits in memory."""
 
 import contextlib
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
 from typing_extensions import TypeVar
 
 from asyncrl.compute.transfers import on_host
-from asyncrl.data import Batch
+from asyncrl.data import Batch, take
 from asyncrl.errors import ConfigError
 from asyncrl.learners.adam import Adam
 from asyncrl.learners.learner import Learner
@@ -88,7 +88,7 @@ class LanguageLearner(Learner[C, M]):
                 weights[key] = {k: x.bfloat16() if x.is_floating_point() else x for k, x in own}
         return weights
 
-    def _in_precision(self) -> contextlib.AbstractContextManager[Any]:
+    def _in_precision(self) -> contextlib.AbstractContextManager[object]:
         """A language model is made for bf16 throughout, and its weights may be held in it."""
         if self._precision != "bf16":
             return contextlib.nullcontext()
@@ -120,7 +120,8 @@ class LanguageLearner(Learner[C, M]):
 
 
 def micro_batches(batch: Batch, most_tokens: int) -> Iterator[Batch]:
-    """Neighbouring rows, cut after their last valid token. A longer row than that goes alone."""
+    """Split a batch into runs of rows from one group, each with at most `most_tokens` tokens. Rows
+    are cut after their last valid token, and a row that is too long goes alone."""
     valid = on_host(batch.valid)
     lengths = (valid * torch.arange(1, valid.shape[1] + 1)).amax(1).tolist()
     parts: list[list[int]] = []
@@ -132,6 +133,6 @@ def micro_batches(batch: Batch, most_tokens: int) -> Iterator[Batch]:
         else:
             parts.append([row])
     for rows in parts:
-        part, width = batch.map(lambda x, rows=rows: x[rows]), max(lengths[x] for x in rows)  # type: ignore[misc]
+        part, width = Batch(take(batch, rows)), max(lengths[x] for x in rows)
         along = [k for k, x in part.items() if getattr(x, "shape", ())[1:2] == valid.shape[1:]]
         yield Batch(part, **{key: part[key][:, :width] for key in along})

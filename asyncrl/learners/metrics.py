@@ -1,13 +1,15 @@
-"""What a Learner logs. The numbers stay on its device until the update is over."""
+"""Collects what `Learner.log` is given, and averages it over an update. The numbers stay on the
+device until the update is over, so logging never waits for a GPU."""
 
 from collections import defaultdict
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from asyncrl.compute.transfers import download
+from asyncrl.data import Nest
 
 
 class Row(NamedTuple):
@@ -15,19 +17,19 @@ class Row(NamedTuple):
 
     names: tuple[str, ...]
     values: Tensor | None
-    """One for each name."""
+    """The logged tensors, stacked in the order of `names`."""
     numbers: list[tuple[str, float]]
-    """Those that were not given as tensors."""
+    """The names and values that were not logged as tensors on the device."""
 
 
 class Metrics:
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        self._entries: list[tuple[str, Any]] = []
-        self._sums: dict[tuple[str, ...], tuple[Any, int]] = {}
+        self._entries: list[tuple[str, Nest]] = []
+        self._sums: dict[tuple[str, ...], tuple[Tensor, int]] = {}
         self._numbers: list[tuple[str, float]] = []
 
-    def log(self, name: str, value: Any) -> None:
+    def log(self, name: str, value: Nest) -> None:
         if isinstance(value, Tensor):
             value = value.detach().float()
             value = value.mean() if value.ndim else value
@@ -36,8 +38,9 @@ class Metrics:
         self._entries.append((name, value))
 
     def take_row(self) -> Row:
-        """A compiled step ends with this, so that it has one small tensor to give back."""
-        entries, self._entries, names, tensors, numbers = self._entries, [], [], [], []
+        """Take what was logged. A compiled step ends with this, to return one small tensor."""
+        entries, self._entries = self._entries, []
+        names, tensors, numbers = [], [], []
         for name, value in entries:
             if isinstance(value, Tensor) and value.device.type == self._device.type:
                 names.append(name)
@@ -57,7 +60,7 @@ class Metrics:
             self.add(self.take_row())
 
     def means(self) -> dict[str, float]:
-        """This waits for the device, once."""
+        """The mean of each name since `clear`. This waits for the device once."""
         self.flush()
         totals = defaultdict[str, float](float)
         counts = defaultdict[str, int](int)

@@ -1,8 +1,8 @@
-"""What algorithms that learn from a dataset share."""
+"""The base classes of algorithms that learn from a dataset, such as BC and IQL."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from typing_extensions import TypeVar
 
@@ -24,7 +24,7 @@ class OfflineLearner(Learner[C, M]):
         dataset: str | None = setting(None, "The id of a local Minari dataset, or its folder.")
         batch_size: int = setting(256, "Transitions per optimiser step.", ge=1)
 
-    defaults: ClassVar[dict[str, Any]] = {"eval": {"every": 250_000}}
+    defaults: ClassVar = {"eval": {"every": 250_000}}
 
     def minibatches(self, model: M, batch: Batch) -> Iterator[Batch]:
         return split_updates(batch)
@@ -40,6 +40,6 @@ class OfflineTDLearner(TDLearner[T, M], OfflineLearner[T, M]):
     class Config(TDLearner.Config, OfflineLearner.Config):
         max_grad_norm: float | None = setting(None, "Gradients are clipped to it.", gt=0)
 
-    defaults: ClassVar[dict[str, Any]] = OfflineLearner.defaults | {
+    defaults: ClassVar = OfflineLearner.defaults | {
         "model": {"hidden": [256, 256], "activation": "relu"}
     }

@@ -1,4 +1,5 @@
-"""What on-policy algorithms share: fragments, epochs of minibatches, and normalisation."""
+"""The base class of on-policy algorithms such as PPO and IMPALA. It splits each batch into epochs
+of minibatches, and computes the values that advantages need."""
 
 import math
 from collections.abc import Iterator
@@ -43,7 +44,7 @@ class OnPolicyLearner(Learner[C, M]):
     sequences = False
     _scales_rewards = True
     _inner_names = frozenset({"_learning_layers"})
-    _learning_layers: dict[Any, list[nn.Module]]
+    _learning_layers: dict[str | None, list[nn.Module]]
 
     def values(self, model: M, batch: Batch) -> tuple[Tensor, Tensor]:
         """The model's value of each `obs` and of each `next_obs`, as `[time, batch]`."""
@@ -88,13 +89,13 @@ class OnPolicyLearner(Learner[C, M]):
                 yield LazyBatch({k: Deferred(_select, x, axis, index) for k, x in batch.items()})
 
     def _value(self, model: M, rows: Batch) -> Tensor:
-        """In pieces, so that it needs no more memory than a minibatch."""
+        """Compute values in pieces, so that they need no more memory than a minibatch does."""
         size = max(self.config.minibatch_size, 256)
         starts = range(0, length(rows), size)
         return torch.cat([model.value(Batch(take(rows, slice(i, i + size)))) for i in starts])
 
     def _update(self, *args: Any) -> None:
-        # As the actors have them. Dropout or a batch's own statistics would make another policy.
+        # Actors use evaluation mode. Dropout or a batch's own statistics would make another policy.
         self._learning_layers = {key: _learning_layers(x) for key, x in self.modules.items()}
         with in_mode(False, *self.modules.values()):
             super()._update(*args)
@@ -116,7 +117,7 @@ class OnPolicyLearner(Learner[C, M]):
 
 
 def _learning_layers(model: nn.Module) -> list[nn.Module]:
-    """Those in training mode that keep statistics, other than our own normalisers."""
+    """The layers in training mode that keep statistics, other than asyncrl's own normalisers."""
     return [
         layer
         for layer in model.modules()

@@ -1,24 +1,13 @@
-"""A module's optimisers, and the schedule on top of their own rates."""
+"""Lets a Learner treat the optimisers of one model as one, and applies `algo.lr_schedule` on top of
+the rates that the optimisers or their torch schedulers set."""
 
 from collections.abc import Iterable
-from typing import Any, Protocol
 
+from torch import Tensor
+
+from asyncrl.attributes.optimizers import Groups, Optimizer
+from asyncrl.data import Nest
 from asyncrl.learners.adam import Adam
-
-
-class Optimizer(Protocol):
-    """The part of `torch.optim.Optimizer` that a Learner uses."""
-
-    @property
-    def param_groups(self) -> list[dict[str, Any]]: ...
-
-    def step(self) -> object: ...
-
-    def zero_grad(self) -> None: ...
-
-    def state_dict(self) -> dict[str, Any]: ...
-
-    def load_state_dict(self, state: dict[str, Any], /) -> None: ...
 
 
 class Several:
@@ -28,7 +17,7 @@ class Several:
         self.each = list(optimizers)
 
     @property
-    def param_groups(self) -> list[dict[str, Any]]:
+    def param_groups(self) -> Groups:
         return [group for optimizer in self.each for group in optimizer.param_groups]
 
     def step(self) -> None:
@@ -39,20 +28,20 @@ class Several:
         for optimizer in self.each:
             optimizer.zero_grad()
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> dict[str, Nest]:
         return {"each": [optimizer.state_dict() for optimizer in self.each]}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: dict[str, Nest]) -> None:
         for optimizer, saved in zip(self.each, state["each"], strict=True):
             optimizer.load_state_dict(saved)
 
 
-def parameters_of(*optimizers: Optimizer) -> list[Any]:
+def parameters_of(*optimizers: Optimizer) -> list[Tensor]:
     return [p for each in optimizers for group in each.param_groups for p in group["params"]]
 
 
 def follow_rate(optimizers: list[Optimizer], first: float, now: float) -> float:
-    """The factor on their rates, when they were made for a `config.lr` that has since changed.
+    """The factor for the optimisers' rates, after `config.lr` has changed from `first` to `now`.
 
     A factor leaves a torch scheduler its own rates, and keeps their proportions through a 0.
     """
@@ -73,7 +62,7 @@ def schedule_adams(optimizer: Optimizer, factor: float) -> None:
 
 def step_scheduled(optimizer: Optimizer, factor: float) -> None:
     """The rates are scaled for the step only, so that a torch scheduler finds its own."""
-    if type(optimizer) is Adam:  # It has been told the factor.
+    if type(optimizer) is Adam:  # `schedule_adams` has already given it the factor.
         return optimizer.step()
     rates = [(group, group["lr"]) for group in optimizer.param_groups if factor != 1]
     for group, rate in rates:

@@ -1,10 +1,15 @@
-"""What a subclass or a callback has changed in a Learner, other than weights and settings."""
+"""Saves and loads what a subclass or a callback has changed in a Learner, other than its weights
+and settings. The Learner keeps one `OwnState`, and includes it in its checkpoints."""
 
+import functools
 from typing import Any
+
+from torch import nn
 
 from asyncrl.attributes import Attributes
 from asyncrl.attributes.kinds import home_of
 from asyncrl.attributes.views import ClassState, NetworkState
+from asyncrl.data import Nest
 from asyncrl.launch.child import is_a_part
 from asyncrl.learners.optimizers import Several
 
@@ -18,12 +23,9 @@ class OwnState:
         """`learner` must be as its constructor left it."""
         cls, self._learner = type(learner), learner
         self._trusted = home_of(cls) != "asyncrl"
+        given = functools.partial(parts_of, learner)
         self.attributes = Attributes(
-            learner,
-            left_out,
-            learner.device,
-            given=lambda: parts_of(learner),
-            trusted=self._trusted,
+            learner, left_out, learner.device, given=given, trusted=self._trusted
         )
         self._class = ClassState(cls, self._given, learner.device, saved=is_a_part())
         self._networks: dict[str, NetworkState] = {}
@@ -45,7 +47,7 @@ class OwnState:
     def load_pending(self) -> None:
         self.attributes.load_pending()
 
-    def state_dict(self, digest: int) -> dict[str, Any]:
+    def state_dict(self, digest: int) -> dict[str, Nest]:
         # A subclass with a `state_dict` of its own answers for what cannot be saved here.
         on_unsaved = (lambda message: None) if self._saves_the_rest else None
         learning = {
@@ -61,7 +63,7 @@ class OwnState:
         state = self.attributes.state_dict(on_unsaved) | {k: x for k, x in optional.items() if x}
         return state | {"config": digest, "format": _FORMAT, "requires_grad": learning}
 
-    def load(self, state: dict[str, Any], digest: int) -> None:
+    def load(self, state: dict[str, Nest], digest: int) -> None:
         if state.get("format", 1) == _FORMAT:  # An earlier one may lack what a subclass has loaded.
             self.attributes.reset()
             for key, model in self._learner.modules.items():
@@ -75,19 +77,19 @@ class OwnState:
         for name, network in self._networks.items():
             network.load(state.get("networks", {}).get(name, {}))
 
-    def _watch(self, name: str, network: Any) -> None:
+    def _watch(self, name: str, network: nn.Module) -> None:
         device = self._learner.device
         self._networks[name] = NetworkState(name, network, self._given, device, self._trusted)
 
-    def _given(self) -> dict[str, Any]:
+    def _given(self) -> dict[str, object]:
         return {"learner": self._learner} | parts_of(self._learner) | self.attributes.networks()
 
     def _learning(self, key: str) -> dict[str, bool]:
         return {k: x.requires_grad for k, x in self._learner.modules[key].named_parameters()}
 
 
-def parts_of(learner: Any) -> dict[str, Any]:
-    """What a Learner saves by itself, by names that a resumed one has too."""
+def parts_of(learner: Any) -> dict[str, object]:
+    """The objects that a Learner saves by itself, under names that a resumed Learner has too."""
     parts = {"config": learner.config, "modules": learner.modules, "optimizers": learner.optimizers}
     for key, model in learner.modules.items():
         optimizer, auxiliaries = learner.optimizers[key], learner._auxiliaries[key]

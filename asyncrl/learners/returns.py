@@ -1,4 +1,4 @@
-"""Returns and advantages, as pure functions of `[time, batch]` tensors."""
+"""Returns and advantages for on-policy algorithms, as pure functions of `[time, batch]` tensors."""
 
 import torch
 from torch import Tensor

@@ -1,4 +1,5 @@
-"""The discounted sum of each env's rewards so far, whose size sets the scale of rewards."""
+"""Tracks the discounted sum of each env's rewards so far. With `algo.normalize_reward`, the Learner
+scales rewards by the size of these sums."""
 
 import numpy as np
 
@@ -16,7 +17,7 @@ class RunningReturn:
         self._carried: dict[int, float] = {}
 
     def __call__(self, batch: Batch) -> np.ndarray:
-        """At each valid step of a `[time, batch]`. A column goes on from its `env`'s last one."""
+        """The sum at each valid step. A column continues from the last column of its `env`."""
         batch = Batch({key: on_host(batch[key]).numpy() for key in _FIELDS if key in batch})
         own = batch.reward.astype(np.float64)
         carry = self.gamma * ~(batch.terminated | batch.truncated)

@@ -1,4 +1,5 @@
-"""What a Learner asks of the other ranks of its group, answered for one that has none."""
+"""The calls that a Learner makes to the other processes, or ranks, of a `LearnerGroup`. `Solo`
+answers them for a Learner that trains alone, and a group replaces it with a subclass."""
 
 import contextlib
 from typing import Any
@@ -11,17 +12,15 @@ from asyncrl.data import Batch, length
 
 
 def size_of(batch: Batch) -> int:
-    """The steps that a mean over the batch is of."""
+    """The number of steps that a mean over the batch counts."""
     if "valid" in batch:
         return int(on_host(torch.as_tensor(batch.valid)).sum())
     return batch.reward.numel() if "reward" in batch else length(batch)
 
 
 class Solo:
-    """A Learner on its own."""
-
     def whole(self, own: dict[str, Batch]) -> dict[str, Batch]:
-        """What the normalisers learn from. In a group, only the first rank has any."""
+        """The batches that the normalisers learn from. In a group, only the first rank has any."""
         return own
 
     def agree(self, own: dict[str, Batch], modules: dict[str, Any], abort: bool) -> list[str]:
@@ -29,7 +28,7 @@ class Solo:
         return list(own)
 
     def share(self, module_id: str | None) -> float:
-        """This rank's part of the batches that were last agreed on."""
+        """This rank's share of the steps in the batches that were last agreed on."""
         return 1.0
 
     def pooling(self, learner: Any) -> contextlib.AbstractContextManager[None]:
@@ -37,10 +36,10 @@ class Solo:
         return contextlib.nullcontext()
 
     def average_gradients(self, parameters: dict[str, list[Tensor]]) -> None:
-        pass
+        """Replace each gradient by its mean over the ranks."""
 
     def copy_buffers(self, modules: dict[str, Any]) -> None:
-        """From the first rank to the others."""
+        """Copy the modules' buffers from the first rank to the others."""
 
     def equalize(self, learner: Any) -> None:
         """Give the other ranks whatever differs in the state of the first."""

@@ -1,4 +1,5 @@
-"""Notices learned values that no return could reach."""
+"""Warns when learned Q-values leave the range that any return could reach. `TDLearner` logs the
+`return_bounds` of each batch, and passes the metrics of each update to `ValueRange.check`."""
 
 import math
 import warnings
@@ -12,7 +13,7 @@ LOW, HIGH = "least possible return", "greatest possible return"
 """The names under which an update logs its `return_bounds`."""
 
 _UPDATES_TO_WARN = 20
-"""In a row. The first batches may lack a rare reward, and new weights give any values."""
+"""The updates in a row with such values. Early batches may lack a rare reward."""
 
 
 def return_bounds(batch: Batch) -> tuple[Tensor, Tensor]:

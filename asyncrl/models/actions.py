@@ -1,4 +1,5 @@
-"""From features to a distribution over actions, and from its samples to the env's actions."""
+"""`PolicyHead` turns a model's features into a distribution over raw actions, and `ToEnv` turns raw
+actions into ones that the env accepts. Every `Model` is built with these."""
 
 import math
 from typing import Any
@@ -26,7 +27,7 @@ _WIDEST_SCALED = 1e6
 class PolicyHead(nn.Module):
     """The distribution that suits an action space. It starts close to uniform."""
 
-    def __init__(self, features: int, space: Space[Any], log_std: float) -> None:
+    def __init__(self, features: int, space: Space[Nest], log_std: float) -> None:
         super().__init__()
         heads = map_space(lambda leaf: _Head(features, leaf, log_std), space)
         self._outline, self.heads = outline(heads), nn.ModuleList(x for _, x in leaves(heads))
@@ -73,12 +74,12 @@ class _Head(nn.Module):
 
 
 class ToEnv(nn.Module):
-    """Raw actions into ones that the space contains.
+    """Converts raw actions into actions that the space contains.
 
     A bounded Box is scaled from [-1, 1], and every Box is clipped. Choices get their `start`.
     """
 
-    def __init__(self, space: Space[Any]) -> None:
+    def __init__(self, space: Space[Nest]) -> None:
         super().__init__()
         maps = map_space(lambda x: _Bounds(x) if isinstance(x, Box) else _Start(x), space)
         self._outline, self.maps = outline(maps), nn.ModuleList(x for _, x in leaves(maps))
@@ -91,12 +92,12 @@ class ToEnv(nn.Module):
         maps = fill(self._outline, self.maps)
         return map_nest(lambda convert, leaf: convert.inverse(leaf), maps, action)
 
-    def boxes(self) -> list[Any]:
+    def boxes(self) -> list["_Bounds"]:
         """Each Box's map. Before it clips, it gives `centre + radius * raw`."""
         return [x for x in self.maps if isinstance(x, _Bounds)]
 
 
-def is_bounded(space: Space[Any]) -> bool:
+def is_bounded(space: Space[Nest]) -> bool:
     """Whether it is a Box that raw actions on [-1, 1] cover."""
     return isinstance(space, Box) and _Bounds(space).bounded
 
@@ -113,7 +114,7 @@ class _Start(nn.Module):
     def forward(self, action: Tensor) -> Tensor:
         return (action + self.start if self._shifts else action).to(self._dtype)
 
-    def inverse(self, action: Nest) -> Any:
+    def inverse(self, action: Nest) -> np.ndarray:
         return np.asarray(action, np.int64) - self.start.numpy(force=True)
 
 
@@ -123,7 +124,7 @@ class _Bounds(nn.Module):
     centre: Tensor
     radius: Tensor
 
-    def __init__(self, space: Box[Any]) -> None:
+    def __init__(self, space: Box) -> None:
         super().__init__()
         self._dtype = _torch_dtype(space.dtype)
         limit = float(np.finfo(space.dtype).max) if self._dtype.is_floating_point else 2.0**53
@@ -144,7 +145,7 @@ class _Bounds(nn.Module):
         action = torch.addcmul(self.centre, action.double(), self.radius).clamp(self.low, self.high)
         return (action if self._dtype.is_floating_point else action.round()).to(self._dtype)
 
-    def inverse(self, action: Nest) -> Any:
+    def inverse(self, action: Nest) -> np.ndarray:
         centre, radius = self.centre.numpy(force=True), self.radius.numpy(force=True)
         return ((action - centre) / np.where(radius > 0, radius, 1)).astype(np.float32)
 

@@ -1,4 +1,5 @@
-"""Messages as tokens. Only what is new is rendered, so earlier turns never change."""
+"""Turns chat messages into a language model's tokens, and its replies back into text. Only new
+messages are tokenised, so the tokens of earlier turns never change between acting and training."""
 
 import json
 import re
@@ -11,7 +12,7 @@ _OTHER_MEDIA = {"image", "image_url", "audio", "input_audio", "video"}
 
 
 class Chat:
-    def __init__(self, tokenizer: Any, generation: Any, template_kwargs: dict[str, Any]) -> None:
+    def __init__(self, tokenizer: Any, generation: Any, template_kwargs: dict[str, object]) -> None:
         self._tokenizer, self.template = tokenizer, ChatTemplate(tokenizer, template_kwargs)
         ends = generation.eos_token_id
         ends = [*(ends if isinstance(ends, list) else [ends]), tokenizer.eos_token_id]
@@ -22,7 +23,7 @@ class Chat:
         self._any_special = re.compile("|".join(map(re.escape, self._special)) or "(?!)")
 
     def extension(self, tokens: Sequence[int], messages: list[Message]) -> list[int]:
-        """What follows a conversation's `tokens`, up to the first token that the model chooses."""
+        """The tokens that `messages` add after `tokens`, up to where the model is to go on."""
         messages = [x | {"content": _as_text(x["content"])} for x in messages]
         marked = _map_text(self._mark_special, messages)
         if has_opening(messages):
@@ -40,7 +41,7 @@ class Chat:
         return self._tokenizer.decode(reply[: len(reply) - ended])
 
     def _as_document(self, tokens: list[int]) -> list[int]:
-        """With whatever special tokens the tokenizer itself puts around a text."""
+        """Add the special tokens that the tokenizer itself puts around a text."""
         sample = self._tokenizer("a", return_special_tokens_mask=True)
         own = [place for place, added in enumerate(sample.special_tokens_mask) if not added]
         if tokens := sample.input_ids[: own[0]] + tokens + sample.input_ids[own[-1] + 1 :]:
@@ -50,11 +51,11 @@ class Chat:
         return [self._tokenizer.bos_token_id]  # As `generate` does with no input.
 
     def _mark_special(self, text: str) -> str:
-        """Or a tool's output could end its turn, and speak as someone else."""
+        """Have special tokens read as text, or a tool's output could speak as someone else."""
         return self._any_special.sub(self._mark, text)
 
     def _mark_end(self, special: re.Match[str]) -> str:
-        """An opening speaks for the model, so it may use any token that does not end the turn."""
+        """The start of a reply speaks for the model, so only tokens that end a turn are marked."""
         ends = self._tokenizer.convert_tokens_to_ids(special[0]) in self.ends
         return self._mark(special) if ends else special[0]
 
@@ -72,7 +73,7 @@ class Chat:
         return tokens
 
 
-def _as_text(content: Any) -> str:
+def _as_text(content: object) -> str:
     """A list of text parts is joined, and other data, such as a tool's result, becomes JSON."""
     if content is None or isinstance(content, str):
         return content or ""
@@ -89,7 +90,7 @@ def _as_text(content: Any) -> str:
         raise ValueError(f"A message's content must be text or fit JSON: {error}.") from None
 
 
-def _is_text_part(part: Any) -> bool:
+def _is_text_part(part: object) -> bool:
     """A table gives each part the keys of all the others, with None in them."""
     if not (isinstance(part, dict) and isinstance(part.get("text"), str)):
         return False

@@ -1,4 +1,5 @@
-"""Messages as text. Templates skip what they do not expect, so each rendering is checked."""
+"""Renders chat messages as text with a tokenizer's template, for `Chat` to tokenise. Templates
+silently skip what they do not expect, so each rendering is checked for what it has left out."""
 
 import functools
 import re
@@ -24,7 +25,7 @@ _PLAIN_TEXT = "{% for message in messages %}{{ message.content }}{% endfor %}"
 class ChatTemplate:
     """A tokenizer with no template has its messages joined as plain text."""
 
-    def __init__(self, tokenizer: Any, kwargs: dict[str, Any]) -> None:
+    def __init__(self, tokenizer: Any, kwargs: dict[str, object]) -> None:
         self._tokenizer, self._kwargs = tokenizer, dict(kwargs)
         chosen = self._kwargs.pop("chat_template", None)
         self.exists = bool(chosen or tokenizer.chat_template)
@@ -45,10 +46,8 @@ class ChatTemplate:
         return "".join(lines) + self._source
 
     def render(self, messages: list[Message], first: bool) -> str:
-        """From the start, or from the end of the latest reply, to where the model is to go on.
-
-        Each message's content must be text.
-        """
+        """The text from the end of the latest reply, or from the start if `first`, to where the
+        model is to go on. Each message's content must be text."""
         problems = []
         for form in _forms(messages):
             try:
@@ -71,7 +70,7 @@ class ChatTemplate:
         )
 
     def _whole(self, messages: list[Message], first: bool) -> str:
-        """A rendering with marks for contents shows where each goes, whatever words it has."""
+        """Render with no content lost. A first rendering with marks shows where each one goes."""
         marks = {
             place: f"{MARK}[{place}]"
             for place, x in enumerate(messages)
@@ -153,7 +152,7 @@ def has_opening(messages: list[Message]) -> bool:
 
 
 def _forms(messages: list[Message]) -> Iterator[list[Message]]:
-    """As they are, and then with more and more of the other roles spoken by the user."""
+    """Yield the messages as they are, and then with more and more roles given to the user."""
     yield messages
     roles = {x["role"] for x in messages} - {"user", "assistant"}
     for unknown in (set(), roles - {"system"}, roles - {"tool"}, roles):
@@ -190,7 +189,7 @@ def _words(text: str) -> Counter[str]:
 
 
 def _repeated_tag(outline: str, mark: str, content: str) -> str:
-    """What the template puts before a content that opens a tag, if it opens or closes that too."""
+    """The text before `mark` in which the template opens or closes the tag that `content` opens."""
     if not (tag := re.match(r"\s*<([^<>\s]+)>", content)):
         return ""
     header = outline.partition(mark)[0].rpartition(MARK)[2]
@@ -198,5 +197,5 @@ def _repeated_tag(outline: str, mark: str, content: str) -> str:
     return found[0] if found else ""
 
 
-def _is_empty(value: Any) -> bool:
+def _is_empty(value: object) -> bool:
     return value is None or (isinstance(value, str | list | dict) and not value)

@@ -1,4 +1,5 @@
-"""Networks from `[rows, channels, height, width]` to `[rows, features]`."""
+"""The networks that `model.cnn` chooses from, which encoders use for each image. They map `[rows,
+channels, height, width]` to `[rows, features]`."""
 
 import math
 from typing import TypeVar
@@ -10,7 +11,7 @@ Layer = TypeVar("Layer", nn.Linear, nn.Conv2d)
 
 
 def initialised(layer: Layer, gain: float = math.sqrt(2)) -> Layer:
-    """With orthogonal weights and no bias to begin with, as PPO's published results assume."""
+    """Give a layer orthogonal weights and a bias of 0, as PPO's published results assume."""
     nn.init.orthogonal_(layer.weight, gain)
     nn.init.zeros_(layer.bias)  # type: ignore[arg-type]
     return layer
@@ -29,7 +30,7 @@ class _CNN(nn.Module):
 
 
 def nature(*shape: int) -> nn.Module:
-    """Mnih et al. 2015."""
+    """The three convolutions of DQN (Mnih et al. 2015)."""
     layers: list[nn.Module] = []
     for sizes in [(shape[0], 32, 8, 4), (32, 64, 4, 2), (64, 64, 3, 1)]:
         layers += [initialised(nn.Conv2d(*sizes)), nn.ReLU(inplace=True)]

@@ -1,4 +1,5 @@
-"""Action distributions. torch's own spend longer on checks than on arithmetic at these sizes."""
+"""The distributions over actions that models give and losses read. They replace those of
+`torch.distributions`, which spend longer on checks than on arithmetic at these sizes."""
 
 import math
 from collections.abc import Callable
@@ -148,7 +149,7 @@ class TanhNormal:
         return _total(each, self.loc.ndim - 1)
 
     def _expect(self, function: Callable[[Tensor], Tensor]) -> Tensor:
-        """Its mean under each Gaussian. There is no closed form, so this sums over a grid."""
+        """The mean of `function` under each Gaussian. It has no closed form, so sum over a grid."""
         z = torch.linspace(-6, 6, 193, device=self.loc.device)
         x = self.loc[..., None] + self.log_std.exp()[..., None] * z
         return function(x) @ (-0.5 * z * z).softmax(0)

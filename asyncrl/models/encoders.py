@@ -1,4 +1,5 @@
-"""Networks from preprocessed observations to a vector of features."""
+"""Networks from preprocessed observations to a vector of features. `Model.make_encoder` builds an
+`Encoder`, or an `OwnEncoder` around the user's network if `model.encoder` is set."""
 
 import itertools
 import math
@@ -24,7 +25,7 @@ def linear(inputs: int, outputs: int, gain: float = math.sqrt(2)) -> nn.Linear:
 class Encoder(nn.Module):
     """A CNN on each image, then `model.hidden` on all the parts side by side: `[rows, size]`."""
 
-    def __init__(self, space: Space[Any], example: Nest, config: ModelConfig) -> None:
+    def __init__(self, space: Space[Nest], example: Nest, config: ModelConfig) -> None:
         super().__init__()
         spaces = as_nest(space)
         self._outline = outline(spaces)
@@ -56,7 +57,7 @@ class Encoder(nn.Module):
 class OwnEncoder(nn.Module):
     """The user's network, with the `size` of its output."""
 
-    def __init__(self, space: Space[Any], example: Nest, config: Any) -> None:
+    def __init__(self, space: Space[Nest], example: Nest, config: Any) -> None:
         super().__init__()
         self.network = config.encoder(space)
         try:

@@ -1,16 +1,15 @@
-"""Which keys of a Dict observation the actor sees, and which the critic."""
-
-from typing import Any
+"""Splits a Dict observation space into the keys that a `Model`'s actor and its critic each see."""
 
 from gymnasium import Space
 from gymnasium.spaces import Dict
 
+from asyncrl.data import Nest
 from asyncrl.errors import ConfigError, suggest
 from asyncrl.models.config import ModelConfig
 from asyncrl.spaces import STATE, SomeKeys
 
 
-def groups_of(space: Space[Any], config: ModelConfig) -> tuple[Space[Any], Space[Any]]:
+def groups_of(space: Space[Nest], config: ModelConfig) -> tuple[Space[Nest], Space[Nest]]:
     """The actor's space and the critic's. They are one object if they have the same keys."""
     named = {"actor_keys": config.actor_keys, "critic_keys": config.critic_keys}
     if not (given := [name for name, keys in named.items() if keys]):

@@ -1,10 +1,12 @@
-"""A pretrained language model with its adapter, and the log-probabilities that train it."""
+"""The model of algorithms for language models: a pretrained network of transformers, perhaps with a
+LoRA adapter, and the log-probabilities of its tokens that a loss reads."""
 
 import contextlib
 import copy
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -21,7 +23,7 @@ from asyncrl.models.config import ModelConfig
 
 _DIGEST = "pretrained_digest"
 _LEAST_SHARED = 32
-"""Tokens that a pass of their own must save."""
+"""The fewest tokens that a separate pass over a shared prefix must save."""
 
 
 class LanguageModel(nn.Module):
@@ -33,7 +35,7 @@ class LanguageModel(nn.Module):
     state_size = 0
 
     def __init__(self, config: ModelConfig, temperature: float = 1.0, bf16: bool = False) -> None:
-        """With `bf16`, the weights that are not trained are held in it."""
+        """With `bf16`, the weights that are not trained are held in bf16."""
         super().__init__()
         self.config, self.temperature = config, temperature
         dtype = torch.bfloat16 if bf16 and config.lora_rank else torch.float32
@@ -47,21 +49,21 @@ class LanguageModel(nn.Module):
         self.eval()
 
     @staticmethod
-    def needs(action_space: Space[Any]) -> str | None:
+    def needs(action_space: Space[object]) -> str | None:
         return None if isinstance(action_space, Text) else "a Text action space"
 
     @property
     def context(self) -> int | None:
-        """The most tokens that it was made for."""
+        """The most tokens that the network was made for."""
         return getattr(self.network.config.get_text_config(), "max_position_embeddings", None)
 
     def log_probs(self, batch: Batch) -> Tensor:
-        """Of each of `batch.tokens` that is `batch.valid`, at the temperature. The others' is 0."""
+        """The log-probability of each valid token at the temperature, and 0 for the others."""
         return self._log_probs(self.network, batch)
 
     @torch.no_grad()
     def pretrained_log_probs(self, batch: Batch) -> Tensor:
-        """As `log_probs`, before any training."""
+        """The `log_probs` of the model as it was before any training."""
         if adapted := self._outside.get("adapted"):
             with adapted.disable_adapter():
                 return self._log_probs(self.network, batch)
@@ -71,7 +73,7 @@ class LanguageModel(nn.Module):
         return self._log_probs(self._outside["pretrained"], batch)
 
     def generation_config(self, deterministic: bool = False) -> Any:
-        """Not the model's own, whose top-k or penalties would apply to the sampler alone."""
+        """Settings for sampling. The model's own top-k or penalties would not match the loss."""
         sampling = {"do_sample": True, "temperature": self.temperature, "top_k": 0}
         return require("transformers", "Sampling").GenerationConfig(
             **{} if deterministic else sampling,
@@ -80,7 +82,7 @@ class LanguageModel(nn.Module):
         )
 
     def save_pretrained(self, folder: Path) -> None:
-        """As one model, with the adapter merged in."""
+        """Save one model that transformers can load, with the adapter merged in."""
         adapted = self._outside.get("adapted")
         network = copy.deepcopy(adapted).merge_and_unload() if adapted else self.network
         transformers = require("transformers", "Exporting")
@@ -164,7 +166,7 @@ def _load(name: str | None, dtype: torch.dtype) -> tuple[Any, Any]:
 
 
 @contextlib.contextmanager
-def _without_progress_bars(logging: Any) -> Any:
+def _without_progress_bars(logging: ModuleType) -> Iterator[None]:
     """Each part loads the model, and their bars would garble the display. Downloads keep theirs."""
     earlier = logging.set_tqdm_hook(lambda make, args, kw: make(*args, **kw | {"disable": True}))
     try:
@@ -173,8 +175,8 @@ def _without_progress_bars(logging: Any) -> Any:
         logging.set_tqdm_hook(earlier)
 
 
-def _adapt(network: Any, config: ModelConfig) -> Any:
-    """This changes `network` in place, and freezes the weights that it had."""
+def _adapt(network: nn.Module, config: ModelConfig) -> nn.Module:
+    """Add a LoRA adapter. This changes `network` in place, and freezes the weights that it had."""
     peft = require("peft", "model.lora_rank")
     lora = peft.LoraConfig(
         r=config.lora_rank,
@@ -197,7 +199,7 @@ def _adapt(network: Any, config: ModelConfig) -> Any:
 
 
 def _digest(network: nn.Module) -> Tensor:
-    """Of a sample of each weight, whichever precision it is held in."""
+    """A hash of a sample of each weight, which is the same in float32 and in bf16."""
     digest = hashlib.sha256()
     for weight in network.parameters():
         sample = weight.detach().flatten()[:: weight.numel() // 256 + 1].bfloat16().contiguous()

@@ -1,4 +1,5 @@
-"""What every algorithm's model is."""
+"""`Model` is the base class of every algorithm's networks, which actors call to act and Learners
+train. `ModelSpec` is what a process needs to build the model of a run."""
 
 from typing import Any, NamedTuple
 
@@ -43,10 +44,7 @@ class Model(nn.Module):
     """
 
     def __init__(
-        self,
-        observation_space: Space[Any],
-        action_space: Space[Any],
-        config: ModelConfig | None = None,
+        self, observation_space: Space, action_space: Space, config: ModelConfig | None = None
     ) -> None:
         super().__init__()
         self.observation_space, self.action_space = observation_space, action_space
@@ -71,7 +69,7 @@ class Model(nn.Module):
         return torch.where((self.returns.count > 0) & (square > 0), square.rsqrt(), 1.0)
 
     @staticmethod
-    def needs(action_space: Space[Any]) -> str | None:
+    def needs(action_space: Space[Nest]) -> str | None:
         """None if this model suits the space, and otherwise words for the kind that it needs."""
         return "actions that are not text" if isinstance(action_space, Text) else None
 
@@ -121,16 +119,15 @@ class Model(nn.Module):
         self._frozen_names += names
 
     def frozen_parts(self) -> list[nn.Module]:
-        """Those that were named, and the layers of encoders whose weights take no gradient."""
+        """The parts given to `freeze_parts`, and the encoder layers that take no gradient."""
         layers = (layer for encoder in self._encoders() for layer in encoder.modules())
         return [*map(self.get_submodule, self._frozen_names), *filter(_is_frozen, layers)]
 
     def holds_normalizer(self) -> bool:
-        """Whether a frozen layer reads its output, and would give other features if it moved."""
+        """Whether the observation statistics must stay fixed, since a frozen layer reads them."""
         firsts = (next(encoder.parameters(), None) for encoder in self._encoders())
-        return bool(self._frozen_names) or any(
-            x is not None and not x.requires_grad for x in firsts
-        )
+        reads_frozen = any(x is not None and not x.requires_grad for x in firsts)
+        return bool(self._frozen_names) or reads_frozen
 
     def _encoders(self) -> list[nn.Module]:
         return [x for x in self.modules() if isinstance(x, Encoder | OwnEncoder)]
@@ -152,13 +149,15 @@ class ModelSpec(NamedTuple):
     """The algorithm's settings, if the model is an `OffPolicyModel` or a `LanguageModel`."""
     starts_trained: bool = False
     precision: str = "float32"
-    """Of a language model."""
+    """The precision in which a language model is held."""
 
     def build(self) -> Model:
         if issubclass(self.cls, LanguageModel):
             return self.cls(self.config, self.algo.temperature, self.precision == "bf16")
-        model = self.cls(*self.spaces, self.config, *[self.algo] * bool(self.algo))
         if self.algo:
+            model = self.cls(*self.spaces, self.config, self.algo)
             model.starts_trained = self.starts_trained
+        else:
+            model = self.cls(*self.spaces, self.config)
         model.freeze_parts(*self.config.freeze)
         return model

@@ -1,8 +1,8 @@
-"""A module's training and evaluation modes, changed for a while."""
+"""Switches a module's layers to training or evaluation mode for a while. Learners and policies use
+`in_mode`, and code inside a compiled train step uses `evaluating`."""
 
 import contextlib
 from collections.abc import Iterator
-from typing import Any
 
 from torch import nn
 
@@ -16,7 +16,7 @@ _MODELESS = (
 
 @contextlib.contextmanager
 def in_mode(training: bool, *models: nn.Module) -> Iterator[None]:
-    """Afterwards each layer has the mode that it had."""
+    """Put every layer in that mode, and afterwards give each the mode that it had."""
     changed = [layer for x in models for layer in x.modules() if layer.training != training]
     for layer in changed:
         vars(layer)["training"] = training
@@ -28,8 +28,8 @@ def in_mode(training: bool, *models: nn.Module) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def evaluating(model: nn.Module, but: Any = ()) -> Iterator[None]:
-    """For use within a compiled step. Layers of the classes `but` stay as they are."""
+def evaluating(model: nn.Module, but: type | tuple[type, ...] = ()) -> Iterator[None]:
+    """Evaluation mode, in a form that compiles. Layers of the classes `but` stay as they are."""
     changed = [x for x in model.modules() if _has_modes(x) and x.training]
     changed = [layer for layer in changed if not isinstance(layer, but)]
     for layer in changed:
@@ -42,6 +42,6 @@ def evaluating(model: nn.Module, but: Any = ()) -> Iterator[None]:
 
 
 def _has_modes(layer: nn.Module) -> bool:
-    """Whether it might. Each that is switched costs a compiled step a few microseconds."""
+    """Whether its mode may matter. Each switch costs a compiled step a few microseconds."""
     kind = type(layer)
     return kind not in _MODELESS and not kind.__module__.startswith("asyncrl.models.")

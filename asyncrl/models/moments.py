@@ -1,11 +1,11 @@
-"""A running mean and variance that is saved with a module."""
+"""A running mean and variance, which models keep for their observations and their returns."""
 
 import torch
 from torch import Tensor, nn
 
 
 class RunningMoments(nn.Module):
-    """Standardises with the statistics of every row seen, or not at all before the first."""
+    """The statistics of every row seen, as buffers. Before the first row they are 0 and 1."""
 
     count: Tensor
     mean: Tensor

@@ -1,21 +1,20 @@
-"""Modules that mirror a nest, with one for each leaf of a space."""
+"""Lets a model keep one module for each leaf of a nested space in a flat `ModuleList`.
+
+The model keeps the nest's `outline`, and calls `fill` to arrange the modules as the nest again. If
+it kept the nest itself, torch would register and save the module of a plain space a second time.
+"""
 
 from collections.abc import Iterable
-from typing import Any
 
 from asyncrl.data import Nest, map_nest
 
 
 def outline(nest: Nest) -> Nest:
-    """Its structure alone.
-
-    A module keeps this and a `ModuleList`. A nest of modules is a bare module for a plain space,
-    and torch would register, save and send that a second time.
-    """
+    """The nest's structure, with None for each leaf."""
     return map_nest(lambda _: None, nest)
 
 
-def fill(structure: Nest, values: Iterable[Any]) -> Nest:
+def fill(structure: Nest, values: Iterable[object]) -> Nest:
     """A nest with that structure, and the values as its leaves."""
     remaining = iter(values)
     return map_nest(lambda _: next(remaining), structure)

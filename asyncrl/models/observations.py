@@ -1,4 +1,5 @@
-"""Raw observations into the floats that a network reads."""
+"""Turns raw observations into the floats that a network reads. Every `Model` has a `Preprocessor`
+as `model.preprocess`, whose running statistics the Learner updates from each batch."""
 
 import math
 from typing import Any
@@ -17,16 +18,16 @@ from asyncrl.spaces import ACHIEVED, DESIRED, LeafSpace, SomeKeys, as_nest, choi
 CLIP = 10.0
 """Standardised observations are cut off here. A feature's scale falls while it has such values."""
 _WIDENING = 0.9
-"""The most that it falls at once, so that one outlier hardly changes what the network reads."""
+"""The smallest factor on that scale in one update, so that one outlier changes little."""
 _WIDEST_RANGE = 1e6
 """Bounds that are further apart say nothing about a feature."""
 
 _IMAGES_PER_UPDATE = 32
 _LEAST_DEVIATION = 0.1
-"""Of an image, as a share of its range. It bounds how much a nearly still one is amplified."""
+"""The least deviation of an image, as a share of its range. A still image is not amplified more."""
 
 _SMALLEST_IMAGE = 36
-"""The Nature CNN leaves nothing of a smaller one, which is read as a vector instead."""
+"""The Nature CNN leaves nothing of an image with a shorter side, so that is read as a vector."""
 
 
 class Preprocessor(nn.Module):
@@ -36,7 +37,7 @@ class Preprocessor(nn.Module):
     standardised if asked. Discrete values become one-hot vectors.
     """
 
-    def __init__(self, space: Space[Any], normalize: bool, groups: tuple[Any, Any]) -> None:
+    def __init__(self, space: Space[Nest], normalize: bool, groups: tuple[Space, Space]) -> None:
         """`groups` are the actor's space and the critic's."""
         super().__init__()
         spaces = as_nest(space)
@@ -48,7 +49,7 @@ class Preprocessor(nn.Module):
         self._has_goals = _has_goals(spaces)
 
     def forward(self, obs: Nest, critic: bool = False) -> Nest:
-        """Of a Dict, the actor's keys or the critic's."""
+        """From a Dict observation, this keeps only the actor's keys, or only the critic's."""
         parts = fill(self._ranks, self.parts)
         keys = self._critic_keys if critic else self._actor_keys
         return map_nest(lambda part, leaf: part(leaf), _only(parts, keys), _only(obs, keys))
@@ -62,7 +63,7 @@ class Preprocessor(nn.Module):
         return tuple(next(leaves(shapes))[1])
 
     def serves_critic(self, obs: Nest) -> bool:
-        """A policy may be given the actor's keys alone."""
+        """Whether `obs` has the critic's keys. A policy may be given the actor's keys alone."""
         return all(key in obs for key in self._critic_keys or ())
 
     def update(self, obs: Nest, rows: Tensor | None = None) -> None:
@@ -77,14 +78,14 @@ class Preprocessor(nn.Module):
                 part.update(leaf, rows)
 
     def widen(self, obs: Nest) -> None:
-        """Make room for `obs`, which the statistics do not count, where it would be cut off."""
+        """Lower the scales at which `obs` would be cut off, without counting it in statistics."""
         for part, leaf in _zipped(fill(self._ranks, self.parts), obs):
             if isinstance(part, _Standardised):
                 part.widen(leaf)
 
 
-def _zipped(*nests: Nest) -> list[Any]:
-    """Their matching leaves."""
+def _zipped(*nests: Nest) -> list[list[Nest]]:
+    """A list of the matching leaves of the nests, for each leaf."""
     return [each for _, each in leaves(map_nest(lambda *each: list(each), *nests))]
 
 
@@ -120,7 +121,7 @@ def image_axes(space: LeafSpace) -> tuple[int, ...] | None:
     return axes if min(shape[axes[-1]], shape[axes[-2]]) >= _SMALLEST_IMAGE else None
 
 
-def has_images(space: Space[Any]) -> bool:
+def has_images(space: Space[Nest]) -> bool:
     return any(image_axes(leaf) for _, leaf in leaves(as_nest(space)))
 
 
@@ -173,7 +174,7 @@ class _Image(nn.Module):
             self.scale.copy_(1 / deviation.clamp_min(_LEAST_DEVIATION * self._white))
 
     def _channels_last(self, x: Tensor) -> Tensor:
-        """In memory too, where convolutions are faster. They are moved while they are bytes."""
+        """Move the channels last in memory while they are bytes. Convolutions are then faster."""
         x = x.reshape(-1, *self._shape).permute(self._order)
         x = x.reshape(x.shape[0], *self._size, -1)
         if x.stride(-1) == 1 or not x.is_cpu:
@@ -196,7 +197,7 @@ class _Standardised(nn.Module):
     mean: Tensor
     scale: Tensor
     still_scale: Tensor
-    """Of a feature that has never varied. Its bounds are then all that is known of it."""
+    """The scale of a feature that has never varied, which comes from its bounds."""
 
     def __init__(self, space: Box) -> None:
         super().__init__()

@@ -1,4 +1,4 @@
-"""What holds experience between the actors and the learner."""
+"""Holds experience on its way from the actors to the learner: the queue, and replay."""
 
 from asyncrl.replay.buffer import Buffer
 from asyncrl.replay.hindsight import Hindsight

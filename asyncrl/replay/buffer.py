@@ -1,8 +1,8 @@
-"""A replay buffer: storage, and uniform or prioritized sampling from it."""
+"""The replay buffer of one process: it stores steps, and samples them uniformly or by priority.
+Samplers read it as `self.replay`, and `Replay` serves it to other processes."""
 
 import math
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -14,7 +14,7 @@ from asyncrl.replay.storage import REQUIRED, Storage, example_of
 from asyncrl.replay.sum_tree import SumTree
 
 _LEAST_PRIORITY = 1e-6
-"""So that no step is lost for ever to one error of 0."""
+"""The floor of priorities, so that one error of 0 does not lose a step for ever."""
 
 
 class Buffer:
@@ -38,7 +38,7 @@ class Buffer:
         self.capacity, self._n_step, self._gamma, self._alpha = capacity, n_step, gamma, alpha
         self._random = np.random.default_rng(seed)
         self.inserted = 0
-        """The steps so far, which is the next one's id."""
+        """The number of steps inserted so far, which is also the id of the next step."""
         self.clear()
 
     def __len__(self) -> int:
@@ -56,7 +56,7 @@ class Buffer:
         self._greatest = 1.0
 
     def insert(self, steps: Mapping[str, Nest]) -> None:
-        """`[time, batch]`. A column goes on from the last one with its `env`, or in its place."""
+        """Add `[time, batch]` steps. A column continues the last one with its `env`, or index."""
         time, width = checked_shape(steps)
         if time * width > self.capacity:
             raise ValueError(
@@ -67,8 +67,7 @@ class Buffer:
             others = {key: x for key, x in step.items() if key not in ("obs", "next_obs")}
             size = memory.step_bytes(step["obs"], others, True)
             memory.check_fits(self.capacity, size, "capacity", memory.total())
-            self._open(Storage(self.capacity, step, self.inserted, self._device))
-        assert self._storage is not None
+            self._storage = self._new_storage(step)
         self._count(self._storage.add(dict(steps)))
 
     def sample(self, *shape: int, beta: float = 1.0) -> Batch:
@@ -80,7 +79,7 @@ class Buffer:
         return Batch(self.read(ids), weight=weight)
 
     def draw(self, *shape: int, beta: float = 1.0) -> tuple[np.ndarray, np.ndarray]:
-        """The ids and the weights of such a sample."""
+        """Draw the ids and the weights of a sample, without reading its transitions."""
         if not self._storage:
             raise ValueError("The buffer is empty, so there is nothing to sample.")
         count = math.prod(shape)
@@ -109,7 +108,7 @@ class Buffer:
 
     @property
     def ids(self) -> range:
-        """Of the steps that it holds, oldest first. Those of several envs are interleaved."""
+        """The ids of the steps that it holds, oldest first. Several envs are interleaved."""
         return range(self.inserted - len(self), self.inserted)
 
     def episode(self, id: int) -> np.ndarray:
@@ -128,7 +127,7 @@ class Buffer:
         return self._episodes_of(ids).shift(np.asarray(ids), np.asarray(offsets))
 
     def update_priorities(self, ids: ArrayLike, priorities: ArrayLike) -> None:
-        """Those of steps that have since gone are ignored."""
+        """Set the priorities of steps. Steps that have since been overwritten are ignored."""
         ids, priorities = np.ravel(ids), np.ravel(priorities).astype(np.float64)
         if len(ids) != len(priorities):
             raise ValueError(f"There are {len(ids)} ids, but {len(priorities)} priorities.")
@@ -140,27 +139,26 @@ class Buffer:
             self._greatest = kept.max(initial=self._greatest)
             self._tree.set(slots[slots >= 0], kept**self._alpha)
 
-    def state_dict(self, count: int | None = None) -> dict[str, Any]:
+    def state_dict(self, count: int | None = None) -> dict[str, Nest]:
         """A copy of the newest `count` steps, or of all."""
         count = len(self) if count is None else min(count, len(self))
         return self._storage.state_dict(count) if self._storage and count else {}
 
-    def extend(self, state: dict[str, Any]) -> None:
-        """With the steps of a `state_dict`, which follow those of the last one."""
+    def extend(self, state: dict[str, Nest]) -> None:
+        """Add the steps of a `state_dict`. They follow the steps of the one added before."""
         if state:
             if self._storage is None:
-                self._open(Storage(self.capacity, example_of(state), self.inserted, self._device))
-            assert self._storage is not None
+                self._storage = self._new_storage(example_of(state))
             self._count(self._storage.extend(state))
 
     def priorities(self) -> np.ndarray:
-        """Oldest first, or none if sampling is uniform."""
+        """The priority of each step, oldest first. It is empty if sampling is uniform."""
         if not (self._tree and self._storage):
             return np.zeros(0)
         return self._tree.weights[self._storage.oldest_first()] ** (1 / self._alpha)
 
     def set_priorities(self, priorities: np.ndarray) -> None:
-        """Of the newest steps, oldest first."""
+        """Set the priorities of the newest steps, given oldest first."""
         kept = priorities[max(len(priorities) - len(self), 0) :]
         self.update_priorities(np.arange(self.inserted - len(kept), self.inserted), kept)
 
@@ -182,13 +180,13 @@ class Buffer:
         if self._tree:
             self._tree.set(slots, self._greatest**self._alpha)
 
-    def _open(self, storage: Storage) -> None:
-        self._storage = storage
+    def _new_storage(self, step: dict[str, Nest]) -> Storage:
         self._tree = SumTree(self.capacity) if self._alpha else None
+        return Storage(self.capacity, step, self.inserted, self._device)
 
 
 def checked_shape(steps: Mapping[str, Nest]) -> tuple[int, int]:
-    """The `[time, batch]` that all the arrays share."""
+    """Check steps that are to be inserted, and give the `[time, batch]` that their arrays share."""
     if missing := [key for key in REQUIRED if key not in steps]:
         raise ValueError(f"The steps have no {missing[0]}. They need {', '.join(REQUIRED)}.")
     if taken := steps.keys() & {"discount", "weight", "id", FIRST_STEP}:

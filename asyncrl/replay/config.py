@@ -1,4 +1,4 @@
-"""The `replay` settings."""
+"""The `replay` group of settings, which off-policy algorithms read."""
 
 from dataclasses import dataclass
 from typing import Any

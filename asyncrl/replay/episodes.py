@@ -1,4 +1,5 @@
-"""Which of a storage's steps belong to one episode. It is kept only once a sampler asks."""
+"""An index of which stored steps belong to one episode. A replay `Buffer` builds it only once a
+sampler asks about episodes, as hindsight and sequence sampling do."""
 
 from array import array
 from bisect import bisect_left
@@ -11,13 +12,13 @@ from asyncrl.replay.storage import Storage
 
 
 class Episodes:
-    """Each slot refers to the rising ids of its episode, which go when its last slot is reused."""
+    """The slots of an episode share one array of its step ids, which is freed with the last slot."""
 
     def __init__(self, storage: Storage) -> None:
         self._storage = storage
         self._of_slot = np.empty(storage.capacity, object)
         self._known = 0
-        """The first id that has yet to be entered."""
+        """The first id that is not yet in the index."""
 
     def whole(self, id: int) -> np.ndarray:
         (ids,) = self._find(np.array([id]))
@@ -45,7 +46,7 @@ class Episodes:
         storage, held, capacity = self._storage, self._storage.held, self._storage.capacity
         new = np.arange(max(self._known, held.start), held.stop)
         slots, self._known = storage.slots(new), held.stop
-        for id, slot, back in np.stack([new, slots, storage.behind(slots)], 1).tolist():
+        for id, slot, back in np.stack([new, slots, storage.behind[slots]], 1).tolist():
             goes_on = back and id - back in held
             episode = self._of_slot[(slot - back) % capacity] if goes_on else array("q")
             episode.append(id)

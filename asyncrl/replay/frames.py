@@ -1,14 +1,18 @@
-"""Observations stored once, though `next_obs` and stacks of frames repeat them."""
+"""Stores each frame of replay's observations once, although `next_obs` and frame stacks repeat it.
+`Storage` has one `Frames` for each array of an observation, and a slot for each step."""
 
 import math
-from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
 
+from asyncrl.data import Nest
+
+Index = slice | tuple[slice, ...]
+
 _DEEPEST_STACK = 16
 _SMALLEST_FRAME = 64
-"""Bytes. Below this, a frame's references would cost more than its copies."""
+"""In bytes. The references to a smaller frame would cost more than its copies."""
 
 
 def depth(shape: tuple[int, ...], dtype: DTypeLike) -> int:
@@ -18,10 +22,10 @@ def depth(shape: tuple[int, ...], dtype: DTypeLike) -> int:
 
 
 class Frames:
-    """One leaf of the observations: a pool of frames, and for each slot the places of its frames.
+    """A pool of frames, and for each slot the indices, or places, of its frames in the pool.
 
     Frames are shared only where their bytes are equal, so what is read is what was written,
-    whatever an env or a Loop does. The pool grows if less is shared than one might hope.
+    whatever an env or a Loop does. The pool grows if few frames can be shared.
     """
 
     def __init__(
@@ -29,7 +33,7 @@ class Frames:
     ) -> None:
         self._shape, self._dtype, self._depth = shape, np.dtype(dtype), depth(shape, dtype)
         self.places = np.zeros((capacity, 2, self._depth), np.int32)
-        """Those of `obs` and of `next_obs`."""
+        """For each slot, the places of the frames of `obs` and of `next_obs`."""
         size = math.prod(shape) * self._dtype.itemsize // self._depth
         self._pool = np.empty((capacity, size), np.uint8)
         self._on_device = None
@@ -45,8 +49,8 @@ class Frames:
     def nbytes(self) -> int:
         return sum(x.nbytes for x in (self.places, self._pool, self._users, self._free))
 
-    def read(self, slots: np.ndarray, following: bool, on_host: bool = False) -> Any:
-        """A tensor on the device if the frames are there, and otherwise an array."""
+    def read(self, slots: np.ndarray, following: bool, on_host: bool = False) -> Nest:
+        """The slots' `obs`, or with `following` their `next_obs`, from the device if possible."""
         places = self.places[slots, int(following)]
         if self._on_device and not on_host:
             return self._on_device.read(places, self._dtype).reshape(-1, *self._shape)
@@ -72,7 +76,7 @@ class Frames:
         own = np.arange(math.prod(stacks.shape[:3])).reshape(stacks.shape[:3])
         source = own.copy()
 
-        def share(later: Any, earlier: Any, where: object = True) -> Any:
+        def share(later: Index, earlier: Index, where: np.ndarray | bool = True) -> np.ndarray:
             same = (stacks[later] == stacks[earlier]).all(-1) & where
             np.copyto(source[later], own[earlier], where=same)
             return same
@@ -109,7 +113,7 @@ class Frames:
     def load(
         self, state: dict[str, np.ndarray], rows: slice, slots: np.ndarray, filled: int
     ) -> None:
-        """Give those rows to `slots`, of which the ones below `filled` were in use."""
+        """Load `rows` of a state into `slots`, of which those below `filled` were in use."""
         used, numbers = np.unique(state["places"][rows], return_inverse=True)
         places = self._allocate(len(used))
         for start in range(0, len(used), 1024):

@@ -1,9 +1,11 @@
-"""Calls an env's `compute_reward` or `compute_terminated` for many steps, however it is written."""
+"""Calls a goal env's `compute_reward` or `compute_terminated` for the rows of a batch, whether the
+method takes one step or many. `Hindsight` uses this after it has changed the rows' goals."""
 
 from collections.abc import Callable, Collection
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from asyncrl.data import Batch, Nest, take
 from asyncrl.replay import packed_info
@@ -13,7 +15,7 @@ METHODS = "compute_reward", "compute_terminated"
 
 
 def method_of(env: Any, name: str) -> Any:
-    """None if the env has none."""
+    """The env's method of that name, looked up through its wrappers, or None."""
     env = getattr(env, "envs", [env])[0]
     if hasattr(env, "has_wrapper_attr"):
         return env.get_wrapper_attr(name) if env.has_wrapper_attr(name) else None
@@ -21,9 +23,9 @@ def method_of(env: Any, name: str) -> Any:
 
 
 class GoalMethod:
-    """Gives a number for each row. It asks about all rows at once only if that gives the same."""
+    """Gives a number for each row. It passes all rows at once only if that gives the same numbers."""
 
-    def __init__(self, method: Callable[..., Any], name: str, kept: Collection[str]) -> None:
+    def __init__(self, method: Callable[..., ArrayLike], name: str, kept: Collection[str]) -> None:
         """`kept` are the keys of `info` that replay holds."""
         self._method, self._name, self._kept = method, name, kept
         self._takes_rows: bool | None = None
@@ -41,8 +43,8 @@ class GoalMethod:
                 "actions. Have your Loop pass any other in the extras of agent.observe."
             ) from error
 
-    def _try_both(self, *arguments: Any) -> np.ndarray:
-        results: list[Any] = []
+    def _try_both(self, *arguments: Nest) -> np.ndarray:
+        results: list[np.ndarray | Exception] = []
         for call in self._one_by_one, self._at_once:
             try:
                 results.append(call(*arguments))
@@ -54,8 +56,11 @@ class GoalMethod:
                 raise together if isinstance(together, KeyError) else each
             self._takes_rows = False
             return each
-        self._takes_rows = isinstance(each, Exception) or np.allclose(each, together)
-        return together if self._takes_rows else each
+        if isinstance(each, Exception) or np.allclose(each, together):
+            self._takes_rows = True
+            return together
+        self._takes_rows = False
+        return each
 
     def _one_by_one(self, achieved: Nest, desired: Nest, infos: np.ndarray) -> np.ndarray:
         values = [self._method(take(achieved, i), take(desired, i), x) for i, x in enumerate(infos)]
@@ -64,7 +69,7 @@ class GoalMethod:
     def _at_once(self, achieved: Nest, desired: Nest, infos: np.ndarray) -> np.ndarray:
         return self._checked(self._method(achieved, desired, infos), len(infos))
 
-    def _checked(self, values: Any, rows: int) -> np.ndarray:
+    def _checked(self, values: object, rows: int) -> np.ndarray:
         result = np.asarray(values, np.float64)
         if result.shape not in ((rows,), (rows, 1)):
             raise ValueError(
@@ -76,10 +81,10 @@ class GoalMethod:
         return result.reshape(rows)
 
 
-class _KeptInfo(dict[str, Any]):
+class _KeptInfo(dict[str, object]):
     """Asking for a key that was not kept raises, since a default could differ from its value."""
 
-    def __init__(self, entries: dict[str, Any], kept: Collection[str]) -> None:
+    def __init__(self, entries: dict[str, object], kept: Collection[str]) -> None:
         super().__init__(entries)
         self._kept = kept
 
@@ -88,12 +93,12 @@ class _KeptInfo(dict[str, Any]):
             raise KeyError(key)
         return found
 
-    def get(self, key: str, default: Any = None) -> Any:
+    def get(self, key: str, default: object = None) -> object:
         return self[key] if key in self else default  # noqa: SIM401
 
 
 def _infos(batch: Batch, kept: Collection[str]) -> np.ndarray:
-    """Each row's has what was kept of the env's own, and the Loop's `extras`."""
+    """An `info` for each row, with what was kept of the env's own, and the Loop's `extras`."""
     rows, extras, packed = len(batch.reward), batch.get("extras"), batch.get(packed_info.KEY)
     if packed is None and not extras:
         return np.full(rows, _KeptInfo({}, kept))

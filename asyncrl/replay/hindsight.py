@@ -1,4 +1,4 @@
-"""Hindsight experience replay (Andrychowicz et al. 2017)."""
+"""Hindsight experience replay (Andrychowicz et al. 2017): the sampler that `replay.her` chooses."""
 
 from typing import Any
 
@@ -70,13 +70,13 @@ class Hindsight(Sampler):
         return batch
 
     def rewards(self, batch: Batch) -> np.ndarray:
-        """Of each row, for the goal that it now has."""
+        """The reward of each row, for the goal that it now has."""
         return self._reward(batch)
 
     def terminations(self, batch: Batch) -> np.ndarray:
-        """By the env's `compute_terminated`.
+        """Whether each row ends its episode, according to the env's `compute_terminated`.
 
-        If it has none, a row ends at its goal if the stored steps do, and otherwise as it did.
+        If the env has none, a row ends at its goal if the stored steps do, and otherwise as it did.
         """
         if self._terminated:
             return self._terminated(batch).astype(bool)

@@ -1,4 +1,4 @@
-"""Whether a replay buffer fits in memory."""
+"""Estimates the memory of a replay buffer, so that planning and `Buffer` can refuse one too large."""
 
 import contextlib
 import math
@@ -17,7 +17,7 @@ _BOOKKEEPING = 64
 
 
 def step_bytes(obs: Nest, others: Nest, stacked: bool) -> int:
-    """For one step's arrays. If `stacked`, each observation repeats all but one of its frames."""
+    """The bytes of one step. If `stacked`, each observation has only one frame that is new."""
     size = _BOOKKEEPING + sum(array.nbytes for _, array in leaves(others))
     for _, array in leaves(obs):
         frames = depth(np.shape(array), array.dtype)
@@ -35,7 +35,7 @@ def check_fits(capacity: int, each: int, key: str, limit: int, advice: str = "")
 
 
 def total() -> int:
-    """The machine's, or that of the container or the SLURM job if it is less."""
+    """The machine's memory in bytes, or the limit of its container or SLURM job if that is less."""
     limit = min(psutil.virtual_memory().total, slurm.allocated_bytes() or math.inf)
     with contextlib.suppress(OSError, ValueError):
         limit = min(limit, int(Path("/sys/fs/cgroup/memory.max").read_text()))

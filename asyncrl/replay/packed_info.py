@@ -1,7 +1,8 @@
-"""Some entries of a step's `info` as a row of bytes, so that replay can hold any plain values."""
+"""Packs entries of a step's `info` into a fixed row of bytes, which replay can store as an array.
+Actors pack the entries that `compute_reward` reads, and hindsight unpacks them."""
 
 from collections.abc import Collection, Iterable, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import msgspec
 import numpy as np
@@ -17,16 +18,16 @@ _ARRAY = 1
 class InfoPacker(NamedTuple):
     keys: tuple[str, ...]
     size: int
-    """Of a row."""
+    """The bytes of a row."""
 
     @classmethod
-    def fitting(cls, keys: Collection[str], infos: Iterable[Mapping[str, Any]]) -> "InfoPacker":
-        """With room for twice the largest of these, and for entries that none of them has."""
+    def fitting(cls, keys: Collection[str], infos: Iterable[Mapping[str, object]]) -> "InfoPacker":
+        """A packer with room for twice the largest of `infos`, and for keys that they all lack."""
         names = tuple(sorted(keys, key=str))
         largest = max(len(_encode(names, dict.fromkeys(names, 0.0) | dict(x))) for x in infos)
         return cls(names, 1 << (2 * largest + _LENGTH).bit_length())
 
-    def pack(self, info: Mapping[str, Any]) -> np.ndarray:
+    def pack(self, info: Mapping[str, object]) -> np.ndarray:
         content = _encode(self.keys, info)
         if len(content) + _LENGTH > self.size:
             raise ValueError(
@@ -37,13 +38,13 @@ class InfoPacker(NamedTuple):
         return np.frombuffer(row.ljust(self.size, b"\0"), np.uint8)
 
 
-def unpack(row: np.ndarray) -> dict[str, Any]:
+def unpack(row: np.ndarray) -> dict[str, object]:
     content = row.tobytes()
     length = int.from_bytes(content[:_LENGTH])
     return _DECODER.decode(content[_LENGTH : _LENGTH + length]) if length else {}
 
 
-def _encode(keys: tuple[str, ...], info: Mapping[str, Any]) -> bytes:
+def _encode(keys: tuple[str, ...], info: Mapping[str, object]) -> bytes:
     try:
         return _ENCODER.encode({key: info[key] for key in keys if key in info})
     except TypeError as error:
@@ -53,14 +54,14 @@ def _encode(keys: tuple[str, ...], info: Mapping[str, Any]) -> bytes:
         ) from None
 
 
-def _from_numpy(value: Any) -> Any:
+def _from_numpy(value: object) -> msgspec.msgpack.Ext:
     if not isinstance(value, np.ndarray | np.generic) or value.dtype.hasobject:
         raise TypeError(f"a {type(value).__name__}")
     parts = value.dtype.str, value.shape, value.tobytes()
     return msgspec.msgpack.Ext(_ARRAY, msgspec.msgpack.encode(parts))
 
 
-def _to_numpy(code: int, data: memoryview) -> Any:
+def _to_numpy(code: int, data: memoryview) -> np.ndarray | np.generic:
     dtype, shape, content = msgspec.msgpack.decode(data)
     return np.frombuffer(content, dtype).reshape(shape).copy()[()]
 

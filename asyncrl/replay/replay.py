@@ -1,4 +1,5 @@
-"""A replay buffer that other processes fill and sample, at a set ratio if need be."""
+"""Serves a replay `Buffer` to other processes, which fill it and sample it, at a fixed ratio if
+that is asked for. Off-policy runs use it, and so can a user's own `Program`."""
 
 import asyncio
 import math
@@ -70,7 +71,7 @@ class Replay(Remote):
 
     @remote
     async def sample(self, size: int, beta: float = 1.0, count: int | None = None) -> Batch:
-        """Rows with the inserted fields, `discount`, `weight` and `id`. Or `[count, size]`."""
+        """Transitions with `discount`, `weight` and `id` added: `[size]`, or `[count, size]`."""
         if size < 1:
             raise ValueError(f"size={size} must be at least 1.")
         rows = math.prod(shape := (count, size) if count else (size,))
@@ -112,7 +113,7 @@ class Replay(Remote):
         self._largest_insert, self._largest_sample = insert, sample
 
     async def _wait(self, ready: Callable[[], bool]) -> None:
-        """The other waiters look again once the caller, who must not await first, has acted."""
+        """Wait until `ready`. Other waiters check again at the caller's next `await`."""
         async with self._changed:
             await self._changed.wait_for(ready)
             self._changed.notify_all()

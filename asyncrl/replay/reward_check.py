@@ -1,14 +1,15 @@
-"""Whether the part of the rewards that `compute_reward` leaves out can go with another goal."""
+"""Checks, for `Hindsight`, the part of each stored reward that the env's `compute_reward` does not
+explain. That part, such as a crash's penalty, is kept when the goal changes."""
 
 import math
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import gymnasium
 import numpy as np
 from gymnasium import wrappers
 
 _ENOUGH_STEPS = 5
-"""Fewer may differ by chance, or because rounding has moved a goal over a threshold."""
+"""How many steps must differ. Fewer may differ by chance, or through rounding near a threshold."""
 _KEEP_REWARDS = (
     gymnasium.ActionWrapper,
     gymnasium.ObservationWrapper,
@@ -19,8 +20,8 @@ _KEEP_REWARDS = (
 )
 
 
-def may_change_rewards(env: Any) -> bool:
-    """Whether one of its wrappers is of a kind that can."""
+def may_change_rewards(env: object) -> bool:
+    """Whether the env has a wrapper of a kind that can change rewards."""
     if isinstance(env, gymnasium.vector.VectorWrapper):
         return True
     env = getattr(env, "envs", [env])[0]
@@ -30,7 +31,7 @@ def may_change_rewards(env: Any) -> bool:
 
 
 class RewardCheck:
-    """That part, such as a crash's penalty, must not depend on the goal."""
+    """Raises if the unexplained part seems to depend on the goal, as keeping it is then wrong."""
 
     def __init__(self, reshaped: bool) -> None:
         """If `reshaped`, a wrapper or the Loop may have changed the env's rewards."""

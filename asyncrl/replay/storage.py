@@ -1,7 +1,7 @@
-"""A ring of steps, read as transitions of one step or of several."""
+"""The ring of steps inside a replay `Buffer`. It links each step to the next one of its episode,
+and so reads transitions of one step or of several."""
 
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 
@@ -29,8 +29,8 @@ class Storage:
         )
         self._following = np.full(capacity, -1, np.int32)
         """The slot of the next step of the same episode, once that has come."""
-        self._behind = np.zeros(capacity, np.int32)
-        """How many ids back the step before it is, or 0 if there is none."""
+        self.behind = np.zeros(capacity, np.int32)
+        """For each slot, how many ids back the previous step of its episode is, or else 0."""
         self._latest: dict[int, int] = {}
         """The id of each env's last step."""
 
@@ -39,19 +39,16 @@ class Storage:
 
     @property
     def nbytes(self) -> int:
-        parts = self._frames, self._fields, self._following, self._behind
+        parts = self._frames, self._fields, self._following, self.behind
         return sum(x.nbytes for _, x in leaves(parts))
 
     @property
     def held(self) -> range:
-        """The ids."""
+        """The ids of the steps in the ring."""
         return range(self._next - len(self), self._next)
 
-    def behind(self, slots: np.ndarray) -> np.ndarray:
-        return self._behind[slots]
-
     def slots(self, ids: np.ndarray) -> np.ndarray:
-        """-1 for a step that is gone."""
+        """The slot of each id, or -1 for a step that has been overwritten."""
         held = (ids >= self._next - len(self)) & (ids < self._next)
         return np.where(held, (ids - self._first) % self.capacity, -1)
 
@@ -84,7 +81,7 @@ class Storage:
             frames.hold(new, places, valid, len(self))
             linked &= continues
         assign(self._fields, new, take({key: steps[key] for key in self._fields}, valid))
-        self._following[new], self._behind[new] = -1, 0
+        self._following[new], self.behind[new] = -1, 0
         self._link(earlier[linked], slots[linked])
         self._latest.update(zip(envs, ids[-1].tolist(), strict=True))
         self._next += len(new)
@@ -125,11 +122,11 @@ class Storage:
     def oldest_first(self) -> np.ndarray:
         return self.slots(np.arange(self._next - len(self), self._next))
 
-    def state_dict(self, count: int) -> dict[str, Any]:
-        """The newest steps, oldest first, so that a ring of any capacity can load them.
+    def state_dict(self, count: int) -> dict[str, Nest]:
+        """The newest `count` steps, oldest first, so that a ring of any capacity can load them.
 
-        `ahead` is how many steps on each one's episode goes on, or 0. It starts early enough to
-        cover the older steps that these go on from.
+        `ahead` is the distance from each step to the next one of its episode, or 0. It starts early
+        enough to cover the older steps that the saved ones continue.
         """
         held = self.oldest_first()
         slots, following = held[-count:], self._following[held]
@@ -142,8 +139,8 @@ class Storage:
             "ahead": ahead[leads_here.argmax() :].astype(np.int32),
         }
 
-    def extend(self, state: dict[str, Any]) -> np.ndarray:
-        """With the newest steps that fit. Gives their slots. No `add` continues their episodes."""
+    def extend(self, state: dict[str, Nest]) -> np.ndarray:
+        """Add the newest saved steps that fit, and give their slots. `add` never continues them."""
         count, rows = len(state["fields"]["reward"]), np.s_[-self.capacity :]
         filled, self._next = len(self), self._next + min(count, self.capacity)
         slots = self.oldest_first()[-count:]
@@ -152,19 +149,19 @@ class Storage:
         assign(self._fields, slots, take(state["fields"], rows))
         ahead = state["ahead"][-len(self) :]
         linked = self.oldest_first()[-len(ahead) :]
-        self._following[linked], self._behind[slots] = -1, 0
+        self._following[linked], self.behind[slots] = -1, 0
         self._link(linked[ahead > 0], (linked + ahead)[ahead > 0] % self.capacity)
         return slots
 
     def _link(self, earlier: np.ndarray, later: np.ndarray) -> None:
-        self._following[earlier], self._behind[later] = later, (later - earlier) % self.capacity
+        self._following[earlier], self.behind[later] = later, (later - earlier) % self.capacity
 
 
 def _of_last_step(key: str) -> bool:
     return key.startswith("next_") or key in ("terminated", "truncated")
 
 
-def example_of(state: dict[str, Any]) -> dict[str, Nest]:
+def example_of(state: dict[str, Nest]) -> dict[str, Nest]:
     """One step with the form of those in a `state_dict`."""
     return take({"obs": state["obs"], "next_obs": state["obs"], **state["fields"]}, 0)
 

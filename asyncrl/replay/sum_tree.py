@@ -1,4 +1,4 @@
-"""Sampling in proportion to weights, at a cost of log n for each draw and each change."""
+"""The sum tree with which a prioritized `Buffer` draws slots in proportion to their weights."""
 
 import numpy as np
 

@@ -1,7 +1,7 @@
-"""Notices code that limits its time with SIGALRM, which Python allows only on the main thread.
+"""Notices user code that sets an alarm (SIGALRM), which Python allows only on the main thread.
 
 On any other thread such code gets a ValueError. A reward function tends to catch that, and then
-scores a right answer as a wrong one.
+scores a right answer as a wrong one. So whatever runs user code in a thread calls `check` after it.
 """
 
 import functools

@@ -1,4 +1,5 @@
-"""The ZeroMQ transport between machines: TCP, encrypted and authenticated with CURVE."""
+"""The ZeroMQ transport for runs on several machines: TCP, encrypted and authenticated with CURVE.
+The key and each listener's address are files in a folder that all the machines share."""
 
 import asyncio
 from collections.abc import Callable
@@ -21,7 +22,7 @@ def make_key(folder: Path) -> None:
 
 
 class CurveZeroMQ(ZeroMQ):
-    """All who can read `folder` share one key, and nobody else is served.
+    """Serves only clients that have the key, which anyone who can read `folder` has.
 
     A link that is silent for `timeout` seconds counts as lost.
     """
@@ -66,7 +67,7 @@ class CurveZeroMQ(ZeroMQ):
 
 
 class _Seeker:
-    """Holds messages back until a listener has answered, and meanwhile follows its address."""
+    """A connection that holds messages back, and polls for the address, until a listener answers."""
 
     def __init__(
         self, transport: CurveZeroMQ, name: str, on_reply: Send, on_lost: Callable[[], None]

@@ -1,4 +1,5 @@
-"""How parts on several machines find each other: by files that only their owner can read."""
+"""Lets processes on several machines find each other's addresses, through files that only their
+owner can read. The transports between machines publish and look up their listeners here."""
 
 import contextlib
 import hashlib
@@ -12,12 +13,12 @@ from asyncrl.errors import ConfigError
 
 
 def short_name(name: str) -> str:
-    """For a file or a socket, whose path holds about 100 bytes."""
+    """A hash of the name, for a file or a socket, whose whole path holds about 100 bytes."""
     return hashlib.sha256(name.encode()).hexdigest()[:12]
 
 
 def own_address(interface: str | None) -> str:
-    """This machine's, on that interface or else by its host name."""
+    """This machine's IPv4 address on `interface`, or else the address of its host name."""
     found = psutil.net_if_addrs()
     with contextlib.suppress(OSError, KeyError, StopIteration):
         if interface is None:
@@ -31,7 +32,7 @@ def own_address(interface: str | None) -> str:
 
 
 class Directory:
-    """A part that comes back elsewhere replaces its entry."""
+    """A folder with one file for each name. A process that restarts replaces its entry."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder

@@ -1,4 +1,5 @@
-"""The moolib transport. It unpickles what arrives, from anyone, on every interface."""
+"""The transport that `transport=moolib` chooses, which carries RPC messages by moolib's calls.
+moolib unpickles what arrives, from anyone and on every interface, so it needs a trusted network."""
 
 import asyncio
 import contextlib
@@ -24,6 +25,11 @@ _LOOK_SECONDS = 0.1
 _HOLD_SECONDS = 0.1
 """The longest that a request's answer waits for a reply to carry, well within any time-out."""
 _LARGE = 16_384
+
+_Frame = str | torch.Tensor
+"""One buffer of a message, in a form that moolib sends without pickling it."""
+_Answer = Callable[[object], None]
+"""Completes a call that has arrived, with its result."""
 
 
 class Moolib:
@@ -77,20 +83,20 @@ class Moolib:
             peer.define_deferred(kind, functools.partial(self._from_any_thread, deliver))
         return peer
 
-    def _from_any_thread(self, function: Callable[..., None], *args: Any) -> None:
+    def _from_any_thread(self, function: Callable[..., None], *args: object) -> None:
         try:  # noqa: SIM105 (`suppress` would be three more calls for each message)
             self._loop.call_soon_threadsafe(function, *args)
         except RuntimeError:  # The event loop has closed.
             pass
 
-    def _on_request(self, answer: Any, label: str, number: int, *frames: Any) -> None:
+    def _on_request(self, answer: _Answer, label: str, number: int, *frames: _Frame) -> None:
         if stream := self._streams.get(label) or self._accept(label):
             stream.hold(answer)
             stream.receive(number, frames)
         else:
             answer(None)
 
-    def _on_reply(self, answer: Any, link: str, number: int, *frames: Any) -> None:
+    def _on_reply(self, answer: _Answer, link: str, number: int, *frames: _Frame) -> None:
         answer(None)
         if stream := self._streams.get(link):
             stream.receive(number, frames)
@@ -115,7 +121,7 @@ class _Stream:
         answered = functools.partial(transport._from_any_thread, self._on_answer)
         self._call = functools.partial(own.async_callback, peer, kind, answered, label)
         self._loop, self._pack = transport._loop, transport._packer.pack
-        self._held: deque[Any] = deque()
+        self._held: deque[_Answer] = deque()
         self._timer: asyncio.TimerHandle | None = None
         self._sent = self._received = 0
         self._early: dict[int, Message] = {}
@@ -130,11 +136,11 @@ class _Stream:
         else:
             self._call(*numbered)
 
-    def hold(self, answer: Any) -> None:
+    def hold(self, answer: _Answer) -> None:
         self._held.append(answer)
         self._timer = self._timer or self._loop.call_later(_HOLD_SECONDS, self._release)
 
-    def receive(self, number: int, frames: Sequence[Any]) -> None:
+    def receive(self, number: int, frames: Sequence[_Frame]) -> None:
         if number >= self._received:
             self._early[number] = list(map(_unpack, frames))
         while self.open and self._received in self._early:
@@ -162,14 +168,14 @@ class _Packer:
     """
 
     def __init__(self) -> None:
-        self._lent: list[tuple[Any, int, object]] = []
+        self._lent: list[tuple[torch.Tensor, int, object]] = []
 
-    def pack(self, message: Message) -> list[Any]:
+    def pack(self, message: Message) -> list[_Frame]:
         if self._lent:
             self._lent = [loan for loan in self._lent if tensor_use_count(loan[0])() > loan[1]]
         return list(map(self._pack_frame, message))
 
-    def _pack_frame(self, frame: Buffer) -> Any:
+    def _pack_frame(self, frame: Buffer) -> _Frame:
         if not isinstance(frame, np.ndarray):
             if len(frame) <= _LARGE:
                 return str(frame, "latin-1")
@@ -180,12 +186,14 @@ class _Packer:
         return tensor
 
 
-def _unpack(frame: Any) -> Buffer:
+def _unpack(frame: _Frame) -> Buffer:
     return frame.encode("latin-1") if isinstance(frame, str) else frame.numpy()
 
 
 class _Listener:
-    def __init__(self, transport: Moolib, name: str, on_request: Any) -> None:
+    def __init__(
+        self, transport: Moolib, name: str, on_request: Callable[[Message, Send], None]
+    ) -> None:
         self.id, self.on_request = uuid.uuid4().hex, on_request
         self._transport, self._name = transport, name
 

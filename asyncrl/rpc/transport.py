@@ -1,4 +1,5 @@
-"""The interface that carries messages between parts, and its in-process form."""
+"""`Transport` is the interface by which RPC clients and servers exchange messages. `InProcess`
+implements it for `launcher=inline`, where they all share one event loop."""
 
 import asyncio
 from collections import defaultdict

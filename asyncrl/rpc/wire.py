@@ -1,7 +1,7 @@
-"""Messages: several numbered payloads, each decodable alone, and their shared buffers."""
+"""The format of an RPC message: a list of numbered calls or replies, each of which can be decoded
+alone, followed by their arrays' buffers. Clients and servers both write and read it."""
 
 import asyncio
-from typing import Any
 
 import msgspec
 
@@ -12,7 +12,7 @@ Entry = tuple[int, str, bytes]
 """A call's number, its method (in a reply: empty, or the traceback), and its encoded payload."""
 
 MOST_BYTES = 2**31
-"""Of one call's arguments, or of its result."""
+"""The limit on one call's arguments, and on its result."""
 
 _decode = msgspec.msgpack.Decoder(list[Entry]).decode
 
@@ -25,7 +25,7 @@ class Outbox:
         self._entries: list[Entry] = []
         self._buffers: list[codec.Buffer] = []
 
-    def add(self, number: int, label: str, payload: Any) -> None:
+    def add(self, number: int, label: str, payload: object) -> None:
         """Encode `payload` now, so that its owner may change it afterwards."""
         before = len(self._buffers)
         header = codec.encode(payload, self._buffers)
@@ -44,7 +44,7 @@ class Outbox:
             self._send(message)
 
     def flush_soon(self) -> None:
-        """After an `add`: send once everything else in this pass of the event loop has added."""
+        """Call this after `add`. It sends once the rest of this pass of the event loop has run."""
         if len(self._entries) == 1:
             asyncio.get_running_loop().call_soon(self.flush)
 

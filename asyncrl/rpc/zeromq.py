@@ -1,4 +1,5 @@
-"""The ZeroMQ transport: ipc sockets in a folder that only its owner can enter."""
+"""The default transport for RPC between the processes of one machine: ZeroMQ's ipc sockets, in a
+folder that only its owner can enter."""
 
 import asyncio
 import functools
