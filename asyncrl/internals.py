@@ -109,9 +109,7 @@ def sbatch_script(executor: Any) -> str:
 
 
 @contextlib.contextmanager
-def changing_envpool_options(
-    change: Callable[[dict[str, object]], dict[str, object]],
-) -> Iterator[None]:
+def changing_envpool_options(change: Callable[[dict[str, Any]], dict[str, Any]]) -> Iterator[None]:
     """Apply `change` to the options of every pool that envpool makes within this context."""
     registry = pkgutil.resolve_name("envpool.registration:registry")
     make = registry._make_env_spec

@@ -1,5 +1,4 @@
-"""A Batch whose fields are computed when they are first read. Learners use it so that a field which
-the loss never reads is neither uploaded nor gathered into minibatches."""
+"""A Batch that Learners use so that a field is computed only if the loss reads it."""
 
 from collections.abc import Callable, Iterator
 from typing import Any

@@ -1,5 +1,4 @@
-"""Checks that an env's Gymnasium spaces can be trained on, and converts them to nests, to blank
-arrays and to plain values for a checkpoint. Envs, models and actors all use these functions."""
+"""Checks that an env's spaces can be trained on, and converts them to nests and plain values."""
 
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple

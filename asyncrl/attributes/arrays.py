@@ -1,5 +1,4 @@
-"""Copies, compares and overwrites the arrays and tensors that a checkpoint saves from a user's
-attributes. The other files of this package call these functions."""
+"""Copies, compares and overwrites the arrays in a user's attributes, for checkpoints."""
 
 import copy
 
@@ -9,8 +8,10 @@ from torch import Tensor
 
 from asyncrl.data import Nest
 
+Device = torch.device | str
 
-def copied(data: Nest, device: torch.device | str = "cpu") -> Nest:
+
+def copied(data: Nest, device: Device = "cpu") -> Nest:
     if isinstance(data, dict):
         return {key: copied(x, device) for key, x in data.items()}
     if isinstance(data, list | tuple):

@@ -1,5 +1,4 @@
-"""Finds how the attributes of a user's object, the owner, differ from what its constructor left.
-`Attributes.state_dict` puts these differences in a checkpoint."""
+"""Finds, for a checkpoint, how a user's object (the owner) differs from when it was made."""
 
 import contextlib
 import functools
@@ -8,9 +7,8 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import torch
-
 from asyncrl.attributes import arrays, generators, kinds
+from asyncrl.attributes.arrays import Device
 from asyncrl.attributes.kinds import Kind
 from asyncrl.attributes.names import Names
 from asyncrl.attributes.optimizers import Optimizer, settings_of
@@ -64,7 +62,7 @@ class Changes:
         originals: Mapping[str, Original],
         given: Callable[[], Mapping[str, object]],
         names: Names,
-        device: torch.device | str,
+        device: Device,
     ) -> None:
         self.changed: Entries = {}
         self.constant: Entries = {}

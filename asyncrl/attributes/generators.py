@@ -1,5 +1,4 @@
-"""Reads and restores the random generators of Python, numpy and torch that a user's object holds,
-so that a resumed run draws the numbers that it would have drawn."""
+"""Saves and restores the Python, numpy and torch random generators in a user's attributes."""
 
 import random
 from typing import get_args

@@ -171,7 +171,7 @@ def items_of(container: Iterable[object]) -> list[object]:
     return list(container)
 
 
-def fill(container: object, items: list[object]) -> None:
+def fill(container: Any, items: list[object]) -> None:
     """Replace the container's contents with a list that `items_of` gave."""
     base = _base_of(container)
     base.clear(container)

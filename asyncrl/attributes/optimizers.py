@@ -1,5 +1,4 @@
-"""Loads an optimiser's saved state so that a setting which a resume changes, such as the learning
-rate, still takes effect. Learners use this for their own optimisers and for their attributes."""
+"""Loads an optimiser's state for a Learner, so that a setting changed on resume takes effect."""
 
 from typing import Any, Protocol
 
@@ -29,7 +28,7 @@ def settings_of(optimizer: Optimizer) -> Groups:
     """The plain settings of each group, with the rate that it had before any scheduler ran."""
     return [
         {key: x for key, x in group.items() if isinstance(x, (*PLAIN, tuple))}
-        | {"lr": float(group.get("initial_lr", group["lr"]))}
+        | {"lr": float(group["initial_lr" if "initial_lr" in group else "lr"])}
         for group in optimizer.param_groups
     ]
 

@@ -10,10 +10,10 @@ from collections.abc import Callable, Collection, Mapping
 from types import SimpleNamespace
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from asyncrl.attributes import arrays, generators, kinds, waiting
+from asyncrl.attributes.arrays import Device
 from asyncrl.attributes.changes import Changes, Entries, Original
 from asyncrl.attributes.kinds import Kind
 from asyncrl.attributes.names import Names
@@ -32,7 +32,7 @@ class Attributes:
         self,
         owner: object,
         left_out: Collection[str],
-        device: torch.device | str = "cpu",
+        device: Device = "cpu",
         *,
         given: Callable[[], Mapping[str, object]] = dict,
         trusted: bool = False,

@@ -7,10 +7,10 @@ import types
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 
-import torch
 from torch import nn
 
 from asyncrl.attributes import kinds
+from asyncrl.attributes.arrays import Device
 from asyncrl.attributes.changes import Changes, Entries
 from asyncrl.attributes.paths import join
 from asyncrl.attributes.state import Attributes
@@ -26,7 +26,7 @@ class _ViewedState:
         self,
         views: Mapping[str, kinds.View],
         given: Given,
-        device: torch.device | str,
+        device: Device,
         trusted: bool,
     ) -> None:
         owner = types.SimpleNamespace(**views)
@@ -49,7 +49,7 @@ class _ViewedState:
 class ClassState(_ViewedState):
     """The class attributes of a Learner or a callback."""
 
-    def __init__(self, cls: type, given: Given, device: torch.device | str, saved: bool) -> None:
+    def __init__(self, cls: type, given: Given, device: Device, saved: bool) -> None:
         """`saved` is true only in a run's own process. Elsewhere, other code shares the class."""
         shipped = "asyncrl", "builtins", "typing", "abc"
         bases = [base for base in cls.__mro__ if kinds.home_of(base) not in shipped]
@@ -81,7 +81,7 @@ class NetworkState(_ViewedState):
     """The plain attributes of a network's layers, such as a counter or the `p` of dropout."""
 
     def __init__(
-        self, name: str, network: nn.Module, given: Given, device: torch.device | str, trusted: bool
+        self, name: str, network: nn.Module, given: Given, device: Device, trusted: bool
     ) -> None:
         layers = {join(name, x) if x else name: layer for x, layer in network.named_modules()}
         assigners = {cls: _assigners(cls) for cls in set(map(type, layers.values()))}

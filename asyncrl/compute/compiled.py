@@ -1,5 +1,4 @@
-"""Runs a function compiled where torch can compile it, and as plain Python where it cannot. The
-Learner's train step and the model's forward pass are wrapped in `Compiled`."""
+"""Runs a train step or an act step compiled where torch can, and otherwise as plain Python."""
 
 import sys
 import threading

@@ -1,5 +1,4 @@
-"""Sets up `torch.compile` for a graph's device, and turns its failures into short reasons.
-`Compiled` uses a `Compiler` to build the graphs of one function and to run them again."""
+"""Sets up `torch.compile` for `Compiled`, and turns its failures into short reasons."""
 
 import contextlib
 import logging
@@ -168,9 +167,7 @@ def inductor_options(on_cpu: bool, recorded: bool) -> dict[str, object]:
     return _EVERYWHERE | _ON_A_CPU | {"post_grad_custom_post_pass": products}
 
 
-def compile_graph(
-    graph: fx.GraphModule, inputs: list[object], recorded: bool
-) -> Callable[..., Any]:
+def compile_graph(graph: fx.GraphModule, inputs: list[Any], recorded: bool) -> Callable[..., Any]:
     """Compile with Inductor. With `recorded`, the result is recorded as a CUDA graph."""
     on_cpu = all(x.is_cpu for x in inputs if isinstance(x, Tensor))
     options = inductor_options(on_cpu, recorded)

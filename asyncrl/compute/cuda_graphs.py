@@ -1,7 +1,7 @@
-"""Runs compiled steps as CUDA graphs, each of which launches all of its kernels at once. The
-compiler's back end asks here whether a step can be recorded, and wraps the steps that can."""
+"""Lets the compiler run a step as a CUDA graph, which launches all of its kernels at once."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor, fx
@@ -26,9 +26,7 @@ class CudaGraphs:
             self._tell(objection)
         return not objection
 
-    def replaying(
-        self, run: Callable[..., Iterable[object]], inputs: list[object]
-    ) -> Callable[..., object]:
+    def replaying(self, run: Callable[..., Any], inputs: list[object]) -> Callable[..., object]:
         """Wrap `run`, a newly compiled graph, to count its replays and copy its outputs."""
         if reason := internals.reason_for_no_cuda_graph():
             self._tell(f"torch is {reason.strip().splitlines()[0]}")

@@ -1,5 +1,4 @@
-"""Applies the `precision` setting, which says how many bits matrix products and convolutions use.
-The Learner and the inference code run their forward passes inside these contexts."""
+"""Contexts in which Learners and inference run forward passes, to apply the `precision` setting."""
 
 import contextlib
 from collections.abc import Callable, Iterator

@@ -1,4 +1,4 @@
-"""Limits torch's threads in the event loop of a process that does its real work in another thread."""
+"""Limits torch's threads in the event loop of a process that computes in another thread."""
 
 import torch
 from threadpoolctl import threadpool_limits

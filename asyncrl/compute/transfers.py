@@ -1,5 +1,4 @@
-"""Copies arrays between the host and a device, in ways that leave the host free to queue more work.
-The Learner and the inference code use these for batches, weights and results."""
+"""Copies batches, weights and results between the host and a device, with few waits."""
 
 from typing import Any
 

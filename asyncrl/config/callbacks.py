@@ -1,5 +1,4 @@
-"""Turns the `callbacks` setting into a dict by name, whether the user gave a class, an instance, a
-list or a dict. It is called for the arguments of `train`, and when a config is checked."""
+"""Turns the `callbacks` that a user gave as a class, instance, list or dict into a dict by name."""
 
 import inspect
 import re

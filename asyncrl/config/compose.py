@@ -205,7 +205,7 @@ class Composer:
             _check_deletions(deletions, merge(merge(_defaults(algorithm), below), before))
         return merge(apply(below, deletions), values), algorithm
 
-    def algorithms(self, action_spaces: list[gymnasium.Space]) -> list[str]:
+    def algorithms(self, action_spaces: list[gymnasium.Space[object]]) -> list[str]:
         """The names of the online algorithms that suit all of these action spaces."""
         files = {name: self._load(None, {"algo": name})[0] for name in self._options("algo")}
         found = {

@@ -1,5 +1,4 @@
-"""Hydra reads only config files whose names end in `.yaml`. The `Composer` uses these functions to
-refuse a file with another ending, or a missing one, with a message that says what to do."""
+"""The errors that the `Composer` raises for a config file that is missing or not named `.yaml`."""
 
 import re
 from collections.abc import Sequence

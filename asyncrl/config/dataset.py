@@ -1,5 +1,4 @@
-"""Finds, checks and reads the Minari dataset that `algo.dataset` names. Planning opens it to check
-its spaces, and offline runs and samplers read it into a replay `Buffer`."""
+"""Finds and checks the Minari dataset of `algo.dataset`, and reads it into a replay `Buffer`."""
 
 import warnings
 from pathlib import Path

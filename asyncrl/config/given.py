@@ -1,5 +1,4 @@
-"""Reads a whole config that the user has composed, as in their own `@hydra.main`, and has passed to
-`asyncrl.train`."""
+"""Reads a whole config that users compose in their own `@hydra.main` and pass to `train`."""
 
 from collections.abc import Mapping, Sequence
 

@@ -10,10 +10,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from gymnasium.spaces import Discrete
 
-from asyncrl.data import Nest
+from asyncrl.data import Nest, Step
 from asyncrl.envs import masks
 from asyncrl.envs.backends import AnyEnv, EnvRequest
-from asyncrl.envs.contract import Info
 from asyncrl.envs.source import EnvSource
 from asyncrl.replay.goal_methods import METHODS, method_of
 from asyncrl.replay.packed_info import InfoPacker
@@ -55,12 +54,12 @@ def _try_out(source: EnvSource, spaces: Spaces) -> GoalTrial:
         infos, lengths, limit = [], [], None
         for seed in range(_EPISODES):
             steps = list(_play(env, spaces, seed, source.config.action_mask))
-            for obs, _, info in steps:
-                _note_reads(methods, obs, _Watched(info, read))
-                infos.append(info)
+            for step in steps:
+                _note_reads(methods, step.obs, _Watched(step.info, read))
+                infos.append(step.info)
             lengths.append(len(steps))
-            if steps[-1][1] or len(steps) == _MOST_STEPS:
-                limit = len(steps) if steps[-1][1] else None
+            if steps[-1].truncated or len(steps) == _MOST_STEPS:
+                limit = len(steps) if steps[-1].truncated else None
                 break
         else:
             if 2 * lengths.count(max(lengths)) > len(lengths):
@@ -71,10 +70,8 @@ def _try_out(source: EnvSource, spaces: Spaces) -> GoalTrial:
     return GoalTrial(limit, InfoPacker.fitting(read, infos) if read else None)
 
 
-def _play(
-    env: AnyEnv, spaces: Spaces, seed: int, masked: bool
-) -> Iterator[tuple[Nest, bool, Info]]:
-    """Play one random episode, and yield each step's `obs`, `truncated` and `info`."""
+def _play(env: AnyEnv, spaces: Spaces, seed: int, masked: bool) -> Iterator[Step]:
+    """Play one random episode, and yield a copy of each step."""
     space: Any = copy.deepcopy(spaces.action)
     space.seed(seed)
     obs, info = env.reset(seed=seed)
@@ -84,8 +81,8 @@ def _play(
             legal = masks.read(legal, spaces).astype(np.int8)
             if not isinstance(space, Discrete):
                 legal = tuple(np.split(legal, choices(space).cumsum()[:-1]))
-        obs, _, terminated, truncated, info = env.step(space.sample(legal))
-        yield copy.deepcopy(obs), bool(truncated), dict(info)
+        obs, reward, terminated, truncated, info = env.step(space.sample(legal))
+        yield Step(copy.deepcopy(obs), reward, terminated, bool(truncated), dict(info))
         if terminated or truncated:
             return
 
@@ -109,22 +106,10 @@ class _Watched(dict[str, object]):
         self._read = read
 
     def __getitem__(self, key: str) -> object:
-        if isinstance(key, str):
+        if isinstance(key, str) or super().__contains__(key):  # `info[0]` expects a batch.
             self._read.add(key)
         return super().__getitem__(key)
 
-    def __contains__(self, key: Any) -> bool:
-        self._read.add(key)
-        return super().__contains__(key)
-
-    def get(self, key: str, default: object = None) -> object:
-        self._read.add(key)
-        return super().get(key, default)
-
-    def items(self) -> Any:
-        self._read.update(self.keys())
-        return super().items()
-
-    def values(self) -> Any:
-        self._read.update(self.keys())
-        return super().values()
+    # Unlike those of dict, these read through `__getitem__`.
+    __contains__ = Mapping.__contains__
+    get, items, values = Mapping.get, Mapping.items, Mapping.values  # type: ignore[assignment]

@@ -1,5 +1,4 @@
-"""Chooses defaults that suit hindsight replay, such as a discount that fits the episodes' length.
-They apply while a run is composed and planned, and only to settings that nobody has chosen."""
+"""Gives the planner defaults that suit hindsight replay, for settings that nobody has chosen."""
 
 from collections.abc import Collection, Mapping
 from typing import Any

@@ -1,5 +1,4 @@
-"""Parses overrides, which are typed in Hydra's grammar or passed as Python values, and applies them
-to a config of plain dicts. The commands, `train` and the `Composer` use this."""
+"""Parses overrides, typed in Hydra's grammar or passed to `train`, and applies them to a config."""
 
 import itertools
 import json

@@ -1,5 +1,4 @@
-"""Reads the `policies` setting, and decides which policy plays each agent of a multi-agent env. The
-config's schema calls `parse_policies`, and planning calls `choose_players`."""
+"""Reads the `policies` setting, and decides for the planner which policy plays each agent."""
 
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass

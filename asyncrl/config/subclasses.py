@@ -1,5 +1,4 @@
-"""Finds mistakes in a user's subclass, such as a misspelt method, that would leave its code
-silently unused. The config's schema calls `check_overrides` for the classes that a run names."""
+"""Finds, as a config is checked, mistakes that would leave a user's subclass silently unused."""
 
 import difflib
 import inspect
@@ -11,13 +10,6 @@ from asyncrl.loops import Loop, MultiAgentLoop, VectorLoop
 from asyncrl.loops.callback import HOOKS, Callback
 from asyncrl.naming import name_of
 
-_ENTRIES = {
-    Loop: ("run_episode", "run"),
-    MultiAgentLoop: ("run_episode", "run"),
-    VectorLoop: ("run", "run_episode"),
-}
-"""The method that each kind of Loop overrides, and the one that is easily mistaken for it."""
-
 
 def check_overrides(cls: type) -> None:
     name = name_of(cls)
@@ -26,8 +18,9 @@ def check_overrides(cls: type) -> None:
     shipped = next(base for base in cls.__mro__ if base.__module__.startswith("asyncrl."))
     inherited = [key for key in dir(shipped) if getattr(cls, key) is getattr(shipped, key)]
     added = [key for key in dir(cls) if not (key.startswith("_") or hasattr(shipped, key))]
-    for base, (entry, other) in _ENTRIES.items():
+    for base in (Loop, MultiAgentLoop, VectorLoop):
         if issubclass(cls, base):
+            entry, other = ("run", "run_episode") if base is VectorLoop else ("run_episode", "run")
             near = [other] if other in added else difflib.get_close_matches(entry, added, 1, 0.8)
             if near and entry in inherited:
                 raise ConfigError(f"{name} has {near[0]}, but a {base.__name__} overrides {entry}.")

@@ -39,10 +39,8 @@ def check_trusted(run: Run, config: dict[str, object], trust: bool) -> None:
     what = [f"{k}={x}" for k, x in modules.named_code(config) if not _SHIPPED.fullmatch(str(x))]
     for key, value in flatten(config).items():
         # An env may open or run what a text argument names.
-        has_text = key.removeprefix("eval.").startswith("env.kwargs") and {"'", '"'} & {
-            *repr(value)
-        }
-        if has_text or REFERENCE.search(f"{key} {value}"):
+        is_argument = key.removeprefix("eval.").startswith("env.kwargs")
+        if (is_argument and re.search("['\"]", repr(value))) or REFERENCE.search(f"{key} {value}"):
             what.append(f"{key}={value}")
     code = sorted((run.dir / modules.FOLDER).rglob("*"))
     if what := what + [str(path) for path in code if path.is_file()]:

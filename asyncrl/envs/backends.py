@@ -293,7 +293,7 @@ def choose_backend(config: EnvConfig) -> Backend:
 
 
 def choose_renderer() -> None:
-    """With no screen, MuJoCo draws only if told how before its import. Children inherit this."""
+    """With no screen, MuJoCo must be told how to draw before this or a child imports it."""
     if sys.platform == "linux" and not {"MUJOCO_GL", "DISPLAY"} & os.environ.keys():
         os.environ["MUJOCO_GL"] = "osmesa" if ctypes.util.find_library("OSMesa") else "disable"
 

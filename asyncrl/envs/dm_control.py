@@ -1,4 +1,4 @@
-"""Presents a task of the DeepMind Control Suite as a Gymnasium env, for `env.backend=dm_control`."""
+"""Wraps a task of the DeepMind Control Suite as a Gymnasium env, for `env.backend=dm_control`."""
 
 from collections.abc import Sequence
 from typing import Any

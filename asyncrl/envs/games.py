@@ -44,7 +44,7 @@ class Game:
         """Change the latest news so that every agent which has not terminated is truncated."""
         waiting = {agent: self._so_far(agent) for agent in self.playing if agent not in news}
         steps = (news | waiting).items()
-        return {agent: x._replace(truncated=x.truncated or not x.terminated) for agent, x in steps}
+        return {agent: x._replace(truncated=not x.terminated or x.truncated) for agent, x in steps}
 
     def _so_far(self, agent: Hashable) -> Step:
         raise NotImplementedError
@@ -79,7 +79,7 @@ class Parallel(Game):
         return self._news(*result)
 
     def _news(
-        self, obs: Nest, rewards: Nest, terminated: Nest, truncated: Nest, infos: Any
+        self, obs: Nest, rewards: Nest, terminated: Nest, truncated: Nest, info: Nest
     ) -> News:
         news, live = {}, self.env.agents
         for agent in rewards.keys() - self.playing.keys():
@@ -92,7 +92,7 @@ class Parallel(Game):
             cut = cut or (agent not in live and not ends)  # It left without saying why.
             if agent in self.playing if ends or cut else agent in obs:
                 seen = self._note(agent, obs.get(agent), ends or cut)
-                news[agent] = Step(seen, self._owed.pop(agent), ends, cut, infos.get(agent, {}))
+                news[agent] = Step(seen, self._owed.pop(agent), ends, cut, info.get(agent, {}))
             if ends or cut:
                 self._ended.add(agent)
         return news

@@ -1,5 +1,4 @@
-"""Presents an env of `gym` 0.26 or earlier, whose `step` may give four values, as a Gymnasium env.
-The backends wrap such envs in `OldGym`."""
+"""Lets the backends present an env of `gym` 0.26 or earlier as a Gymnasium env."""
 
 from typing import Any
 

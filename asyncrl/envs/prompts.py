@@ -1,4 +1,4 @@
-"""`asyncrl.prompt_env`, which makes an env for language models from prompts and a reward function."""
+"""`asyncrl.prompt_env`, which makes a language model's env from prompts and a reward function."""
 
 import inspect
 from collections.abc import Callable, Mapping

@@ -1,4 +1,4 @@
-"""Small envs that ship as presets. `BitFlip` and `Reach` need hindsight, and `Recall` needs memory."""
+"""Small envs for the presets. `BitFlip` and `Reach` need hindsight, and `Recall` needs memory."""
 
 import gymnasium
 import numpy as np
@@ -8,7 +8,7 @@ from asyncrl.data import Nest
 from asyncrl.envs.contract import Info, StepResult
 
 
-class BitFlip(gymnasium.Env[Nest, int]):
+class BitFlip(gymnasium.Env[Nest, np.int64]):
     """Each action flips one bit. A step costs 1 unless it reaches the goal, which ends the episode.
 
     There are as many steps as bits (Andrychowicz et al. 2017).
@@ -28,7 +28,7 @@ class BitFlip(gymnasium.Env[Nest, int]):
         self._steps = 0
         return self._obs(), {}
 
-    def step(self, action: int) -> StepResult:
+    def step(self, action: np.int64) -> StepResult:
         self._state[action] ^= 1
         self._steps += 1
         reached = bool(self.compute_terminated(self._state, self._goal, {}))

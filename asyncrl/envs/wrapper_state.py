@@ -1,5 +1,4 @@
-"""Saves and loads what an env's wrappers have learned, such as the statistics of
-`NormalizeObservation`. Actors put it in checkpoints, and evaluation loads it from them."""
+"""Saves what an env's wrappers have learned, such as running means, for resumes and evaluation."""
 
 import contextlib
 import itertools

@@ -1,5 +1,4 @@
-"""Applies the wrappers that the `env` settings ask for: the user's own, frame skipping, pixels,
-resizing and frame stacking. `EnvSource` calls `wrap` on every env that it makes."""
+"""Applies the wrappers that the `env` settings ask for to each env that `EnvSource` makes."""
 
 import inspect
 from typing import Any

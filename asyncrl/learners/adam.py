@@ -68,7 +68,7 @@ class Adam:
         fused_adam_(parameters, gradients, means, squares, [], steps, lr=self._rate, **options)
 
     def _step_in_graph(self, used: list[int]) -> None:
-        """The same step as plain arithmetic, which the compiler fuses with the operations nearby."""
+        """The same step as plain arithmetic, which the compiler fuses with what is around it."""
         # Not a tensor made from a list, which a CUDA graph could not copy from the host.
         numbers = torch.arange(len(self._parameters), device=self._steps.device)
         self._steps.add_(1 if len(used) == len(numbers) else sum(numbers == i for i in used))

@@ -1,5 +1,4 @@
-"""Networks that a Learner trains beside its model, such as a curiosity model. Users subclass
-`Auxiliary`, and the Learner keeps each model's auxiliaries in an `Auxiliaries`."""
+"""Networks that users add for a Learner to train beside its model, such as a curiosity model."""
 
 import warnings
 from collections.abc import Mapping

@@ -1,5 +1,4 @@
-"""Tracks the settings that a subclass or a callback has changed since the Learner was made, so that
-the Learner can put them in its checkpoints and a resumed run keeps them."""
+"""Tracks the settings that a subclass or callback changes in a Learner, for its checkpoints."""
 
 import copy
 import dataclasses

@@ -1,5 +1,4 @@
-"""The base class of algorithms for language models, such as GRPO. A batch holds groups of
-conversations, and the loss is computed in micro-batches so that it fits in memory."""
+"""The base class of algorithms for language models, such as GRPO, which train in micro-batches."""
 
 import contextlib
 from collections.abc import Iterator

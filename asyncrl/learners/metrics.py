@@ -1,5 +1,4 @@
-"""Collects what `Learner.log` is given, and averages it over an update. The numbers stay on the
-device until the update is over, so logging never waits for a GPU."""
+"""Averages what `Learner.log` is given over an update, with no wait for a GPU until the end."""
 
 from collections import defaultdict
 from typing import NamedTuple

@@ -34,7 +34,7 @@ T = TypeVar("T", bound="OfflineTDLearner.Config", default="OfflineTDLearner.Conf
 
 
 class OfflineTDLearner(TDLearner[T, M], OfflineLearner[T, M]):
-    """For values that are learned from a dataset. It has a target network, and `regress`."""
+    """The base of offline algorithms that learn values. It has a target network and `regress`."""
 
     @dataclass
     class Config(TDLearner.Config, OfflineLearner.Config):

@@ -1,5 +1,4 @@
-"""The base class of on-policy algorithms such as PPO and IMPALA. It splits each batch into epochs
-of minibatches, and computes the values that advantages need."""
+"""The base class of PPO, IMPALA and other on-policy algorithms, with their minibatches."""
 
 import math
 from collections.abc import Iterator

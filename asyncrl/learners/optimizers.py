@@ -1,5 +1,4 @@
-"""Lets a Learner treat the optimisers of one model as one, and applies `algo.lr_schedule` on top of
-the rates that the optimisers or their torch schedulers set."""
+"""Lets a Learner step several optimisers as one, with `algo.lr_schedule` on top of their rates."""
 
 from collections.abc import Iterable
 

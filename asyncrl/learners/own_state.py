@@ -1,5 +1,4 @@
-"""Saves and loads what a subclass or a callback has changed in a Learner, other than its weights
-and settings. The Learner keeps one `OwnState`, and includes it in its checkpoints."""
+"""Saves, for a Learner's checkpoints, the attributes that a subclass or callback has changed."""
 
 import functools
 from typing import Any

@@ -1,5 +1,4 @@
-"""Tracks the discounted sum of each env's rewards so far. With `algo.normalize_reward`, the Learner
-scales rewards by the size of these sums."""
+"""Tracks each env's discounted sum of rewards, by whose size the Learner scales rewards."""
 
 import numpy as np
 

@@ -1,5 +1,4 @@
-"""`PolicyHead` turns a model's features into a distribution over raw actions, and `ToEnv` turns raw
-actions into ones that the env accepts. Every `Model` is built with these."""
+"""The parts of a `Model` that turn features into raw actions, and those into the env's actions."""
 
 import math
 from typing import Any
@@ -13,8 +12,8 @@ from torch import Tensor, nn
 
 from asyncrl.compute.precision import Float32Linear
 from asyncrl.data import Nest, leaves, map_nest
-from asyncrl.models.cnns import initialised
 from asyncrl.models.distributions import Bernoulli, Categorical, Distribution, Joint, Normal
+from asyncrl.models.encoders import initialised
 from asyncrl.models.nests import fill, outline
 from asyncrl.spaces import LeafSpace, choices, map_space
 
@@ -124,7 +123,7 @@ class _Bounds(nn.Module):
     centre: Tensor
     radius: Tensor
 
-    def __init__(self, space: Box) -> None:
+    def __init__(self, space: Box[Any]) -> None:
         super().__init__()
         self._dtype = _torch_dtype(space.dtype)
         limit = float(np.finfo(space.dtype).max) if self._dtype.is_floating_point else 2.0**53

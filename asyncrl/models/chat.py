@@ -25,7 +25,8 @@ class Chat:
     def extension(self, tokens: Sequence[int], messages: list[Message]) -> list[int]:
         """The tokens that `messages` add after `tokens`, up to where the model is to go on."""
         messages = [x | {"content": _as_text(x["content"])} for x in messages]
-        marked = _map_text(self._mark_special, messages)
+        # Special tokens are marked to be read as text, or a tool could speak as someone else.
+        marked = _map_text(lambda text: self._any_special.sub(self._mark, text), messages)
         if has_opening(messages):
             marked[-1]["content"] = self._any_special.sub(self._mark_end, messages[-1]["content"])
         text = self.template.render(marked, first=not tokens)
@@ -49,10 +50,6 @@ class Chat:
         if self._tokenizer.bos_token_id is None:
             raise ValueError("The prompt is empty, and the model has no BOS token to go on from.")
         return [self._tokenizer.bos_token_id]  # As `generate` does with no input.
-
-    def _mark_special(self, text: str) -> str:
-        """Have special tokens read as text, or a tool's output could speak as someone else."""
-        return self._any_special.sub(self._mark, text)
 
     def _mark_end(self, special: re.Match[str]) -> str:
         """The start of a reply speaks for the model, so only tokens that end a turn are marked."""

@@ -1,5 +1,4 @@
-"""The distributions over actions that models give and losses read. They replace those of
-`torch.distributions`, which spend longer on checks than on arithmetic at these sizes."""
+"""The action distributions of models. torch's own spend longer on checks than on arithmetic."""
 
 import math
 from collections.abc import Callable

@@ -1,5 +1,4 @@
-"""`Model` is the base class of every algorithm's networks, which actors call to act and Learners
-train. `ModelSpec` is what a process needs to build the model of a run."""
+"""The base class of every algorithm's networks, which actors call and Learners train."""
 
 from typing import Any, NamedTuple
 
@@ -14,11 +13,10 @@ from asyncrl.models.actions import PolicyHead, ToEnv
 from asyncrl.models.config import ModelConfig
 from asyncrl.models.distributions import Distribution
 from asyncrl.models.encoders import Encoder, OwnEncoder
-from asyncrl.models.groups import groups_of
 from asyncrl.models.language_model import LanguageModel
 from asyncrl.models.memory import Memory
 from asyncrl.models.moments import RunningMoments
-from asyncrl.models.observations import Preprocessor
+from asyncrl.models.observations import Preprocessor, groups_of
 from asyncrl.spaces import Spaces, blank
 
 DEFAULT_MODULE = "default"

@@ -1,5 +1,4 @@
-"""Switches a module's layers to training or evaluation mode for a while. Learners and policies use
-`in_mode`, and code inside a compiled train step uses `evaluating`."""
+"""Lets Learners and policies switch a model to training or evaluation mode for a while."""
 
 import contextlib
 from collections.abc import Iterator

@@ -7,13 +7,15 @@ from typing import Any
 import numpy as np
 import torch
 from gymnasium import Space
-from gymnasium.spaces import Box, Discrete, MultiDiscrete
+from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete
 from torch import Tensor, nn
 
 from asyncrl.data import Nest, leaves, map_nest
+from asyncrl.errors import ConfigError, suggest
+from asyncrl.models.config import ModelConfig
 from asyncrl.models.moments import RunningMoments
 from asyncrl.models.nests import fill
-from asyncrl.spaces import ACHIEVED, DESIRED, LeafSpace, SomeKeys, as_nest, choices
+from asyncrl.spaces import ACHIEVED, DESIRED, STATE, LeafSpace, SomeKeys, as_nest, choices
 
 CLIP = 10.0
 """Standardised observations are cut off here. A feature's scale falls while it has such values."""
@@ -82,6 +84,26 @@ class Preprocessor(nn.Module):
         for part, leaf in _zipped(fill(self._ranks, self.parts), obs):
             if isinstance(part, _Standardised):
                 part.widen(leaf)
+
+
+def groups_of(space: Space[Nest], config: ModelConfig) -> tuple[Space[Nest], Space[Nest]]:
+    """The actor's space and the critic's. They are one object if they have the same keys."""
+    named = {"actor_keys": config.actor_keys, "critic_keys": config.critic_keys}
+    if not (given := [name for name, keys in named.items() if keys]):
+        return space, space
+    if not isinstance(space, Dict):
+        raise ConfigError(f"model.{given[0]} needs a Dict observation, but the env has {space}.")
+    for name in given:
+        for key in (key for key in named[name] or () if key not in space.spaces):
+            raise ConfigError(
+                f"model.{name}: the observation has no key {key}. {suggest(key, space.spaces)}"
+            )
+    private = {STATE}.intersection(config.critic_keys or ())
+    if not (keys := config.actor_keys or space.spaces.keys() - private):
+        raise ConfigError(f"The policy would see nothing. Set model.actor_keys=[{STATE}].")
+    actor = SomeKeys(space, keys)
+    same = set(config.critic_keys or keys) == set(keys)
+    return actor, actor if same else SomeKeys(space, config.critic_keys or ())
 
 
 def _zipped(*nests: Nest) -> list[list[Nest]]:

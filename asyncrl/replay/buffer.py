@@ -1,5 +1,4 @@
-"""The replay buffer of one process: it stores steps, and samples them uniformly or by priority.
-Samplers read it as `self.replay`, and `Replay` serves it to other processes."""
+"""The replay buffer that samplers read as `self.replay`, and that `Replay` serves to others."""
 
 import math
 from collections.abc import Mapping

@@ -1,5 +1,4 @@
-"""An index of which stored steps belong to one episode. A replay `Buffer` builds it only once a
-sampler asks about episodes, as hindsight and sequence sampling do."""
+"""An index of a `Buffer`'s steps by episode, which is built once a sampler asks about episodes."""
 
 from array import array
 from bisect import bisect_left
@@ -12,7 +11,7 @@ from asyncrl.replay.storage import Storage
 
 
 class Episodes:
-    """The slots of an episode share one array of its step ids, which is freed with the last slot."""
+    """The slots of an episode share one array of its step ids, freed with the last slot."""
 
     def __init__(self, storage: Storage) -> None:
         self._storage = storage

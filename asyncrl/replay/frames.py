@@ -2,13 +2,12 @@
 `Storage` has one `Frames` for each array of an observation, and a slot for each step."""
 
 import math
+from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from asyncrl.data import Nest
-
-Index = slice | tuple[slice, ...]
 
 _DEEPEST_STACK = 16
 _SMALLEST_FRAME = 64
@@ -76,7 +75,7 @@ class Frames:
         own = np.arange(math.prod(stacks.shape[:3])).reshape(stacks.shape[:3])
         source = own.copy()
 
-        def share(later: Index, earlier: Index, where: np.ndarray | bool = True) -> np.ndarray:
+        def share(later: Any, earlier: Any, where: object = True) -> Nest:
             same = (stacks[later] == stacks[earlier]).all(-1) & where
             np.copyto(source[later], own[earlier], where=same)
             return same

@@ -23,7 +23,7 @@ def method_of(env: Any, name: str) -> Any:
 
 
 class GoalMethod:
-    """Gives a number for each row. It passes all rows at once only if that gives the same numbers."""
+    """Gives a number for each row. It passes all rows at once only if the results agree."""
 
     def __init__(self, method: Callable[..., ArrayLike], name: str, kept: Collection[str]) -> None:
         """`kept` are the keys of `info` that replay holds."""
@@ -56,11 +56,10 @@ class GoalMethod:
                 raise together if isinstance(together, KeyError) else each
             self._takes_rows = False
             return each
-        if isinstance(each, Exception) or np.allclose(each, together):
-            self._takes_rows = True
-            return together
-        self._takes_rows = False
-        return each
+        if isinstance(each, Exception):
+            each = together
+        self._takes_rows = np.allclose(each, together)
+        return together if self._takes_rows else each
 
     def _one_by_one(self, achieved: Nest, desired: Nest, infos: np.ndarray) -> np.ndarray:
         values = [self._method(take(achieved, i), take(desired, i), x) for i, x in enumerate(infos)]

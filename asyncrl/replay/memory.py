@@ -1,4 +1,4 @@
-"""Estimates the memory of a replay buffer, so that planning and `Buffer` can refuse one too large."""
+"""Estimates the memory of a replay buffer, so that a capacity that is too large is refused."""
 
 import contextlib
 import math

@@ -1,5 +1,4 @@
-"""Packs entries of a step's `info` into a fixed row of bytes, which replay can store as an array.
-Actors pack the entries that `compute_reward` reads, and hindsight unpacks them."""
+"""Packs the `info` entries that hindsight needs into rows of bytes, which replay can store."""
 
 from collections.abc import Collection, Iterable, Mapping
 from typing import NamedTuple

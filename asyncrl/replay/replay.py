@@ -1,5 +1,4 @@
-"""Serves a replay `Buffer` to other processes, which fill it and sample it, at a fixed ratio if
-that is asked for. Off-policy runs use it, and so can a user's own `Program`."""
+"""Serves a replay `Buffer` to other processes, which fill it and sample it at a chosen ratio."""
 
 import asyncio
 import math

@@ -2,7 +2,6 @@
 explain. That part, such as a crash's penalty, is kept when the goal changes."""
 
 import math
-from typing import NoReturn
 
 import gymnasium
 import numpy as np
@@ -51,18 +50,15 @@ class RewardCheck:
             only_near_goals = self._worst_differing > self._best_equal > -math.inf
             usual = len(set(ids[differs].tolist())) >= _ENOUGH_STEPS and differs.mean() > 0.5
             if only_near_goals or (usual and (self._reshaped or _follows(rest, computed))):
-                _refuse(stored[differs][0], computed[differs][0])
+                raise ValueError(
+                    f"A stored reward is {stored[differs][0]:g}, but compute_reward gives "
+                    f"{computed[differs][0]:g} for its goal, and the difference may depend on the "
+                    "goal. If the env, a wrapper or the Loop changes rewards or goals, subclass "
+                    "asyncrl.Hindsight and override rewards(batch) to match."
+                )
         return rest
 
 
 def _follows(rest: np.ndarray, computed: np.ndarray) -> bool:
     """Whether the rest is almost a linear function of the computed reward, and not constant."""
     return min(rest.std(), computed.std()) > 1e-4 and abs(np.corrcoef(rest, computed)[0, 1]) > 0.99
-
-
-def _refuse(stored: float, computed: float) -> NoReturn:
-    raise ValueError(
-        f"A stored reward is {stored:g}, but compute_reward gives {computed:g} for its goal, and "
-        "the difference may depend on the goal. If the env, a wrapper or the Loop changes rewards "
-        "or goals, subclass asyncrl.Hindsight and override rewards(batch) to match."
-    )

@@ -1,5 +1,4 @@
-"""The ring of steps inside a replay `Buffer`. It links each step to the next one of its episode,
-and so reads transitions of one step or of several."""
+"""The ring of steps inside a replay `Buffer`, read as transitions of one step or of several."""
 
 from collections.abc import Mapping
 
@@ -58,7 +57,7 @@ class Storage:
     def add(self, steps: Mapping[str, Nest]) -> np.ndarray:
         """Take in `[time, batch]`, at most `capacity` of them, and give their slots."""
         if (found := form(take(steps, (0, 0)))) != self._form:
-            odd = sorted(set(found.items()) ^ set(self._form.items()))[0][0]
+            odd = min(found.items() ^ self._form.items())[0]
             raise ValueError(
                 f"Every step needs the same fields, extras too. {odd} is "
                 f"{found.get(odd, 'missing')} now, and was {self._form.get(odd, 'missing')}."

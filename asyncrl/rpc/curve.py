@@ -67,7 +67,7 @@ class CurveZeroMQ(ZeroMQ):
 
 
 class _Seeker:
-    """A connection that holds messages back, and polls for the address, until a listener answers."""
+    """A connection that holds messages back and polls for the address until a listener answers."""
 
     def __init__(
         self, transport: CurveZeroMQ, name: str, on_reply: Send, on_lost: Callable[[], None]

@@ -1,5 +1,4 @@
-"""Lets processes on several machines find each other's addresses, through files that only their
-owner can read. The transports between machines publish and look up their listeners here."""
+"""Lets the transports find listeners on other machines, by files that only their owner reads."""
 
 import contextlib
 import hashlib

@@ -1,5 +1,4 @@
-"""`Transport` is the interface by which RPC clients and servers exchange messages. `InProcess`
-implements it for `launcher=inline`, where they all share one event loop."""
+"""The interface that carries RPC messages, and `InProcess`, its form for `launcher=inline`."""
 
 import asyncio
 from collections import defaultdict

@@ -1,5 +1,4 @@
-"""The default transport for RPC between the processes of one machine: ZeroMQ's ipc sockets, in a
-folder that only its owner can enter."""
+"""The default RPC transport on one machine: ZeroMQ's ipc sockets, in a private folder."""
 
 import asyncio
 import functools
