@@ -5,7 +5,6 @@ import math
 import os
 import platform
 import re
-import sys
 from pathlib import Path
 
 
@@ -18,7 +17,8 @@ def model() -> str:
 
 def cores() -> int:
     """The cores that this process may use, which in a container can be far fewer than it sees."""
-    count = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    has_affinity = hasattr(os, "sched_getaffinity")
+    count = len(os.sched_getaffinity(0)) if has_affinity else os.cpu_count() or 1
     with contextlib.suppress(OSError, ValueError):
         quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
         return min(count, math.ceil(int(quota) / int(period)))

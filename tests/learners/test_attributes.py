@@ -12,6 +12,7 @@ import itertools
 import random
 import types
 from pathlib import Path
+from types import SimpleNamespace
 from typing import NamedTuple
 
 import numpy as np
@@ -20,6 +21,8 @@ import torch
 from torch import nn
 
 import asyncrl
+from asyncrl import ConfigError
+from asyncrl.attributes import Attributes
 from asyncrl.runs import checkpoints
 from tests.batches import ppo_model
 from tests.learners.test_own_state import BATCH, Regression
@@ -295,3 +298,10 @@ def test_the_state_of_a_shipped_learner_cannot_name_code_to_run(description):
     state["attributes"]["changed"]["log"] = {"assigned": description}
     with pytest.raises(asyncrl.ConfigError, match=r"PPO\.log cannot be rebuilt"):
         learner.load_state_dict(state)
+
+
+def test_a_saved_object_with_two_forms_is_refused():
+    table = [{"tensor": [torch.zeros(1), True, False, False], "object": ["", {"sum": 0}]}]
+    attributes = Attributes(SimpleNamespace(), ())
+    with pytest.raises(ConfigError, match="describes nothing that can be rebuilt"):
+        attributes.load({"": {"table": table}, "x": {"assigned": {"made": [0]}}})
