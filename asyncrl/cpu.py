@@ -1,4 +1,4 @@
-"""This machine's processor."""
+"""Reports the name of this machine's processor, and how many of its cores a run may use."""
 
 import contextlib
 import math
@@ -16,10 +16,9 @@ def model() -> str:
 
 
 def cores() -> int:
-    """Those that this process may use, which in a container can be far fewer than it sees."""
-    count = (
-        len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    )
+    """The cores that this process may use, which in a container can be far fewer than it sees."""
+    has_affinity = hasattr(os, "sched_getaffinity")
+    count = len(os.sched_getaffinity(0)) if has_affinity else os.cpu_count() or 1
     with contextlib.suppress(OSError, ValueError):
         quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
         return min(count, math.ceil(int(quota) / int(period)))

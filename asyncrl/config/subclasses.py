@@ -1,10 +1,9 @@
-"""Mistakes in a user's subclass that would leave its code silently unused."""
+"""Finds, as a config is checked, mistakes that would leave a user's subclass silently unused."""
 
 import difflib
 import inspect
 import re
 import warnings
-from typing import Any
 
 from asyncrl.errors import ConfigError
 from asyncrl.loops import Loop, MultiAgentLoop, VectorLoop
@@ -19,10 +18,10 @@ def check_overrides(cls: type) -> None:
     shipped = next(base for base in cls.__mro__ if base.__module__.startswith("asyncrl."))
     inherited = [key for key in dir(shipped) if getattr(cls, key) is getattr(shipped, key)]
     added = [key for key in dir(cls) if not (key.startswith("_") or hasattr(shipped, key))]
-    entries: list[Any] = [(base, "run_episode", "run") for base in (Loop, MultiAgentLoop)]
-    for base, entry, other in [*entries, (VectorLoop, "run", "run_episode")]:
+    for base in (Loop, MultiAgentLoop, VectorLoop):
         if issubclass(cls, base):
-            near = [other] * (other in added) + difflib.get_close_matches(entry, added, 1, 0.8)
+            entry, other = ("run", "run_episode") if base is VectorLoop else ("run_episode", "run")
+            near = [other] if other in added else difflib.get_close_matches(entry, added, 1, 0.8)
             if near and entry in inherited:
                 raise ConfigError(f"{name} has {near[0]}, but a {base.__name__} overrides {entry}.")
             if not inspect.iscoroutinefunction(inspect.unwrap(getattr(cls, entry))):

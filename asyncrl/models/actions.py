@@ -1,4 +1,4 @@
-"""From features to a distribution over actions, and from its samples to the env's actions."""
+"""The parts of a `Model` that turn features into raw actions, and those into the env's actions."""
 
 import math
 from typing import Any
@@ -12,8 +12,8 @@ from torch import Tensor, nn
 
 from asyncrl.compute.precision import Float32Linear
 from asyncrl.data import Nest, leaves, map_nest
-from asyncrl.models.cnns import initialised
 from asyncrl.models.distributions import Bernoulli, Categorical, Distribution, Joint, Normal
+from asyncrl.models.encoders import initialised
 from asyncrl.models.nests import fill, outline
 from asyncrl.spaces import LeafSpace, choices, map_space
 
@@ -26,7 +26,7 @@ _WIDEST_SCALED = 1e6
 class PolicyHead(nn.Module):
     """The distribution that suits an action space. It starts close to uniform."""
 
-    def __init__(self, features: int, space: Space[Any], log_std: float) -> None:
+    def __init__(self, features: int, space: Space[Nest], log_std: float) -> None:
         super().__init__()
         heads = map_space(lambda leaf: _Head(features, leaf, log_std), space)
         self._outline, self.heads = outline(heads), nn.ModuleList(x for _, x in leaves(heads))
@@ -73,12 +73,12 @@ class _Head(nn.Module):
 
 
 class ToEnv(nn.Module):
-    """Raw actions into ones that the space contains.
+    """Converts raw actions into actions that the space contains.
 
     A bounded Box is scaled from [-1, 1], and every Box is clipped. Choices get their `start`.
     """
 
-    def __init__(self, space: Space[Any]) -> None:
+    def __init__(self, space: Space[Nest]) -> None:
         super().__init__()
         maps = map_space(lambda x: _Bounds(x) if isinstance(x, Box) else _Start(x), space)
         self._outline, self.maps = outline(maps), nn.ModuleList(x for _, x in leaves(maps))
@@ -91,12 +91,12 @@ class ToEnv(nn.Module):
         maps = fill(self._outline, self.maps)
         return map_nest(lambda convert, leaf: convert.inverse(leaf), maps, action)
 
-    def boxes(self) -> list[Any]:
+    def boxes(self) -> list["_Bounds"]:
         """Each Box's map. Before it clips, it gives `centre + radius * raw`."""
         return [x for x in self.maps if isinstance(x, _Bounds)]
 
 
-def is_bounded(space: Space[Any]) -> bool:
+def is_bounded(space: Space[Nest]) -> bool:
     """Whether it is a Box that raw actions on [-1, 1] cover."""
     return isinstance(space, Box) and _Bounds(space).bounded
 
@@ -113,7 +113,7 @@ class _Start(nn.Module):
     def forward(self, action: Tensor) -> Tensor:
         return (action + self.start if self._shifts else action).to(self._dtype)
 
-    def inverse(self, action: Nest) -> Any:
+    def inverse(self, action: Nest) -> Nest:
         if isinstance(action, Tensor):
             return action.long() - self.start
         return np.asarray(action, np.int64) - self.start.numpy(force=True)
@@ -146,7 +146,7 @@ class _Bounds(nn.Module):
         action = torch.addcmul(self.centre, action.double(), self.radius).clamp(self.low, self.high)
         return (action if self._dtype.is_floating_point else action.round()).to(self._dtype)
 
-    def inverse(self, action: Nest) -> Any:
+    def inverse(self, action: Nest) -> Nest:
         if isinstance(action, Tensor):
             return ((action - self.centre) / self.radius.where(self.radius > 0, 1)).float()
         centre, radius = self.centre.numpy(force=True), self.radius.numpy(force=True)

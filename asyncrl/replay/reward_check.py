@@ -1,14 +1,14 @@
-"""Whether the part of the rewards that `compute_reward` leaves out can go with another goal."""
+"""Checks, for `Hindsight`, the part of each stored reward that the env's `compute_reward` does not
+explain. That part, such as a crash's penalty, is kept when the goal changes."""
 
 import math
-from typing import Any, NoReturn
 
 import gymnasium
 import numpy as np
 from gymnasium import wrappers
 
 _ENOUGH_STEPS = 5
-"""Fewer may differ by chance, or because rounding has moved a goal over a threshold."""
+"""How many steps must differ. Fewer may differ by chance, or through rounding near a threshold."""
 _KEEP_REWARDS = (
     gymnasium.ActionWrapper,
     gymnasium.ObservationWrapper,
@@ -19,8 +19,8 @@ _KEEP_REWARDS = (
 )
 
 
-def may_change_rewards(env: Any) -> bool:
-    """Whether one of its wrappers is of a kind that can."""
+def may_change_rewards(env: object) -> bool:
+    """Whether the env has a wrapper of a kind that can change rewards."""
     if isinstance(env, gymnasium.vector.VectorWrapper):
         return True
     env = getattr(env, "envs", [env])[0]
@@ -30,7 +30,7 @@ def may_change_rewards(env: Any) -> bool:
 
 
 class RewardCheck:
-    """That part, such as a crash's penalty, must not depend on the goal."""
+    """Raises if the unexplained part seems to depend on the goal, as keeping it is then wrong."""
 
     def __init__(self, reshaped: bool) -> None:
         """If `reshaped`, a wrapper or the Loop may have changed the env's rewards."""
@@ -50,18 +50,15 @@ class RewardCheck:
             only_near_goals = self._worst_differing > self._best_equal > -math.inf
             usual = len(set(ids[differs].tolist())) >= _ENOUGH_STEPS and differs.mean() > 0.5
             if only_near_goals or (usual and (self._reshaped or _follows(rest, computed))):
-                _refuse(stored[differs][0], computed[differs][0])
+                raise ValueError(
+                    f"A stored reward is {stored[differs][0]:g}, but compute_reward gives "
+                    f"{computed[differs][0]:g} for its goal, and the difference may depend on the "
+                    "goal. If the env, a wrapper or the Loop changes rewards or goals, subclass "
+                    "asyncrl.Hindsight and override rewards(batch) to match."
+                )
         return rest
 
 
 def _follows(rest: np.ndarray, computed: np.ndarray) -> bool:
     """Whether the rest is almost a linear function of the computed reward, and not constant."""
     return min(rest.std(), computed.std()) > 1e-4 and abs(np.corrcoef(rest, computed)[0, 1]) > 0.99
-
-
-def _refuse(stored: float, computed: float) -> NoReturn:
-    raise ValueError(
-        f"A stored reward is {stored:g}, but compute_reward gives {computed:g} for its goal, and "
-        "the difference may depend on the goal. If the env, a wrapper or the Loop changes rewards "
-        "or goals, subclass asyncrl.Hindsight and override rewards(batch) to match."
-    )

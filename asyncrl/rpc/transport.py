@@ -1,4 +1,4 @@
-"""The interface that carries messages between parts, and its in-process form."""
+"""The interface that carries RPC messages, and `InProcess`, its form for `launcher=inline`."""
 
 import asyncio
 from collections import defaultdict
