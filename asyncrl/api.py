@@ -1,4 +1,4 @@
-"""`train`, `resume` and `record`."""
+"""The Python functions `asyncrl.train`, `asyncrl.resume` and `asyncrl.record`."""
 
 import os
 from collections.abc import Mapping
@@ -21,13 +21,13 @@ from asyncrl.training.session import Session
 
 
 def train(
-    algo: Any = None,
+    algo: str | type | Mapping[str, object] | None = None,
     /,
     *,
     config_dir: PathLike | None = None,
     config_name: str | None = None,
     quiet: bool = False,
-    **overrides: Any,
+    **overrides: object,
 ) -> Run:
     """Train a new run. The settings are those of the command line, as nested dicts.
 
@@ -39,15 +39,12 @@ def train(
     `KeyboardInterrupt` once Ctrl-C has saved the run. With `launcher="slurm"` it returns as soon
     as the job is queued.
     """
-    whole = isinstance(algo, Mapping) and "_target_" not in algo
+    config: Mapping[str, object] = {"algo": algo}
     by_name = overrides.get("algo", {})
-    if (
-        algo is not None
-        and not whole
-        and (not isinstance(by_name, Mapping) or "_target_" in by_name)
-    ):
+    if isinstance(algo, Mapping) and "_target_" not in algo:
+        config = algo
+    elif algo is not None and (not isinstance(by_name, Mapping) or "_target_" in by_name):
         raise ConfigError("train got an algorithm by position, and another as algo=. Keep one.")
-    config = algo if whole else {"algo": algo}
     chosen = [key for key in ("algo", "env") if not isinstance(overrides.get(key, {}), Mapping)]
     changes = changes_in(config, without=chosen) + changes_of(overrides)
     preset = None if "env" in chosen else preset_of(config)
@@ -66,7 +63,7 @@ def resume(
     checkpoint: str | int = "last",
     quiet: bool = False,
     trust: bool = False,
-    **overrides: Any,
+    **overrides: object,
 ) -> Run:
     """Go on with a run in its own folder, as in `resume(run, stop={"steps": 200_000})`."""
     with using(run := Run(run), trust):
@@ -82,9 +79,12 @@ def record(
     checkpoint: str | int = "last",
     deterministic: bool = True,
     trust: bool = False,
-    **overrides: Any,
+    **overrides: object,
 ) -> dict[str, Any]:
-    """As `evaluate`, and save the episodes as the Minari dataset with that id, in `folder`."""
+    """Play episodes as `evaluate` does, and save them as the Minari dataset with that id.
+
+    The result is that of `evaluate`, with the dataset's path as `folder`.
+    """
     changes = changes_of({"eval": {"episodes": episodes, "deterministic": deterministic}})
     with using(run := Run(run), trust):
         evaluation = Evaluation(run, checkpoint, changes + changes_of(overrides) + RAW)

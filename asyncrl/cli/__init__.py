@@ -1,1 +1,1 @@
-"""Commands and the terminal display."""
+"""The `asyncrl` command. main.py is the entry point, and arguments.py declares every command."""

@@ -1,4 +1,4 @@
-"""`asyncrl resume` of a sweep's folder is the command that made it, given again."""
+"""`asyncrl resume` of a sweep's folder repeats the sweep's own command, which this rebuilds."""
 
 import os
 from collections.abc import Sequence
@@ -11,7 +11,8 @@ from asyncrl.runs.secrets import reveal
 
 
 def command_of_sweep(folder: str, more: Sequence[str]) -> list[str]:
-    """It also goes to the folder that the command was given in."""
+    """Return the sweep's command with the words `more`, and change to the folder it was given
+    in."""
     kept = journal.read(root := absolute(folder))
     if not kept.command:
         raise ConfigError(f"{root} does not say what made it. Give its --multirun command again.")
@@ -24,6 +25,6 @@ def command_of_sweep(folder: str, more: Sequence[str]) -> list[str]:
         ) from None
     more = [*more, f"run.dir={root}"]
     given = {key_of(word) for word in more if "=" in word and not word.startswith("-")}
-    # That flag spoke for the edits that had been made then, and not for later ones.
+    # That flag accepted the edits to the code that had been made then, and not later ones.
     words = [x for x in reveal(kept.command) if x != "--keep-finished"]
     return [x for x in words if "=" not in x or key_of(x) not in given] + more

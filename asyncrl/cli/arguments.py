@@ -1,7 +1,8 @@
-"""Every command and its arguments."""
+"""Declares every command of `asyncrl` and its arguments. It imports little, so `--help` is
+quick."""
 
 import argparse
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 _OVERRIDES = "settings, as in env=cartpole algo.lr=1e-3 stop.steps=1e6"
@@ -12,28 +13,30 @@ _CFG = "job", "hydra", "all"
 _JOBS = "trials that run at once; default: as many as fit"
 
 
+AddCommand = Callable[..., argparse.ArgumentParser]
+
+
 def make_parser() -> argparse.ArgumentParser:
-    """The function of `a b` is `run_a_b`, in the module of this package that `module` names."""
+    """main.py runs `asyncrl a b` as `run_a_b`, in the module that `_MODULES` has for `a`."""
     parser = argparse.ArgumentParser(prog="asyncrl", description="Train and evaluate agents.")
-    commands = _choices(parser)
-    for module, add in _MODULES.items():
-        before = set(commands.choices)
-        add(commands)
-        for name in commands.choices.keys() - before:
-            commands.choices[name].set_defaults(module=module)
+    add_command = _subcommands(parser)
+    for module, declare in _MODULES.items():
+        declare(add_command)
+        for command in parser.get_default("choices").values():
+            command.set_defaults(module=command.get_default("module") or module)
     return parser
 
 
 def with_cfg_value(words: Sequence[str]) -> list[str]:
-    """A plain `--cfg` must not take the override after it for its value."""
+    """Spell out a plain `--cfg`, which would take the override after it for its value."""
     pairs = zip(words, [*words[1:], ""], strict=False)
     return ["--cfg=job" if x in ("--cfg", "-c") and after not in _CFG else x for x, after in pairs]
 
 
-def _choices(parser: argparse.ArgumentParser) -> Any:
+def _subcommands(parser: argparse.ArgumentParser) -> AddCommand:
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     parser.set_defaults(choices=commands.choices)
-    return commands
+    return commands.add_parser
 
 
 def _add_trust(command: argparse.ArgumentParser) -> None:
@@ -64,8 +67,8 @@ def _add_count(
     command.add_argument(flag, type=count, default=default, metavar="N", help=help)
 
 
-def _training(commands: Any) -> None:
-    train = commands.add_parser("train", help="start a run")
+def _training(add_command: AddCommand) -> None:
+    train = add_command("train", help="start a run")
     train.add_argument("-m", "--multirun", action="store_true", help="a run for each of key=a,b")
     _add_count(train, "--jobs", None, _JOBS)
     _add_keep_finished(train)
@@ -75,17 +78,15 @@ def _training(commands: Any) -> None:
     )
     train.add_argument("-p", "--package", metavar="KEY", help="print only that part of --cfg")
     train.add_argument("--resolve", action="store_true", help="as in Hydra; always on for job")
-    check = commands.add_parser("check", help="test an env against the contract, and time it")
+    check = add_command("check", help="test an env against the contract, and time it")
     for command in (train, check):
         _add_config_files(command)
 
-    resume = commands.add_parser("resume", help="go on with a run, a sweep or a search")
-    evaluate = commands.add_parser("eval", help="score a run's policy")
-    export = commands.add_parser(
-        "export", help="save a run's policy as an ONNX or torch.export file"
-    )
-    record = commands.add_parser("record", help="save a run's episodes as a Minari dataset")
-    rerun = commands.add_parser("rerun", help="do a run again, and compare the two")
+    resume = add_command("resume", help="go on with a run, a sweep or a search")
+    evaluate = add_command("eval", help="score a run's policy")
+    export = add_command("export", help="save a run's policy as an ONNX or torch.export file")
+    record = add_command("record", help="save a run's episodes as a Minari dataset")
+    rerun = add_command("rerun", help="do a run again, and compare the two")
     for command in (resume, evaluate, export, record, rerun):
         command.add_argument("run", help=_RUN)
         _add_trust(command)
@@ -105,19 +106,19 @@ def _training(commands: Any) -> None:
     for command in (train, check, resume, evaluate, record, rerun):
         command.add_argument("overrides", nargs="*", default=[], help=_OVERRIDES)
 
-    join = commands.add_parser("join", help="add actors on this machine to a live run")
+    join = add_command("join", help="add actors on this machine to a live run")
     join.add_argument("run", help="the run's folder")
-    join.add_argument("--processes", type=int, default=1, metavar="N", help="default: 1")
+    _add_count(join, "--processes", 1, "actor processes to add")
     join.add_argument("--interface", metavar="NAME", help="default: the run's network.interface")
 
 
-def _searches(commands: Any) -> None:
-    tune = commands.add_parser("tune", help="search for good settings, and write them to a file")
+def _searches(add_command: AddCommand) -> None:
+    tune = add_command("tune", help="search for good settings, and write them to a file")
     _add_count(tune, "--trials", 30, "settings to try")
     _add_count(tune, "--top", 3, "how many of the best to run again")
     _add_count(tune, "--seeds", 3, "new seeds for each of those", least=0)
     tune.add_argument("--no-prune", action="store_true", help="let poor trials finish")
-    pbt = commands.add_parser("pbt", help="train a population whose best replace its worst")
+    pbt = add_command("pbt", help="train a population whose best replace its worst")
     _add_count(pbt, "--population", 8, "members", least=2)
     _add_count(pbt, "--generations", 10, "parts that stop.steps is divided into")
     for command in (tune, pbt):
@@ -134,10 +135,10 @@ def _searches(commands: Any) -> None:
         _add_config_files(command)
 
 
-def _cluster(commands: Any) -> None:
-    status = commands.add_parser("status", help="show how a run, or each trial of a sweep, stands")
-    logs = commands.add_parser("logs", help="print what a run's SLURM jobs have printed")
-    cancel = commands.add_parser("cancel", help="stop the SLURM jobs of a run or a sweep")
+def _cluster(add_command: AddCommand) -> None:
+    status = add_command("status", help="show how a run, or each trial of a sweep, stands")
+    logs = add_command("logs", help="print what a run's SLURM jobs have printed")
+    cancel = add_command("cancel", help="stop the SLURM jobs of a run or a sweep")
     for command in (status, logs, cancel):
         command.add_argument("run", help="the run's folder")
     for command in (status, logs):
@@ -156,19 +157,19 @@ def _add_grouping(command: argparse.ArgumentParser) -> None:
     command.add_argument("--width", type=float, metavar="INCHES", help="default: 3.25 or 6.75")
 
 
-def _runs(commands: Any) -> None:
-    runs = _choices(commands.add_parser("runs", help="list, show, compare and plot runs"))
-    listing = runs.add_parser("list", help="list your runs, newest first")
+def _runs(add_command: AddCommand) -> None:
+    add_subcommand = _subcommands(add_command("runs", help="list, show, compare and plot runs"))
+    listing = add_subcommand("list", help="list your runs, newest first")
     listing.add_argument("folder", nargs="?", help="search this folder, and remember what is in it")
     listing.add_argument("--from", dest="source", metavar=_REGISTRY, help="list a registry's")
-    listing.add_argument("--limit", type=int, default=30, metavar="N", help="default: 30")
-    show = runs.add_parser("show", help="show a run's code, lineage and artifacts")
+    _add_count(listing, "--limit", 30, "the most runs to list")
+    show = add_subcommand("show", help="show a run's code, lineage and artifacts")
     show.add_argument("run", help=_RUN)
     for command in (listing, show):
         command.add_argument("--json", action="store_true", help="print JSON")
-    compare = runs.add_parser("compare", help="group runs by their settings, and rank them")
-    plot = runs.add_parser("plot", help="draw learning curves, with intervals over seeds")
-    mirror = runs.add_parser("mirror", help="send runs to MLflow or Weights & Biases")
+    compare = add_subcommand("compare", help="group runs by their settings, and rank them")
+    plot = add_subcommand("plot", help="draw learning curves, with intervals over seeds")
+    mirror = add_subcommand("mirror", help="send runs to MLflow or Weights & Biases")
     for command in (compare, plot, mirror):
         command.add_argument("runs", nargs="+", metavar="RUN", help="a folder, an id or a sweep")
     for command in (compare, plot):
@@ -182,35 +183,35 @@ def _runs(commands: Any) -> None:
     tracker.add_argument("--to", metavar="URL", help="an MLflow server")
     tracker.add_argument("--wandb", metavar="PROJECT", help="a W&B project, or ENTITY/PROJECT")
 
-    ui = commands.add_parser("ui", help="show your runs in MLflow's UI")
+    ui = add_command("ui", help="show your runs in MLflow's UI")
     ui.add_argument("folder", nargs="?", help="also search this folder; default: runs")
     ui.add_argument("--port", type=int, default=5000, help="default: 5000; 0 takes a free one")
 
 
-def _sharing(commands: Any) -> None:
-    publish = commands.add_parser("publish", help="send a run and its inputs to a registry")
+def _sharing(add_command: AddCommand) -> None:
+    publish = add_command("publish", help="send a run and its inputs to a registry")
     publish.add_argument("run", help=_RUN)
     publish.add_argument("--to", required=True, metavar=_REGISTRY)
     publish.add_argument("--from", dest="source", metavar=_REGISTRY, help="take the run from there")
     publish.add_argument("--version", metavar="AGENT:VERSION", help="name it, for get_agent")
     publish.add_argument("--notes", default="", metavar="TEXT", help="shown on its page")
     publish.add_argument("--allow-missing", action="store_true", help="leave out lost inputs")
-    pull = commands.add_parser("pull", help="fetch a run and its inputs, and run nothing")
+    pull = add_command("pull", help="fetch a run and its inputs, and run nothing")
     pull.add_argument("id", help="the run's id")
     pull.add_argument("--from", dest="source", required=True, metavar=_REGISTRY)
     pull.add_argument("--into", required=True, metavar="DIR", help="a new folder for the run")
 
-    registry = _choices(commands.add_parser("registry", help="serve a web registry"))
-    serve = registry.add_parser("serve", help="serve a registry, with its leaderboards")
+    add_subcommand = _subcommands(add_command("registry", help="serve a web registry"))
+    serve = add_subcommand("serve", help="serve a registry, with its leaderboards")
     serve.add_argument("folder", nargs="?", default="registry", help="default: registry")
     serve.add_argument("--host", default="127.0.0.1", help="default: 127.0.0.1")
     serve.add_argument("--port", type=int, default=8000, help="default: 8000; 0 takes a free one")
 
 
-def _repos(commands: Any) -> None:
-    repo = _choices(commands.add_parser("repo", help="list or run a git repository's code"))
-    listing = repo.add_parser("list", help="list its components, and run nothing")
-    run = repo.add_parser("run", help="run a script, or build a class and call a method")
+def _repos(add_command: AddCommand) -> None:
+    add_subcommand = _subcommands(add_command("repo", help="list or run a git repository's code"))
+    listing = add_subcommand("list", help="list its components, and run nothing")
+    run = add_subcommand("run", help="run a script, or build a class and call a method")
     for command in (listing, run):
         command.add_argument("source", help="a git URL, a folder, or GitHub's owner/name")
         command.add_argument("--ref", help="a branch, tag or commit; default: its HEAD")

@@ -1,4 +1,4 @@
-"""The commands that look after runs that are under way."""
+"""The commands `asyncrl status`, `cancel` and `logs`, for runs and sweeps that are under way."""
 
 import shutil
 import sys

@@ -1,4 +1,5 @@
-"""What each command does with its arguments."""
+"""The commands that need torch: `train`, `resume`, `rerun`, `join`, `eval`, `record`, `check` and
+`export`. main.py calls `run_NAME` with the parsed arguments of the command NAME."""
 
 import contextlib
 import functools
@@ -133,14 +134,12 @@ def _start(arguments: Namespace, session: Session) -> Run | None:
 
 
 def run_join(arguments: Namespace) -> None:
-    if arguments.processes < 1:
-        raise ConfigError(f"--processes {arguments.processes} must be at least 1.")
     with Interrupt():
         join(Run(arguments.run), arguments.local, arguments.processes, arguments.interface)
 
 
 def run_eval(arguments: Namespace) -> None:
-    run, changes = Run(arguments.run), _playing(arguments)
+    run, changes = Run(arguments.run), _eval_overrides(arguments)
     with _printing_to_stderr():
         result, folder = score(run, arguments.checkpoint, changes, arguments.video, arguments.trust)
     print(json.dumps(result) if arguments.json else _scores(result, folder))
@@ -149,14 +148,14 @@ def run_eval(arguments: Namespace) -> None:
 def run_record(arguments: Namespace) -> None:
     run, name = Run(arguments.run), arguments.dataset
     with using(run, arguments.trust):
-        evaluation = Evaluation(run, arguments.checkpoint, _playing(arguments) + RAW)
+        evaluation = Evaluation(run, arguments.checkpoint, _eval_overrides(arguments) + RAW)
         result = record_with(evaluation, name)
     print(_scores(result, evaluation.folder))
     print(f"Wrote {sum(result['lengths']):,} steps to {result['folder']}.")
     print(f"To clone them: asyncrl train algo=bc algo.dataset={name} env=...")
 
 
-def _playing(arguments: Namespace) -> list[Override]:
+def _eval_overrides(arguments: Namespace) -> list[Override]:
     return [
         Override("eval.episodes", arguments.episodes),
         Override("eval.deterministic", not arguments.stochastic),
@@ -165,9 +164,9 @@ def _playing(arguments: Namespace) -> list[Override]:
 
 
 def _scores(result: dict[str, Any], folder: Path) -> str:
-    step = (
-        f", from the checkpoint at step {result['env_steps']:,}" if "checkpoint" in result else ""
-    )
+    step = ""
+    if "checkpoint" in result:
+        step = f", from the checkpoint at step {result['env_steps']:,}"
     return (
         f"Mean return {result['return_mean']:,.5g} (deviation {result['return_std']:,.3g}) "
         f"over {result['episodes']} episodes{step}.{by_policy(result)}"

@@ -1,4 +1,4 @@
-"""The live terminal display: progress, time left, speed and the return curve."""
+"""What `asyncrl train` draws in a terminal: progress, time left, speed and the return curve."""
 
 from pathlib import Path
 

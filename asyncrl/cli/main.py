@@ -1,4 +1,5 @@
-"""The `asyncrl` command: its arguments, and how it ends."""
+"""The entry point of `asyncrl`. It parses the arguments, imports only the module of the chosen
+command, runs the command, and turns an error into a message and an exit code."""
 
 import contextlib
 import gc

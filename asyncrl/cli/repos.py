@@ -1,4 +1,4 @@
-"""`asyncrl repo`: listing and running a repository's code."""
+"""The commands `asyncrl repo list` and `asyncrl repo run`, for the code of a git repository."""
 
 import json
 from argparse import Namespace
@@ -16,15 +16,10 @@ def run_repo_list(arguments: Namespace) -> None:
         print(json.dumps(repo.components))
     else:
         print(plain(f"{repo.url} at {repo.commit}"))
-        rows = [
-            [
-                name,
-                x.get("class") or x["script"],
-                " ".join(x.get("versions", ())),
-                x.get("about", ""),
-            ]
-            for name, x in repo.components.items()
-        ]
+        rows = []
+        for name, x in repo.components.items():
+            versions = " ".join(x.get("versions", ()))
+            rows.append([name, x.get("class") or x["script"], versions, x.get("about", "")])
         print_table(["name", "class or script", "versions", "about"], rows)
     if arguments.save:
         repo.save_components(arguments.save)
@@ -44,21 +39,21 @@ def run_repo_run(arguments: Namespace) -> None:
     else:
         run = repo.run(arguments.name, *args, run=place, **named)
     summary = run.summary
-    figures = (
-        f"{plain(summary.get('env_steps'))} steps, mean return {plain(summary.get('return_mean'))}"
-    )
-    print(
-        f"Finished in {summary['seconds']:,.1f} s" + f": {figures}" * ("env_steps" in summary) + "."
-    )
+    line = f"Finished in {summary['seconds']:,.1f} s"
+    if "env_steps" in summary:
+        line += (
+            f": {plain(summary['env_steps'])} steps, mean return {plain(summary['return_mean'])}"
+        )
+    print(f"{line}.")
     print(f"Tracked as run {run.id}, in {run.dir}.")
 
 
-def _arguments(words: list[str], is_script: bool = False) -> tuple[list[Any], dict[str, Any]]:
+def _arguments(words: list[str], is_script: bool = False) -> tuple[list[object], dict[str, Any]]:
     """Values by position, and `key=value` by name, both typed as overrides are.
 
     A script gets text, so a number that would read otherwise, such as 1.10, stays as it was typed.
     """
-    args, named = [], dict[str, Any]()
+    args, named = [], dict[str, object]()
     for word in words:
         key, equals, text = word.partition("=")
         if key.startswith("run."):

@@ -1,9 +1,9 @@
-"""`asyncrl runs` and `asyncrl ui`: looking at tracked runs."""
+"""The commands `asyncrl runs list`, `show`, `compare`, `plot` and `mirror`, and `asyncrl ui`."""
 
 import shlex
 from argparse import Namespace
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import msgspec
 
@@ -21,15 +21,11 @@ _MAIN_PACKAGES = "python", "asyncrl", "torch", "gymnasium", "numpy"
 
 
 def run_runs_list(arguments: Namespace) -> None:
-    if arguments.limit < 1:
-        raise ConfigError(f"--limit {arguments.limit} must be at least 1.")
-    found: list[tuple[Head, Any]]
+    found: Sequence[tuple[Head, Path | None]]
     if arguments.source:
         found = [(head, None) for head in open_store(arguments.source).heads(arguments.limit + 1)]
     else:
-        found = heads(_search(arguments.folder) if arguments.folder else None)
-        for head, folder in found if arguments.folder else ():
-            index.add(folder, head.id)
+        found = _find_and_index(arguments.folder) if arguments.folder else heads()
     shown = found[: arguments.limit]
     if arguments.json:
         _print_json(
@@ -37,12 +33,15 @@ def run_runs_list(arguments: Namespace) -> None:
         )
         return
     names = ["id", "kind", "name", "status", "steps", "score"]
-    rows = [
-        [x.id, x.kind, x.name, x.outcome.status + _cut_off(x)]
-        + [x.outcome.env_steps, x.outcome.return_mean]
-        + ([" ".join(x.versions)] if arguments.source else [_short(folder)])
-        for x, folder in shown
-    ]
+    rows = []
+    for x, folder in shown:
+        status, last = (
+            x.outcome.status + _cut_off(x),
+            _short(folder) if folder else " ".join(x.versions),
+        )
+        rows.append(
+            [x.id, x.kind, x.name, status, x.outcome.env_steps, x.outcome.return_mean, last]
+        )
     print_table([*names, "versions" if arguments.source else "folder"], rows)
     if len(found) > len(shown):
         print(f"These are the latest {len(shown)}. For more, raise --limit.")
@@ -53,26 +52,18 @@ def run_runs_show(arguments: Namespace) -> None:
     own = run.record
     if arguments.json:
         return _print_json(msgspec.to_builtins(own) | {"dir": str(run.dir), "config": run.config})
-    facts: dict[str, Any] = {
-        "run": f"{own.id} ({own.kind})",
-        "name": own.name,
-        "folder": _short(run.dir),
-    }
-    facts |= {"library": own.library, "env": own.env, **msgspec.structs.asdict(own.outcome)}
+    facts: dict[str, object] = {"run": f"{own.id} ({own.kind})", "name": own.name}
+    facts |= {"folder": _short(run.dir), "library": own.library, "env": own.env}
+    facts |= msgspec.structs.asdict(own.outcome)
     facts |= {"versions": " ".join(own.versions), "notes": own.notes}
     for start in own.starts[-1:]:
         code = start.code
-        facts["started"] = (
-            own.created[:19] + " UTC" + f", {len(own.starts)} starts" * (len(own.starts) > 1)
-        )
+        again = f", {len(own.starts)} starts" if len(own.starts) > 1 else ""
+        facts["started"] = f"{own.created[:19]} UTC{again}"
         facts["command"] = shlex.join(own.starts[0].command)
-        changes = " with uncommitted changes" * code.dirty
-        facts["code"] = (
-            f"{code.repository} at {code.commit}{changes}" if code.commit else "no repository"
-        )
-        main = [
-            f"{name} {start.packages[name]}" for name in _MAIN_PACKAGES if name in start.packages
-        ]
+        commit = f"{code.commit} with uncommitted changes" if code.dirty else code.commit
+        facts["code"] = f"{code.repository} at {commit}" if code.commit else "no repository"
+        main = [f"{x} {start.packages[x]}" for x in _MAIN_PACKAGES if x in start.packages]
         facts["packages"] = ", ".join([*main, f"and {len(start.packages) - len(main)} more"])
         facts["hardware"] = ", ".join(f"{key} {x}" for key, x in start.hardware.items())
     for name, value in facts.items():
@@ -106,7 +97,8 @@ def run_runs_compare(arguments: Namespace) -> None:
         report.write_scores(comparison, tables, absolute(arguments.csv))
     if arguments.out:
         shown = _chosen(report.panels(comparison, tables), arguments)
-        _save(figures.of_scores(shown, arguments.width), arguments)
+        figures.save(figures.of_scores(shown, arguments.width), absolute(arguments.out))
+        print(f"Wrote {arguments.out}.")
 
 
 def run_runs_plot(arguments: Namespace) -> None:
@@ -115,7 +107,8 @@ def run_runs_plot(arguments: Namespace) -> None:
     shown = _chosen(comparison.panels, arguments)
     if arguments.csv:
         report.write_curves(comparison, shown, absolute(arguments.csv))
-    _save(figures.of_curves(shown, arguments.width), arguments)
+    figures.save(figures.of_curves(shown, arguments.width), absolute(arguments.out))
+    print(f"Wrote {arguments.out}.")
 
 
 def run_runs_mirror(arguments: Namespace) -> None:
@@ -138,18 +131,18 @@ def run_runs_mirror(arguments: Namespace) -> None:
 
 
 def run_ui(arguments: Namespace) -> None:
-    if arguments.folder:
-        for head, folder in heads(_search(arguments.folder)):
-            index.add(folder, head.id)
-    elif Path("runs").is_dir():
-        return run_ui(Namespace(folder="runs", port=arguments.port))
+    if arguments.folder or Path("runs").is_dir():
+        _find_and_index(arguments.folder or "runs")
     mlflow_ui.show(arguments.port)
 
 
-def _search(folder: str) -> list[Path]:
+def _find_and_index(folder: str) -> list[tuple[Head, Path]]:
     if not absolute(folder).is_dir():
         raise ConfigError(f"There is no folder {folder}.")
-    return jobs.search(absolute(folder), inputs=True)
+    found = heads(jobs.search(absolute(folder), inputs=True))
+    for head, path in found:
+        index.add(path, head.id)
+    return found
 
 
 def _print_inputs(head: Head, folder: Path, depth: int, seen: set[str]) -> None:
@@ -207,11 +200,6 @@ def _chosen(panels: list[figures.Panel], arguments: Namespace) -> list[figures.P
     if not (chosen := [x for x in chosen if x.series]):
         raise ConfigError(f"There is no {arguments.metric} to draw, for the reasons above.")
     return chosen
-
-
-def _save(figure: Any, arguments: Namespace) -> None:
-    figures.save(figure, absolute(arguments.out))
-    print(f"Wrote {arguments.out}.")
 
 
 def _line(head: Head) -> str:

@@ -1,4 +1,4 @@
-"""The commands that move runs between folders and registries."""
+"""The commands `asyncrl publish`, `asyncrl pull` and `asyncrl registry serve`."""
 
 import shlex
 from argparse import Namespace

@@ -1,4 +1,5 @@
-"""A policy's distribution over actions, in numpy and in the env's own units."""
+"""The distribution over actions that `Policy.distribution` returns to a user. It wraps the model's
+torch distribution, and works in numpy and in the env's own units."""
 
 from collections.abc import Hashable
 from typing import Any
@@ -17,12 +18,12 @@ from asyncrl.spaces import as_nest, unstack
 
 
 class ActionDistribution:
-    """What `policy.distribution` gives. From `distribution_batch`, each result has rows.
+    """A distribution over actions. If it is from `distribution_batch`, each result has rows.
 
-    For a Dict or Tuple of actions, `distribution[key]` is that of one part.
+    For a Dict or Tuple of actions, `distribution[key]` is the distribution of one part.
     """
 
-    def __init__(self, raw: Any, space: Space[Any], to_env: ToEnv, rows: int | None) -> None:
+    def __init__(self, raw: Any, space: Space[Nest], to_env: ToEnv, rows: int | None) -> None:
         self._raw, self._space, self._to_env, self._rows = raw, space, to_env, rows
         self._device = next(to_env.buffers()).device
 
@@ -39,7 +40,7 @@ class ActionDistribution:
 
     @torch.no_grad()
     def log_prob(self, action: Nest) -> Any:
-        """Of a whole action, and -inf if it is illegal. A Box has its density before clipping."""
+        """The log-probability of a whole action: -inf if illegal, and for a Box before clipping."""
         try:
             action = contract.reader(self._space, "action", self._leading)(action)
         except contract.Breach as breach:
@@ -51,12 +52,12 @@ class ActionDistribution:
 
     @torch.no_grad()
     def entropy(self) -> Any:
-        """Of a whole action, in nats. A Box has its entropy before clipping."""
+        """The entropy of a whole action, in nats. For a Box, it is that before clipping."""
         return self._as_numpy(self._raw.entropy() + self._log_scale())
 
     @property
     def probs(self) -> np.ndarray:
-        """The chance of each choice, from the space's `start`. For a MultiBinary, of each 1.
+        """The probability of each choice, from the space's `start`, or of each 1 of a MultiBinary.
 
         A MultiDiscrete has a row of choices for each element, padded with zeros.
         """
@@ -67,13 +68,13 @@ class ActionDistribution:
 
     @property
     def mean(self) -> np.ndarray:
-        """Of a Box's action, before clipping."""
+        """The mean of a Box action, before clipping."""
         box = self._box()
         return self._as_numpy(box.centre + box.radius * self._raw.mean)
 
     @property
     def std(self) -> np.ndarray:
-        """Of a Box's action, before clipping."""
+        """The standard deviation of a Box action, before clipping."""
         return self._as_numpy(self._box().radius * self._raw.stddev)
 
     def __getitem__(self, key: Hashable) -> "ActionDistribution":
@@ -101,7 +102,7 @@ class ActionDistribution:
         return self._to_env.boxes()[0]
 
     def _log_scale(self) -> float:
-        """Stretching a Box from [-1, 1] to its bounds thins its density by this."""
+        """How much the log-density falls when actions are stretched from [-1, 1] to the bounds."""
         return sum(x.radius[x.radius > 0].log().sum().item() for x in self._to_env.boxes())
 
     def _as_action(self, raw: Nest) -> Nest:

@@ -1,12 +1,12 @@
-"""A policy as one file that runs without asyncrl: ONNX, or `torch.export`'s."""
+"""`asyncrl export` writes a policy as one ONNX or `torch.export` file, which needs no asyncrl."""
 
 import json
 from pathlib import Path
-from typing import Any
 
 import torch
 
 from asyncrl.errors import ConfigError
+from asyncrl.extras import check_installed
 from asyncrl.policy import onnx
 from asyncrl.policy.policy import Policy
 from asyncrl.policy.tracing import Acting, trace
@@ -23,17 +23,18 @@ def check_target(path: Path) -> None:
     if path.suffix not in USAGE or path.is_dir() or not path.parent.is_dir():
         raise ConfigError(f"{path} must be a .onnx or .pt2 file in a folder that exists.")
     if path.suffix == ".onnx":
-        onnx.check_extra()
+        for module in ("onnx", "onnxscript", "onnxruntime"):
+            check_installed(module, onnx.PURPOSE)
 
 
-def export_policy(policy: Policy, path: Path) -> dict[str, Any]:
-    """Write the kind of file that `path` ends in. Gives the description that is also inside it."""
+def export_policy(policy: Policy, path: Path) -> dict[str, object]:
+    """Write the kind of file that `path` ends in. Return the description stored in the file."""
     check_target(path)
     for weight in policy.model.requires_grad_(False).parameters():
         weight.data = weight.contiguous()  # Saving warns of any other layout.
     acting = Acting(policy).eval()
     inputs, outputs = onnx.describe(acting) if path.suffix == ".onnx" else acting.describe()
-    description = {"format": FORMAT, "inputs": inputs, "outputs": outputs}
+    description: dict[str, object] = {"format": FORMAT, "inputs": inputs, "outputs": outputs}
     program, notes = trace(acting), {DESCRIPTION: json.dumps(description)}
     with replacing(path) as file:
         if path.suffix == ".onnx":

@@ -1,8 +1,8 @@
-"""What a loaded policy gives its model: checked observations, and the memory of each row."""
+"""Prepares the inputs of a loaded `Policy`: it checks the user's observations, and keeps each row's
+recurrent state between calls."""
 
 import contextlib
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -14,10 +14,10 @@ from asyncrl.spaces import OWN, STATE, as_nest, in_use
 
 
 class ObservationReader:
-    """Gives checked rows. The caller says whether it has one observation or a batch."""
+    """Checks `one` observation or a `batch` against the model's spaces, and returns rows."""
 
     def __init__(self, model: Model) -> None:
-        self._model, self._readers = model, dict[tuple[int, ...], list[Any]]()
+        self._model, self._readers = model, dict[tuple[int, ...], list[Callable[[Nest], Nest]]]()
         keys = getattr(model.observation_space, "spaces", None)
         self._has_added_key = isinstance(keys, dict) and keys.keys() == {OWN, STATE}
 
@@ -48,7 +48,8 @@ class ObservationReader:
             ) from None
 
     def _keyed(self, obs: Nest) -> Nest:
-        """An agent's own observation got its key only to stand beside `env.state()`."""
+        """Put a plain observation under the key that training added to set it beside
+        `env.state()`."""
         return {OWN: obs} if self._has_added_key and not isinstance(obs, Mapping) else obs
 
     def _rows(self, obs: Nest) -> int:
@@ -77,7 +78,7 @@ class ObservationReader:
 
 
 class EpisodeMemory:
-    """Each row's recurrent state, and its step for exploration noise that lasts."""
+    """Keeps each row's recurrent state, and its step in the episode for exploration noise."""
 
     def __init__(self, model: Model) -> None:
         self._model, self._kept = model, dict[str, np.ndarray]()
@@ -115,7 +116,7 @@ class EpisodeMemory:
 
 
 def read_flags(flags: ArrayLike, rows: int, name: str) -> np.ndarray:
-    """Only bools, because 0 and 1 could also be the numbers of rows."""
+    """Accept only an array of bools, because 0 and 1 could also be the numbers of rows."""
     array = np.asarray(flags)
     if array.dtype != bool or array.shape != (rows,):
         raise ValueError(

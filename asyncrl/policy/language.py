@@ -1,8 +1,7 @@
-"""A trained language model, for use with no servers and no event loop."""
+"""What `asyncrl.load` returns for a run that trained a language model. It needs no servers."""
 
 import tempfile
 from pathlib import Path
-from typing import Any
 
 import torch
 
@@ -24,7 +23,9 @@ class LanguagePolicy:
         self._history = History()
 
     @torch.inference_mode()
-    def act(self, obs: Any, deterministic: bool = True, *, info: Any = None) -> str:
+    def act(
+        self, obs: str | list[dict[str, str]], deterministic: bool = True, *, info: object = None
+    ) -> str:
         """`obs` is text or chat messages, as the env gives it."""
         model, config = self.model, self._config
         messages, history = self._history.read(obs)
@@ -50,12 +51,9 @@ class LanguagePolicy:
         """Write what `from_pretrained` loads. The folder appears whole or not at all."""
         if folder.suffix in (".pt2", ".onnx"):
             raise ConfigError(f"A language model is exported as a folder, not as {folder.name}.")
-        if not folder.parent.is_dir() or (folder.exists() and not _is_empty(folder)):
+        is_taken = folder.exists() and (not folder.is_dir() or any(folder.iterdir()))
+        if is_taken or not folder.parent.is_dir():
             raise ConfigError(f"{folder} must be a new or empty folder, within one that exists.")
         with writing(folder), tempfile.TemporaryDirectory(prefix=".", dir=folder.parent) as staged:
             self.model.save_pretrained(Path(staged, "model"))
             Path(staged, "model").replace(folder)
-
-
-def _is_empty(folder: Path) -> bool:
-    return folder.is_dir() and not any(folder.iterdir())

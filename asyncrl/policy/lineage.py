@@ -1,4 +1,5 @@
-"""Which earlier runs a plan takes its weights or its data from."""
+"""Finds the earlier runs that a new training run or evaluation takes its weights or its dataset
+from. They become the inputs in the new run's record, which `publish` and `rerun` follow."""
 
 import shutil
 from pathlib import Path
@@ -15,17 +16,17 @@ from asyncrl.runs.tracking import Label
 
 _DATASET = "dataset"
 _MAKER = "asyncrl-run.txt"
-"""In a recorded dataset's folder, with the id of its recording."""
+"""The file in a recorded dataset's folder that holds the id of the run which recorded it."""
 
 
 def label_of(plan: Plan, kind: Kind, inputs: list[Input], data: dict[str, Path]) -> Label:
-    """`data` are the files of `run.include`."""
+    """Describe a new run for its record. `data` are the files of `run.include`."""
     code = env_code.digest(plan.spec.source.code, data)
     return Label(kind, plan.name, env_label(plan.values["env"], code), list(map(_marked, inputs)))
 
 
 def _marked(used: Input) -> Input:
-    """Once its run has been resumed, nothing else says that a checkpoint was its last."""
+    """Note whether an evaluated checkpoint is its run's last, which a resume would hide."""
     if used.role != "evaluated" or not used.file or not (folder := index.find(used.id)):
         return used
     saved = Checkpoints(folder).by_step()
@@ -54,6 +55,6 @@ def weights_inputs(plan: Plan, origins: dict[str, Origin]) -> list[Input]:
 
 
 def keep_dataset(dataset: Path, run: Path) -> None:
-    """A copy, so that it is published with its recording."""
+    """Mark a dataset with its recording's id, and copy it into that run to be published."""
     (dataset / _MAKER).write_text(Run(run).id + "\n")
     shutil.copytree(dataset, run / _DATASET)

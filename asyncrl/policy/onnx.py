@@ -1,4 +1,5 @@
-"""A traced policy as an ONNX model, which is checked against the policy before it is kept."""
+"""Converts a traced policy to ONNX for export.py, and checks that the file acts as the policy
+does."""
 
 import contextlib
 import logging
@@ -12,21 +13,16 @@ import torch
 
 from asyncrl.data import Nest, leaves
 from asyncrl.errors import ConfigError
-from asyncrl.extras import check_installed, require
+from asyncrl.extras import require
 from asyncrl.policy.tracing import Acting, first_line
 
-_PURPOSE = "An ONNX file"
+PURPOSE = "An ONNX file"
 _OPSET = 18
-"""The oldest that torch writes directly, so that the most runtimes can read it."""
-
-
-def check_extra() -> None:
-    for module in ("onnx", "onnxscript", "onnxruntime"):
-        check_installed(module, _PURPOSE)
+"""The oldest version that torch writes directly, so that the most runtimes can read the file."""
 
 
 def describe(acting: Acting) -> tuple[dict[str, str], dict[str, str]]:
-    """ONNX has no nests, and an output cannot have the name of an input."""
+    """Describe the inputs and outputs by flat names, which ONNX needs to be all different."""
     inputs, outputs = acting.describe()
     if "state" in outputs:
         outputs["next_state"] = outputs.pop("state")
@@ -35,9 +31,9 @@ def describe(acting: Acting) -> tuple[dict[str, str], dict[str, str]]:
 
 
 def convert(acting: Acting, program: torch.export.ExportedProgram, notes: dict[str, str]) -> bytes:
-    """The whole file, with its weights, and with `notes` as its metadata."""
+    """Return the content of the ONNX file, with the weights, and with `notes` as its metadata."""
     inputs, outputs = map(list, describe(acting))
-    passes = require("onnxscript.ir.passes.common", _PURPOSE)
+    passes = require("onnxscript.ir.passes.common", PURPOSE)
     # Such as log-probabilities, whose nll_loss torch converts with the wrong shape.
     program.graph.eliminate_dead_code()
     program.graph_module.recompile()
@@ -70,9 +66,9 @@ def convert(acting: Acting, program: torch.export.ExportedProgram, notes: dict[s
 
 
 def _check(acting: Acting, content: bytes) -> None:
-    """On other sizes of batch than the one that was traced."""
+    """Compare the file's outputs with the policy's, at batch sizes other than the traced one."""
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
-    runtime = require("onnxruntime", _PURPOSE)
+    runtime = require("onnxruntime", PURPOSE)
     options = runtime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = 1, 4
     session = runtime.InferenceSession(content, options, providers=["CPUExecutionProvider"])
@@ -96,9 +92,9 @@ def _rows_that_differ(found: np.ndarray, wanted: np.ndarray) -> int:
     return int((~same.reshape(len(same), -1).all(1)).sum())
 
 
-def _by_name(nest: Nest) -> dict[str, Any]:
-    """Its leaves, with names such as `obs.image` and `action.0`."""
-    named: dict[str, Any] = {}
+def _by_name(nest: Nest) -> dict[str, Nest]:
+    """Flatten a nest into its leaves, with names such as `obs.image` and `action.0`."""
+    named: dict[str, Nest] = {}
     for key, child in nest.items() if isinstance(nest, dict) else enumerate(nest):
         found = {str(key): child}
         if isinstance(child, dict | tuple):
@@ -114,7 +110,7 @@ def _by_name(nest: Nest) -> dict[str, Any]:
 
 @contextlib.contextmanager
 def _quietly() -> Iterator[None]:
-    """The exporter warns of torchvision's absence, and of torch's own use of old names."""
+    """Silence the exporter's warnings about torchvision and about torch's own old names."""
     logger = logging.getLogger("torch.onnx")
     level = logger.level
     logger.setLevel(logging.ERROR)

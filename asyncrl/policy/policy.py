@@ -1,5 +1,7 @@
-"""A trained policy, for use with no servers and no event loop."""
+"""`asyncrl.load`, the `Policy` that it returns, and `asyncrl.make_env`. With these, a user runs a
+trained policy in plain code, with no servers and no event loop."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import gymnasium
@@ -57,7 +59,9 @@ class Policy:
         """Forget every episode so far, or those of a batch's rows for which `rows` is true."""
         self._memory.reset(rows)
 
-    def act(self, obs: Nest, deterministic: bool = True, *, info: Any = None) -> Nest:
+    def act(
+        self, obs: Nest, deterministic: bool = True, *, info: Mapping[str, object] | None = None
+    ) -> Nest:
         """An action that the env accepts."""
         action = self._act(self._inputs(obs, info, self.masked, batch=False), deterministic)
         return unstack(self.model.action_space, action)[0]
@@ -67,7 +71,7 @@ class Policy:
         obs: Nest,
         deterministic: bool = True,
         *,
-        info: Any = None,
+        info: Mapping[str, object] | None = None,
         final: ArrayLike | None = None,
     ) -> Nest:
         """Actions that a vector env accepts.
@@ -81,22 +85,24 @@ class Policy:
             self.reset(final)
         return action
 
-    def value(self, obs: Nest, *, info: Any = None) -> float:
+    def value(self, obs: Nest, *, info: Mapping[str, object] | None = None) -> float:
         """The expected discounted return, in the units of the rewards that the Loop gave."""
         return self._value(obs, info, batch=False).item()
 
     def value_batch(
-        self, obs: Nest, *, info: Any = None, final: ArrayLike | None = None
+        self, obs: Nest, *, info: Mapping[str, object] | None = None, final: ArrayLike | None = None
     ) -> np.ndarray:
         """The `value` of each row."""
         return self._value(obs, info, batch=True, final=final)
 
-    def distribution(self, obs: Nest, *, info: Any = None) -> ActionDistribution:
+    def distribution(
+        self, obs: Nest, *, info: Mapping[str, object] | None = None
+    ) -> ActionDistribution:
         """What `act` would sample from. Unlike `act`, it leaves a recurrent state as it is."""
         return self._distribution(self._inputs(obs, info, self.masked, batch=False), None)
 
     def distribution_batch(
-        self, obs: Nest, *, info: Any = None, final: ArrayLike | None = None
+        self, obs: Nest, *, info: Mapping[str, object] | None = None, final: ArrayLike | None = None
     ) -> ActionDistribution:
         """The `distribution` of each row."""
         inputs = self._inputs(obs, info, self.masked, batch=True, final=final)
@@ -108,7 +114,13 @@ class Policy:
         self._memory.advance(inputs, outputs)
         return outputs["env_action"]
 
-    def _value(self, obs: Nest, info: Any, batch: bool, final: Any = None) -> np.ndarray:
+    def _value(
+        self,
+        obs: Nest,
+        info: Mapping[str, object] | None,
+        batch: bool,
+        final: ArrayLike | None = None,
+    ) -> np.ndarray:
         # A value that is the best of the actions' must leave out the illegal ones.
         masked = self.masked and isinstance(self.model, OffPolicyModel)
         inputs = self._inputs(obs, info, masked, batch, final)
@@ -126,12 +138,17 @@ class Policy:
         return ActionDistribution(raw, model.action_space, model.to_env, rows)
 
     def _inputs(
-        self, obs: Nest, info: Any, masked: bool, batch: bool, final: Any = None
+        self,
+        obs: Nest,
+        info: Mapping[str, object] | None,
+        masked: bool,
+        batch: bool,
+        final: ArrayLike | None = None,
     ) -> dict[str, Nest]:
         seen = self._reader.batch(obs) if batch else self._reader.one(obs)
         inputs = {"obs": seen, **self._memory.inputs(rows := length(seen))}
         playing = np.ones(rows, bool) if final is None else ~read_flags(final, rows, "final")
-        mask = masks.find(obs, info) if masked or self._seeks_mask else None
+        mask = masks.find(obs, {} if info is None else info) if masked or self._seeks_mask else None
         if masked and mask is None and playing.any():
             raise ValueError("This policy needs its action mask. Call it with info=info.")
         try:
@@ -147,7 +164,7 @@ class Policy:
 
 
 def _check_distribution(model: Model) -> None:
-    """One that is inherited may not be what a subclass's own `act` samples from."""
+    """Refuse an inherited `distribution` that may not be what the model's own `act` samples."""
     inherited = next(cls for cls in type(model).__mro__ if "distribution" in vars(cls))
     if inherited in (Model, QActorCritic):  # They have none, and say so.
         return

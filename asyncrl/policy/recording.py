@@ -1,9 +1,10 @@
-"""`record`: a trained run's episodes as a Minari dataset."""
+"""Saves the episodes of an evaluation as a Minari dataset, for `asyncrl record` and `rerun`."""
 
 import copy
 import warnings
 from pathlib import Path
-from typing import Any
+from types import ModuleType
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -19,11 +20,16 @@ from asyncrl.policy.evaluation import Evaluation
 from asyncrl.spaces import Spaces, in_use
 
 RAW = [Override("env.reward_scale", 1.0), Override("env.clip_reward", False)]
-"""The changes that the evaluation of a recording needs."""
+"""The overrides that make an evaluation give the env's own rewards, as a recording needs."""
+
+
+class _Episode(NamedTuple):
+    steps: list[Step]
+    actions: list[Nest]
 
 
 def record_with(evaluation: Evaluation, name: str) -> dict[str, Any]:
-    """The evaluation's result, with the dataset's `folder`."""
+    """Run the evaluation and save the dataset `name`. The result also has the `folder`."""
     minari = require("minari", "Recording")
     try:
         minari.dataset.minari_dataset.parse_dataset_id(name)
@@ -33,7 +39,7 @@ def record_with(evaluation: Evaluation, name: str) -> dict[str, Any]:
         ) from None
     if (folder := Path(minari.storage.get_dataset_path(name))).exists():
         raise ConfigError(f"{folder} exists, and is never overwritten. Raise the id's version.")
-    plan, episodes = evaluation.plan, list[Any]()
+    plan, episodes = evaluation.plan, list[_Episode]()
     spec, spaces = plan.spec, plan.spec.model.spaces
     if spec.source.text:
         raise ConfigError("A Minari dataset holds no conversations. Save them from your Loop.")
@@ -61,7 +67,7 @@ def record_with(evaluation: Evaluation, name: str) -> dict[str, Any]:
     ):
         minari.create_dataset_from_buffers(
             name,
-            [_buffer(minari, spaces, *episode) for episode in episodes if episode[1]],
+            [_buffer(minari, spaces, *episode) for episode in episodes if episode.actions],
             env=plan.config.env.id if plain else None,
             algorithm_name=plan.algorithm.__name__,
             description=f"{plan.name}, after {result['env_steps']:,} steps of training.",
@@ -73,21 +79,21 @@ def record_with(evaluation: Evaluation, name: str) -> dict[str, Any]:
     return result | {"folder": str(folder)}
 
 
-def _recording(loop: Any, episodes: list[tuple[list[Step], list[Any]]]) -> type:
-    """It keeps what the env got and gave, whatever the Loop makes of that."""
+def _recording(loop: Any, episodes: list[_Episode]) -> type:
+    """Subclass a Loop so that it adds the env's own steps and actions to `episodes`."""
 
     class Recording(loop):
         async def reset(self, options: Any = None) -> Step:
             step = await super().reset(options)
-            self._recorded = [_copy(step)], list[Any]()
+            self._recorded = _Episode([_copy(step)], [])
             episodes.append(self._recorded)
             return step
 
         async def step(self, action: Nest) -> Step:
             given = copy.deepcopy(action)
             step = await super().step(action)  # First, since the Loop may catch its error.
-            self._recorded[1].append(given)
-            self._recorded[0].append(_copy(step))
+            self._recorded.actions.append(given)
+            self._recorded.steps.append(_copy(step))
             return step
 
     return Recording
@@ -98,7 +104,7 @@ def _copy(step: Step) -> Step:
     return copy.deepcopy(step._replace(info=info))
 
 
-def _buffer(minari: Any, spaces: Spaces, steps: list[Step], actions: list[Any]) -> Any:
+def _buffer(minari: ModuleType, spaces: Spaces, steps: list[Step], actions: list[Nest]) -> object:
     steps[-1] = steps[-1]._replace(truncated=steps[-1].truncated or not steps[-1].terminated)
     obs, rewards, terminated, truncated, _ = zip(*steps, strict=True)
     infos = None

@@ -1,4 +1,5 @@
-"""A policy's own `act` as a `torch.export` program, from which each kind of file is made."""
+"""Traces a policy's deterministic `act` with `torch.export`. Both kinds of file that `asyncrl
+export` writes are made from this trace."""
 
 from typing import Any
 
@@ -6,7 +7,7 @@ import numpy as np
 import torch
 from gymnasium.spaces import Box, MultiBinary
 from numpy.typing import DTypeLike
-from torch import Tensor, nn
+from torch import nn
 
 from asyncrl.data import Batch, Nest, leaves, map_nest
 from asyncrl.envs import masks
@@ -16,24 +17,26 @@ from asyncrl.spaces import blank, choices, map_space
 
 
 class Acting(nn.Module):
-    """From the values of `examples`, in order, to the env's action and any next state."""
+    """Maps the inputs that `examples` names, in order, to the env's action and any next state."""
 
     def __init__(self, policy: Policy) -> None:
         super().__init__()
         self.model, self._masked = policy.model, policy.masked
         self._names = list(self.examples(1))
 
-    def forward(self, *arguments: Nest) -> Any:
+    def forward(self, *arguments: Nest) -> Nest:
         inputs = Batch(zip(self._names, arguments, strict=True))
         if self._masked:
             mask = inputs[masks.KEY] if masks.KEY in inputs else inputs.obs[masks.KEY]
-            inputs[masks.KEY] = torch.cat([_rows(x).bool() for _, x in leaves(mask)], 1)
+            inputs[masks.KEY] = torch.cat(
+                [x.reshape(x.shape[0], -1).bool() for _, x in leaves(mask)], 1
+            )
         outputs = self.model.act(inputs, deterministic=True)
         action = self.model.to_env(outputs["action"])
         return (action, outputs["next_state"]) if self.model.state_size else action
 
     def examples(self, rows: int) -> dict[str, Nest]:
-        """Inputs by name, which are random but the same each time."""
+        """Make inputs by name, which are random but the same at each call."""
         model: Any = self.model
         random = np.random.default_rng(0)
         inputs = {"obs": map_space(lambda x: _draw(x, rows, random), model.actor_space)}
@@ -44,7 +47,7 @@ class Acting(nn.Module):
         return map_nest(torch.from_numpy, inputs)
 
     def describe(self) -> tuple[dict[str, Nest], dict[str, Nest]]:
-        """The type and the shape of its inputs, and of its outputs."""
+        """Describe the type and the shape of each input, and of each output."""
         inputs = map_nest(lambda x: _describe(x.numpy().dtype, x.shape[1:]), self.examples(1))
         outputs = {
             "action": map_space(lambda x: _describe(x.dtype, x.shape), self.model.action_space)
@@ -84,10 +87,6 @@ def _draw(space: Any, rows: int, random: np.random.Generator) -> np.ndarray:
     near, reach = np.clip(0, low, high), 255 if whole else 3
     x = random.uniform(np.maximum(low, near - reach), np.minimum(high, near + reach), first.shape)
     return (x.round() if whole else x).astype(space.dtype)
-
-
-def _rows(x: Tensor) -> Tensor:
-    return x.reshape(x.shape[0], -1)
 
 
 def _describe(dtype: DTypeLike, shape: tuple[int, ...]) -> str:

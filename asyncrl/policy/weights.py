@@ -1,4 +1,5 @@
-"""Saved weights: whose they are, and whether they fit a plan's models."""
+"""Finds the saved weights that `init_from` names, and checks that a checkpoint fits the models of a
+run. Training, evaluation and `load` all load weights through this file."""
 
 import json
 from pathlib import Path
@@ -28,7 +29,7 @@ class Origin(NamedTuple):
 
 
 def weights_of(checkpoint: Checkpoint) -> dict[str, dict[str, torch.Tensor]]:
-    """By policy."""
+    """The state dict of each policy in a checkpoint."""
     return checkpoint["learner"]["modules"]
 
 
@@ -37,7 +38,7 @@ def spaces_of(checkpoint: Checkpoint, policy: str) -> Spaces:
 
 
 def choose_policy(checkpoint: Checkpoint, path: Path, name: str | None, key: str) -> str:
-    """`name`, or the only one. `key` is how the user names it."""
+    """Return `name`, or else the only policy. An error tells the user to choose with `key`."""
     names = list(weights_of(checkpoint))
     if name is None and len(names) > 1:
         raise ConfigError(f"{path} has the policies {', '.join(names)}. Choose one with {key}.")
@@ -47,7 +48,10 @@ def choose_policy(checkpoint: Checkpoint, path: Path, name: str | None, key: str
 
 
 def find_origins(plan: Plan, policies: list[str] | None = None) -> dict[str, Origin]:
-    """From `init_from`, and from each policy's own. Their paths are made absolute."""
+    """Find and check the weights that `init_from`, or its own `init_from`, gives each policy.
+
+    The paths in the plan's settings are made absolute.
+    """
     origins, named = {}, plan.config.policies if isinstance(plan.config.policies, dict) else {}
     for values in [plan.values, *(plan.values["policies"][name] for name in named)]:
         values["init_from"] = values["init_from"] and str(absolute(values["init_from"]))
@@ -65,9 +69,9 @@ def find_origins(plan: Plan, policies: list[str] | None = None) -> dict[str, Ori
 
 
 def swapped_policies(before: dict[str, Any], after: dict[str, Any]) -> list[str]:
-    """Those that overrides give the weights of another run."""
+    """The policies for which the config `after` names other weights than `before` does."""
 
-    def origins(values: dict[str, Any]) -> dict[str, Any]:
+    def origins(values: dict[str, Any]) -> dict[str, tuple[str, str | None]]:
         named = values["policies"] if isinstance(values.get("policies"), dict) else {}
         given = {name: x for name, x in named.items() if isinstance(x, dict) and x.get("init_from")}
         return {name: (x["init_from"], x.get("init_policy")) for name, x in given.items()}
@@ -82,8 +86,10 @@ def check_fits(plan: Plan, checkpoint: Checkpoint, path: Path) -> None:
         _check_policy(plan, name, checkpoint, Origin(path, policy), whole=True)
 
 
-def load_weights(model: Model, checkpoint: Checkpoint, origin: Origin, whole: bool = True) -> Any:
-    """Gives the keys that only the model has, and those that only the checkpoint has."""
+def load_weights(
+    model: Model, checkpoint: Checkpoint, origin: Origin, whole: bool = True
+) -> tuple[list[str], list[str]]:
+    """Return the keys that only the model has, and the keys that only the checkpoint has."""
     try:
         return model.load_state_dict(weights_of(checkpoint)[origin.policy], strict=whole)
     except RuntimeError as error:
@@ -93,7 +99,7 @@ def load_weights(model: Model, checkpoint: Checkpoint, origin: Origin, whole: bo
 
 
 def _check_policy(plan: Plan, name: str, saved: Checkpoint, origin: Origin, whole: bool) -> None:
-    """Unless `whole`, heads may come and go."""
+    """Refuse other spaces or another model. Unless `whole`, heads may be added or left out."""
     model_spec, whose = plan.spec.models[name], "" if name == DEFAULT_MODULE else f" for {name}"
     pairs = zip(Spaces._fields, spaces_of(saved, origin.policy), model_spec.spaces, strict=True)
     for field, found, wanted in pairs:
@@ -131,5 +137,5 @@ def _check_policy(plan: Plan, name: str, saved: Checkpoint, origin: Origin, whol
             plan.notes.append(f"The weights {', '.join(keys)}{whose} {verb}.")
 
 
-def _as_typed(value: Any) -> str:
+def _as_typed(value: object) -> str:
     return value if isinstance(value, str) else json.dumps(value, separators=(",", ":"))

@@ -1,18 +1,24 @@
-"""Trained agents by name and version, from a repository or a registry."""
+"""`asyncrl.get_agent` and `asyncrl.list_agents`: trained agents by name and version.
+
+A version is either a file that a git repository's components.yaml lists, or a run that was
+published to a registry as `AGENT:VERSION`.
+"""
 
 import hashlib
 import os
 import sys
 import warnings
+from collections.abc import Mapping
 from typing import Any
 from urllib.parse import urlsplit
 
+import gymnasium
 import msgspec
 
 from asyncrl.config.overrides import merge
 from asyncrl.data import Nest
 from asyncrl.errors import ConfigError, suggest
-from asyncrl.policy.policy import load, make_env
+from asyncrl.policy.policy import Policy, load, make_env
 from asyncrl.registry.repos import external
 from asyncrl.registry.repos.checkout import Checkout, HostedEnv, HostedPolicy
 from asyncrl.registry.repos.components import as_listed
@@ -26,7 +32,7 @@ from asyncrl.runs.secrets import reveal
 
 
 def list_agents(source: PathLike | Repo, *, registry: PathLike | None = None) -> list[str]:
-    """The components of a repository, or the agents with a version in a registry. Nothing runs."""
+    """Name a repository's components, or a registry's agents. None of their code is run."""
     repo, registry = _sources(source, registry, trust=False)
     return list(dict.fromkeys([*(repo.components if repo else ()), *_published(registry)]))
 
@@ -49,24 +55,24 @@ def get_agent(
 
 
 class SharedAgent:
-    """What `get_agent` gives. `run` is the run of the enabled version, if it has one."""
+    """The agent that `get_agent` returns. `run` is the enabled version's run, if it has one."""
 
     def __init__(
         self, name: str, repo: Repo | None, registry: PathLike | None, trust: bool
     ) -> None:
         self.name, self._repo, self._registry, self._trust = name, repo, registry, trust
         self.run: Run | None = None
-        self._policy: Any = None
+        self._policy: Policy | HostedPolicy | None = None
 
     def list_versions(self) -> list[str]:
-        """Those in its repository, and then the published ones, oldest first."""
+        """The versions in the repository, and then the published versions, oldest first."""
         return list(self._versions())
 
     def list_hyperparameters(self) -> dict[str, Any]:
         """What `train` takes, with the values of the enabled version or else the defaults."""
-        if self._repo and not self.run:
+        if not (run := self._reference_run()):
+            assert self._repo
             return self._repo.components[self.name].get("arguments", {})
-        run = self.run or self._pull(self._choose(None))
         if run.head.is_external:
             return run.config["component"].get("arguments", {})
         return {key: x for key, x in run.config["algo"].items() if key != "_target_"}
@@ -87,12 +93,12 @@ class SharedAgent:
         """Forget the episode so far."""
         self._loaded().reset()
 
-    def get_environment(self, render: bool = False) -> Any:
-        """A new Gymnasium env of the kind that it was trained on."""
-        if self._repo and not self.run:
+    def get_environment(self, render: bool = False) -> gymnasium.Env | gymnasium.vector.VectorEnv:
+        """Make a new Gymnasium env of the kind that the agent was trained on."""
+        if not (run := self._reference_run()):
             checkout, component = self._from_repo()
             name, kwargs = component.get("env"), component.get("env_kwargs", {})
-        elif (run := self.run or self._pull(self._choose(None))).head.is_external:
+        elif run.head.is_external:
             external.check_run(run, self._trust)
             checkout = Checkout(run.dir / external.SOURCE, run.config)
             name, kwargs = external.env_of(run.config, run.summary)
@@ -102,10 +108,9 @@ class SharedAgent:
             raise ConfigError(f"The env of {self.name} is not known. Add `env:` to its component.")
         return HostedEnv(checkout, name, reveal(kwargs), render)
 
-    def train(self, *, run: dict[str, Any] | None = None, **hyperparameters: Any) -> Run:
-        """Train it anew as a tracked run, and enable that. `run` may have `dir` and `name`."""
-        first = self.run or (None if self._repo else self._pull(self._choose(None)))
-        if first:
+    def train(self, *, run: Mapping[str, object] | None = None, **hyperparameters: object) -> Run:
+        """Train the agent anew as a tracked run, and enable it. `run` may have `dir` and `name`."""
+        if first := self._reference_run():
             key = "algo"
             if first.head.is_external:
                 key, listed = "component.arguments", first.config["component"].get("arguments", {})
@@ -116,8 +121,7 @@ class SharedAgent:
             trained = rerun(first, trust=self._trust, **changes)
         elif self._repo:
             config = self._repo._config(self.name, [], hyperparameters, run)
-            external.check_trusted(config, self._trust)
-            trained = external.start(config, self._repo._archive, self._repo._quiet)
+            trained = self._repo._start(config, self._trust)
         self._enable(trained)
         return trained
 
@@ -132,7 +136,7 @@ class SharedAgent:
         return id
 
     def _versions(self) -> dict[str, str | Head]:
-        """Each is a file in the repository, or a published run."""
+        """Each version is the path of a file in the repository, or the head of a published run."""
         files = self._repo.components[self.name].get("versions", {}) if self._repo else {}
         published = _published(self._registry).get(self.name, {})
         if both := files.keys() & published.keys():
@@ -142,25 +146,28 @@ class SharedAgent:
             )
         return files | {key: x for key, x in published.items() if key not in files}
 
-    def _choose(self, version: str | None) -> Any:
+    def _choose(self, version: str | None) -> str | Head:
         if not (versions := self._versions()):
             raise ConfigError(f"{self.name} has no versions. Call train, or give a registry.")
         if version is not None and str(version) not in versions:
             raise ConfigError(f"{self.name} has no version {version}. {suggest(version, versions)}")
         return versions[list(versions)[-1] if version is None else str(version)]
 
-    def _pull(self, head: Head) -> Run:
-        assert self._registry
+    def _reference_run(self) -> Run | None:
+        """The enabled run, or else the latest published run of an agent with no repository."""
+        if self.run or self._repo:
+            return self.run
+        return self._pull(self._choose(None))
+
+    def _pull(self, head: str | Head) -> Run:
+        assert self._registry and isinstance(head, Head)
         key = hashlib.sha256(msgspec.json.encode([str(self._registry), head])).hexdigest()[:8]
         with exclusively(folder := index.home() / "pulled" / f"{head.id}-{key}"):
             return Run(folder) if any(folder.iterdir()) else pull(head.id, self._registry, folder)
 
     def _enable(self, run: Run) -> "SharedAgent":
-        if run.head.is_external:
-            external.check_run(run, self._trust)
-            self._policy = external.open_agent(run)
-        else:
-            self._policy = load(run, trust=self._trust)
+        open_policy = external.open_agent if run.head.is_external else load
+        self._policy = open_policy(run, trust=self._trust)
         self.run = run
         return self
 
@@ -169,7 +176,7 @@ class SharedAgent:
         external.check_trusted(config := self._repo._config(self.name, [], {}), self._trust)
         return Checkout(self._repo._archive, config), config["component"]
 
-    def _loaded(self) -> Any:
+    def _loaded(self) -> Policy | HostedPolicy:
         if self._policy is None:
             raise ConfigError(f"Call enable_version or train before {self.name} acts.")
         return self._policy
@@ -180,8 +187,11 @@ class SharedAgent:
 
 def _sources(
     source: PathLike | Repo, registry: PathLike | None, trust: bool
-) -> tuple[Repo | None, Any]:
-    """A URL with no path is a registry's. One with a path is too, if git finds nothing there."""
+) -> tuple[Repo | None, PathLike | None]:
+    """Decide whether `source` is a repository or a registry, and return one of each or None.
+
+    A URL with no path is a registry's. So is a URL with a path at which git finds nothing.
+    """
     if isinstance(source, Repo):
         return source, registry
     url = urlsplit(text := os.fspath(source))

@@ -1,4 +1,5 @@
-"""A registry that is a YAML file, with its artifacts in a folder beside it."""
+"""The registry that `publish` and `pull` use for a path such as runs.yaml. The YAML file holds the
+records, and the folder runs.artifacts holds their files, named by hash."""
 
 import tempfile
 from collections.abc import Iterator, Sequence
@@ -29,9 +30,8 @@ class FileStore:
         return sorted(found, key=lambda head: head.created, reverse=True)[:limit]
 
     def get(self, id: str) -> Record | None:
-        return self._records.get(
-            index.only([x for x in self._records if x.startswith(id)], id) or ""
-        )
+        found = index.only([x for x in self._records if x.startswith(id)], id)
+        return self._records[found] if found else None
 
     def read(self, artifact: Artifact) -> Iterator[bytes]:
         return store.chunks_of(self._artifacts / artifact.sha256)
@@ -40,25 +40,21 @@ class FileStore:
         self._path.parent.mkdir(parents=True, exist_ok=True)
         with filelock.FileLock(self._path.with_name(f".{self._path.name}.lock"), mode=0o666):
             old = self._load()
-            new = old | {each.id: store.merged(old.get(each.id), each) for each in records}
-            owners: dict[str, str] = {}
-            for id, version in ((x.id, version) for x in new.values() for version in x.versions):
-                if owners.setdefault(version, id) != id:
-                    raise store.taken(version, owners[version])
+            owners = {version: x.id for x in old.values() for version in x.versions}
+            changed = {x.id: x for x in store.changes(records, old.get, owners.get)}
+            new = old | changed
             content = {"format": FORMAT, "runs": msgspec.to_builtins(list(new.values()))}
             if len(text := limited_yaml.dump(content)) > store.LARGEST_RECORDS:
                 raise ConfigError(
                     f"{self._path} would pass its limit of {store.LARGEST_RECORDS / 1e6:g} MB. "
                     "Publish to another file, or to a web registry."
                 )
-            self._copy(
-                [each for each in records if each.artifacts == new[each.id].artifacts], source
-            )
-            if new != old:
+            self._copy([x for x in records if x.artifacts == new[x.id].artifacts], source)
+            if changed:
                 with replacing(self._path) as file:
                     file.write(text)
             self._records = new
-        return [id for id in new if new[id] != old.get(id)]
+        return list(changed)
 
     def _copy(self, records: Sequence[Record], source: store.Source) -> None:
         if missing := store.lacking(records, self._artifacts):

@@ -1,6 +1,8 @@
-"""YAML from other people: of bounded size, however its aliases expand."""
+"""Reads the YAML that comes from other people: registry files, pulled configs and components.yaml.
+It refuses text that is too large or too deep once its aliases are expanded."""
 
 import re
+from collections.abc import Hashable
 from typing import Any
 
 import yaml
@@ -16,7 +18,9 @@ _HINTS = {
 
 
 class _Loader(yaml.CSafeLoader):
-    def construct_mapping(self, node: Any, deep: bool = False) -> dict[Any, Any]:
+    def construct_mapping(
+        self, node: yaml.MappingNode, deep: bool = False
+    ) -> dict[Hashable, object]:
         seen = set()
         for key, _ in node.value:
             if isinstance(key, yaml.ScalarNode) and key.value in seen:
@@ -27,7 +31,7 @@ class _Loader(yaml.CSafeLoader):
 
 
 class _Dumper(yaml.CSafeDumper):
-    def ignore_aliases(self, data: Any) -> bool:
+    def ignore_aliases(self, data: object) -> bool:
         return True
 
 
@@ -40,7 +44,7 @@ _Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.valu
 
 
 def load(content: bytes, where: object, limit: int) -> Any:
-    """`limit` is in bytes."""
+    """Parse YAML of at most `limit` bytes. `where` names its source in an error."""
     try:
         if len(content) > limit or _expanded_size(content, limit) > limit:
             raise ConfigError(
@@ -56,12 +60,12 @@ def load(content: bytes, where: object, limit: int) -> Any:
         raise ConfigError(f"{where} is not valid YAML: {cause}.{hint}") from None
 
 
-def dump(content: Any) -> bytes:
+def dump(content: object) -> bytes:
     return yaml.dump(content, Dumper=_Dumper, sort_keys=False, allow_unicode=True, encoding="utf-8")
 
 
-def _expanded_size(content: bytes, limit: int) -> float:
-    size, open_nodes, anchors = 0.0, list[tuple[Any, float]](), dict[Any, float]()
+def _expanded_size(content: bytes, limit: int) -> int:
+    size, open_nodes, anchors = 0, list[tuple[str | None, int]](), dict[str | None, int]()
     for event in yaml.parse(content, _Loader):
         if isinstance(event, yaml.CollectionStartEvent):
             open_nodes.append((event.anchor, size))

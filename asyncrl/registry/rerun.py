@@ -1,4 +1,5 @@
-"""Running a run again, whether it is ours or a repository's: `evaluate` and `rerun`."""
+"""`asyncrl.evaluate` and `asyncrl.rerun`, which the commands `eval` and `rerun` also use. Both take
+a run of asyncrl's own or a run of a git repository's code."""
 
 import os
 import warnings
@@ -27,16 +28,18 @@ from asyncrl.training.session import Session
 
 @dataclass
 class Rerun:
+    """Repeats a training run, an evaluation or a recording, with `changes` to its settings."""
+
     run: Run
     changes: Sequence[Override]
     trust: bool
     quiet: bool
     mismatch: str | None = None
-    """After `do`, what to tell the user if weights that should match do not."""
+    """`do` sets this message if the two runs should have the same weights and do not."""
 
     def do(self, train: Callable[[Session], Run | None]) -> Any:
-        """Gives the new run, or None after SLURM's dry run."""
-        first, link = (self.run.record, tracking.as_input(self.run.dir, "rerun"))
+        """Return the new run, or None after SLURM's dry run. `train` starts a training run."""
+        first, link = self.run.record, tracking.as_input(self.run.dir, "rerun")
         weights = []
         if self.run.head.is_external:
             external.check_run(self.run, self.trust)
@@ -68,13 +71,12 @@ class Rerun:
     def _evaluate(self, first: Record, used: Input, link: Input) -> Path:
         trained = Run(self._folder_of(used))
         if trained.head.is_external:
-            external.check_run(trained, self.trust)
             changes = [*from_values(self.run.config), *self.changes]
-            return external.evaluate(trained, changes, None, [link])[1]
+            return external.evaluate(trained, changes, None, self.trust, [link])[1]
         if not (used.file or used.sha256):
             raise ConfigError(f"Run {first.id} evaluated a checkpoint that was in no run's folder.")
         with using(self.run, self.trust, saved_code=True):
-            changes = [*self.changes, *RAW * (first.kind == "recording")]
+            changes = [*self.changes, *(RAW if first.kind == "recording" else ())]
             evaluation = Evaluation(
                 trained, str(self._file_of(used)), changes, None, self._config(first)
             )
@@ -88,14 +90,14 @@ class Rerun:
         return evaluation.folder
 
     def _config(self, first: Record) -> dict[str, Any]:
-        """Its settings, with the paths that its inputs have here."""
+        """The run's settings, with the paths that its weights and dataset have on this machine."""
         given = {change.key for change in self.changes}
         named = [x for x in first.inputs if x.role.endswith(("init_from", "algo.dataset"))]
         paths = [Override(x.role, str(self._file_of(x))) for x in named if x.role not in given]
         return apply(config_of(self.run), paths)
 
     def _lost_inputs(self, first: Record, found: list[Input]) -> list[Input]:
-        """The run's own copy of some weights does not say which run they came from."""
+        """The first run's inputs that `found` lacks, since a copy of weights names no run."""
         roles = {x.role for x in found} | {change.key for change in self.changes}
         return [x for x in first.inputs if x.sha256 and x.role not in roles]
 
@@ -108,6 +110,7 @@ class Rerun:
         return folder
 
     def _file_of(self, used: Input) -> Path:
+        """The file that the run used: its own copy, or else the unchanged original."""
         if (kept := tracking.used_file(self.run.dir, used.sha256)).is_file():
             return kept
         path = self._folder_of(used) / (used.file or "")
@@ -122,6 +125,7 @@ class Rerun:
 
 
 def differences(first: Record, second: Record) -> Iterator[str]:
+    """Yield lines that compare the scores, packages and hardware of a run and its re-run."""
     yield f"Run {second.id} is a re-run of {first.id}."
     before, after = first.outcome.return_mean, second.outcome.return_mean
     if before is None or after is None:
@@ -136,12 +140,15 @@ def differences(first: Record, second: Record) -> Iterator[str]:
         changed = [name for name in sorted(old.keys() & new.keys()) if old[name] != new[name]]
         lines = [f"{name} {old[name]} -> {new[name]}" for name in changed]
         for when, names in (("then", old.keys() - new.keys()), ("now", new.keys() - old.keys())):
-            lines += [f"only {when}: {', '.join(sorted(names))}"] * bool(names)
+            if names:
+                lines.append(f"only {when}: {', '.join(sorted(names))}")
         yield f"{title}:" if lines else f"{title}: the same."
         yield from (f"  {line if line.isprintable() else repr(line)}" for line in lines)
 
 
-def rerun(run: PathLike, /, *, trust: bool = False, quiet: bool = False, **overrides: Any) -> Run:
+def rerun(
+    run: PathLike, /, *, trust: bool = False, quiet: bool = False, **overrides: object
+) -> Run:
     """Do a run again with its own config and code, as a new run that is linked to it.
 
     Unless `quiet`, this prints how the weights, the score and the packages differ. It warns if
@@ -163,7 +170,7 @@ def evaluate(
     deterministic: bool = True,
     video: PathLike | None = None,
     trust: bool = False,
-    **overrides: Any,
+    **overrides: object,
 ) -> dict[str, Any]:
     """Play whole episodes with the run's Loop and services, and give the env's own returns.
 
@@ -182,12 +189,11 @@ def score(
     video: PathLike | None,
     trust: bool,
 ) -> tuple[dict[str, Any], Path]:
-    """The result, and the folder of the tracked evaluation."""
+    """Evaluate a run. Return the result, and the folder of the tracked evaluation."""
     if run.head.is_external:
         if checkpoint != "last":
             raise ConfigError(f"{run.dir} has one saved agent, and no checkpoints to choose from.")
-        external.check_run(run, trust)
-        return external.evaluate(run, changes, video)
+        return external.evaluate(run, changes, video, trust)
     with using(run, trust):
         evaluation = Evaluation(run, checkpoint, changes, video)
         return evaluation.run(), evaluation.folder

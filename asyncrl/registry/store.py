@@ -1,22 +1,23 @@
-"""What every registry has in common: its interface, its limits, and what publishing again does."""
+"""The interface, limits and rules that the two kinds of registry share: a YAML file and a web
+server. `publish` and `pull` reach either kind through `Store`."""
 
 import hashlib
 import os
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path, PurePosixPath
 from typing import Protocol
 
 import msgspec
 
 from asyncrl.errors import ConfigError
-from asyncrl.runs.artifacts import travels
+from asyncrl.runs.artifacts import is_publishable
 from asyncrl.runs.files import replacing
 from asyncrl.runs.record import Artifact, Head, Record
 
 LARGEST_ARTIFACT = 2 * 10**9
 LARGEST_RECORDS = 16 * 10**6
-"""Bytes of a YAML registry, or of the records of one request."""
+"""The limit in bytes on a YAML registry, and on the records of one request."""
 LARGEST_CONFIG = 10**6
 MOST_ARTIFACTS = 10_000
 MOST_INPUTS = 1000
@@ -25,18 +26,20 @@ LONGEST_NOTES = 10_000
 
 
 class Source(Protocol):
+    """Where records and their files are read from: a registry, or this user's run folders."""
+
     def get(self, id: str) -> Record | None:
-        """By its id, or the start of it."""
+        """Find a record by its id, or by the start of its id."""
 
     def read(self, artifact: Artifact) -> Iterator[bytes]: ...
 
 
 class Store(Source, Protocol):
     def heads(self, limit: int, versioned: bool = False) -> list[Head]:
-        """Newest first."""
+        """List runs, newest first. `versioned` keeps only the runs that are versions of agents."""
 
     def add(self, records: Sequence[Record], source: Source) -> list[str]:
-        """All or none of them. Gives the ids of those that were new or changed."""
+        """Store all the records or none, and return the ids of those that were new or changed."""
 
 
 def check(record: Record) -> None:
@@ -56,12 +59,12 @@ def check(record: Record) -> None:
     }
     for path, artifact in record.artifacts.items():
         inside = any(str(parent) in record.artifacts for parent in PurePosixPath(path).parents)
-        if inside or len(path) > LONGEST_LABEL or not travels(path):
+        if inside or len(path) > LONGEST_LABEL or not is_publishable(path):
             raise ConfigError(f"Run {record.id} has the path {path!r}, which no run may have.")
         largest = LARGEST_CONFIG if path == "config.yaml" else LARGEST_ARTIFACT
         limits[f"bytes in {path}"] = artifact.size, largest
     for path in filter(None, (each.file for each in record.inputs)):
-        if not travels(path):
+        if not is_publishable(path):
             raise ConfigError(f"Run {record.id} has the input {path!r}, which no run may have.")
     for what, (found, limit) in limits.items():
         if found > limit:
@@ -70,7 +73,24 @@ def check(record: Record) -> None:
         raise ConfigError(f"Run {record.id} has no config.yaml.")
 
 
-def merged(old: Record | None, new: Record) -> Record:
+def changes(
+    records: Sequence[Record],
+    stored: Callable[[str], Record | None],
+    owner_of: Callable[[str], str | None],
+) -> list[Record]:
+    """The records that publishing would store. A registry gives its run by id and by version."""
+    changed, owners = dict[str, Record](), dict[str, str]()
+    for record in records:
+        old = changed.get(record.id) or stored(record.id)
+        if (new := _merged(old, record)) != old:
+            changed[record.id] = new
+        for version in record.versions:
+            if (owner := owners.setdefault(version, owner_of(version) or record.id)) != record.id:
+                raise ConfigError(f"{version} is already the run {owner}. Choose another version.")
+    return list(changed.values())
+
+
+def _merged(old: Record | None, new: Record) -> Record:
     """A run that has been resumed replaces its earlier state, and is never replaced by it."""
     check(new)
     if old is None:
@@ -88,12 +108,8 @@ def merged(old: Record | None, new: Record) -> Record:
     return msgspec.structs.replace(kept, versions=versions, notes=writer.notes, noted=writer.noted)
 
 
-def taken(version: str, owner: str) -> ConfigError:
-    return ConfigError(f"{version} is already the run {owner}. Choose another version.")
-
-
 def lacking(records: Sequence[Record], folder: Path) -> set[Artifact]:
-    """Their artifacts that a folder of files named by hash does not have at their full size."""
+    """The records' artifacts that a folder of files named by hash lacks, or has cut short."""
     paths = {x: folder / x.sha256 for own in records for x in own.artifacts.values()}
     return {x for x, path in paths.items() if not path.exists() or path.stat().st_size != x.size}
 
@@ -108,7 +124,7 @@ def chunks_of(path: Path) -> Iterator[bytes]:
 
 
 def save(chunks: Iterable[bytes], artifact: Artifact, path: Path) -> None:
-    """The file appears whole, with the right hash and on the disk, or not at all."""
+    """Write an artifact's file so that it appears whole and with the right hash, or not at all."""
     path.parent.mkdir(parents=True, exist_ok=True)
     digest = hashlib.sha256()
     with replacing(path, shared=True) as file:

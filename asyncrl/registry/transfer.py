@@ -1,4 +1,5 @@
-"""`publish` and `pull`: runs and all that they depend on, between folders and registries."""
+"""`asyncrl.publish` and `asyncrl.pull`, which the commands of those names also use. They move a
+run, with all the runs that it depends on, between folders and registries."""
 
 import os
 import sys
@@ -42,9 +43,14 @@ def publish(
 
 
 def send(
-    run: PathLike, to: PathLike, source: PathLike | None, version: str | None, notes: str, lax: bool
+    run: PathLike,
+    to: PathLike,
+    source: PathLike | None,
+    version: str | None,
+    notes: str,
+    allow_missing: bool,
 ) -> tuple[list[Record], list[str]]:
-    """The records, with the run's own last, and the ids of those that changed the registry."""
+    """Do what `publish` does. Return the records, the run's own last, and the ids that changed."""
     target = open_store(to, create=True)
     origin = open_store(source) if source else _Folders(Run(run).dir)
     root = _get(origin, os.fspath(run) if source else Run(run).id)
@@ -57,9 +63,9 @@ def send(
     if notes:
         root.notes, root.noted = scrub(notes), provenance.now()
     root.versions = list(dict.fromkeys([*root.versions, *filter(None, [version])]))
-    records, missing = _closure(root, origin)
+    records, missing = _with_inputs(root, origin)
     for id in missing:
-        if not (lax or target.get(id)):
+        if not (allow_missing or target.get(id)):
             raise ConfigError(
                 f"{run} depends on the run {id}, which cannot be found. If it has moved, show "
                 "where with: asyncrl runs list FOLDER. To go without it, add --allow-missing."
@@ -69,7 +75,9 @@ def send(
     if root.id in pulled and (notes or version or root.artifacts != Run(run).record.artifacts):
         _check_is_current(root, Run(run), target)
         pulled.discard(root.id)  # Its publisher has added to it.
-    news = [x if x is root and notes else _news(x, target, x.id in pulled) for x in records]
+    news = [
+        x if x is root and notes else _record_to_send(x, target, x.id in pulled) for x in records
+    ]
     return records, target.add([each for each in news if each], origin)
 
 
@@ -80,7 +88,7 @@ def pull(id: str, /, source: PathLike, into: PathLike) -> Run:
     """
     origin, folder = open_store(source), absolute(into)
     check_unused(folder, "folder")
-    records, missing = _closure(_get(origin, id), origin)
+    records, missing = _with_inputs(_get(origin, id), origin)
     if missing:
         warnings.warn(f"{id} used {', '.join(missing)}, which {origin} lacks.", stacklevel=2)
     places = {each.id: Path(index.INPUTS, each.id) for each in records} | {records[-1].id: Path()}
@@ -111,13 +119,13 @@ def open_store(place: PathLike, create: bool = False) -> store.Store:
 
 
 class _Folders:
-    """This user's runs, as a source."""
+    """This user's run folders, read as if they were a registry. `first` is the run to send."""
 
     def __init__(self, first: Path) -> None:
         self._first, self._files = first, dict[Artifact, Path]()
         self._near = [first]
         self.pulled = set[str]()
-        """The ids of those that it gave and that are copies from a registry."""
+        """The ids of the runs that `get` has returned and that were pulled from a registry."""
 
     def get(self, id: str) -> Record | None:
         found = (index.find(id, beside) for beside in self._near)
@@ -146,6 +154,7 @@ class _Folders:
 
 
 def _check_is_current(own: Record, pulled: Run, target: store.Store) -> None:
+    """Refuse to publish a pulled copy if the registry's files have changed since the pull."""
     theirs, known = target.get(own.id), [*own.artifacts.items(), *pulled.record.artifacts.items()]
     if theirs and theirs.starts == own.starts:
         for path, _ in sorted(theirs.artifacts.items() - known):
@@ -155,8 +164,8 @@ def _check_is_current(own: Record, pulled: Run, target: store.Store) -> None:
             )
 
 
-def _news(own: Record, target: store.Store, is_pulled: bool) -> Record | None:
-    """What to send of a copy, so that it undoes nothing that was published since it was made."""
+def _record_to_send(own: Record, target: store.Store, is_pulled: bool) -> Record | None:
+    """Leave out the record or its notes if sending them would undo a later publication."""
     if not (own.notes or is_pulled) or not (theirs := target.get(own.id)):
         return own
     has_its_training = theirs.starts[: len(own.starts)] == own.starts
@@ -185,8 +194,8 @@ def _get(source: store.Source, id: str) -> Record:
     return found
 
 
-def _closure(root: Record, source: store.Source) -> tuple[list[Record], list[str]]:
-    """The run after all that it depends on, and the ids of those that the source lacks."""
+def _with_inputs(root: Record, source: store.Source) -> tuple[list[Record], list[str]]:
+    """List all the runs that `root` depends on and then `root`, and the ids that are missing."""
     records, missing, seen = [root], [], {root.id}
     for each in records:
         store.check(each)
@@ -202,7 +211,7 @@ def _closure(root: Record, source: store.Source) -> tuple[list[Record], list[str
 
 
 def _evaluations(records: list[Record], source: store.Store | _Folders) -> list[Record]:
-    """The finished ones of the last of these, unless they would bring in yet other runs."""
+    """The finished evaluations of the last record, except those that depend on other runs."""
     known, found, left = {x.id for x in records}, list[Record](), list[str]()
     for head in reversed(source.heads(sys.maxsize)):
         used, finished = head.input("evaluated"), head.outcome.status == "finished"

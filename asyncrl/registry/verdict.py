@@ -1,4 +1,5 @@
-"""Whether a re-run has the weights of its first run, and whether it should have."""
+"""Tells `rerun` whether a re-run ended with its first run's weights, and if not, what explains
+it."""
 
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -15,7 +16,7 @@ _LAYOUT = "actors", "model_servers"
 class Verdict(NamedTuple):
     text: str
     mismatch: str | None = None
-    """A message, if the weights differ and nothing that is known explains it."""
+    """An error message, if the weights differ and no known cause explains that."""
 
 
 def compare_weights(first: Run, second: Run, plan: Plan, given: Sequence[str]) -> Verdict:
@@ -35,6 +36,7 @@ def compare_weights(first: Run, second: Run, plan: Plan, given: Sequence[str]) -
 
 
 def _parting(first: Run, second: Run) -> str:
+    """Say at which update the weights of the two runs began to differ."""
     old, new = digests.read(first.dir), digests.read(second.dir)
     both = sorted(old.keys() & new.keys())
     if (parted := next((n for n in both if old[n] != new[n]), None)) is None:
@@ -48,7 +50,7 @@ def _parting(first: Run, second: Run) -> str:
 
 
 def _changes(first: Run, second: Run, plan: Plan, given: Sequence[str]) -> Iterator[str]:
-    """The overrides that explain a difference."""
+    """Yield a sentence on the user's overrides, if any of them can change the weights."""
     old, new = flatten(first.config), flatten(second.config)
     envs = {x["actors.processes"] * x["actors.loops"] for x in (old, new)}
     # A vector env may repeat only at the same width.
@@ -66,6 +68,7 @@ def _changes(first: Run, second: Run, plan: Plan, given: Sequence[str]) -> Itera
 
 
 def _circumstances(first: Run, second: Run, plan: Plan) -> list[str]:
+    """List the other known reasons for which two runs with one config may differ."""
     runs, config = (first, second), plan.config
     then, now = (x.record.starts[-1:] for x in runs)
     inline = "inline" in (config.launcher, first.config.get("launcher"))

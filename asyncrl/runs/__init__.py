@@ -1,4 +1,4 @@
-"""The run folder: config, metrics, summary and checkpoints."""
+"""Everything that reads or writes a run's folder, and the statistics that compare runs."""
 
 from asyncrl.runs.run import Run
 

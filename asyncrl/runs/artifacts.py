@@ -1,4 +1,5 @@
-"""The files of a run that travel with it, by content hash."""
+"""Lists and hashes a run's artifacts: the files of its folder that `publish` sends to a
+registry."""
 
 import hashlib
 import os
@@ -10,30 +11,41 @@ from asyncrl.runs.metrics import CONVERSATIONS
 from asyncrl.runs.record import Artifact
 
 PULLED = "pulled.json"
+"""The file that marks a run as pulled from a registry."""
 
-_LOCAL = {record.NAME, PULLED, index.INPUTS, "code", "jobs.json", "logs", "replay.npz", "slurm"}
-_LOCAL |= {"replay", "sweep.json", "tensorboard"}
-_LOCAL |= {CONVERSATIONS}  # What tools have said may be private.
+_NEVER_PUBLISHED = {
+    record.NAME,
+    PULLED,
+    index.INPUTS,
+    "code",
+    "jobs.json",
+    "logs",
+    "replay.npz",
+    "slurm",
+}
+_NEVER_PUBLISHED |= {"replay", "sweep.json", "tensorboard"}
+_NEVER_PUBLISHED |= {CONVERSATIONS}  # What tools have said may be private.
 
 
-def travels(path: str) -> bool:
-    """False for what is hidden, such as a run's keys, or is of use on one machine only.
+def is_publishable(path: str) -> bool:
+    """Whether a path within a run's folder may be sent to a registry, or fetched from one.
 
-    Also for Python that a command in the run's folder would import unasked.
+    Hidden files such as keys may not, nor files that are of use on one machine only, nor Python
+    that a command started in the run's folder would import unasked.
     """
     if not path.isprintable():
         return False
     parts = path.split("/")
     plain = all(0 < len(x.encode()) < 240 and x[0] != "." and x != "__pycache__" for x in parts)
     imported = path.endswith((".py", ".pyc", ".so")) and parts[0] not in ("modules", "files")
-    return plain and parts[0] not in _LOCAL and not imported
+    return plain and parts[0] not in _NEVER_PUBLISHED and not imported
 
 
 def paths(folder: Path) -> Iterator[str]:
     for parent, folders, files in os.walk(folder):
         named = {x: os.path.relpath(Path(parent, x), folder) for x in folders + files}
-        folders[:] = [name for name in folders if travels(named[name])]
-        for path in filter(travels, map(named.__getitem__, files)):
+        folders[:] = [name for name in folders if is_publishable(named[name])]
+        for path in (named[name] for name in files if is_publishable(named[name])):
             if (folder / path).is_file() and not (folder / path).is_symlink():
                 yield path
 

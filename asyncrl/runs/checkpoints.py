@@ -1,4 +1,8 @@
-"""Checkpoints: tensors and plain values, which load without running code and without a GPU."""
+"""Saves, finds and reads checkpoints, for training, evaluation and `load`.
+
+A checkpoint holds only tensors and plain values, so it loads without running code and without a
+GPU. A numpy array is stored as a dict with its bytes in a tensor.
+"""
 
 import contextlib
 import io
@@ -6,7 +10,7 @@ import re
 import zipfile
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -19,10 +23,11 @@ Checkpoint = dict[str, Any]
 
 FORMAT = 2
 _NUMPY = "__numpy__"
+_State = TypeVar("_State")
 
 
 class Checkpoints:
-    """The folder that holds `step-N.pt` for the last few, `best.pt`, and those of callbacks."""
+    """A run's `checkpoints` folder: the latest `step-N.pt`, `best.pt`, and callbacks' files."""
 
     def __init__(self, run: Path) -> None:
         self._folder = run / "checkpoints"
@@ -46,9 +51,10 @@ class Checkpoints:
         return self._folder / f"{name}.pt"
 
     def rewind(self, env_steps: int, config: dict[str, Any]) -> float | None:
-        """Prepare to go on from a step, and give the best score, if `config` ranks as it did.
+        """Prepare to resume from a step. Return the best score so far, if it is still comparable.
 
-        Later checkpoints would pass for the latest, so they are renamed. The best one stays.
+        Later checkpoints are renamed, because they would pass for the latest. `best.pt` stays, but
+        its score counts only if `config` ranks checkpoints as the config saved in it did.
         """
         for step, path in self.by_step().items():
             if step > env_steps:
@@ -59,18 +65,18 @@ class Checkpoints:
         return None
 
     def by_step(self, prefix: str = "step") -> dict[int, Path]:
-        """Oldest first."""
+        """The files named `PREFIX-N.pt`, by their number of env steps, oldest first."""
         named = {x: re.fullmatch(rf"{prefix}-(\d+)", x.stem) for x in self._folder.glob("*.pt")}
         return dict(sorted((int(match[1]), path) for path, match in named.items() if match))
 
     def find(self, choice: str | int | Path = "last") -> Path:
-        """`last`, `best`, a number of env steps, or a file."""
+        """The file that `choice` names: `last`, `best`, a number of env steps, or a path."""
         steps = self.by_step()
         known = {str(x): path for x, path in (self.by_step("kept") | steps).items()}
         if steps:
             known["last"] = steps[max(steps)]
-        if (self._folder / "best.pt").exists():
-            known["best"] = self._folder / "best.pt"
+        if self.path_of("best").exists():
+            known["best"] = self.path_of("best")
         name = str(choice).replace("_", "").lstrip("0") or "0"
         files = [self._folder / str(choice), self._folder / f"{choice}.pt", absolute(str(choice))]
         if path := known.get(name) or next((file for file in files if file.is_file()), None):
@@ -83,7 +89,7 @@ class Checkpoints:
         raise ConfigError(f"{self._folder.parent} has no checkpoint {choice}.{reason} {advice}")
 
 
-def _ranking(config: dict[str, Any]) -> tuple[Any, ...]:
+def _ranking(config: dict[str, Any]) -> tuple[str, str, object]:
     """The settings that give the best score its meaning."""
     own = config.get("checkpoint", {})
     metric, mode = own.get("metric", "eval/return_mean"), own.get("mode", "max")
@@ -105,12 +111,13 @@ def read(path: Path) -> Checkpoint:
     return migrate(_convert(checkpoint, _restored))
 
 
-def snapshot(state: Any) -> Any:
-    """A copy on the CPU, which training does not go on to change."""
+def snapshot(state: _State) -> _State:
+    """Copy a state to the CPU, so that further training does not change the copy."""
     return _convert(_convert(state, _storing()), _restored)
 
 
-def _convert(value: object, leaf: Callable[[Any], Any]) -> Any:
+def _convert(value: object, leaf: Callable[[object], object]) -> Any:
+    """Rebuild nested dicts, lists, tuples and sets with `leaf` applied to each value in them."""
     if isinstance(value, dict) and _NUMPY not in value:
         return {_convert(key, _key): _convert(x, leaf) for key, x in value.items()}
     for kind in (list, tuple):
@@ -121,15 +128,15 @@ def _convert(value: object, leaf: Callable[[Any], Any]) -> Any:
     return leaf(value)
 
 
-def _key(value: object) -> Any:
+def _key(value: object) -> object:
     return value.item() if isinstance(value, np.generic) else _storable(value)
 
 
-def _storing() -> Callable[[Any], Any]:
-    """As `_storable`, but a tensor that has several names is copied, and so saved, once."""
-    copies: dict[Any, Any] = {}
+def _storing() -> Callable[[object], object]:
+    """Make a `_storable` that copies a tensor once, even if the tensor has several names."""
+    copies: dict[tuple[object, ...], object] = {}
 
-    def store(x: Any) -> Any:
+    def store(x: object) -> object:
         if not isinstance(x, torch.Tensor) or x.layout is not torch.strided:
             return _storable(x)
         place = x.device, x.data_ptr() or id(x), x.dtype, x.shape, x.stride()
@@ -140,7 +147,7 @@ def _storing() -> Callable[[Any], Any]:
     return store
 
 
-def _storable(value: object) -> Any:
+def _storable(value: object) -> object:
     if isinstance(value, torch.Tensor):
         return value.detach().to("cpu", copy=True)
     if isinstance(value, np.ndarray | np.generic) and value.dtype.kind not in "OV":
@@ -155,7 +162,7 @@ def _storable(value: object) -> Any:
     )
 
 
-def _restored(value: object) -> Any:
+def _restored(value: object) -> object:
     if not isinstance(value, dict):
         return value
     array = np.ndarray(value["shape"], value["dtype"], value[_NUMPY].numpy())

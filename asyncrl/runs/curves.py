@@ -1,7 +1,8 @@
-"""Learning curves, with intervals over seeds."""
+"""Turns the metrics of several seeds into learning curves with intervals, for `asyncrl runs plot`
+and the web registry. One run's curve is an array `[2, points]` of x values and y values."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 import numpy as np
 
@@ -18,7 +19,7 @@ Curves = Mapping[Entry, np.ndarray]
 
 
 class Series(NamedTuple):
-    """What a figure shows of a group: a curve, or a single score if `x` is None."""
+    """What a figure shows of one group of seeds: a curve, or a single score if `x` is None."""
 
     label: str
     x: Any
@@ -27,21 +28,21 @@ class Series(NamedTuple):
     """The values of each run: `[points, seeds]` or `[seeds]` for each task."""
 
 
-def points(rows: Sequence[Mapping[str, Any]], x: str, y: str) -> np.ndarray:
-    """`[2, points]`. An evaluation stands at the step of its weights, not of the row it is in."""
+def points(rows: Sequence[Mapping[str, object]], x: str, y: str) -> np.ndarray:
+    """One run's curve. An evaluation is placed at the step of the weights that it scored."""
     x = "eval/env_steps" if x == "env_steps" and y.startswith("eval/") else x
     pairs = [(row.get(x), row.get(y)) for row in rows]
-    numbers = [pair for pair in pairs if all(map(is_number, pair))]
-    return np.array(sorted(dict(numbers).items()), float).reshape(-1, 2).T
+    numbers = {at: value for at, value in pairs if is_number(at) and is_number(value)}
+    return np.array(sorted(numbers.items()), float).reshape(-1, 2).T
 
 
-def is_number(value: object) -> bool:
-    """Not NaN, and small enough to take sums of."""
+def is_number(value: object) -> TypeGuard[float]:
+    """Whether the value is a number that is not NaN and is small enough to be summed."""
     return isinstance(value, int | float) and abs(value) < 1e300
 
 
 def band(label: str, tasks: Sequence[Sequence[np.ndarray]]) -> Series:
-    """Of the curves of each task, only where all have values, so that no seed drops out."""
+    """Combine the seeds' curves of each task, over the range of x that every curve covers."""
     every = [x for curves in tasks for x, _ in curves]
     low, high = max(x[0] for x in every), min(x[-1] for x in every)
     grid = np.unique(np.concatenate(every))
@@ -53,14 +54,14 @@ def band(label: str, tasks: Sequence[Sequence[np.ndarray]]) -> Series:
 
 
 def overlap(curves: Sequence[np.ndarray]) -> bool:
-    """Whether they have a `band`."""
+    """Whether there is a range of x that all the curves cover."""
     return bool(curves) and max(x[0, 0] for x in curves) <= min(x[0, -1] for x in curves)
 
 
 def choose(groups: Sequence[Group], curves: Curves, metric: str) -> Iterator[str]:
-    """Leave in each group the runs to draw, and say how its curve falls short of them."""
+    """Reduce each group's `counted` to the runs that can be drawn, and yield notes for a reader."""
     for each in groups:
-        if unfinished := not each.counted:  # They have no others to cut short.
+        if unfinished := not each.counted:  # No finished run's curve can be cut short.
             each.count(metric, unfinished)
         each.left_out |= {x: f"no curve of {metric}" for x in each.counted if not curves[x].size}
         each.counted = [x for x in each.counted if curves[x].size]

@@ -1,4 +1,5 @@
-"""digests.txt: a digest of the weights after each batch, to find where two runs part."""
+"""digests.txt has a hash of the weights after each batch of a repeatable run. Training writes the
+file, and `rerun` reads it to find the update at which two runs began to differ."""
 
 import hashlib
 import re
@@ -14,7 +15,7 @@ NAME = "digests.txt"
 
 
 def of(weights: Mapping[str, Mapping[str, torch.Tensor]]) -> str:
-    """They are by policy, and on the CPU."""
+    """Hash the state dicts of all policies, which must be on the CPU."""
     digest = hashlib.sha256()
     for tensor in (x for each in weights.values() for x in each.values()):
         if isinstance(tensor, torch.Tensor):
@@ -28,7 +29,7 @@ def append(run: Path, updates: int, digest: str) -> None:
 
 
 def read(run: Path) -> dict[int, str]:
-    """By the number of updates."""
+    """The digests by the number of updates that had been made."""
     text = (run / NAME).read_text("ascii", "replace") if (run / NAME).exists() else ""
     return {int(n): x for n, x in re.findall(r"(?m)^(\d{1,20}) ([0-9a-f]{16})$", text)}
 

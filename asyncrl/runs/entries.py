@@ -1,4 +1,5 @@
-"""What a comparison needs to know of a run, whether that is in a folder or in a registry."""
+"""Reduces a run to an `Entry`: the facts by which `asyncrl runs compare` and the web registry group
+and rank runs. The caller reads the run, from a folder or from a registry."""
 
 import hashlib
 from collections.abc import Iterable, Mapping, Sequence
@@ -13,24 +14,26 @@ from asyncrl.runs.parents import Parent
 from asyncrl.runs.record import Head, Input
 
 EXTERNAL_WINDOW = 100
-"""The training episodes in the score of a repository's code."""
+"""How many of the last training episodes make the score of a run of a repository's code."""
 
 _NOT_SETTINGS = ("run.", "slurm.", "checkpoint.", "replay.save", "actors.spread", "named.")
 
 
 class Described(NamedTuple):
+    """What the caller has read of a run."""
+
     head: Head
     config: dict[str, Any]
     files: Sequence[str] = ()
-    """The paths of its artifacts."""
+    """The paths of the run's artifacts."""
     lengths: Sequence[int] = ()
-    """Those of an evaluation's episodes."""
+    """The length of each episode, if the run is an evaluation."""
 
 
 @dataclass(eq=False, kw_only=True)
 class Entry:
     place: str
-    """Its folder, or its id in a registry."""
+    """The run's folder, or its id in a registry."""
     id: str
     name: str
     kind: str
@@ -41,21 +44,22 @@ class Entry:
     steps: int | None
     score: float | None
     episodes: int | None
-    """Those that its mean return is over, which are the last ones of a training run."""
+    """How many episodes the score is the mean of. For a training run, these are its last
+    episodes."""
     settings: dict[str, Any]
-    """By dotted key, without seeds and without those that only say where it ran.
+    """The settings by dotted key, without seeds and without those that only say where it ran.
 
-    Weights and recorded datasets that it started from are given by digest, not by path.
+    Weights and recorded datasets that the run started from are given by digest, not by path.
     """
     seed: str | None
     policy: str
-    """The seed of its policy's training, or else that run's id."""
+    """Identifies the trained policy: the seed of its training, or else the training run's id."""
     parents: dict[str, str] = field(default_factory=dict)
-    """What a reader knows each digest in its settings by."""
+    """A readable name for each digest in `settings`."""
     stochastic: bool = False
-    """Whether it is an evaluation that sampled its actions."""
+    """Whether the run is an evaluation that sampled its actions."""
     cut_off: int = 0
-    """The episodes of an evaluation that did not end by themselves."""
+    """How many episodes of an evaluation were stopped before they ended by themselves."""
 
     @property
     def source(self) -> str:
@@ -63,7 +67,7 @@ class Entry:
 
 
 def make(run: Described, trained: Described | None, code: Mapping[str, str], place: str) -> Entry:
-    """`trained` is the run that it evaluated. `code` has the hash of each file in its modules/."""
+    """`trained` is the run that `run` evaluated. `code` has the hash of each saved module."""
     head, config = run.head, with_added_settings(flatten(run.config))
     seed = _seed(config)
     policy, episodes = seed or head.id, head.outcome.episodes
@@ -78,7 +82,9 @@ def make(run: Described, trained: Described | None, code: Mapping[str, str], pla
         elif trained.head.is_external:
             config = flatten(trained.config) | config
         if used.file or used.sha256:
-            config["evaluated_steps"] = _checkpoint(used, head.outcome.env_steps, config, trained)
+            config["evaluated_steps"] = _checkpoint_label(
+                used, head.outcome.env_steps, config, trained
+            )
     elif head.kind != "evaluation":
         window = EXTERNAL_WINDOW if head.is_external else config.get("stop.window")
         episodes = min(window, episodes) if isinstance(window, int) and episodes else None
@@ -107,7 +113,7 @@ def make(run: Described, trained: Described | None, code: Mapping[str, str], pla
 
 
 def spelled(value: object) -> str:
-    """As on the command line."""
+    """Write a setting's value as it is typed on the command line."""
     if isinstance(value, list):
         return f"[{','.join(map(spelled, value))}]"
     if value is None or isinstance(value, bool):
@@ -116,13 +122,13 @@ def spelled(value: object) -> str:
 
 
 def span(numbers: Iterable[int | None]) -> str:
-    """As in `5` or `3 to 5`."""
+    """Write the range of the numbers, as in `5` or `3 to 5`."""
     known = sorted({x for x in numbers if x is not None})
     return " to ".join(dict.fromkeys(f"{x:,}" for x in known[:1] + known[-1:]))
 
 
 def basis(*entries: Entry) -> str:
-    """What the mean returns of runs of one kind are over, as in `training, last 100 episodes`."""
+    """Say what the scores of runs of one kind measure, as in `training, last 100 episodes`."""
     source, count = entries[0].source, span(x.episodes for x in entries)
     episodes = f"{'last ' * (source == 'training')}{count} episode{'s' * (count != '1')}"
     words = [source, episodes if count else "episodes not recorded"]
@@ -136,7 +142,7 @@ def basis(*entries: Entry) -> str:
 
 
 def _parents(run: Described, trained: Described | None) -> dict[str, Parent]:
-    """An evaluation has those of its training run, unless it gave a policy other weights."""
+    """An evaluation inherits its training run's parents, unless it gave a policy other weights."""
     settings, inherited = flatten(run.config), {}
     if trained:
         before, kept = flatten(trained.config), _parents(trained, None)
@@ -145,10 +151,10 @@ def _parents(run: Described, trained: Described | None) -> dict[str, Parent]:
     return inherited | parents.find(run.head, own, run.files)
 
 
-def _checkpoint(
-    used: Input, steps: int | None, config: dict[str, Any], trained: Described | None
+def _checkpoint_label(
+    used: Input, steps: int | None, config: Mapping[str, object], trained: Described | None
 ) -> str | int | None:
-    """`last`, `best` or another name if it has one, since seeds may stop at different steps."""
+    """Prefer a name such as `last` to a step count, since seeds may stop at different steps."""
     name = PurePosixPath(used.file or "").stem
     if name and not name.startswith("step-"):
         return name
@@ -159,7 +165,7 @@ def _checkpoint(
     return "last" if used.was_last or met_its_limit or is_at_the_end else steps
 
 
-def _cut_off(run: Described, config: dict[str, Any]) -> int:
+def _cut_off(run: Described, config: Mapping[str, object]) -> int:
     if run.head.outcome.cut_off is not None:
         return run.head.outcome.cut_off
     return run.lengths.count(config.get("eval.max_steps"))  # Earlier evaluations do not say.
@@ -169,5 +175,5 @@ def _is_seed(key: str) -> bool:
     return key.rpartition(".")[2] == "seed"
 
 
-def _seed(config: dict[str, Any]) -> str | None:
+def _seed(config: Mapping[str, object]) -> str | None:
     return ",".join(str(x) for key, x in config.items() if _is_seed(key) and x is not None) or None

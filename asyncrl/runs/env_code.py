@@ -1,4 +1,5 @@
-"""A digest of the user's code that makes an env, to tell apart two envs with one name."""
+"""Hashes the user's code that makes an env. The hash goes into a run's env label, so that two
+different envs with one name do not share a leaderboard."""
 
 import ast
 import contextlib
@@ -13,9 +14,10 @@ from asyncrl.runs import modules
 
 
 def digest(makers: Sequence[tuple[str, str]], data: Mapping[str, Path]) -> str | None:
-    """`makers` are classes and functions, by module and name. None if none is the user's own.
+    """Hash the classes and functions in `makers`, given as (module, name), and the `data` files.
 
-    Comments, layout and whatever else their files hold make no difference.
+    Comments, layout and unrelated code in the same file make no difference. The result is None if
+    no maker is the user's own code.
     """
     texts = {text for module, name in makers for text in _sources(module, name)}
     if not texts:
@@ -25,6 +27,7 @@ def digest(makers: Sequence[tuple[str, str]], data: Mapping[str, Path]) -> str |
 
 
 def _sources(module: str, name: str) -> Iterator[str]:
+    """Yield the code that defines the name, and that of the user's modules which it imports."""
     home, top = sys.modules.get(module), name.partition(".")[0]
     path = Path(getattr(home, "__file__", None) or "")
     if path.suffix != ".py" or not path.is_file():  # A notebook keeps only its functions' text.
@@ -42,7 +45,7 @@ def _sources(module: str, name: str) -> Iterator[str]:
 
 
 def _needed(body: list[ast.stmt], name: str) -> list[ast.stmt]:
-    """The statements of a module that bind that name, or any that those use."""
+    """The statements of a module that define `name`, and all that those statements depend on."""
     bound, wanted, kept = {x: set(_bound_by(x)) for x in body}, {name}, set[ast.stmt]()
     while new := [x for x in body if x not in kept and bound[x] & wanted]:
         kept.update(new)
@@ -51,6 +54,7 @@ def _needed(body: list[ast.stmt], name: str) -> list[ast.stmt]:
 
 
 def _bound_by(node: ast.AST) -> Iterator[str]:
+    """Yield the module-level names that a statement defines or assigns to."""
     if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
         yield node.name
     elif isinstance(node, ast.alias):

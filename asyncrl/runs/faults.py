@@ -1,4 +1,5 @@
-"""A run's faults: its log of them, and the budget that they spend."""
+"""Logs each failure of an env or a process that a run recovers from, and enforces the limit that
+`faults.restarts` sets. Whoever is about to restart something calls `Faults.spend` first."""
 
 import os
 import time
@@ -20,7 +21,7 @@ def count_faults(run: Path) -> int:
 
 @dataclass
 class Faults:
-    """Any process on any machine may spend from it. Each fault is a file, so none is lost."""
+    """A budget that all of a run's processes share. Each fault is a file, so none is lost."""
 
     run: Path
     budget: int
@@ -48,7 +49,7 @@ class Faults:
 
 
 def _gist(message: str) -> str:
-    """A traceback's exception, or else the first line."""
+    """Shorten a message to its traceback's exception, or else to its first line."""
     lines = message.splitlines()
     frames = [i for i, line in enumerate(lines) if line.startswith("  File ")]
     after = [line for line in lines[frames[0] :] if not line.startswith(" ")] if frames else []

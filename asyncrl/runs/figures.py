@@ -1,10 +1,11 @@
-"""Figures of curves and of scores, sized and lettered for a paper's column."""
+"""Draws learning curves and scores with matplotlib, at the size of a paper's column or page, for
+`asyncrl runs plot`, `asyncrl runs compare` and the web registry."""
 
 import math
 import textwrap
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -12,11 +13,16 @@ from asyncrl.extras import require
 from asyncrl.runs.curves import Series
 from asyncrl.runs.entries import span
 
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+    from matplotlib.lines import Line2D
+
 FORMATS = ".png", ".svg", ".pdf"
 COLUMN, PAGE = 3.25, 6.75
 """Widths in inches."""
 
-# Okabe and Ito's, without yellow. Seven colours and four dashes pair up in 28 ways.
+# Okabe and Ito's palette, without yellow. Seven colours and four dashes pair up in 28 ways.
 _COLOURS = "#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000"
 _DASHES = "-", (0, (4, 1.5)), (0, (1, 1)), (0, (5, 1.2, 1, 1.2))
 _MARKERS = "o", "s", "^", "D"
@@ -24,18 +30,18 @@ _FONT = 8
 _LETTERS_PER_INCH = 15
 _LINE = 0.155
 """The height of a line of text, in inches."""
-_TEXT = {"fontsize": _FONT, "parse_math": False}
+_TEXT: dict[str, Any] = {"fontsize": _FONT, "parse_math": False}
 
 
 class Panel(NamedTuple):
     title: str
     series: Sequence[Series]
     value: str
-    """What is measured."""
+    """The label of the axis that shows what is measured."""
     x: str = ""
 
 
-def of_curves(panels: Sequence[Panel], width: float | None = None) -> Any:
+def of_curves(panels: Sequence[Panel], width: float | None = None) -> "Figure":
     width, columns, rows = _layout(panels, width)
     counts: dict[str, list[int]] = {}
     for each in (x for panel in panels for x in panel.series):
@@ -57,7 +63,7 @@ def of_curves(panels: Sequence[Panel], width: float | None = None) -> Any:
             handles[each.label] = _draw_curve(axes, each, sorted(counts).index(each.label))
         axes.set_xlabel(panel.x, **_TEXT)
         axes.set_ylabel(_wrap(panel.value, max(1.75, 0.5 * width / columns)), **_TEXT)
-        axes.xaxis.set_major_formatter(_short)
+        axes.xaxis.set_major_formatter(_tick_label)
         axes.locator_params(axis="x", nbins=4 if width / columns < 2.5 else 6)
         axes.set_xlim(left=0)
         axes.grid(alpha=0.25, linewidth=0.5)
@@ -65,7 +71,7 @@ def of_curves(panels: Sequence[Panel], width: float | None = None) -> Any:
     return figure
 
 
-def of_scores(panels: Sequence[Panel], width: float | None = None) -> Any:
+def of_scores(panels: Sequence[Panel], width: float | None = None) -> "Figure":
     labels = list(dict.fromkeys(x.label for panel in panels for x in panel.series))
     width, columns, rows = _layout(panels, width)
     names = [_wrap(x, min(0.53 * width, 2)) for x in labels]
@@ -88,7 +94,7 @@ def of_scores(panels: Sequence[Panel], width: float | None = None) -> Any:
     return figure
 
 
-def save(figure: Any, path: Path) -> None:
+def save(figure: "Figure", path: Path) -> None:
     """The same figure gives the same bytes. A PDF has no Type 3 fonts, which journals refuse."""
     undated = {".pdf": {"CreationDate": None}, ".svg": {"Date": None}}.get(path.suffix)
     with require("matplotlib", "A plot").rc_context({"pdf.fonttype": 42, "svg.hashsalt": "0"}):
@@ -96,6 +102,7 @@ def save(figure: Any, path: Path) -> None:
 
 
 def _layout(panels: Sequence[Panel], width: float | None) -> tuple[float, int, int]:
+    """Return the figure's width, and its numbers of columns and rows of panels."""
     width = width or (COLUMN if len(panels) == 1 else PAGE)
     rows = math.ceil(len(panels) / max(1, int(width / 2.2)))
     return width, math.ceil(len(panels) / rows), rows
@@ -103,7 +110,7 @@ def _layout(panels: Sequence[Panel], width: float | None) -> tuple[float, int, i
 
 def _figure(
     width: float, height: float, rows: int, columns: int, panels: Sequence[Panel]
-) -> tuple[Any, list[Any]]:
+) -> "tuple[Figure, list[Axes]]":
     figure = require("matplotlib.figure", "A plot").Figure((width, height), layout="constrained")
     grid = [figure.add_subplot(rows, columns, i + 1) for i in range(len(panels))]
     for axes, panel in zip(grid, panels, strict=True):
@@ -117,7 +124,7 @@ def _figure(
     return figure, grid
 
 
-def _draw_curve(axes: Any, series: Series, number: int) -> Any:
+def _draw_curve(axes: "Axes", series: Series, number: int) -> "Line2D":
     (middle, low, high), colour = series.estimate, _COLOURS[number % len(_COLOURS)]
     if low is not None and len(series.x) == 1:
         axes.vlines(series.x, low, high, color=colour, alpha=0.2, linewidth=6)
@@ -126,11 +133,11 @@ def _draw_curve(axes: Any, series: Series, number: int) -> Any:
     elif _has_few_seeds(series):
         axes.plot(series.x, np.hstack(series.tasks), color=colour, alpha=0.5, linewidth=0.5)
     marker = _MARKERS[number % len(_MARKERS)] if len(series.x) < 12 else ""
-    style = {"color": colour, "linestyle": _DASHES[number % len(_DASHES)], "linewidth": 1.3}
-    return axes.plot(series.x, middle, marker=marker, markersize=3, **style)[0]
+    dashes = _DASHES[number % len(_DASHES)]
+    return axes.plot(series.x, middle, marker=marker, ms=3, color=colour, ls=dashes, lw=1.3)[0]
 
 
-def _draw_score(axes: Any, series: Series, row: int, number: int) -> None:
+def _draw_score(axes: "Axes", series: Series, row: int, number: int) -> None:
     (middle, low, high), colour = series.estimate, _COLOURS[number % len(_COLOURS)]
     if low is not None:
         axes.barh(row, high - low, 0.5, low, color=colour, alpha=0.4)
@@ -157,7 +164,9 @@ def _caption(panels: Sequence[Panel], middle: str, interval: str, runs: str) -> 
     return " ".join(text for text, holds in sentences.items() if holds)
 
 
-def _legend(figure: Any, handles: list[Any], names: list[str], caption: str, columns: int) -> None:
+def _legend(
+    figure: "Figure", handles: "list[Line2D]", names: list[str], caption: str, columns: int
+) -> None:
     if names or caption:
         legend = figure.legend(
             handles,
@@ -181,7 +190,7 @@ def _wrap(text: str, inches: float) -> str:
     return textwrap.fill(text, max(12, int(inches * _LETTERS_PER_INCH)), max_lines=8)
 
 
-def _short(value: float, _: object) -> str:
-    """As in 250k."""
+def _tick_label(value: float, _: object) -> str:
+    """Abbreviate a number, as in 250k."""
     size, suffix = next((x for x in ((1e9, "B"), (1e6, "M"), (1e3, "k")) if value >= x[0]), (1, ""))
     return f"{value / size:g}{suffix}"

@@ -1,10 +1,10 @@
-"""What all the files of a run have in common: paths, atomic writes and a format version."""
+"""Atomic writes, format checks and path handling, for all code that stores a run's files."""
 
 import contextlib
 import errno
 import os
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -21,9 +21,9 @@ FORMAT = 1
 
 @contextlib.contextmanager
 def replacing(path: Path, *, durable: bool = True, shared: bool = False) -> Iterator[BinaryIO]:
-    """Readers see the old file or the new one. A `durable` one also outlasts a power cut.
+    """Open a file that replaces `path` when the block ends, so readers never see a partial one.
 
-    Several writers may replace a `shared` one at once, as in a registry.
+    A `durable` file also outlasts a power cut. Several processes may write a `shared` file at once.
     """
     partial = path.with_name(f".{uuid.uuid4().hex if shared else path.name}.partial")
     try:
@@ -46,7 +46,7 @@ def replacing(path: Path, *, durable: bool = True, shared: bool = False) -> Iter
 
 
 def exclusively(cache: Path) -> filelock.BaseFileLock:
-    """Other processes wait to use this folder of a cache."""
+    """Make a folder of a cache, and return the lock that gives one process the use of it."""
     cache.mkdir(parents=True, exist_ok=True)
     return filelock.FileLock(cache.with_name(f"{cache.name}.lock"))
 
@@ -72,9 +72,9 @@ def absolute(path: PathLike) -> Path:
     return Path(path).expanduser().absolute()
 
 
-def flatten(config: dict[Any, Any], prefix: str = "") -> dict[str, Any]:
-    """By dotted key."""
-    flat: dict[str, Any] = {}
+def flatten(config: Mapping[str, object], prefix: str = "") -> dict[str, Any]:
+    """Turn nested dicts into one dict with dotted keys."""
+    flat: dict[str, object] = {}
     for key, x in config.items():
         flat |= flatten(x, f"{prefix}{key}.") if isinstance(x, dict) else {f"{prefix}{key}": x}
     return flat

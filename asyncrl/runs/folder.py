@@ -1,13 +1,13 @@
-"""Making, holding and writing a run's folder."""
+"""Creates and locks a run's folder, and writes its config.yaml and summary.json. Everything that
+starts a run uses these functions; `Run` reads the files."""
 
 import contextlib
 import itertools
 import re
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
 
 import filelock
 import msgspec
@@ -17,28 +17,28 @@ from asyncrl.errors import ConfigError
 from asyncrl.runs.files import FORMAT, absolute, replacing
 
 
-def write_config(folder: Path, config: dict[str, Any]) -> None:
+def write_config(folder: Path, config: Mapping[str, object]) -> None:
     with replacing(folder / "config.yaml") as file:
         yaml.safe_dump(config, file, sort_keys=False, encoding="utf-8", allow_unicode=True)
 
 
-def write_summary(folder: Path, summary: dict[str, Any]) -> None:
+def write_summary(folder: Path, summary: Mapping[str, object]) -> None:
     with replacing(folder / "summary.json", durable=summary["status"] != "running") as file:
         file.write(msgspec.json.format(msgspec.json.encode({"format": FORMAT, **summary})) + b"\n")
 
 
-def mark_failed(folder: Path, summary: dict[str, Any], cause: Exception) -> None:
+def mark_failed(folder: Path, summary: Mapping[str, object], cause: Exception) -> None:
     with contextlib.suppress(OSError):  # A full disk must not hide the cause.
         (folder / "logs").mkdir(exist_ok=True)
         (folder / "logs" / "error.log").write_text(f"{cause}\n", "utf-8", "backslashreplace")
     with contextlib.suppress(OSError):
-        write_summary(folder, summary | {"status": "failed"})
+        write_summary(folder, {**summary, "status": "failed"})
 
 
 def check_unused(folder: Path, key: str = "run.dir") -> None:
-    """Hydra puts its `output_subdir` and a log in its output folder before it starts the job."""
-    hydras = [folder / ".hydra", *(x.parent for x in folder.glob("*/overrides.yaml"))]
-    others = (x for x in folder.glob("*") if x not in hydras and x.suffix != ".log")
+    """Refuse a folder with any content but what Hydra puts there before it starts a job."""
+    of_hydra = [folder / ".hydra", *(x.parent for x in folder.glob("*/overrides.yaml"))]
+    others = (x for x in folder.glob("*") if x not in of_hydra and x.suffix != ".log")
     if folder.exists() and (not folder.is_dir() or any(others)):
         resumable = key == "run.dir" and (folder / "config.yaml").exists()
         raise ConfigError(
@@ -48,7 +48,7 @@ def check_unused(folder: Path, key: str = "run.dir") -> None:
 
 
 def new_folder(wanted: str | None, name: str) -> Path:
-    """An empty folder: the `wanted` one, or else a new one in runs/."""
+    """Make the empty folder `wanted`, or else one in runs/ named after the time and `name`."""
     try:
         if wanted is not None:
             check_unused(absolute(wanted))
@@ -71,9 +71,10 @@ def new_folder(wanted: str | None, name: str) -> Path:
 def locked(
     folder: Path, patience: float = 0.5, busy: str = "is still being trained. Stop that run first."
 ) -> Iterator[None]:
-    """Hold a run for one trainer. The lock goes with the process, however that ends.
+    """Hold a folder for one process. The lock is freed when the process ends, however it ends.
 
-    It waits `patience` seconds, because `asyncrl status` takes the lock for a moment.
+    This waits `patience` seconds, because `asyncrl status` takes the lock for a moment. `busy` ends
+    the error message if the wait fails.
     """
     try:
         held = filelock.FileLock(folder / ".lock").acquire(patience)
@@ -86,5 +87,5 @@ def locked(
 
 
 def saving(folder: Path) -> filelock.BaseFileLock:
-    """A learner holds this. It outlives a launcher that is killed, for as long as it saves."""
+    """The lock that a learner holds, so that a resume waits for the last save of a killed run."""
     return filelock.FileLock(folder / ".saving")

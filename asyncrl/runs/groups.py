@@ -1,9 +1,9 @@
-"""Which runs are seeds of one experiment, and what a reader should know about their scores."""
+"""Sorts runs into groups that differ only in their seeds, and warns of unfair comparisons. `asyncrl
+runs compare`, `asyncrl runs plot` and the web registry all group runs with it."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 
@@ -12,23 +12,23 @@ from asyncrl.runs.entries import Entry, span, spelled
 from asyncrl.runs.intervals import ENOUGH_SEEDS, FEWEST_SEEDS
 
 _EVEN = 0.9
-"""Runs are of one length if the shortest has this share of the longest's steps."""
+"""Runs count as equally long if the shortest has this share of the longest run's steps."""
 _UNNAMED = "algo", "kind", "run.name"
-"""A label gives only the values of these."""
+"""A label shows the values of these keys without `key=` before them."""
 
 
 @dataclass(eq=False)
 class Group:
-    """Seeds on one task. Groups on other tasks with the same label are the same method."""
+    """The seeds of one method on one task. A method has the same label on every task."""
 
     label: str
     task: str
     entries: list[Entry] = field(default_factory=list)
-    settings: dict[str, Any] = field(default_factory=dict)
-    """Those that its runs share, and in which the groups differ."""
+    settings: dict[str, object] = field(default_factory=dict)
+    """The settings that this group's runs share, and in which the groups differ."""
     counted: list[Entry] = field(default_factory=list)
     left_out: dict[Entry, str] = field(default_factory=dict)
-    """With the reason. They count in no figure."""
+    """The runs that are not `counted` in any score or figure, each with the reason."""
 
     @property
     def scores(self) -> np.ndarray:
@@ -39,9 +39,9 @@ class Group:
         return f"{self.label} on {self.task}"
 
     def count(self, metric: str = "score", unfinished: bool = False) -> None:
-        """Choose the runs that count: those that finished with a score, and of one seed the latest.
+        """Fill `counted` with the latest run of each seed that finished with a score.
 
-        With `unfinished`, any that has not failed will do.
+        With `unfinished`, any run that has not failed may count.
         """
         kept, self.left_out = dict[object, Entry](), {}
         for x in sorted(self.entries, key=lambda x: (x.created, x.place), reverse=True):
@@ -61,19 +61,23 @@ class Group:
 
 
 def group(entries: Sequence[Entry], by: Sequence[str] = (), metric: str = "score") -> list[Group]:
-    """Runs of one task and kind are in one group if they agree in the settings `by`.
+    """Put runs of one task and kind in one group if they agree in the settings `by`.
 
-    By default, those are the algorithm and its `swept` settings. So an algorithm with a preset
-    for each task has one label on all of them.
+    By default, `by` is the algorithm and the settings that vary on one task. So an algorithm with a
+    preset for each task has one label on all tasks.
     """
     check_keys(entries, by, "--by")
     names = dict(sorted(pair for x in entries for pair in x.parents.items()))
     for x in entries:
         x.parents = names  # So that one parent has one name, even for a run that had a loose copy.
     shared = [x for x in ("algo", "kind") if len({value(each, x) for each in entries}) > 1]
-    keys, groups = swept(entries), dict[tuple[str, str], Group]()
+    keys, groups = _swept(entries), dict[tuple[str, str], Group]()
     for x in entries:
-        chosen = [*by, *["kind"] * ("kind" in shared)] if by else [*shared, *keys[family(x)]]
+        chosen = (
+            [*by, *["kind"] * ("kind" in shared)]
+            if by
+            else [*shared, *keys[_algorithm_and_kind(x)]]
+        )
         label = words(x, chosen) or x.algorithm
         groups.setdefault((label, x.task), Group(label, x.task)).entries.append(x)
     varied = differing([x.settings for x in entries])
@@ -84,22 +88,22 @@ def group(entries: Sequence[Entry], by: Sequence[str] = (), metric: str = "score
     return sorted(groups.values(), key=lambda x: (x.task, x.label))
 
 
-def family(entry: Entry) -> tuple[str, str]:
+def _algorithm_and_kind(entry: Entry) -> tuple[str, str]:
     return entry.algorithm, entry.kind
 
 
-def swept(entries: Iterable[Entry]) -> dict[tuple[str, str], list[str]]:
-    """For each `family`, the settings that differ between its runs on some one task."""
+def _swept(entries: Iterable[Entry]) -> dict[tuple[str, str], list[str]]:
+    """For each algorithm and kind of run, the settings that vary between its runs on one task."""
     alike, keys = defaultdict(list), defaultdict(set)
     for x in entries:
-        alike[family(x), x.task].append(x.settings)
+        alike[_algorithm_and_kind(x), x.task].append(x.settings)
     for (name, _), settings in alike.items():
         keys[name].update(differing(settings))
     return {name: sorted(found) for name, found in keys.items()}
 
 
-def differing(settings: Sequence[Mapping[str, Any]]) -> list[str]:
-    """A setting that an older run lacks is the same as an empty one."""
+def differing(settings: Sequence[Mapping[str, object]]) -> list[str]:
+    """The keys whose values are not all the same. A missing key is equal to null and to []."""
     values = defaultdict(list)
     for each in settings:
         for key, x in each.items():
@@ -112,13 +116,14 @@ def differing(settings: Sequence[Mapping[str, Any]]) -> list[str]:
 
 
 def value(entry: Entry, key: str) -> str:
+    """One setting of a run, as text. A digest of weights is shown with the name of its run."""
     own = dict(zip(_UNNAMED, (entry.algorithm, entry.kind, entry.name), strict=True))
     text = spelled(own[key] if key in own else entry.settings.get(key))
     return f"{entry.parents[text]}@{text}" if text in entry.parents else text
 
 
 def words(entry: Entry, keys: Iterable[str]) -> str:
-    """As in `PPO algo.lr=0.001`."""
+    """Write those settings of a run as a label, as in `PPO algo.lr=0.001`."""
     return " ".join(
         f"{key}=" * (key not in _UNNAMED) + value(entry, key) for key in dict.fromkeys(keys)
     )
@@ -134,7 +139,7 @@ def check_keys(entries: Sequence[Entry], keys: Sequence[str], option: str) -> No
 
 
 def bundle(groups: Iterable[Group], attribute: str) -> dict[str, list[Group]]:
-    """By their `task` or their `label`."""
+    """Collect the groups by one attribute, which is `task` or `label`."""
     found = defaultdict(list)
     for each in groups:
         found[getattr(each, attribute)].append(each)

@@ -1,4 +1,5 @@
-"""Finds this user's runs by id, wherever their folders are: a folder of links, named by id."""
+"""Finds this user's runs by id. `$ASYNCRL_HOME/index` has a link to each run's folder, named by the
+run's id. A run is added when it starts or is pulled, and `Run(id)` looks it up."""
 
 import contextlib
 import os
@@ -10,7 +11,7 @@ from asyncrl.errors import ConfigError
 from asyncrl.runs import record
 
 INPUTS = "inputs"
-"""Where a pulled run keeps those that it depends on."""
+"""The folder in which a pulled run keeps the runs that it depends on."""
 
 
 def home() -> Path:
@@ -18,7 +19,7 @@ def home() -> Path:
 
 
 def add(folder: Path, id: str) -> None:
-    """A copy does not displace its original. A home that cannot be written stops no run."""
+    """Link an id to a folder, unless it leads to a run already. A failure to write is ignored."""
     if find(id) is None:
         with contextlib.suppress(OSError):
             (home() / "index").mkdir(parents=True, exist_ok=True)
@@ -27,19 +28,21 @@ def add(folder: Path, id: str) -> None:
 
 
 def find(id: str, beside: Path | None = None) -> Path | None:
-    """The folder of a run. Those that were pulled with the run in `beside` come first."""
+    """The folder of the run with that id. Runs that were pulled with the run `beside` come
+    first."""
     near = [beside / INPUTS / id, beside.parent / id] if beside else []
     for folder in [*near, *_targets([home() / "index" / id])]:
         with contextlib.suppress(OSError, ConfigError):
             if not (folder / record.NAME).exists() and (folder / "config.yaml").exists():
-                return folder  # From before there were records.
+                return folder  # A run with no run.json is taken at the link's word.
             if record.read(folder, record.Head).id == id:
                 return folder
     return None
 
 
 def lookup(prefix: str) -> Path | None:
-    found = {x.name: find(x.name) for x in _links(prefix)} if is_prefix(prefix) else {}
+    links = home().glob(f"index/{prefix}*") if is_prefix(prefix) else ()
+    found = {link.name: find(link.name) for link in links}
     return found.get(only([id for id, folder in found.items() if folder], prefix) or "")
 
 
@@ -48,18 +51,15 @@ def is_prefix(text: str) -> bool:
 
 
 def only(ids: list[str], prefix: str) -> str | None:
+    """The one id that matched `prefix`, or None if none did. Several matches are an error."""
     if len(ids) > 1:
         raise ConfigError(f"Several runs start with {prefix}: {', '.join(ids[:5])}. Give more.")
     return ids[0] if ids else None
 
 
 def folders() -> list[Path]:
-    """Some may since have been removed."""
-    return list(dict.fromkeys(_targets(_links(""))))
-
-
-def _links(prefix: str) -> Iterable[Path]:
-    return (home() / "index").glob(f"{prefix}*")
+    """The folders of all indexed runs, including those that have since been removed."""
+    return list(dict.fromkeys(_targets(home().glob("index/*"))))
 
 
 def _targets(links: Iterable[Path]) -> Iterable[Path]:

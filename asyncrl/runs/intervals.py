@@ -1,4 +1,4 @@
-"""The interquartile mean (IQM) and its stratified bootstrap interval.
+"""The interquartile mean (IQM) and its stratified bootstrap interval, by which seeds are compared.
 
 Agarwal et al. 2021, Deep Reinforcement Learning at the Edge of the Statistical Precipice.
 """
@@ -14,13 +14,13 @@ from asyncrl.extras import require
 FEWEST_SEEDS = 3
 """Resampling two scores gives only their range, which misses the truth half the time."""
 ENOUGH_SEEDS = 10
-"""With fewer, an interval is much too narrow."""
+"""With fewer seeds than this, a bootstrap interval is much too narrow."""
 
 _VALUES_AT_ONCE = 1_000_000
 
 
 class Estimate(NamedTuple):
-    """Numbers, or arrays with one for each point of a curve."""
+    """An IQM and its interval. Each is a number, an array over a curve's points, or None."""
 
     iqm: Any = None
     low: Any = None
@@ -44,7 +44,7 @@ def iqm(*tasks: np.ndarray, axis: int = -1) -> Any:
 
 
 def estimate(tasks: Sequence[np.ndarray], resamples: int = 10_000) -> Estimate:
-    """With the 95% percentile interval, from resampling the seeds of each task on their own."""
+    """The IQM with its 95% percentile interval. Each task's seeds are resampled separately."""
     if min(x.shape[-1] for x in tasks) < FEWEST_SEEDS:
         return Estimate(iqm(*tasks))
     result = require("scipy.stats", "An interval").bootstrap(

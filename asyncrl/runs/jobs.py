@@ -1,9 +1,9 @@
-"""Which SLURM jobs a run was last submitted as, and what has become of them."""
+"""Records a run's SLURM jobs in jobs.json and works out the run's real status, for `asyncrl
+status`, `logs` and `cancel`, and for sweeps. It also finds the runs within a folder."""
 
 import os
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import msgspec
 
@@ -15,6 +15,12 @@ from asyncrl.runs.folder import locked
 from asyncrl.runs.run import Run
 
 
+class _Submission(msgspec.Struct):
+    ids: list[str]
+    logs: str
+    """The folder of the jobs' output, relative to the run's folder."""
+
+
 def write(run: Path, ids: list[str], logs: Path) -> None:
     with replacing(run / "jobs.json") as file:
         content = {"format": FORMAT, "ids": ids, "logs": os.path.relpath(logs, run)}
@@ -22,12 +28,12 @@ def write(run: Path, ids: list[str], logs: Path) -> None:
 
 
 def ids(run: Path) -> list[str]:
-    """The job with its learner is the first."""
-    return _read(run)["ids"]
+    """The jobs of the run's latest submission. The job that has the learner is the first."""
+    return _read(run).ids
 
 
 def live(run: Path) -> dict[str, str]:
-    """The state of each of its jobs that is queued or running."""
+    """The SLURM state of each of the run's jobs that is queued or running."""
     return {job: state for job in ids(run) if (state := slurm.state(job))}
 
 
@@ -36,26 +42,26 @@ def are_ending(states: dict[str, str]) -> bool:
 
 
 def is_abandoned(run: Path) -> bool:
-    """Whether the job with its learner has left the queue, as after a plain `scancel`."""
+    """Whether the learner's job has left the queue, as it does after a plain `scancel`."""
     return any(map(slurm.has_left, ids(run)[:1]))
 
 
 def log_files(run: Path) -> list[Path]:
-    """What each node of its jobs has printed. The learner's, with the progress, is last."""
+    """The output file of each node. The learner's file, which shows the progress, is last."""
     jobs = _read(run)
-    found = [sorted((run / jobs["logs"]).glob(f"{job}_*_log.out")) for job in jobs["ids"]]
+    found = [sorted((run / jobs.logs).glob(f"{job}_*_log.out")) for job in jobs.ids]
     return [path for paths in found for path in paths][::-1]
 
 
 def runs_in(folder: PathLike) -> list[Run]:
-    """That run, or those in that folder at any depth, such as the trials of sweeps."""
+    """The run that `folder` names, or all runs below it, such as the trials of a sweep."""
     found = search(absolute(folder), inputs=False)
     found.sort(key=lambda path: (path.parent, len(path.name), path.name))
     return [Run(x) for x in found] or [Run(folder)]
 
 
 def search(folder: Path, inputs: bool) -> list[Path]:
-    """The run folders in it. `inputs` adds those that came with a pulled run."""
+    """Find the run folders below `folder`. `inputs` adds the runs that came with a pulled run."""
     found = []
     for parent, folders, files in os.walk(folder):
         if "config.yaml" in files and "summary.json" in files:
@@ -68,7 +74,7 @@ def search(folder: Path, inputs: bool) -> list[Path]:
 
 
 def status_of(run: Run, status: str, jobs: dict[str, str]) -> str:
-    """The `status` of its summary, in the light of its lock and its live jobs."""
+    """Correct the `status` in a run's summary by the run's lock and the states of its `jobs`."""
     if status == "running" and not (jobs or is_held(run.dir)):
         status = "stopped without warning"
     elif status in ("running", "interrupted") and are_ending(jobs):
@@ -88,11 +94,7 @@ def describe(run: Run) -> Iterator[str]:
     )
     if status == "failed" and (error := run.dir / "logs" / "error.log").exists():
         yield f"  The cause is in {os.path.relpath(error)}."
-    if (
-        _read(run.dir)["ids"]
-        and not (jobs or log_files(run.dir))
-        and summary["status"] == "running"
-    ):
+    if ids(run.dir) and not (jobs or log_files(run.dir)) and summary["status"] == "running":
         yield (
             "  Its job left no log, so it was cancelled or its nodes cannot see this folder. "
             "run.dir must be on a file system that they share."
@@ -100,6 +102,7 @@ def describe(run: Run) -> Iterator[str]:
 
 
 def is_held(run: Path) -> bool:
+    """Whether a process holds the folder's lock, and so is still working in it."""
     try:
         with locked(run, patience=0):
             return False
@@ -107,12 +110,11 @@ def is_held(run: Path) -> bool:
         return True
 
 
-def _read(run: Path) -> dict[str, Any]:
+def _read(run: Path) -> _Submission:
     if not (path := run / "jobs.json").exists():
-        return {"ids": [], "logs": "."}
+        return _Submission(ids=[], logs=".")
     try:
-        content = msgspec.json.decode(path.read_bytes())
+        check_format(content := msgspec.json.decode(path.read_bytes()), path)
+        return msgspec.convert(content, _Submission)
     except msgspec.DecodeError:
         raise ConfigError(f"{path} is damaged. If no job is training the run, remove it.") from None
-    check_format(content, path)
-    return content

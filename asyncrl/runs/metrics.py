@@ -1,4 +1,4 @@
-"""metrics.jsonl: one object per line, in order of `env_steps`."""
+"""Training appends a JSON object to metrics.jsonl for each report, and displays follow the file."""
 
 import math
 from pathlib import Path
@@ -12,7 +12,7 @@ from asyncrl.runs.files import replacing
 Row = dict[str, Any]
 
 CONVERSATIONS = "conversations.jsonl"
-"""A language model's samples, in the same form."""
+"""The file of a language model's sample conversations, which has the same form."""
 
 
 class MetricsFile:
@@ -26,7 +26,7 @@ class MetricsFile:
             file.write(msgspec.json.encode(row) + b"\n")
 
     def read_new(self) -> list[Row]:
-        """The rows since the last call. A line that is still being written waits for the next."""
+        """Return the rows added since the last call, except a line that is still being written."""
         if not self._path.exists():
             return []
         with self._path.open("rb") as file:
@@ -39,7 +39,7 @@ class MetricsFile:
             raise ConfigError(f"{self._path} is damaged ({error}). Repair or remove it.") from None
 
     def rewind(self, env_steps: int) -> list[Row]:
-        """Keep, and give, the rows up to a checkpoint. The steps after it will be taken again.
+        """Cut the file back to the checkpoint that a run resumes from, and return the kept rows.
 
         An evaluation of earlier weights will not be made again, so it stays even if it ended later.
         """

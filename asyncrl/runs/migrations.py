@@ -1,4 +1,4 @@
-"""Brings checkpoints and configs of earlier formats up to date as they are read."""
+"""Brings checkpoints, configs and replay files of earlier formats up to date as they are read."""
 
 import re
 from typing import Any
@@ -8,7 +8,7 @@ import asyncrl
 _SECOND_NAMES = {"._readers.": ".cnns.0.", "._parts.": ".parts.0.", "._heads.": ".heads.0."}
 _MUJOCO = {"Ant", "HalfCheetah", "Hopper", "Humanoid", "HumanoidStandup", "InvertedPendulum"}
 _MUJOCO |= {"InvertedDoublePendulum", "Pusher", "Reacher", "Swimmer", "Walker2d"}
-_ADDED: dict[str, dict[str, Any]] = {
+_ADDED: dict[str, dict[str, object]] = {
     "stop.window": {
         "compile": "auto",
         "precision": "auto",
@@ -23,7 +23,8 @@ _ADDED: dict[str, dict[str, Any]] = {
     "algo.learning_starts": {"algo.momentum": 0.9},
     "algo.critics": {"algo.critic_dropout": 0.0, "algo.critic_layer_norm": False},
 }
-"""The settings that format 1 lacks, other than null ones, under one that the same runs have."""
+"""The non-null defaults of settings that older runs lack. Each group of defaults applies to the
+runs that have the setting which is its key."""
 
 
 def migrate(checkpoint: dict[str, Any]) -> dict[str, Any]:
@@ -38,9 +39,10 @@ def migrate(checkpoint: dict[str, Any]) -> dict[str, Any]:
 
 
 def migrate_config(values: Any) -> Any:
-    """Format 1 has `env.in_a_row`, and no sticky actions on envpool unless it asks for them.
+    """Update a config, or a part of one, at every depth.
 
-    It names a shipped class by its file, not as `asyncrl.NAME`.
+    Format 1 has `env.in_a_row`, uses no sticky actions on envpool unless it asks for them, and
+    names a shipped class by its file, not as `asyncrl.NAME`.
     """
     if not isinstance(values, dict):
         return values
@@ -53,26 +55,27 @@ def migrate_config(values: Any) -> Any:
     return {key: migrate_config(x) for key, x in values.items()} | renamed
 
 
-def with_added_settings(settings: dict[str, Any]) -> dict[str, Any]:
-    """By dotted key, with the defaults that a resumed run gets, so that it compares as a seed."""
+def with_added_settings(settings: dict[str, object]) -> dict[str, object]:
+    """Add the defaults that an older run's flat settings lack, so that it groups with newer
+    runs."""
     added = (own for key, own in _ADDED.items() if key in settings)
     return settings | {key: x for own in added for key, x in own.items() if key not in settings}
 
 
 def _is_atari(name: object) -> bool:
-    """envpool's other ids of this version are MuJoCo's."""
+    """Among envpool's ids that end in -v5, all but MuJoCo's are Atari games."""
     found = re.fullmatch(r"(?:ALE/)?(\w+)-v5", str(name))
     return bool(found and found[1] not in _MUJOCO)
 
 
 def migrate_replay(index: dict[str, Any], name: str) -> dict[str, Any]:
-    """Format 1 has all the steps in the index's own file, which has that name."""
+    """Format 1 keeps all steps in the index file itself, which is called `name`."""
     if index["format"] > 1:
         return index
     return index | {"parts": [{"file": name, "steps": {}, "env_steps": index["env_steps"]}]}
 
 
-def _drop_second_names(weights: dict[str, Any]) -> None:
+def _drop_second_names(weights: dict[str, object]) -> None:
     """Format 1 has the CNN, the preprocessor and the policy head of a plain space twice."""
     for name in list(weights):
         for second, first in _SECOND_NAMES.items():

@@ -1,4 +1,5 @@
-"""What the views of a run in other trackers share: what is sent, and the process that sends it."""
+"""Copies a run to MLflow or Weights & Biases while it trains. Training calls `in_process` to start
+a process that runs mlflow.py or wandb.py, and that process calls `follow`."""
 
 import contextlib
 import select
@@ -18,7 +19,7 @@ _SECONDS_TO_FINISH = 30
 
 
 def rows_of(run: Run) -> list[Row]:
-    """An evaluation or a recording has one row, of the figures in its summary."""
+    """The rows to send. An evaluation or a recording has one, with the figures of its summary."""
     head = run.head
     if head.kind in ("evaluation", "recording") and head.outcome.return_mean is not None:
         figures = {k: x for k, x in run.summary.items() if x is not None and k != "format"}
@@ -34,9 +35,10 @@ def numbers(row: Row) -> Row:
 def in_process(
     module: str, folder: Path, target: str | None, *, option: str, name: str
 ) -> Iterator[None]:
-    """Run `module`, which calls `follow`, apart, so that no server can slow or stop training.
+    """Run `module` in its own process during the block, so that no server can slow training.
 
-    `option` is how `asyncrl runs mirror` takes that target. With no target, this does nothing.
+    `target` is the server or project; with none, nothing runs. `option` is the flag by which
+    `asyncrl runs mirror` takes the target, and `name` is what a warning calls it.
     """
     if not target:
         yield
@@ -55,7 +57,7 @@ def in_process(
 
 
 def follow(sync: Callable[[bool], None], name: str) -> bool:
-    """Call `sync(ended)` until stdin closes. Gives whether the last call worked."""
+    """Call `sync(ended)` every few seconds until stdin closes. Return whether the last worked."""
     ended, working, pause = False, True, _SECONDS_PER_SYNC
     while True:
         try:

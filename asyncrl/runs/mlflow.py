@@ -1,4 +1,5 @@
-"""MLflow's view of a run folder. What it remembers between calls is in the MLflow run's tags."""
+"""Sends a run's settings, metrics and files to an MLflow server, for `run.mlflow`, `asyncrl ui` and
+`asyncrl runs mirror`. The MLflow run's own tags record how much has been sent."""
 
 import contextlib
 import datetime
@@ -8,7 +9,7 @@ import re
 import shlex
 import sys
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
 
 import msgspec
@@ -20,9 +21,12 @@ from asyncrl.runs.files import flatten
 from asyncrl.runs.run import Run
 from asyncrl.runs.secrets import scrub
 
+if TYPE_CHECKING:
+    import mlflow
+
 _STATUS = {"running": "RUNNING", "finished": "FINISHED", "interrupted": "KILLED"}
 _KIND = {"mlflow.experimentKind": "custom_model_development"}
-"""Or the UI opens on its pages for language models."""
+"""Without this tag, MLflow's UI opens on its pages for language models."""
 
 
 def check_url(url: str, key: str) -> None:
@@ -33,15 +37,15 @@ def check_url(url: str, key: str) -> None:
         )
 
 
-def connect(uri: str) -> Any:
+def connect(uri: str) -> "mlflow.MlflowClient":
     os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
     os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "0")  # The next sync is the retry.
     os.environ.setdefault("MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT", "true")
     return require("mlflow", "MLflow").MlflowClient(uri)
 
 
-def sync(client: Any, folder: Path) -> None:
-    """Send what the server lacks. An experiment is an env."""
+def sync(client: "mlflow.MlflowClient", folder: Path) -> None:
+    """Send what the server lacks of a run. Each env has one MLflow experiment."""
     from mlflow.entities import Metric
 
     own = (run := Run(folder)).record
@@ -50,21 +54,18 @@ def sync(client: Any, folder: Path) -> None:
     known = client.get_experiment_by_name(name)
     experiment = known.experiment_id if known else client.create_experiment(name, tags=_KIND)
     began = int(datetime.datetime.fromisoformat(own.created).timestamp() * 1000)
-    theirs: Any = next(
-        iter(client.search_runs([experiment], f"tags.`asyncrl.id` = '{own.id}'")), None
-    )
-    sent = int(theirs.data.tags.get("asyncrl.sent", "0").split()[0]) if theirs else 0
-    if sent and theirs.data.metrics.get("seconds") not in [
-        x.get("seconds") for x in rows[sent - 1 :]
-    ]:
-        # A resume has taken back rows, which MLflow cannot. Their run is kept, as checkpoints are.
-        client.update_run(theirs.info.run_id, "KILLED", f"{own.name[:230]} (superseded)")
-        client.set_tag(theirs.info.run_id, "asyncrl.id", f"superseded-{own.id}")
-        theirs, sent = None, 0
-    theirs = theirs or client.create_run(experiment, began, _tags(own), own.name[:250])
-    id = theirs.info.run_id
-    _send_settings(client, theirs, {_key(key): str(x)[:6000] for key, x in config.items()})
-    if len(rows) > sent or "asyncrl.sent" not in theirs.data.tags:
+    remote = next(iter(client.search_runs([experiment], f"tags.`asyncrl.id` = '{own.id}'")), None)
+    sent = int(remote.data.tags.get("asyncrl.sent", "0").split()[0]) if remote else 0
+    times = [row.get("seconds") for row in rows[sent - 1 :]]
+    if remote and sent and remote.data.metrics.get("seconds") not in times:
+        # A resume has removed rows, which MLflow cannot do. Keep its run, and start another.
+        client.update_run(remote.info.run_id, "KILLED", f"{own.name[:230]} (superseded)")
+        client.set_tag(remote.info.run_id, "asyncrl.id", f"superseded-{own.id}")
+        remote, sent = None, 0
+    remote = remote or client.create_run(experiment, began, _tags(own), own.name[:250])
+    id = remote.info.run_id
+    _send_settings(client, remote, {_key(key): str(x)[:6000] for key, x in config.items()})
+    if len(rows) > sent or "asyncrl.sent" not in remote.data.tags:
         metrics = [
             Metric(_key(key), x, began + int(1000 * row.get("seconds", 0)), row["env_steps"])
             for row in rows[sent:]
@@ -73,29 +74,31 @@ def sync(client: Any, folder: Path) -> None:
         client.log_batch(id, metrics)
         client.set_tag(id, "asyncrl.sent", len(rows))
     status = _STATUS.get(own.outcome.status, "FAILED")
-    if status != "RUNNING" and theirs.data.tags.get("asyncrl.files") != _digest(own):
+    if status != "RUNNING" and remote.data.tags.get("asyncrl.files") != _digest(own):
         own.artifacts = own.artifacts or tracking.hashed(folder).artifacts
         for path in map(Path, [*own.artifacts, record.NAME]):
             if (folder / path).is_file():
-                client.log_artifact(id, folder / path, os.path.dirname(path) or None)  # noqa: PTH120
+                client.log_artifact(id, str(folder / path), os.path.dirname(path) or None)  # noqa: PTH120
         client.set_tag(id, "asyncrl.files", _digest(run.record))
-    if status == "RUNNING" != theirs.info.status:
+    if status == "RUNNING" != remote.info.status:
         client.update_run(id, status)
-    elif status != theirs.info.status:
+    elif status != remote.info.status:
         took = 0 if own.kind == "evaluation" else own.outcome.seconds or 0
         client.set_terminated(id, status, began + int(1000 * took))
 
 
-def _send_settings(client: Any, theirs: Any, settings: dict[str, str]) -> None:
-    """MLflow never changes a parameter, so one that a resume has changed becomes a tag."""
+def _send_settings(
+    client: "mlflow.MlflowClient", remote: "mlflow.entities.Run", settings: dict[str, str]
+) -> None:
+    """MLflow never changes a parameter, so a setting that a resume has changed becomes a tag."""
     from mlflow.entities import Param, RunTag
 
-    first, tags = theirs.data.params, theirs.data.tags
+    first, tags = remote.data.params, remote.data.tags
     new = [Param(key, x) for key, x in settings.items() if key not in first]
     now = {key: tags.get(_key(f"now.{key}"), x) for key, x in first.items()}
     changed = [RunTag(_key(f"now.{k}"), x) for k, x in settings.items() if now.get(k, x) != x]
     if new or changed:
-        client.log_batch(theirs.info.run_id, params=new, tags=changed)
+        client.log_batch(remote.info.run_id, params=new, tags=changed)
 
 
 def mirroring(folder: Path, url: str | None) -> contextlib.AbstractContextManager[None]:
@@ -116,7 +119,7 @@ def _key(name: str) -> str:
     return re.sub(r"[^\w ./-]|^[./]|\.\.|//|/$", "_", name)[:250]
 
 
-def _digest(content: Any) -> str:
+def _digest(content: record.Record) -> str:
     return hashlib.sha256(msgspec.json.encode(content)).hexdigest()
 
 

@@ -1,4 +1,5 @@
-"""The user's own modules that a config needs, which are saved with its run."""
+"""Finds the user's own Python files that a config needs, and copies them to the run's `modules`
+folder. Training and evaluation save them, so that the run can be loaded or re-run anywhere."""
 
 import ast
 import contextlib
@@ -10,7 +11,6 @@ import sysconfig
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 from asyncrl.errors import ConfigError
 from asyncrl.runs.files import replacing
@@ -19,11 +19,11 @@ FOLDER = "modules"
 
 _ENTRY_POINT = re.compile(r"([\w.]+):\w+")
 _LARGEST_OWN_BYTES = 5_000_000
-"""Of a package that is not in the current folder. Reading so much Python takes several seconds."""
+"""A larger package outside the current folder counts as a library, since parsing it is slow."""
 
 
-def named_code(config: Any, key: str = "") -> Iterator[tuple[str, Any]]:
-    """Each setting that makes something be imported, with its value."""
+def named_code(config: object, key: str = "") -> Iterator[tuple[str, object]]:
+    """Yield the dotted key and the value of each setting that causes an import."""
     own = re.sub(r"^eval\.(?=env\b)", "", key)
     *groups, name = own.split(".")
     holds_code = (
@@ -40,7 +40,7 @@ def named_code(config: Any, key: str = "") -> Iterator[tuple[str, Any]]:
 
 
 def is_own(path: Path) -> bool:
-    """Neither installed, nor part of Python or of asyncrl."""
+    """Whether a file is the user's: it is neither installed, nor part of Python or of asyncrl."""
     homes = sysconfig.get_path("stdlib"), Path(__file__).parents[1]
     installed = {"site-packages", "dist-packages"} & set(path.parts)
     if installed or any(path.is_relative_to(home) for home in homes):
@@ -49,7 +49,7 @@ def is_own(path: Path) -> bool:
 
 
 def installed_in(folder: Path) -> frozenset[str]:
-    """The files and folders that an installer put there, as `pip install --target` does."""
+    """The names that an installer has put in a folder, as `pip install --target` does."""
     return _installed_in(folder, folder.stat().st_mtime_ns) if folder.is_dir() else frozenset()
 
 
@@ -61,13 +61,13 @@ def _installed_in(folder: Path, _changed: int) -> frozenset[str]:
     return frozenset(re.split("[/,]", line)[0] for line in lines)
 
 
-def find(config: Mapping[str, Any]) -> dict[str, Path]:
-    """By path within an import root: those that it names, and all that they import in turn."""
+def find(config: Mapping[str, object]) -> dict[str, Path]:
+    """The user's files that a config names or imports, by their path below an import root."""
     return closure(str(value).partition(":")[0] for _, value in named_code(config))
 
 
 def closure(first: Iterable[str]) -> dict[str, Path]:
-    """Each package is walked once, however many of its names are imported."""
+    """The user's files that the modules `first` consist of or import, directly or not."""
     names, files, walked = list(first), dict[str, Path](), set[Path]()
     places_of = functools.cache(_own_places)
     while names:
@@ -86,7 +86,7 @@ def closure(first: Iterable[str]) -> dict[str, Path]:
 
 
 def included(pattern: str, root: Path) -> dict[str, Path]:
-    """A folder counts with all that is in it, other than hidden files."""
+    """The files that a pattern of `run.include` matches. A folder brings all but hidden files."""
     if not Path(pattern).parts or Path(pattern).is_absolute() or ".." in Path(pattern).parts:
         raise ConfigError(f"run.include={pattern} must be a path within the current folder.")
     found = [x for match in root.glob(pattern) for x in (match, *match.rglob("*"))]
@@ -95,7 +95,7 @@ def included(pattern: str, root: Path) -> dict[str, Path]:
 
 
 def data_files(patterns: Sequence[str], run: Path) -> dict[str, Path]:
-    """Those of the current folder, or else the run's copies."""
+    """The files of `run.include`, from the current folder or else from the run's copies."""
     found = (included(pattern, root) for root in (run / FOLDER, Path()) for pattern in patterns)
     return {name: path for files in found for name, path in files.items()}
 
@@ -135,7 +135,7 @@ def _own_places(top: str) -> list[Path]:
 
 
 def _descend(place: Path, parts: Sequence[str]) -> Path:
-    """To the first package or module, through folders that have no __init__.py."""
+    """Follow a dotted name's `parts` down to the first module or folder with an __init__.py."""
     for part in parts:
         if not place.is_dir() or (place / "__init__.py").exists():
             break
@@ -144,7 +144,8 @@ def _descend(place: Path, parts: Sequence[str]) -> Path:
 
 
 def _files_of(top: str, place: Path, module: Path) -> dict[str, Path]:
-    """A package comes whole, since it may import its parts by name. `place` is that of `top`."""
+    """The files of `module`, which lies within `place`, the home of the top-level name `top`. A
+    package is taken whole, since it may import its own parts by name."""
     files = {}
     for file in module.rglob("*.py") if (module / "__init__.py").exists() else [module]:
         inner = file.relative_to(place).parts
@@ -162,6 +163,7 @@ def _files_of(top: str, place: Path, module: Path) -> dict[str, Path]:
 
 
 def imports(tree: ast.AST, package: Sequence[str]) -> Iterator[str]:
+    """Yield each dotted name that the code imports, or names as `module:attribute` in a string."""
     for node in ast.walk(tree):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)

@@ -1,4 +1,4 @@
-"""The command, code, packages and hardware that a run starts with."""
+"""Collects the command, git commit, packages and hardware that run.json keeps for each start."""
 
 import contextlib
 import datetime
@@ -31,7 +31,7 @@ def now() -> str:
 
 
 def working_copy(folder: Path) -> Code:
-    """Of the current folder's repository, if any. Its uncommitted changes are saved in `folder`."""
+    """Describe the current git repository, and save its uncommitted changes in `folder`."""
     if not (commit := _git("rev-parse", "--verify", "HEAD").strip()):
         return Code()
     remote = _git("remote").split()
@@ -45,12 +45,12 @@ def working_copy(folder: Path) -> Code:
 
 
 def public_url(url: str) -> str:
-    """With no user, password or query, since any of them can hold a token."""
+    """Remove the user, password and query from a URL, since any of them can hold a token."""
     return scrub(url.partition("?")[0] if "://" in url else url)
 
 
 def packages(path: Iterable[str]) -> dict[str, str]:
-    """From the names of their folders. importlib.metadata would add a tenth to a short run."""
+    """The installed versions, read from folder names because importlib.metadata is slow."""
     found = [x.stem.partition("-") for entry in path for x in Path(entry).glob("*.dist-info")]
     versions = {name.lower().replace("_", "-"): version for name, _, version in reversed(found)}
     return {"python": platform.python_version()} | dict(sorted(versions.items()))
@@ -70,7 +70,7 @@ def _hardware() -> dict[str, str]:
 
 
 def _git(*words: str) -> str:
-    """Empty if there is no git, no repository or no answer."""
+    """Return git's output, which is empty if there is no git, no repository or no answer."""
     with contextlib.suppress(OSError, subprocess.SubprocessError):
         command = ["git", "--no-optional-locks", *words]
         return os.fsdecode(subprocess.check_output(command, stderr=subprocess.DEVNULL, timeout=20))

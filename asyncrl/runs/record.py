@@ -1,4 +1,5 @@
-"""run.json: what a run is, where it came from and what it made. Registries hold the same."""
+"""The types of run.json, a run's record: what the run is, what it came from and what it made. `Run`
+reads the record, tracking.py writes it, and registries store the same record."""
 
 import sys
 from pathlib import Path
@@ -25,12 +26,12 @@ class Artifact(Struct, frozen=True):
 
 
 class Input(Struct):
-    """`role` is `evaluated`, `rerun`, `resumed`, or the setting that named it."""
+    """A run that this run depends on. `role` is `evaluated`, `rerun`, `resumed` or a setting."""
 
     id: Id
     role: str
     file: str | None = None
-    """The part of that run that was used, which had this hash."""
+    """The path within that run of the file that was used. `sha256` is the hash that it had then."""
     sha256: Hash | None = None
     was_last: bool = False
     """Whether an evaluated checkpoint was then the last of a finished run."""
@@ -43,7 +44,7 @@ class Code(Struct):
 
 
 class Start(Struct):
-    """A run has one for each time that it was submitted, started or resumed."""
+    """A run has one `Start` for each time that it was submitted, started or resumed."""
 
     time: str
     command: list[str]
@@ -53,7 +54,7 @@ class Start(Struct):
 
 
 class Outcome(Struct):
-    """From summary.json. An evaluation's steps and seconds are those of its policy's training."""
+    """The figures of summary.json. An evaluation has the steps and seconds of its training."""
 
     status: str = "running"
     return_mean: Number | None = None
@@ -62,11 +63,11 @@ class Outcome(Struct):
     env_steps: Count | None = None
     seconds: Number | None = None
     cut_off: Count | None = None
-    """The episodes of an evaluation that did not end by themselves."""
+    """How many episodes of an evaluation were stopped before they ended by themselves."""
 
 
 class Head(Struct, kw_only=True):
-    """Enough for a row of a list."""
+    """The part of a record that a list of runs needs."""
 
     format: int = FORMAT
     id: Id
@@ -78,12 +79,12 @@ class Head(Struct, kw_only=True):
     outcome: Outcome = msgspec.field(default_factory=Outcome)
     inputs: list[Input] = []
     versions: list[str] = []
-    """Each is `AGENT:VERSION`."""
+    """The names under which the run is published, each as `AGENT:VERSION`."""
     notes: str = ""
 
     @property
     def is_external(self) -> bool:
-        """Whether it ran a repository's code."""
+        """Whether the run executed a git repository's code, and not asyncrl's training."""
         return self.kind in ("call", "script")
 
     def input(self, role: str) -> Input | None:
@@ -115,7 +116,7 @@ def write(folder: Path, record: Record) -> None:
         file.write(msgspec.json.format(msgspec.json.encode(record)) + b"\n")
 
 
-def parse(content: Any, where: object) -> Record:
+def parse(content: object, where: object) -> Record:
     check_format(content, where)
     try:
         return msgspec.convert(content, Record)
@@ -124,15 +125,16 @@ def parse(content: Any, where: object) -> Record:
 
 
 _SHAPING = "kwargs", "max_steps", "wrappers", "pixels", "frame_skip"
-"""The env settings that make two scores of one env id unlike."""
+"""The env settings that keep two scores on one env id from being comparable."""
 
 
 def env_label(env: dict[str, Any], code: str | None = None) -> str:
-    """What its leaderboard is called. `code` is a digest of the user's own, if that makes it."""
+    """Name an env's leaderboard. `code` is a hash of the user's code, if that makes the env."""
     changes = {key: env[key] for key in _SHAPING if env.get(key)}
     changes = changes.pop("kwargs", {}) | changes
     changes = {k: x for k, x in changes.items() if k not in ("num_threads", "batch_size")}
-    changes |= {"action_mask": False} if env.get("action_mask") is False else {}
+    if env.get("action_mask") is False:
+        changes["action_mask"] = False
     each = [f"{key}={x}" for key, x in sorted(changes.items(), key=str)]
     words = " ".join(each + [f"code {code}"] * bool(code))
     return f"{env.get('id') or env.get('factory')}" + f" ({words})" * bool(words)

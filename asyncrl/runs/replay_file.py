@@ -1,13 +1,14 @@
-"""A run's saved replay. Each save adds a file with the new steps, so none of them takes long.
+"""Saves the replay buffer beside a run's checkpoints, and reads it back when the run resumes.
 
-`replay.npz` lists the files in `replay/`, oldest first, and holds the priorities.
+Each save adds a file in `replay/` with only the new steps, so that no save takes long. The index,
+`replay.npz`, lists those files, oldest first, and holds the priorities.
 """
 
 import shutil
 import uuid
 import warnings
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from itertools import pairwise, takewhile
 from pathlib import Path
 from typing import Any
@@ -22,64 +23,70 @@ from asyncrl.runs.migrations import migrate_config, migrate_replay
 NAME, FOLDER = "replay.npz", "replay"
 FORMAT = 2
 
-Part = dict[str, Any]
-"""A `file`, its `steps` by policy, and the `env_steps` of the first checkpoint that it served.
 
-It has `after_gap` if the file before it was lost.
-"""
+class Part(msgspec.Struct, omit_defaults=True):
+    """One file of steps, as the index lists it."""
+
+    file: str
+    steps: dict[str, int]
+    """How many steps the file holds for each policy."""
+    env_steps: int | None
+    """The step of the first checkpoint that needs the file."""
+    after_gap: bool = False
+    """Whether the file before this one was lost."""
 
 
 class ReplayFiles:
-    """Nothing that was saved is changed until the first `commit`."""
+    """The files for resuming at `env_steps` with `config`. None changes before `commit`."""
 
     def __init__(self, run: Path, config: dict[str, Any], env_steps: int) -> None:
-        """For a run that goes on from that step with that config."""
         self._run, self._sources = run, _sources(config)
         self._parts: list[Part] = []
         self._listed: list[Part] = []
-        """Those that the index has for this step, whether or not their files are there."""
+        """The parts that the index lists for this step, whether or not their files exist."""
         self._unused: list[str] = []
         """The files of steps that this run does not go on with."""
         self._lost: list[Part] = []
-        """Those whose files have been removed."""
+        """The listed parts whose files have been removed."""
         self.objection: str | None = None
-        """Why none of it can be used."""
+        """The reason, if none of the saved steps can be used."""
         if not (run / NAME).exists():
-            self.objection = "none was saved" + ", as replay.save=true would have done" * (
-                not config["replay"]["save"]
-            )
+            hint = "" if config["replay"]["save"] else ", as replay.save=true would have done"
+            self.objection = f"none was saved{hint}"
             return
         index = migrate_replay(_read(run / NAME, arrays=False), NAME)
-        self._parts = list(takewhile(lambda part: part["env_steps"] <= env_steps, index["parts"]))
-        self._is_latest = self._parts == index["parts"]
+        saved = msgspec.convert(index["parts"], list[Part])
+        self._parts = list(takewhile(lambda part: (part.env_steps or 0) <= env_steps, saved))
+        self._is_latest = self._parts == saved
         if not self._parts:
             self.objection = f"{NAME} is from after this checkpoint"
         for key, values in _sources(migrate_config(index["sources"])).items():
             if values != self._sources[key]:
                 self.objection, self._parts = f"{NAME} was filled with other {key} settings", []
-        self._unused = [part["file"] for part in index["parts"][len(self._parts) :]]
+        self._unused = [part.file for part in saved[len(self._parts) :]]
         self._listed = self._parts
-        self._lost = [part for part in self._listed if not (run / part["file"]).exists()]
+        self._lost = [part for part in self._listed if not (run / part.file).exists()]
         self._parts = [part for part in self._listed if part not in self._lost]
         for before, part in pairwise(self._listed):
             if before in self._lost:
-                part["after_gap"] = True
+                part.after_gap = True
         if self._lost and not self._parts:
             self.objection = f"the files that {NAME} lists are missing"
 
     def check(self) -> None:
-        """Read every byte, to refuse a damaged file before the run is changed, and name losses."""
+        """Refuse a damaged file before the run is changed, and warn of each file that is
+        missing."""
         total = sum(map(_count, self._listed))
         for part in self._parts:
-            if not _is_whole(path := self._run / part["file"]):
-                if part["file"] == NAME:
+            if not _is_whole(path := self._run / part.file):
+                if part.file == NAME:
                     raise _damaged(path)
                 raise ConfigError(
                     f"{path} is damaged. It holds {_count(part):,} of replay's {total:,} steps. "
                     "Restore it from a copy, or remove just that file to go on with the others."
                 )
         losses = [
-            f"{self._run / part['file']} is missing, so replay goes on without its "
+            f"{self._run / part.file} is missing, so replay goes on without its "
             f"{_count(part):,} of {total:,} steps."
             for part in self._lost
         ]
@@ -89,11 +96,11 @@ class ReplayFiles:
             warnings.warn(loss, stacklevel=1)
 
     def read(self) -> Iterator[dict[str, Any]]:
-        """Each part's steps by policy. Those that are in the index itself are yet to be `add`ed."""
+        """Yield each file's steps by policy. Steps from a format 1 index must be added again."""
         loaded = dict[str, int]()  # By policy, the steps since the last gap.
         for part in self._parts:
-            state = _read(self._run / part["file"])["state"]
-            if part.get("after_gap"):
+            state = _read(self._run / part.file)["state"]
+            if part.after_gap:
                 loaded = {}
             for policy, steps in state.items():
                 if steps:
@@ -101,13 +108,13 @@ class ReplayFiles:
                     # The links from the steps of a lost file would fall on those before it.
                     steps["ahead"] = steps["ahead"][-loaded[policy] :]
             yield state
-        self._parts = [part for part in self._parts if part["file"] != NAME]
+        self._parts = [part for part in self._parts if part.file != NAME]
 
     def saved_steps(self, policy: str) -> int:
-        return sum(part["steps"].get(policy, 0) for part in self._parts)
+        return sum(part.steps.get(policy, 0) for part in self._parts)
 
     def priorities(self) -> dict[str, np.ndarray]:
-        """Of the newest steps, by policy. Those of a later checkpoint would be of other steps."""
+        """The newest steps' priorities by policy, unless they belong to a later checkpoint."""
         if self.objection or not self._is_latest or not _is_whole(self._run / NAME):
             return {}
         state = _read(self._run / NAME)["state"]
@@ -118,40 +125,43 @@ class ReplayFiles:
     def _without_lost(self, policy: str, priorities: np.ndarray) -> np.ndarray:
         if not self._lost:
             return priorities
-        counts = [part["steps"].get(policy, 0) for part in self._listed]
+        counts = [part.steps.get(policy, 0) for part in self._listed]
         kept = np.repeat([part not in self._lost for part in self._listed], counts)
         newest = min(len(kept), len(priorities))
         return priorities[len(priorities) - newest :][kept[len(kept) - newest :]]
 
-    def add(self, state: dict[str, Any], steps: dict[str, int]) -> None:
+    def add(self, state: Mapping[str, object], steps: dict[str, int]) -> None:
         (self._run / FOLDER).mkdir(exist_ok=True)
         _write(self._run / (name := f"{FOLDER}/{uuid.uuid4().hex[:16]}.npz"), {}, state)
-        self._parts.append({"file": name, "steps": steps, "env_steps": None})
+        self._parts.append(Part(name, steps, env_steps=None))
 
     def label(self, env_steps: int) -> None:
-        """What was added since the last call serves the checkpoint of that step."""
-        for part in (part for part in self._parts if part["env_steps"] is None):
-            part["env_steps"] = env_steps
+        """Assign the files that were added since the last call to the checkpoint of that step."""
+        for part in self._parts:
+            if part.env_steps is None:
+                part.env_steps = env_steps
 
-    def commit(self, env_steps: int, held: dict[str, int], priorities: dict[str, Any]) -> None:
-        """List what was added, and remove the files that hold none of the newest `held` steps."""
+    def commit(
+        self, env_steps: int, held: dict[str, int], priorities: Mapping[str, object]
+    ) -> None:
+        """Write the index, and remove each file that has none of a policy's newest `held` steps."""
         self.label(env_steps)
         self._set_aside()
         kept, lacking = list[Part](), dict(held)
         for part in reversed(self._parts):
             if any(count > 0 for count in lacking.values()):
                 kept.append(part)
-                lacking = {key: x - part["steps"].get(key, 0) for key, x in lacking.items()}
+                lacking = {key: x - part.steps.get(key, 0) for key, x in lacking.items()}
         self._parts = kept[::-1]
         state = {policy: {"priority": x} for policy, x in priorities.items()}
         _write(self._run / NAME, {"sources": self._sources, "parts": self._parts}, state)
-        listed = {self._run / part["file"] for part in kept}
+        listed = {self._run / part.file for part in kept}
         for path in set((self._run / FOLDER).glob("*")) - listed:
             if path.is_file():
                 path.unlink()
 
     def _set_aside(self) -> None:
-        """With their index, laid out as in the run folder."""
+        """Move the unused files to a folder of their own, with a copy of the index."""
         if not self._unused:
             return
         folder = self._run / FOLDER / f"superseded-{uuid.uuid4().hex[:8]}"
@@ -163,17 +173,18 @@ class ReplayFiles:
         self._unused = []
 
 
-def _sources(config: dict[str, Any]) -> dict[str, Any]:
+def _sources(config: dict[str, Any]) -> dict[str, object]:
     """The settings that decide what a step holds."""
     env = {key: x for key, x in config["env"].items() if key != "threads"}
     return msgspec.json.decode(msgspec.json.encode({"env": env, "loop": config.get("loop")}))
 
 
-def _write(path: Path, index: dict[str, Any], state: Any) -> None:
-    """`state` is arrays in dicts, tuples and lists. `index` is JSON that says how they nest."""
+def _write(path: Path, index: dict[str, object], state: object) -> None:
+    """Save `state`, which is arrays in dicts, tuples and lists, with JSON that says how they
+    nest."""
     arrays: dict[str, Any] = {}
 
-    def describe(value: Any) -> Any:
+    def describe(value: object) -> list[object]:
         if isinstance(value, dict):
             return ["dict", [[key, describe(x)] for key, x in value.items()]]
         if isinstance(value, tuple | list):
@@ -187,7 +198,7 @@ def _write(path: Path, index: dict[str, Any], state: Any) -> None:
 
 
 def _read(path: Path, arrays: bool = True) -> dict[str, Any]:
-    def rebuild(kind: str, content: Any) -> Any:
+    def rebuild(kind: str, content: Any) -> object:
         if kind == "dict":
             return {key: rebuild(*x) for key, x in content}
         return tuple(rebuild(*x) for x in content) if kind == "tuple" else archive[content]
@@ -204,7 +215,7 @@ def _read(path: Path, arrays: bool = True) -> dict[str, Any]:
 
 
 def _is_whole(path: Path) -> bool:
-    """numpy sees a checksum only if it reads an array to the end that its header states."""
+    """Also test the archive, since numpy can stop reading an array before its checksum."""
     try:
         _read(path)
         with zipfile.ZipFile(path) as archive:
@@ -219,4 +230,4 @@ def _damaged(path: Path) -> ConfigError:
 
 
 def _count(part: Part) -> int:
-    return sum(part["steps"].values())
+    return sum(part.steps.values())

@@ -1,4 +1,4 @@
-"""The reader of a run's folder."""
+"""`Run`, through which users and the rest of the package read a run's folder."""
 
 import datetime
 import hashlib
@@ -14,7 +14,7 @@ from asyncrl.errors import ConfigError, suggest
 from asyncrl.runs import index
 from asyncrl.runs.artifacts import PULLED
 from asyncrl.runs.files import FORMAT, PathLike, absolute, check_format, read_yaml
-from asyncrl.runs.metrics import MetricsFile
+from asyncrl.runs.metrics import MetricsFile, Row
 from asyncrl.runs.migrations import migrate_config
 from asyncrl.runs.record import H, Head, Outcome, Record, env_label, read
 from asyncrl.runs.secrets import scrub
@@ -42,12 +42,12 @@ class Run:
 
     @property
     def config(self) -> dict[str, Any]:
-        """Every setting, as it was last trained with."""
+        """Every setting, with the values that the run was last trained with."""
         return migrate_config(read_yaml(self.dir / "config.yaml"))
 
     @property
     def summary(self) -> dict[str, Any]:
-        """Its status and latest figures, from summary.json."""
+        """The run's status and latest figures, from summary.json."""
         path = self.dir / "summary.json"
         try:
             summary = msgspec.json.decode(path.read_bytes())
@@ -59,28 +59,28 @@ class Run:
         return summary
 
     @property
-    def metrics(self) -> list[dict[str, Any]]:
+    def metrics(self) -> list[Row]:
         """The rows of metrics.jsonl."""
         return MetricsFile(self.dir).read_new()
 
     @property
     def id(self) -> str:
-        """The same in every copy, and in every registry."""
+        """The run's id, which is the same in every copy and in every registry."""
         return self.head.id
 
     @property
     def head(self) -> Head:
-        """Its kind, name, env, inputs and outcome, from run.json and summary.json."""
+        """The run's kind, name, env, inputs and outcome, from run.json and summary.json."""
         return self._read(Head)
 
     @property
     def record(self) -> Record:
-        """As `head`, with its starts and artifacts."""
+        """The same as `head`, together with the run's starts and artifacts."""
         return self._read(Record)
 
     @property
     def pulled_id(self) -> str | None:
-        """The id that it was pulled as, if it came from a registry."""
+        """The id that the run was pulled as, or None if it did not come from a registry."""
         path = self.dir / PULLED
         return msgspec.json.decode(path.read_bytes())["id"] if path.exists() else None
 
@@ -91,8 +91,8 @@ class Run:
         wanted = self.id
         return [Run(folder) for used, folder in reversed(uses) if used and used.id == wanted]
 
-    def _rebuilt_summary(self) -> dict[str, Any]:
-        """A power cut can leave the file empty. Nothing is written."""
+    def _rebuilt_summary(self) -> dict[str, object]:
+        """Make a summary from the last metrics, since a power cut can leave the file empty."""
         last = {"env_steps": 0, "updates": 0, "episodes": 0, "return_mean": None}
         last |= {k: x for row in self.metrics[-1:] for k, x in row.items() if "/" not in k}
         return {"format": FORMAT, "name": self.dir.name, "status": "interrupted", **last}
@@ -101,7 +101,7 @@ class Run:
         try:
             found = read(self.dir, kind)
         except FileNotFoundError:
-            found = msgspec.convert(msgspec.to_builtins(self._adopt()), kind)
+            found = msgspec.convert(msgspec.to_builtins(self._record_from_config()), kind)
         if (self.dir / "summary.json").exists():
             try:
                 found.outcome = msgspec.convert(self.summary, Outcome)
@@ -109,8 +109,8 @@ class Run:
                 raise ConfigError(f"{self.dir}/summary.json cannot be read: {error}") from None
         return found
 
-    def _adopt(self) -> Record:
-        """A record for a run from before there were any. Nothing is written."""
+    def _record_from_config(self) -> Record:
+        """Make a record in memory for a run that has no run.json."""
         config = read_yaml(path := self.dir / "config.yaml")
         return Record(
             id=hashlib.sha256(msgspec.json.encode([config, self.metrics[:1]])).hexdigest()[:16],
@@ -129,7 +129,7 @@ class Run:
 
 
 def heads(folders: Sequence[Path] | None = None) -> list[tuple[Head, Path]]:
-    """Of those runs, or of all that this user has. Newest first."""
+    """The head and the folder of each of those runs, or of all this user's runs, newest first."""
     found = []
     for folder in index.folders() if folders is None else folders:
         try:

@@ -1,4 +1,5 @@
-"""A copy of the user's code in the run folder, which every start of a cluster job imports."""
+"""Copies the user's code into the run's folder when a SLURM job is submitted. Every start of the
+job imports from that copy, so that later edits do not change a queued or running job."""
 
 import os
 import shutil
@@ -12,13 +13,13 @@ from asyncrl.runs.modules import installed_in
 _MOST_FILES = 10_000
 _LARGEST_COPIED = 1_000_000
 _NOT_CODE = ("pyvenv.cfg", "conda-meta", "summary.json", "sweep.json")
-"""A folder with one of these is an environment, a run or a sweep."""
+"""A folder that holds one of these names is an environment, a run or a sweep."""
 
 
 def find_code() -> list[list[Path]]:
-    """The current folder and each of PYTHONPATH, followed by the files within it.
+    """List the code to copy. Each list has an import root first, and then the files within it.
 
-    A job imports the packages that are installed in PYTHONPATH from there, like any others.
+    The roots are the current folder and PYTHONPATH. Packages installed in PYTHONPATH are left out.
     """
     entries = [".", *filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))]
     roots = dict.fromkeys(Path(entry).resolve() for entry in entries)
@@ -37,7 +38,7 @@ def find_code() -> list[list[Path]]:
 
 
 def save_code(code: list[list[Path]], folder: Path) -> None:
-    """Large files other than Python's are linked, not copied."""
+    """Copy each root to a numbered folder. Large files other than Python's are linked instead."""
     partial = folder.with_name(f".{folder.name}.partial")
     shutil.rmtree(partial, ignore_errors=True)
     for number, (root, *files) in enumerate(code):

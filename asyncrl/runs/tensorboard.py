@@ -1,8 +1,7 @@
-"""TensorBoard's view of metrics.jsonl."""
+"""Writes each row of metrics to a TensorBoard event file too, while a run trains."""
 
 import time
 from pathlib import Path
-from typing import Any
 
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.compat.proto.summary_pb2 import Summary, SummaryMetadata
@@ -15,7 +14,7 @@ from asyncrl.runs.metrics import Row
 
 class TensorBoardWriter:
     def __init__(self, folder: Path, env_steps: int) -> None:
-        """Points after `env_steps`, from before a resume, are hidden."""
+        """TensorBoard is told to hide the points after `env_steps` that a resume has undone."""
         self._folder = folder / "tensorboard"
         # Not EventFileWriter, whose thread prints a traceback when a write fails.
         with writing(self._folder):
@@ -34,7 +33,7 @@ class TensorBoardWriter:
         self._write(step=row["env_steps"], summary=Summary(value=values))
 
     def add_conversation(self, row: Row) -> None:
-        """As a block of code, because TensorBoard would read anything else as Markdown."""
+        """Write it as a block of code, because TensorBoard reads other text as Markdown."""
         turns = [f"{x['role']}: {x['content']}" for x in row["messages"]]
         lines = "\n".join([f"reward: {row['reward']:g}", *turns]).splitlines()
         text = make_tensor_proto("\n".join(f"    {line}" for line in lines))
@@ -46,7 +45,7 @@ class TensorBoardWriter:
         with writing(self._folder):
             self._writer.close()
 
-    def _write(self, **fields: Any) -> None:
+    def _write(self, **fields: object) -> None:
         with writing(self._folder):
             self._writer.write(Event(wall_time=time.time(), **fields).SerializeToString())
             self._writer.flush()

@@ -1,13 +1,14 @@
-"""Keeps a run's record: from its first start, to the hashes of what it leaves."""
+"""Maintains a run's record, run.json. Whatever starts a run calls `begin`, and calls `seal` at the
+end to add the hashes of its files. The other functions link a run to the runs that it uses."""
 
 import contextlib
 import hashlib
 import secrets
 import tempfile
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from asyncrl.runs import artifacts, index, provenance, record
 from asyncrl.runs.files import replacing
@@ -20,6 +21,8 @@ _USED = "used"
 
 
 class Label(NamedTuple):
+    """What a new record says about its run."""
+
     kind: Kind
     name: str
     env: str | None
@@ -28,7 +31,7 @@ class Label(NamedTuple):
 
 
 def begin(folder: Path, label: Label, code: Code | None = None) -> None:
-    """Add a start. A pulled or copied run goes on under an id of its own."""
+    """Create the record, or add a start to it. A pulled or copied run goes on under a new id."""
     kind, name, env, inputs, library = label
     new = Record(
         id=secrets.token_hex(8),
@@ -45,12 +48,8 @@ def begin(folder: Path, label: Label, code: Code | None = None) -> None:
         if Run(folder).pulled_id == old.id or not original.samefile(folder):
             new.inputs = [*old.inputs, Input(old.id, "resumed")]
         else:
-            new.id, new.created, new.inputs, new.starts = (
-                old.id,
-                old.created,
-                old.inputs,
-                old.starts,
-            )
+            new.id, new.created = old.id, old.created
+            new.inputs, new.starts = old.inputs, old.starts
     new.starts.append(provenance.start(code or provenance.working_copy(folder)))
     record.write(folder, new)
     index.add(folder, new.id)
@@ -62,7 +61,7 @@ def seal(folder: Path) -> None:
 
 
 def hashed(folder: Path) -> Record:
-    """With its files as they are now."""
+    """The run's record, with the hashes that its files have now."""
     found = Run(folder).record
     found.artifacts = artifacts.collect(folder)
     return found
@@ -78,7 +77,7 @@ def as_input(folder: Path, role: str, file: Path | None = None) -> Input:
 
 
 def keep_used(folder: Path, checkpoints: Sequence[Path]) -> None:
-    """Copies for a re-run, since the runs that they are from keep only their latest."""
+    """Copy the checkpoints that a run uses into it, since their own runs may delete them."""
     for path in dict.fromkeys(checkpoints):
         with contextlib.suppress(FileNotFoundError):  # A live run has just removed it.
             content = path.read_bytes()
@@ -92,15 +91,17 @@ def used_file(folder: Path, sha256: str | None) -> Path:
 
 
 def checkpoint_input(path: Path, role: str) -> list[Input]:
-    """None for a file that has been taken out of its run."""
+    """A list with the checkpoint's run as an input, or an empty list if it lies in no run."""
     path = path.absolute()
     in_run = path.parent.name == "checkpoints" and (path.parents[1] / "config.yaml").is_file()
     return [as_input(path.parents[1], role, path)] if in_run else []
 
 
 @contextlib.contextmanager
-def side_run(label: Label, config: dict[str, Any]) -> Iterator[tuple[Path, dict[str, Any]]]:
-    """A folder for an evaluation or a recording, and its summary to fill in."""
+def side_run(
+    label: Label, config: Mapping[str, object]
+) -> Iterator[tuple[Path, dict[str, object]]]:
+    """Track an evaluation or a recording. Yield its new folder, and a summary to fill in."""
     with contextlib.ExitStack() as stack:
         try:
             (folder := index.home() / "runs" / secrets.token_hex(8)).mkdir(parents=True)
@@ -113,9 +114,9 @@ def side_run(label: Label, config: dict[str, Any]) -> Iterator[tuple[Path, dict[
 
 
 @contextlib.contextmanager
-def summarising(folder: Path, name: str) -> Iterator[dict[str, Any]]:
-    """For a run that has no learner to write its summary."""
-    summary: dict[str, Any] = {"name": name, "status": "running"}
+def summarising(folder: Path, name: str) -> Iterator[dict[str, object]]:
+    """Yield a summary to fill in, and write it with the status that the block ends in."""
+    summary: dict[str, object] = {"name": name, "status": "running"}
     write_summary(folder, summary)
     try:
         yield summary

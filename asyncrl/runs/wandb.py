@@ -1,4 +1,5 @@
-"""Weights & Biases' view of a run folder. The W&B run has the same id as ours."""
+"""Sends a run's settings and metrics to Weights & Biases under the run's own id, for `run.wandb`
+and `asyncrl runs mirror --wandb`."""
 
 import contextlib
 import hashlib
@@ -7,6 +8,7 @@ import re
 import shlex
 import sys
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 from urllib.parse import quote
 
@@ -49,7 +51,7 @@ def mirroring(folder: Path, project: str | None) -> contextlib.AbstractContextMa
 
 
 def send(folder: Path, project: str) -> str:
-    """Mirror a run once. Gives a sentence on where it is."""
+    """Send a run once, and return a sentence that tells the user where to find it."""
     wandb, view = _library(), Mirror(folder, project)
     try:
         view.sync(ended=True)
@@ -59,51 +61,51 @@ def send(folder: Path, project: str) -> str:
 
 
 class Mirror:
-    """Sends what W&B lacks. Its history only grows, so rows that a resume takes back stay in it.
+    """Sends what W&B lacks. W&B's history only grows, so rows that a resume undoes stay in it.
 
-    A file beside W&B's own has a digest of each row of that history, to tell which are new.
+    The ledger, a file beside W&B's own, has a digest of each row that has been sent.
     """
 
     def __init__(self, folder: Path, project: str) -> None:
         self._run, self._project = Run(folder), project
         self._root = absolute(os.environ.get("WANDB_DIR") or folder / "logs")
         self._ledger = self._root / "wandb" / f"{self._run.id}-{quote(project, safe='')}.sent"
-        self._theirs: Any = None
+        self._remote: Any = None
         self._sent: list[str] = []
         self._plotted = {"env_steps"}
-        self._config: dict[str, Any] = {}
-        self._summary: dict[str, Any] = {}
+        self._config: dict[str, object] = {}
+        self._summary: dict[str, object] = {}
 
     @property
     def advice(self) -> str:
-        """Where the run is, after a `sync`."""
-        if self._theirs.offline:
-            return f"To upload it: {shlex.join(['wandb', 'sync', self._theirs.sync_dir])}"
-        return "WANDB_MODE is disabled." if self._theirs.disabled else f"See {self._theirs.url}"
+        """A sentence that says where the run can be found, once `sync` has been called."""
+        if self._remote.offline:
+            return f"To upload it: {shlex.join(['wandb', 'sync', self._remote.sync_dir])}"
+        return "WANDB_MODE is disabled." if self._remote.disabled else f"See {self._remote.url}"
 
     def sync(self, ended: bool) -> None:
-        """If `ended`, it also closes the W&B run, and waits until that has been sent."""
+        """Send what is new. If `ended`, also close the W&B run and wait until all has arrived."""
         config, summary = scrub(self._run.config), scrub(self._run.summary)
         rows = {_digest(row): mirror.numbers(row) for row in mirror.rows_of(self._run)}
-        if self._theirs is None:
+        if self._remote is None:
             self._open(list(rows))
-        theirs, known = self._theirs, set(self._sent)
+        remote, known = self._remote, set(self._sent)
         if config != self._config:
-            theirs.config.update(config, allow_val_change=True)
+            remote.config.update(config, allow_val_change=True)
         new = {digest: row for digest, row in rows.items() if digest not in known}
         for digest, row in new.items():
             self._plot(row)
-            theirs.log(row, step=len(self._sent), commit=True)
+            remote.log(row, step=len(self._sent), commit=True)
             self._sent.append(digest)
         if new or summary != self._summary:  # After the rows, which overwrite it.
-            theirs.summary.update({key: x for key, x in summary.items() if key != "format"})
+            remote.summary.update({key: x for key, x in summary.items() if key != "format"})
         self._config, self._summary = config, summary
         # A server says which rows arrived. Offline, they are only sure once the file is closed.
-        if new and not (theirs.offline or theirs.disabled):
+        if new and not (remote.offline or remote.disabled):
             self._remember()
         if ended:
-            theirs.finish(exit_code=_EXIT_CODES.get(summary["status"], 1))
-            if theirs.offline:
+            remote.finish(exit_code=_EXIT_CODES.get(summary["status"], 1))
+            if remote.offline:
                 self._remember()
 
     def _open(self, digests: list[str]) -> None:
@@ -111,7 +113,7 @@ class Mirror:
         entity, _, project = self._project.rpartition("/")
         self._ledger.parent.mkdir(parents=True, exist_ok=True)
         sent = self._ledger.read_text().split() if self._ledger.exists() else []
-        theirs = wandb.init(
+        remote = wandb.init(
             entity=entity or None,
             project=project,
             id=head.id,
@@ -121,18 +123,19 @@ class Mirror:
             dir=self._root,
             settings=_SETTINGS,
         )
-        if not theirs.offline:
+        if not remote.offline:
             # Rows that were sent from another copy of the folder are taken to be its first.
-            known, count = set(sent), theirs.step
+            known, count = set(sent), remote.step
             sent = [*sent, *(x for x in digests if x not in known), *"-" * count][:count]
-        self._theirs, self._sent = theirs, sent
+        self._remote, self._sent = remote, sent
 
     def _plot(self, row: Row) -> None:
-        """Against env steps. An evaluation stands at the step of its weights."""
+        """Tell W&B to plot each metric against env steps, and an evaluation at its weights'
+        step."""
         for key in row.keys() - self._plotted:
             late = key.startswith("eval/") and key != "eval/env_steps" and "eval/env_steps" in row
             if "*" not in key:  # W&B would take it for a pattern.
-                self._theirs.define_metric(key, "eval/env_steps" if late else "env_steps")
+                self._remote.define_metric(key, "eval/env_steps" if late else "env_steps")
             self._plotted.add(key)
 
     def _remember(self) -> None:
@@ -140,7 +143,7 @@ class Mirror:
             file.write("\n".join(self._sent).encode())
 
 
-def _library() -> Any:
+def _library() -> ModuleType:
     os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
     os.environ.setdefault("WANDB_INIT_TIMEOUT", "20")
     # By default it waits for ever for a server that has gone.

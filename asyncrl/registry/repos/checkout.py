@@ -1,4 +1,5 @@
-"""A fresh copy of a repository's code, and the process that runs it. This is no sandbox."""
+"""Unpacks a git repository's code into a temporary folder, and starts the process (child.py) that
+runs it. `Repo` and `get_agent` call such code only through here. This is not a sandbox."""
 
 import contextlib
 import hashlib
@@ -13,6 +14,8 @@ import tempfile
 import threading
 import venv
 import weakref
+from collections.abc import Mapping
+from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import IO, Any
 
@@ -29,7 +32,7 @@ from asyncrl.runs.secrets import scrub
 
 
 class Checkout:
-    """`ask` calls a method of `child.Host` there."""
+    """One unpacked copy and its process. `ask` calls a method of `child.Host` in the process."""
 
     def __init__(
         self,
@@ -48,7 +51,7 @@ class Checkout:
         if overlay and overlay.is_dir():
             shutil.copytree(overlay, self.folder, dirs_exist_ok=True)
         self._connection, theirs = multiprocessing.Pipe()
-        hidden = TOKEN, *("PYTHONPATH",) * config["venv"]
+        hidden = (TOKEN, "PYTHONPATH") if config["venv"] else (TOKEN,)
         with theirs:
             self._process = subprocess.Popen(
                 [python, "-PuB", child.__file__, str(theirs.fileno()), str(os.getpid())],
@@ -70,7 +73,7 @@ class Checkout:
         stack.callback(_end, self._process, self._connection)
         self._lock = threading.Lock()
 
-    def ask(self, name: str, *args: Any) -> Any:
+    def ask(self, name: str, *args: object) -> Any:
         with self._lock:
             try:
                 self._connection.send((name, args))
@@ -92,9 +95,11 @@ class Checkout:
 
 
 class HostedPolicy:
-    """An agent that lives with a repository's code. `file` stands in for the component's own."""
+    """An agent that is loaded in a checkout's process, from `file` or else its usual file."""
 
-    def __init__(self, checkout: Checkout, component: dict[str, Any], file: str | None = None):
+    def __init__(
+        self, checkout: Checkout, component: Mapping[str, object], file: str | None = None
+    ):
         self.checkout = checkout
         checkout.ask("load", component, file)
 
@@ -107,17 +112,21 @@ class HostedPolicy:
         self.checkout.ask("forget")
 
 
-class HostedEnv(gymnasium.Env[Any, Any]):
-    """An env that lives with a repository's code, which may define it."""
+class HostedEnv(gymnasium.Env[Nest, Nest]):
+    """An env that is made in a checkout's process, since the repository may define it."""
 
-    def __init__(self, checkout: Checkout, name: str, kwargs: dict[str, Any], render: bool) -> None:
+    def __init__(
+        self, checkout: Checkout, name: str, kwargs: dict[str, object], render: bool
+    ) -> None:
         self._checkout, self.render_mode = checkout, "rgb_array" if render else None
         options = kwargs | ({"render_mode": self.render_mode} if render else {})
         self._name = f"{name} {kwargs}" if kwargs else name
         made = checkout.ask("make_env", name, options)
         self.observation_space, self.action_space, self.metadata = made
 
-    def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
+    def reset(
+        self, *, seed: int | None = None, options: object = None
+    ) -> tuple[Nest, dict[str, Any]]:
         return self._checkout.ask("on_env", "reset", (), {"seed": seed, "options": options})
 
     def step(self, action: Nest) -> Nest:
@@ -150,7 +159,7 @@ def _extract(archive: Path, folder: Path) -> None:
 
 
 def _environment(archive: Path, requirements: list[str] | None) -> str:
-    """The Python of a virtual environment that is made once for this code."""
+    """Return the Python of a virtual environment for this code, which is made on first use."""
     key = repr([artifacts.describe(archive).sha256, requirements, sys.version])
     home = index.home() / "venvs" / hashlib.sha256(key.encode()).hexdigest()[:16]
     with exclusively(home):
@@ -180,8 +189,8 @@ def _copy(output: IO[bytes], log: Path, quiet: bool) -> None:
                 print(text, end="", flush=True)
 
 
-def _end(process: subprocess.Popen[bytes], connection: Any) -> None:
-    """It gets a moment to close its files. Whatever it has started goes with it."""
+def _end(process: subprocess.Popen[bytes], connection: Connection) -> None:
+    """Give the process a moment to close its files, and then kill it and all that it started."""
     if not connection.closed:
         connection.close()
         with contextlib.suppress(subprocess.TimeoutExpired):

@@ -1,5 +1,5 @@
-"""The process that a repository's code runs in. It needs only the standard library, because it may
-be in a virtual environment without asyncrl."""
+"""The script that a `Checkout` starts to run a git repository's code. It answers requests on a
+pipe, and imports only the standard library, since its environment may not have asyncrl."""
 
 import collections
 import glob
@@ -14,11 +14,13 @@ import sys
 import threading
 import time
 import traceback
+from collections.abc import Callable
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 _ACTS = "act", "predict", "compute_single_action", "__call__"
+_T = TypeVar("_T")
 _WINDOW = 100
 _RETURN = "_asyncrl_return"
 
@@ -31,8 +33,8 @@ class Meter:
     """Counts the steps and episodes of each env that `gymnasium.make` gives in this process."""
 
     def __init__(self, metrics: str) -> None:
-        self.first_env: dict[str, Any] = {}
-        """Its id as `env`, and as `env_kwargs` what it was given beyond its registered ones."""
+        self.first_env: dict[str, object] = {}
+        """The first env's id as `env`, and its unregistered arguments as `env_kwargs`."""
         self._metrics, self._pid = Path(metrics), os.getpid()
         self._steps = self._episodes = 0
         self._recent = collections.deque[float](maxlen=_WINDOW)
@@ -46,7 +48,7 @@ class Meter:
         self._watch(gymnasium.wrappers.OrderEnforcing, gymnasium.wrappers.TimeLimit)
 
     def _watch(self, inner: Any, outer: Any) -> None:
-        """`make` puts every env in an `inner` wrapper, and most of them in a time limit too."""
+        """Patch the two wrappers that `gymnasium.make` adds: `inner` always, `outer` mostly."""
         step, reset, limited_step, limited_reset = inner.step, inner.reset, outer.step, outer.reset
 
         def counted_step(env: Any, action: Any) -> Any:
@@ -67,7 +69,7 @@ class Meter:
         inner.step, inner.reset, outer.reset = counted_step, counted_reset, noted_reset
         outer.step = lambda env, action: self._ended(env, limited_step(env, action))
 
-    def _describe(self, spec: Any) -> dict[str, Any]:
+    def _describe(self, spec: Any) -> dict[str, object]:
         if not (usual := spec and self._registry.get(spec.id)):
             return {}
         given = {k: x for k, x in spec.kwargs.items() if repr(x) != repr(usual.kwargs.get(k))}
@@ -76,9 +78,10 @@ class Meter:
             given["max_episode_steps"] = self._limit or -1
         return {"env": spec.id, "env_kwargs": json.loads(json.dumps(given, default=_plain))}
 
-    def write(self) -> dict[str, Any]:
+    def write(self) -> dict[str, object]:
+        """Append the figures so far to the run's metrics.jsonl, and return them."""
         self._written = time.perf_counter()
-        row: dict[str, Any] = {"seconds": self._written - self.began}
+        row: dict[str, object] = {"seconds": self._written - self.began}
         if self._steps and os.getpid() == self._pid:
             row |= {"env_steps": self._steps, "episodes": self._episodes}
             row["return_mean"] = statistics.fmean(self._recent) if self._recent else None
@@ -97,7 +100,7 @@ class Meter:
 
 
 class Host:
-    """Each public method is a request. `component` is an entry of components.yaml."""
+    """`Checkout.ask` calls the public methods. `component` is an entry of components.yaml."""
 
     agent: Any
     env: Any
@@ -105,7 +108,9 @@ class Host:
     def import_path(self) -> list[str]:
         return sys.path
 
-    def script(self, component: dict[str, Any], words: list[str], metrics: str) -> dict[str, Any]:
+    def script(
+        self, component: dict[str, Any], words: list[str], metrics: str
+    ) -> dict[str, object]:
         if not (path := Path(component["script"])).is_file():
             raise Refusal(f"The repository has no script {path}.")
         sys.argv, meter = [str(path), *words], Meter(metrics)
@@ -120,12 +125,12 @@ class Host:
     def call(
         self,
         component: dict[str, Any],
-        args: list[Any],
-        method_args: list[Any],
+        args: list[object],
+        method_args: list[object],
         metrics: str,
         named: dict[str, list[str]],
-    ) -> dict[str, Any]:
-        """`named` has the `arguments` and the `method_arguments` that the user gave."""
+    ) -> dict[str, object]:
+        """Build a class, call its method and save it. `named` lists the keys that the user gave."""
         meter, cls = Meter(metrics), _find(component["class"])
         if not hasattr(cls, component["method"]):
             raise Refusal(f"{component['class']} has no method {component['method']}.")
@@ -165,11 +170,11 @@ class Host:
             raise Refusal(f"The agent has no method {' or '.join(names)}. Name one with `act:`.")
         self._act, self._paired = acts[0], getattr(acts[0], "__name__", "") == "predict"
         self._takes = inspect.signature(self._act).parameters
-        self._state: Any = None
-        """Of a recurrent agent, whose `predict` gives it beside the action."""
+        self._state: object = None
+        """A recurrent agent's state, which its `predict` returns beside the action."""
 
-    def act(self, obs: Any, deterministic: bool) -> Any:
-        offered = {"deterministic": deterministic}
+    def act(self, obs: object, deterministic: bool) -> object:
+        offered: dict[str, object] = {"deterministic": deterministic}
         if self._state is not None:
             offered["state"] = self._state
         action = self._act(obs, **{key: x for key, x in offered.items() if key in self._takes})
@@ -182,7 +187,7 @@ class Host:
         self._state = None
         getattr(self.agent, "reset", lambda: None)()
 
-    def make_env(self, name: str, options: dict[str, Any]) -> tuple[Any, ...]:
+    def make_env(self, name: str, options: dict[str, object]) -> tuple[object, ...]:
         if all(map(str.isidentifier, name.split("."))) and "." in name:
             self.env = _find(name)(**options)
         else:
@@ -192,11 +197,11 @@ class Host:
                 raise Refusal(f"The env {name} cannot be made: {error}") from None
         return self.env.observation_space, self.env.action_space, dict(self.env.metadata)
 
-    def on_env(self, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def on_env(self, method: str, args: tuple[object, ...], kwargs: dict[str, object]) -> object:
         return getattr(self.env, method)(*args, **kwargs)
 
 
-def _plain(value: Any) -> Any:
+def _plain(value: object) -> object:
     return value.tolist() if hasattr(value, "tolist") else repr(value)
 
 
@@ -208,8 +213,10 @@ def _find(path: str) -> Any:
         raise Refusal(f"{path} cannot be imported: {error}. {hint}") from None
 
 
-def _apply(function: Any, args: list[Any], kwargs: dict[str, Any], named: list[str]) -> Any:
-    """What is given by position wins over a default from components.yaml, but is not in `named`."""
+def _apply(
+    function: Callable[..., _T], args: list[object], kwargs: dict[str, object], named: list[str]
+) -> _T:
+    """Call a function. An argument by position replaces a default, but not a key in `named`."""
     signature = inspect.signature(function)
     try:
         given = signature.bind_partial(*args).arguments
@@ -221,7 +228,7 @@ def _apply(function: Any, args: list[Any], kwargs: dict[str, Any], named: list[s
     return function(*args, **kwargs)
 
 
-def _follow(parent: int) -> None:
+def _die_with(parent: int) -> None:
     while os.getppid() == parent:
         time.sleep(0.5)
     os.killpg(0, 9)
@@ -230,7 +237,7 @@ def _follow(parent: int) -> None:
 def main() -> None:
     connection, host = Connection(int(sys.argv[1])), Host()
     os.set_inheritable(connection.fileno(), False)
-    threading.Thread(target=_follow, args=[int(sys.argv[2])], daemon=True).start()
+    threading.Thread(target=_die_with, args=[int(sys.argv[2])], daemon=True).start()
     sys.path[:0] = [str(x) for x in (Path.cwd(), Path.cwd() / "src") if x.is_dir()]
     while True:
         try:

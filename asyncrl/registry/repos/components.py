@@ -1,14 +1,14 @@
-"""What a repository offers: as its components.yaml says, or as read from its source."""
+"""Lists the components of a git repository for `Repo`: the classes and scripts that can be run.
+They come from its components.yaml, or else from parsing its source, which is never imported."""
 
 import ast
 import contextlib
 import re
 import tarfile
-import typing
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
-from typing import Any
+from typing import TypeVar
 
 import msgspec
 
@@ -19,6 +19,7 @@ from asyncrl.runs.files import FORMAT, check_format
 NAME = "components.yaml"
 LARGEST = 10**6
 
+_Struct = TypeVar("_Struct", bound=msgspec.Struct)
 _NOT_OFFERED = re.compile(
     r"(^|/)(tests?|docs?|build|\.[^/]*)/|(^|/)(test_[^/]*|setup|conftest)\.py$"
 )
@@ -28,11 +29,11 @@ class Component(msgspec.Struct, omit_defaults=True, rename={"cls": "class"}):
     cls: str | None = None
     script: str | None = None
     about: str | None = None
-    arguments: dict[str, Any] = {}
+    arguments: dict[str, object] = {}
     method: str | None = None
-    method_arguments: dict[str, Any] = {}
+    method_arguments: dict[str, object] = {}
     env: str | None = None
-    env_kwargs: dict[str, Any] = {}
+    env_kwargs: dict[str, object] = {}
     file: str | None = None
     load: str | None = None
     act: str | None = None
@@ -49,8 +50,8 @@ def read(content: bytes, where: object) -> Manifest:
     values = limited_yaml.load(content, where, LARGEST)
     if not (isinstance(values, dict) and isinstance(values.get("components"), dict)):
         raise ConfigError(f"{where} needs `components:`, with a name indented below it for each.")
+    listed = values.pop("components")
     check_format(values := {"format": FORMAT} | values, where)
-    listed: Any = values.pop("components")
     manifest = _convert(values, Manifest, where)
     for name, each in listed.items():
         if not isinstance(name, str):
@@ -59,7 +60,7 @@ def read(content: bytes, where: object) -> Manifest:
     return manifest
 
 
-def component(values: Any, where: str) -> Component:
+def component(values: object, where: str) -> Component:
     found = _convert(values, Component, where)
     if bool(found.cls) == bool(found.script):
         raise ConfigError(f"{where} needs either `class: module.Name` or `script: file.py`.")
@@ -85,15 +86,16 @@ def in_archive(archive: Path, where: str) -> Manifest:
 
 
 def committed(archive: Path) -> bytes | None:
+    """The content of the components.yaml in a commit's archive, or None if there is none."""
     with tarfile.open(archive) as tar:
         for member in tar:
             if member.name in (NAME, "components.yml") and member.isfile():
-                return typing.cast(Any, tar.extractfile(member)).read(LARGEST + 1)
+                return _content(tar, member)
     return None
 
 
-def flags_of(script: Path) -> dict[str, Any]:
-    """Those that can be read from its source."""
+def flags_of(script: Path) -> dict[str, object]:
+    """The flags, with their defaults, that a script's calls of `add_argument` declare."""
     with contextlib.suppress(OSError, SyntaxError, ValueError):
         for _, found in _offered(script.name, ast.parse(script.read_bytes())):
             if found.script:
@@ -101,13 +103,13 @@ def flags_of(script: Path) -> dict[str, Any]:
     return {}
 
 
-def as_listed(arguments: dict[str, Any], listed: dict[str, Any]) -> dict[str, Any]:
-    """`n_steps` becomes `n-steps` if that is what is listed."""
+def as_listed(arguments: dict[str, object], listed: dict[str, object]) -> dict[str, object]:
+    """Spell each key as `listed` does, so that `n_steps` becomes `n-steps`."""
     spelled = {key.lstrip("-").replace("-", "_"): key for key in listed}
     return {key if key in listed else spelled.get(key, key): x for key, x in arguments.items()}
 
 
-def _convert(values: Any, kind: Any, where: object) -> Any:
+def _convert(values: object, kind: type[_Struct], where: object) -> _Struct:
     known = [field.encode_name for field in msgspec.structs.fields(kind)]
     if isinstance(values, dict):
         for key in (key for key in values if key not in known):
@@ -120,19 +122,23 @@ def _convert(values: Any, kind: Any, where: object) -> Any:
         raise ConfigError(f"{where}: {str(error).replace('$.', '')}.{hint}") from None
 
 
+def _content(tar: tarfile.TarFile, member: tarfile.TarInfo) -> bytes:
+    file = tar.extractfile(member)
+    return file.read(LARGEST + 1) if file else b""
+
+
 def _infer(tar: tarfile.TarFile) -> Manifest:
-    """Each public class, and each file that is a script. The code is parsed, and never imported."""
+    """Make a component of each public class, and of each file that is a script."""
     found: list[tuple[str, Component]] = []
     for member in tar:
         wanted = member.name.endswith(".py") and not _NOT_OFFERED.search(member.name)
         if wanted and member.isfile() and member.size <= LARGEST:
             # A file that does not parse is not listed, and can still be run by its path.
             with contextlib.suppress(SyntaxError, ValueError, RecursionError, MemoryError):
-                tree = ast.parse(typing.cast(Any, tar.extractfile(member)).read())
-                found += _offered(member.name, tree)
+                found += _offered(member.name, ast.parse(_content(tar, member)))
     counts = Counter(name for name, _ in found)
-    named = {name if counts[name] == 1 else x.cls or x.script: x for name, x in found}
-    return Manifest(FORMAT, components=typing.cast(Any, named))
+    named = {name if counts[name] == 1 else x.cls or x.script or name: x for name, x in found}
+    return Manifest(FORMAT, components=named)
 
 
 def _offered(path: str, tree: ast.Module) -> Iterator[tuple[str, Component]]:
@@ -153,15 +159,15 @@ def _offered(path: str, tree: ast.Module) -> Iterator[tuple[str, Component]]:
         yield module[-1], Component(script=path, about=_about(tree), arguments=flags)
 
 
-def _defaults(arguments: ast.arguments) -> Iterator[tuple[str, Any]]:
+def _defaults(arguments: ast.arguments) -> Iterator[tuple[str, object]]:
     by_position = zip(reversed(arguments.args), reversed(arguments.defaults), strict=False)
     by_name = zip(arguments.kwonlyargs, arguments.kw_defaults, strict=True)
     for argument, default in [*reversed(list(by_position)), *by_name]:
         yield from ((argument.arg, value) for value in _scalar(default))
 
 
-def _flag(call: ast.Call) -> Iterator[tuple[str, Any]]:
-    names = [x for node in call.args for x in _scalar(node) if str(x).startswith("--")]
+def _flag(call: ast.Call) -> Iterator[tuple[str, object]]:
+    names = [str(x) for node in call.args for x in _scalar(node) if str(x).startswith("--")]
     keywords = {keyword.arg: _scalar(keyword.value) for keyword in call.keywords}
     if names and keywords.get("action") == ["store_true"]:
         yield names[0][2:], False
@@ -171,8 +177,8 @@ def _flag(call: ast.Call) -> Iterator[tuple[str, Any]]:
         yield names[0][2:], None if isinstance(default, bool) else default
 
 
-def _scalar(node: ast.expr | None) -> list[Any]:
-    """Its value, if it is one that YAML gives back unchanged."""
+def _scalar(node: ast.expr | None) -> list[object]:
+    """A list with the node's value if that is a literal which YAML keeps, or an empty list."""
     with contextlib.suppress(ValueError, TypeError):
         if node and isinstance(value := ast.literal_eval(node), str | int | float | None):
             return [value]

@@ -1,4 +1,8 @@
-"""Tracked runs of a repository's code: a method call or a script, and the evaluation of either."""
+"""Runs a git repository's script or method as a tracked run, and evaluates the agent that it
+leaves. `Repo`, `get_agent`, `evaluate` and `rerun` call it. Such a run is called external.
+
+The run's folder keeps the code as source.tar.gz, and the files that the code wrote in `files/`.
+"""
 
 import contextlib
 import re
@@ -43,8 +47,8 @@ class _Job:
     commit: str = ""
     name: str = ""
     component: dict[str, Any] = field(default_factory=dict)
-    args: list[Any] = field(default_factory=list)
-    method_args: list[Any] = field(default_factory=list)
+    args: list[object] = field(default_factory=list)
+    method_args: list[object] = field(default_factory=list)
     named: dict[str, list[str]] = field(default_factory=dict)
     """Which of the component's `arguments` and `method_arguments` are not its defaults."""
     venv: bool = False
@@ -54,15 +58,16 @@ class _Job:
 
 @dataclass
 class _Scoring:
-    """The config.yaml of its evaluation."""
+    """The config.yaml of the evaluation of an external run."""
 
     env: str | None = None
-    env_kwargs: dict[str, Any] = field(default_factory=dict)
+    env_kwargs: dict[str, object] = field(default_factory=dict)
     seed: int = settings.setting(0, "Of the episodes.", ge=0)
     eval: EvalConfig = field(default_factory=EvalConfig)
 
 
-def check_trusted(config: dict[str, Any], trust: bool, copy: Path | None = None) -> None:
+def check_trusted(config: dict[str, object], trust: bool, copy: Path | None = None) -> None:
+    """Without `trust`, raise an error that lists the code which the config would run."""
     if not trust:
         job = settings.build(_Job, config)
         what = [
@@ -87,7 +92,7 @@ def env_of(config: dict[str, Any], summary: dict[str, Any]) -> tuple[str | None,
 
 
 def with_named(config: dict[str, Any], changes: Sequence[Override]) -> dict[str, Any]:
-    """The config, in which the arguments that those overrides set count as given by name."""
+    """Add the arguments that the overrides set to the config's list of the user's arguments."""
     named = dict(config.get("named", {}))
     for key in flatten(apply({}, changes)):
         if found := re.match(r"component\.((?:method_)?arguments)\.([^.]+)", key):
@@ -95,8 +100,10 @@ def with_named(config: dict[str, Any], changes: Sequence[Override]) -> dict[str,
     return config | {"named": named}
 
 
-def start(config: dict[str, Any], archive: Path, quiet: bool, inputs: Sequence[Input] = ()) -> Run:
-    """The caller has checked for trust."""
+def start(
+    config: dict[str, object], archive: Path, quiet: bool, inputs: Sequence[Input] = ()
+) -> Run:
+    """Run the code that the config names. The caller must have called `check_trusted`."""
     job = settings.build(_Job, reveal(config := hide(settings.plain(config))))
     component = components.component(job.component, job.name)
     if component.cls and not component.method:
@@ -113,7 +120,8 @@ def start(config: dict[str, Any], archive: Path, quiet: bool, inputs: Sequence[I
     try:
         with locked(folder), tracking.summarising(folder, name) as summary:
             summary |= hide(_work(job, folder, quiet))
-            _relabel(folder, _label(*env_of(vars(job), summary)))
+            env = _label(*env_of(vars(job), summary))
+            record.write(folder, msgspec.structs.replace(record.read(folder, Record), env=env))
     except ConfigError:
         if not (folder / "metrics.jsonl").exists() and not (folder / FILES).exists():
             shutil.rmtree(folder)  # Nothing was done, so the same folder can be asked for again.
@@ -125,7 +133,8 @@ def start(config: dict[str, Any], archive: Path, quiet: bool, inputs: Sequence[I
     return Run(folder)
 
 
-def open_agent(run: Run) -> HostedPolicy:
+def open_agent(run: Run, trust: bool) -> HostedPolicy:
+    check_run(run, trust)
     if (status := run.summary["status"]) != "finished":
         raise ConfigError(f"{run.dir} holds no agent, because its status is {status}.")
     config = reveal(run.config)
@@ -133,9 +142,14 @@ def open_agent(run: Run) -> HostedPolicy:
 
 
 def evaluate(
-    run: Run, changes: Sequence[Override], video: PathLike | None, inputs: Sequence[Input] = ()
+    run: Run,
+    changes: Sequence[Override],
+    video: PathLike | None,
+    trust: bool,
+    inputs: Sequence[Input] = (),
 ) -> tuple[dict[str, Any], Path]:
-    """The result, and the folder of the tracked evaluation. The caller has checked for trust."""
+    """Play episodes with the run's agent. Return the result and the evaluation's folder."""
+    check_run(run, trust)
     trained = run.head
     name, kwargs = env_of(run.config, run.summary)
     if any(change.key == "env" and change.value != name for change in changes):
@@ -145,7 +159,7 @@ def evaluate(
         raise ConfigError(f"The env of {run.dir} is not known. Add env=ID.")
     if video is not None:
         check_can_write(absolute(video))
-    agent, kwargs = open_agent(run), reveal(config.env_kwargs)
+    agent, kwargs = open_agent(run, trust), reveal(config.env_kwargs)
     used = [tracking.as_input(run.dir, "evaluated"), *inputs]
     board = _label(config.env, config.env_kwargs)
     label = tracking.Label("evaluation", trained.name, board, used, trained.library)
@@ -158,24 +172,23 @@ def evaluate(
         played = [
             _play(agent, env, config, i, None if i else film) for i in range(config.eval.episodes)
         ]
-        result = config.eval.summarise(played, sum(not x[2] for x in played)) | {
-            "env_steps": trained.outcome.env_steps
-        }
+        result = config.eval.summarise(played, sum(not ended for _, _, ended in played))
+        result["env_steps"] = trained.outcome.env_steps
         summary |= result | {"seconds": trained.outcome.seconds}
         if video is not None:
             shutil.copyfile(absolute(video), folder / f"video{Path(video).suffix}")
     return result, folder
 
 
-def _work(job: _Job, folder: Path, quiet: bool) -> dict[str, Any]:
+def _work(job: _Job, folder: Path, quiet: bool) -> dict[str, object]:
+    """Run the job in a new checkout, and move the files that it writes into the run's folder."""
     checkout = Checkout(folder / SOURCE, vars(job), log=folder / "logs/output.log", quiet=quiet)
-    before, metrics = _stamps(checkout.folder), str(folder / "metrics.jsonl")
+    before, metrics = _times_and_sizes(checkout.folder), str(folder / "metrics.jsonl")
     try:
         _note_packages(folder, checkout)
         if "class" in job.component:
-            return checkout.ask(
-                "call", job.component, job.args, job.method_args, metrics, job.named
-            )
+            request = job.component, job.args, job.method_args, metrics, job.named
+            return checkout.ask("call", *request)
         declared = components.flags_of(checkout.folder / job.component["script"])
         arguments = components.as_listed(job.component.get("arguments", {}), declared)
         for name in components.as_listed(dict.fromkeys(job.named.get("arguments", ())), declared):
@@ -188,31 +201,27 @@ def _work(job: _Job, folder: Path, quiet: bool) -> dict[str, Any]:
         return checkout.ask("script", job.component, words, metrics)
     finally:
         checkout.stop()
-        for path, _ in _stamps(checkout.folder).items() - before.items():
+        for path, _ in _times_and_sizes(checkout.folder).items() - before.items():
             (folder / FILES / path).parent.mkdir(parents=True, exist_ok=True)
             shutil.move(checkout.folder / path, folder / FILES / path)
         checkout.close()
 
 
 def _note_packages(folder: Path, checkout: Checkout) -> None:
-    """Those of the other process, which may have an environment of its own."""
+    """Record the packages of the checkout's process, which may have its own environment."""
     own = record.read(folder, Record)
     own.starts[-1].packages = provenance.packages(checkout.ask("import_path"))
     record.write(folder, own)
 
 
-def _relabel(folder: Path, env: str | None) -> None:
-    record.write(folder, msgspec.structs.replace(record.read(folder, Record), env=env))
-
-
-def _label(name: str | None, kwargs: dict[str, Any]) -> str | None:
-    """As a run of ours on the same variant of the env would have."""
+def _label(name: str | None, kwargs: dict[str, object]) -> str | None:
+    """The env label that an asyncrl training run on the same variant of the env would have."""
     rest = dict(kwargs)
     limit = rest.pop("max_episode_steps", None)
     return name and env_label({"id": name, "kwargs": rest, "max_steps": limit})
 
 
-def _flags(arguments: dict[str, Any]) -> list[str]:
+def _flags(arguments: dict[str, object]) -> list[str]:
     words = []
     for name, value in arguments.items():
         flag = name if name.startswith("-") else f"--{name}"
@@ -225,7 +234,7 @@ def _flags(arguments: dict[str, Any]) -> list[str]:
     return words
 
 
-def _stamps(folder: Path) -> dict[Path, tuple[int, int]]:
+def _times_and_sizes(folder: Path) -> dict[Path, tuple[int, int]]:
     stats = {x.relative_to(folder): x.lstat() for x in folder.rglob("*") if not x.is_dir()}
     return {path: (stat.st_mtime_ns, stat.st_size) for path, stat in stats.items()}
 
@@ -233,16 +242,15 @@ def _stamps(folder: Path) -> dict[Path, tuple[int, int]]:
 def _play(
     agent: HostedPolicy, env: HostedEnv, config: _Scoring, number: int, film: Video | None
 ) -> tuple[float, int, bool]:
-    """Its return and length, and whether the env ended it."""
+    """Play one episode. Return its return, its length, and whether the env ended it."""
     agent.reset()
     (obs, _), total, length, done = env.reset(seed=seeds.derive(config.seed, number)), 0.0, 0, False
     try:
         while not done:
             if film:
                 film.add(env.render())
-            obs, reward, terminated, truncated, _ = env.step(
-                agent.act(obs, config.eval.deterministic)
-            )
+            action = agent.act(obs, config.eval.deterministic)
+            obs, reward, terminated, truncated, _ = env.step(action)
             total, length = total + float(reward), length + 1
             done = terminated or truncated or length == config.eval.max_steps
     finally:

@@ -1,4 +1,4 @@
-"""One commit of a git repository, as an archive. Nothing of it is checked out or run."""
+"""Fetches one commit of a git repository into a cached archive for `Repo`. None of it is run."""
 
 import hashlib
 import os
@@ -15,7 +15,7 @@ from asyncrl.runs.secrets import scrub
 
 
 def url_of(source: str) -> str:
-    """A folder, a URL, or GitHub's `owner/name`."""
+    """Turn a folder, a URL or GitHub's `owner/name` into an address that git can fetch."""
     if source and absolute(source).is_dir():
         return str(absolute(source).resolve())
     if re.fullmatch(r"\w[\w-]*/[\w.-]+", source):
@@ -26,7 +26,7 @@ def url_of(source: str) -> str:
 
 
 def fetch(url: str, ref: str | None) -> tuple[str, Path]:
-    """The commit, and its archive. A whole commit id that has been fetched needs no network."""
+    """Return the commit's id and its archive. A full id that is cached needs no network."""
     if not shutil.which("git"):
         raise ConfigError("Code from a repository needs git, which is not on the PATH.")
     cache = index.home() / "repos" / hashlib.sha256(public_url(url).encode()).hexdigest()[:16]
@@ -46,23 +46,16 @@ def fetch(url: str, ref: str | None) -> tuple[str, Path]:
         wanted = f"{ref if ref and ref != 'HEAD' else 'refs/default'}^{{commit}}"
         commit = _git(cache, "rev-parse", "--verify", "--end-of-options", wanted).stdout.decode()
         if not (commit := commit.strip()):
-            names = _git(
-                cache, "for-each-ref", "--format=%(refname:short)", "refs/heads", "refs/tags"
-            )
-            known = names.stdout.decode(errors="replace").split()
+            listing = "for-each-ref", "--format=%(refname:short)", "refs/heads", "refs/tags"
+            known = _git(cache, *listing).stdout.decode(errors="replace").split()
             raise ConfigError(f"{public_url(url)} has no commit {ref}. {suggest(ref, known)}")
         if not (archive := cache / f"{commit}.tar.gz").exists():
+            command = ["git", f"--git-dir={cache}", "archive", "--format=tar.gz", commit]
             with replacing(archive) as file:
-                subprocess.run(
-                    _command(cache, "archive", "--format=tar.gz", commit), stdout=file, check=True
-                )
+                subprocess.run(command, stdout=file, check=True)
         return commit, archive
-
-
-def _command(cache: Path, *words: str) -> list[str]:
-    return ["git", f"--git-dir={cache}", *words]
 
 
 def _git(cache: Path, *words: str) -> subprocess.CompletedProcess[bytes]:
     env = {"GIT_TERMINAL_PROMPT": "0"} | dict(os.environ)
-    return subprocess.run(_command(cache, *words), capture_output=True, env=env)
+    return subprocess.run(["git", f"--git-dir={cache}", *words], capture_output=True, env=env)

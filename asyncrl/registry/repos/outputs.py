@@ -1,4 +1,4 @@
-"""The files that a repository's code left in its run's folder."""
+"""Checks that a run of a repository's code left an agent, when it ends and when it is published."""
 
 import glob
 from pathlib import Path
@@ -11,12 +11,12 @@ FILES = "files"
 
 
 def has_agent(files: Path, component: dict[str, Any]) -> bool:
-    """A library may add an ending to the name, such as .zip."""
+    """Whether the component's `file` exists, perhaps with an ending such as .zip added."""
     return "file" not in component or any(files.glob(f"{glob.escape(component['file'])}*"))
 
 
 def check_version(run: Run, version: str) -> None:
-    """A version is for ever, so it must be one that can be enabled."""
+    """A published version never changes, so refuse one that could not be enabled."""
     component = run.config["component"]
     if version in [f"{run.config['name']}:{x}" for x in component.get("versions", ())]:
         raise ConfigError(f"{version} is already a version in its repository. Choose another.")

@@ -1,7 +1,8 @@
-"""`Repo`: somebody's code at one commit."""
+"""`asyncrl.Repo`, which lists and runs a git repository's code, as `asyncrl repo` does."""
 
 import os
 import warnings
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -56,23 +57,28 @@ class Repo:
 
     @property
     def components(self) -> dict[str, dict[str, Any]]:
-        """By name, as components.yaml has them. If there is none, they are inferred."""
+        """The components by name, as components.yaml lists them or as found in the source."""
         return msgspec.to_builtins(self._manifest.components)
 
     def save_components(self, path: PathLike) -> None:
-        """Write them to a new file, to edit and to pass as `components`."""
+        """Write the components to a new file, which can be edited and passed as `components`."""
         if absolute(path).exists():
             raise ConfigError(f"{path} already exists, and is never overwritten.")
         absolute(path).write_bytes(limited_yaml.dump(msgspec.to_builtins(self._manifest)))
 
-    def build(self, name: str, /, *args: Any, **arguments: Any) -> "Call":
-        """A class, by its name here or its import path, with the arguments to build it with."""
+    def build(self, name: str, /, *args: object, **arguments: object) -> "Call":
+        """Choose a class, by its component's name or its import path, and its arguments."""
         if not self._component(name).cls:
             raise ConfigError(f"{name} is a script, not a class. Use repo.run({name!r}).")
         return Call(self, name, list(args), arguments)
 
     def run(
-        self, name: str, /, *args: Any, run: dict[str, Any] | None = None, **arguments: Any
+        self,
+        name: str,
+        /,
+        *args: object,
+        run: Mapping[str, object] | None = None,
+        **arguments: object,
     ) -> Run:
         """Run a script with those flags, or build a class and call its component's `method`.
 
@@ -90,8 +96,13 @@ class Repo:
         return manifests.component({"script" if name.endswith(".py") else "class": name}, name)
 
     def _config(
-        self, name: str, args: list[Any], arguments: dict[str, Any], run: Any = None
+        self,
+        name: str,
+        args: list[object],
+        arguments: dict[str, object],
+        run: Mapping[str, object] | None = None,
     ) -> dict[str, Any]:
+        """The config.yaml of a run of that component. `named` lists the keys that the user gave."""
         component = msgspec.to_builtins(self._component(name))
         defaults = component.get("arguments", {})
         given = manifests.as_listed(arguments, defaults)
@@ -108,8 +119,8 @@ class Repo:
             "run": run or {},
         }
 
-    def _start(self, config: dict[str, Any]) -> Run:
-        external.check_trusted(config, self._trust)
+    def _start(self, config: dict[str, object], trust: bool = False) -> Run:
+        external.check_trusted(config, self._trust or trust)
         return external.start(config, self._archive, self._quiet)
 
     def __repr__(self) -> str:
@@ -118,20 +129,26 @@ class Repo:
 
 @dataclass
 class Call:
+    """What `Repo.build` returns: a class and its arguments. Nothing is built before `call`."""
+
     repo: Repo
     name: str
-    args: list[Any]
-    arguments: dict[str, Any]
+    args: list[object]
+    arguments: dict[str, object]
 
     def call(
-        self, method: str, /, *args: Any, run: dict[str, Any] | None = None, **arguments: Any
+        self,
+        method: str,
+        /,
+        *args: object,
+        run: Mapping[str, object] | None = None,
+        **arguments: object,
     ) -> Run:
         """Build the object, call its method and save it, as a tracked run."""
         config = self.repo._config(self.name, self.args, self.arguments, run)
         component = config["component"]
-        defaults = (
-            component.get("method_arguments", {}) if component.get("method") == method else {}
-        )
+        is_listed = component.get("method") == method
+        defaults = component.get("method_arguments", {}) if is_listed else {}
         component |= {"method": method, "method_arguments": defaults | arguments}
         config["named"]["method_arguments"] = list(arguments)
         return self.repo._start(config | {"method_args": list(args)})

@@ -1,4 +1,5 @@
-"""Where the site is for its reader, who may come through a proxy and under a path prefix."""
+"""Works out the registry's address for the links and commands on its pages. The reader may come
+through a proxy, which may serve the site under a path prefix."""
 
 from fastapi import Request
 
@@ -6,7 +7,7 @@ UNKNOWN = "REGISTRY_URL"
 
 
 def root(request: Request) -> str:
-    """The home page, relative to the one asked for. Every link starts with it."""
+    """The address of the home page, relative to the requested page. Every link starts with it."""
     return "../" * (request.scope["raw_path"].count(b"/") - 1) or "./"
 
 

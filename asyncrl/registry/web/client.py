@@ -1,10 +1,10 @@
-"""A web registry, as its users see it."""
+"""The HTTP client through which `publish`, `pull` and `get_agent` reach a web registry."""
 
 import contextlib
 import os
 import tempfile
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import httpx
 import msgspec
@@ -17,6 +17,7 @@ from asyncrl.runs.record import Artifact, Head, Record
 
 TOKEN = "ASYNCRL_TOKEN"
 PAGE = 1000
+_Reply = TypeVar("_Reply")
 
 
 class WebStore:
@@ -37,7 +38,7 @@ class WebStore:
         return found
 
     def get(self, id: str) -> Record | None:
-        content = self._json("GET", f"runs/{id}", Any, may_lack=True)
+        content = self._json("GET", f"runs/{id}", object, may_lack=True)
         found = None if content is None else record.parse(content, self)
         return found if found and found.id.startswith(id) else None
 
@@ -50,28 +51,33 @@ class WebStore:
         if not (token and token.isascii() and token.isprintable()):
             raise ConfigError(f"Publishing to {self} needs its token. Set {TOKEN} to it.")
         headers = {"Authorization": f"Bearer {token}"}
-        sent: dict[str, Any] = {"content": msgspec.json.encode(records), "headers": headers}
-        if len(sent["content"]) > store.LARGEST_RECORDS:
+        if len(body := msgspec.json.encode(records)) > store.LARGEST_RECORDS:
             raise ConfigError(f"These records pass {store.LARGEST_RECORDS / 1e6:g} MB. Send fewer.")
         wanted = {artifact for each in records for artifact in each.artifacts.values()}
-        for artifact in wanted & self._json("POST", "missing", set[Artifact], **sent):
+        missing = self._json("POST", "missing", set[Artifact], content=body, headers=headers)
+        for artifact in wanted & missing:
             with tempfile.TemporaryFile() as file:  # Whole first, in case the source is slow.
                 file.writelines(_at_most(source.read(artifact), artifact.size))
                 file.seek(0)
                 path = f"artifacts/{artifact.sha256}"
-                self._json("PUT", path, Any, content=file, headers=headers)
-        return self._json("POST", "runs", list[record.Id], **sent)
+                self._json("PUT", path, Artifact, content=file, headers=headers)
+        return self._json("POST", "runs", list[record.Id], content=body, headers=headers)
 
-    def _json(self, method: str, path: str, kind: Any, may_lack: bool = False, **sent: Any) -> Any:
+    def _json(
+        self, method: str, path: str, kind: type[_Reply], may_lack: bool = False, **sent: object
+    ) -> _Reply:
+        """Make a request and decode its reply. With `may_lack`, a 404 is decoded as null."""
         with self._call(method, path, may_lack, **sent) as response:
             content = b"".join(_at_most(response.iter_bytes(), store.LARGEST_RECORDS))
             try:
-                return None if response.is_error else msgspec.json.decode(content, type=kind)
+                return msgspec.json.decode(b"null" if response.is_error else content, type=kind)
             except msgspec.DecodeError as error:
                 raise ConfigError(f"{self} did not answer as a registry would: {error}.") from None
 
     @contextlib.contextmanager
-    def _call(self, method: str, path: str, may_lack: bool = False, **sent: Any) -> Iterator[Any]:
+    def _call(
+        self, method: str, path: str, may_lack: bool = False, **sent: Any
+    ) -> Iterator[httpx.Response]:
         try:
             with httpx.stream(method, f"{self._url}/api/v1/{path}", timeout=60, **sent) as response:
                 if "asyncrl-format" not in response.headers:

@@ -1,10 +1,11 @@
-"""The runs that a reader chose, side by side: their scores, settings and curves."""
+"""Gathers what the registry's /compare page shows of the ticked runs: scores, settings and
+curves."""
 
 import dataclasses
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Annotated, Any
+from typing import Annotated
 
 import msgspec
 from fastapi import HTTPException, Query
@@ -16,6 +17,7 @@ from asyncrl.runs import curves, groups
 from asyncrl.runs.entries import Entry
 from asyncrl.runs.figures import Panel
 from asyncrl.runs.groups import Group
+from asyncrl.runs.metrics import Row
 from asyncrl.runs.record import Record
 
 METRICS = "metrics.jsonl"
@@ -23,13 +25,13 @@ METRICS = "metrics.jsonl"
 _MOST_RUNS = 200
 _MOST_ENVS = 12
 _LARGEST_PLOTTED = 50_000_000
-"""Bytes of metrics, of all the runs in a figure."""
+"""The limit in bytes on the metrics of all the runs in one figure."""
 _VALUES = {"return_mean": "training return", "eval/return_mean": "evaluation return"}
 
 
 @dataclass
 class Choice:
-    """The ids of runs, and of groups of seeds."""
+    """The ids of the runs, and of the groups of seeds, that a reader has ticked."""
 
     run: Annotated[Sequence[str], Query(max_length=_MOST_RUNS)] = ()
     group: Annotated[Sequence[str], Query(max_length=_MOST_RUNS)] = ()
@@ -37,24 +39,23 @@ class Choice:
 
 class Comparison:
     def __init__(self, database: Database, choice: Choice, apart: bool | None, metric: str) -> None:
-        """By default, two runs are `apart`, and seeds among more are grouped."""
+        """`apart` shows each run by itself. By default, seeds are grouped from 3 runs on."""
         members = {x: members_of(database, x) for x in choice.group}
         records = _records(database, [*choice.run, *(x for ids in members.values() for x in ids)])
         self.rows = {x.entry: x for x in rows.of_ids(database, list(records))}
         self.apart = len(records) <= 2 and not choice.group if apart is None else apart
         self.groups = _groups(list(self.rows), self.apart)
-        """By the letter that stands for each."""
+        """The groups, by the letter that stands for each on the page."""
         self.metric, self.metrics = metric, set(_VALUES)
         self.notes = [] if self.apart else list(groups.cautions(list(self.groups.values())))
         self.notes[:0] = self._notes_on_moves(members)
         sources = [trained(database, records[x.id]) for x in self.rows]
         size = sum(x.artifacts[METRICS].size for x in sources if METRICS in x.artifacts)
-        self._curves, self._drawn = {}, list[Group]()
+        self._curves, self._drawn, self.curve_notes = {}, list[Group](), list[str]()
         if size > _LARGEST_PLOTTED:
             limit = _LARGEST_PLOTTED / 1e6
             self.curve_notes = [f"These runs have over {limit:g} MB of metrics. Choose fewer."]
             return
-        self.curve_notes = []
         for entry, source in zip(self.rows, sources, strict=True):
             try:
                 found = metrics(database, source)
@@ -113,13 +114,13 @@ class Comparison:
 
 
 def trained(database: Database, run: Record) -> Record:
-    """The run whose curve stands for it."""
+    """The run whose curve is shown for `run`: the run that it evaluated, or else itself."""
     used = run.input("evaluated")
     return (used and database.get(used.id)) or run
 
 
-def metrics(database: Database, run: Record) -> list[dict[str, Any]]:
-    """Without a last line that a killed run left unfinished."""
+def metrics(database: Database, run: Record) -> list[Row]:
+    """The rows of a run's metrics, without a last line that a killed run left unfinished."""
     if METRICS in run.artifacts and run.artifacts[METRICS].size > _LARGEST_PLOTTED:
         raise ConfigError(f"{run.id} has over {_LARGEST_PLOTTED / 1e6:g} MB of metrics to draw.")
     lines = database.content(run, METRICS, _LARGEST_PLOTTED).rpartition(b"\n")[0]
@@ -136,7 +137,7 @@ def find(database: Database, id: str) -> Record:
 
 
 def members_of(database: Database, group: str, limit: int = _MOST_RUNS + 1) -> list[str]:
-    """Also those that have left it, so that a link that was shared loses no run."""
+    """The ids of a group's runs, with those that have left it, so that a link loses no run."""
     if not (members := database.past_and_present_members(group, limit)):
         raise HTTPException(404, f"There is no group of seeds {group}.")
     return members

@@ -1,4 +1,8 @@
-"""What a web registry keeps: records in SQLite, and artifacts in files named by hash."""
+"""The web registry's storage, which its API and its pages use.
+
+Artifacts are files named by hash. The SQLite table `records` holds what was published, and the
+other tables are derived from it to rank, list and search runs.
+"""
 
 import contextlib
 import sqlite3
@@ -17,7 +21,7 @@ from asyncrl.runs.files import check_format
 from asyncrl.runs.record import Artifact, Head, Record
 
 FORMAT = 4
-"""An earlier format has the same records, from which its scores and listing are made again."""
+"""An earlier format has the same records, from which the derived tables are made again."""
 
 _SCHEMA = """
 PRAGMA journal_mode = WAL;
@@ -55,7 +59,7 @@ SELECT head FROM runs JOIN (
 
 
 class Database:
-    """Whatever a method has returned from is on the disk."""
+    """A change is on the disk by the time that the method which makes it returns."""
 
     def __init__(self, folder: Path) -> None:
         self._path, self._artifacts = folder / "registry.sqlite", folder / "artifacts"
@@ -83,7 +87,7 @@ class Database:
         return self._artifacts / sha256
 
     def content(self, own: Record, name: str, limit: int = store.LARGEST_RECORDS) -> bytes:
-        """Empty if the run has no such file, or it has more bytes than `limit`."""
+        """Read a run's file. The result is empty if there is none, or it is larger than `limit`."""
         artifact = own.artifacts.get(name)
         fits = artifact and artifact.size <= limit
         return self.path(artifact.sha256).read_bytes() if artifact and fits else b""
@@ -107,11 +111,9 @@ class Database:
         return self._heads(_LEADERBOARD, env, limit, offset)
 
     def envs(self) -> dict[str, int]:
-        """The rows of each leaderboard."""
-        query = (
-            "SELECT env, count(DISTINCT subject) FROM runs WHERE env NOT NULL AND score NOT NULL"
-        )
-        return dict(self._rows(f"{query} GROUP BY env"))
+        """The number of rows on each env's leaderboard."""
+        query = "SELECT env, count(DISTINCT subject) FROM runs WHERE env NOT NULL"
+        return dict(self._rows(f"{query} AND score NOT NULL GROUP BY env"))
 
     def search(self, search: Search, limit: int, offset: int = 0) -> list[Listed]:
         where, values = search.condition()
@@ -131,7 +133,7 @@ class Database:
         return self._listed(f"SELECT id FROM listing WHERE group_id IN ({groups})", *values)
 
     def listed(self, ids: Sequence[str]) -> list[Listed]:
-        """Those that it has, in that order."""
+        """The runs with those ids, in that order. Unknown ids are left out."""
         found = {x.entry.id: x for x in self._listed(", ".join("?" * len(ids)), *ids)}
         return [found[id] for id in ids if id in found]
 
@@ -140,13 +142,13 @@ class Database:
         return [id for (id,) in self._rows(query, group, limit)]
 
     def past_and_present_members(self, group: str, limit: int) -> list[str]:
-        """The present ones come first."""
+        """The ids of all runs that were ever in a group, with its present members first."""
         query = "SELECT id FROM memberships JOIN listing USING (id) WHERE memberships.group_id = ?1"
         order = "ORDER BY listing.group_id != ?1, created LIMIT ?2"
         return [id for (id,) in self._rows(f"{query} {order}", group, limit)]
 
     def relatives(self, algorithm: str, env: str, kind: str, limit: int) -> list[Listed]:
-        """One run from each of the latest groups."""
+        """One run from each of the latest groups with that algorithm, env and kind."""
         query = "SELECT min(id) FROM listing WHERE algorithm = ? AND env = ? AND kind = ?"
         latest = "GROUP BY group_id ORDER BY max(created) DESC LIMIT ?"
         return self._listed(f"{query} {latest}", algorithm, env, kind, limit)
@@ -157,7 +159,7 @@ class Database:
         return {key: [x for (x,) in self._rows(query.format(key))] for key in listing.FILTERS}
 
     def missing(self, records: Sequence[Record]) -> set[Artifact]:
-        """What must be uploaded before `add`. This refuses whatever that would."""
+        """The artifacts to upload before `add`. This refuses the same records that `add` would."""
         with self._connection() as db:
             return store.lacking(self._changes(db, records), self._artifacts)
 
@@ -174,13 +176,10 @@ class Database:
                 row = own.id, own.created, own.env, used.id if used else own.id, None, head
                 db.execute("REPLACE INTO runs VALUES (?, ?, ?, ?, ?, ?)", row)
                 db.execute("REPLACE INTO records VALUES (?, ?)", (own.id, content))
-                for table, keys in (
-                    ("versions", own.versions),
-                    ("inputs", [x.id for x in own.inputs]),
-                ):
-                    db.executemany(
-                        f"REPLACE INTO {table} VALUES (?, ?)", [(x, own.id) for x in keys]
-                    )
+                for version in own.versions:
+                    db.execute("REPLACE INTO versions VALUES (?, ?)", (version, own.id))
+                for each in own.inputs:
+                    db.execute("REPLACE INTO inputs VALUES (?, ?)", (each.id, own.id))
             for subject in {(own.input("evaluated") or own).id for own in changes}:
                 self._index(db, subject)
             db.execute("COMMIT")
@@ -206,26 +205,22 @@ class Database:
             db.execute("REPLACE INTO details VALUES (?, ?, ?, ?)", (id, *details))
 
     def _changes(self, db: sqlite3.Connection, records: Sequence[Record]) -> list[Record]:
-        changes, owners = dict[str, Record](), dict[str, str]()
-        for own in records:
-            row = db.execute("SELECT record FROM records WHERE id = ?", [own.id]).fetchone()
-            old = changes.get(own.id) or (row and msgspec.json.decode(row[0], type=Record))
-            if (new := store.merged(old, own)) != old:
-                changes[own.id] = new
-            for version in own.versions:
-                row = db.execute("SELECT id FROM versions WHERE version = ?", [version]).fetchone()
-                if owners.setdefault(version, row[0] if row else own.id) != own.id:
-                    raise store.taken(version, owners[version])
-        return list(changes.values())
+        def stored(id: str) -> Record | None:
+            row = db.execute("SELECT record FROM records WHERE id = ?", [id]).fetchone()
+            return row and msgspec.json.decode(row[0], type=Record)
 
-    def _heads(self, query: str, *values: Any) -> list[Head]:
+        owners = dict(db.execute("SELECT version, id FROM versions"))
+        return store.changes(records, stored, owners.get)
+
+    def _heads(self, query: str, *values: object) -> list[Head]:
         return [msgspec.json.decode(head, type=Head) for (head,) in self._rows(query, *values)]
 
-    def _listed(self, ids: str, *values: Any) -> list[Listed]:
+    def _listed(self, ids: str, *values: object) -> list[Listed]:
+        """`ids` is SQL that gives ids: a query, or a list of placeholders."""
         found = self._rows(f"SELECT listed FROM details WHERE id IN ({ids})", *values)
         return [msgspec.json.decode(x, type=Listed) for (x,) in found]
 
-    def _rows(self, query: str, *values: Any) -> list[Any]:
+    def _rows(self, query: str, *values: object) -> list[Any]:
         with self._connection() as db:
             return db.execute(query, values).fetchall()
 

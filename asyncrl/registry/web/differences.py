@@ -1,4 +1,5 @@
-"""Which settings a row shows, so that no two groups of seeds look the same."""
+"""Chooses the few settings that a row of the registry's tables shows, so that no two groups of
+seeds look the same. rows.py makes a `Family` for each algorithm and env on a page."""
 
 import hashlib
 from collections import Counter
@@ -17,7 +18,7 @@ class Family:
     """Groups of seeds that could be taken for each other: those of one algorithm on one env."""
 
     def __init__(self, kinds: Iterable[Sequence[Settings]]) -> None:
-        """The settings of each group, by its kind. A setting counts if it varies within a kind."""
+        """`kinds` has the groups' settings for each kind of run. Only varied settings count."""
         kinds = list(kinds)
         keys = {key for kind in kinds for key in differing(kind)}
         self._members = [{key: x.get(key, "null") for key in keys} for kind in kinds for x in kind]
@@ -26,10 +27,10 @@ class Family:
         self._keys = sorted(keys, key=lambda key: (-len(self._counts[key]), key))
 
     def words(self, entry: Entry) -> list[str]:
-        """Its rarest settings, and as many more as it takes.
+        """Show a run's rarest settings as `key=value`, and as many more as tell it from the others.
 
-        Of two groups that differ in a setting, at least one has an unusual value, which it shows
-        unless a setting that it already shows tells the two apart.
+        Of two groups that differ in a setting, at least one has an unusual value. That group shows
+        the value, unless a setting that it already shows tells the two apart.
         """
         own = {key: entry.settings.get(key, "null") for key in self._keys}
         unusual = [key for key in self._keys if own[key] != self._usual[key]]
@@ -45,7 +46,7 @@ class Family:
 
 
 def _fitted(word: str) -> str:
-    """Long words that differ only near their ends still look different."""
+    """Shorten a long word. A hash keeps apart two words that differ only near their ends."""
     if len(word) <= _LONGEST_WORD:
         return word
     return f"{word[: _LONGEST_WORD - 10]}… #{hashlib.sha256(word.encode()).hexdigest()[:6]}"

@@ -1,10 +1,11 @@
-"""What a web registry's lists know of a run, and how they are searched, filtered and sorted."""
+"""What the registry's list of runs knows of each run, and how the list is searched and sorted. The
+database stores the result of `describe` for each run, and the home page makes a `Search`."""
 
 import contextlib
 import hashlib
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import msgspec
 
@@ -24,19 +25,19 @@ FILTERS = "env", "algorithm", "kind", "status"
 _LARGEST_CONFIG = 50_000
 
 Reader = Callable[[Record, str], bytes]
-"""Gives a file of a run."""
+"""Returns the content of a run's file, given the file's path."""
 
 
 class Sort(NamedTuple):
     title: str
     sql: str
-    key: Callable[[Group], Any]
-    """The same for groups of seeds."""
+    key: Callable[[Group], str | int | tuple[int, float]]
+    """Sorts groups of seeds as `sql` sorts single runs."""
     reverse: bool = False
 
 
-def _by_score(sign: int) -> Callable[[Group], Any]:
-    """A score of episodes that were cut off is no better or worse than one of whole episodes."""
+def _by_score(sign: int) -> Callable[[Group], tuple[int, float]]:
+    """Groups with episodes that were cut off come after the others, whatever their scores."""
 
     def key(group: Group) -> tuple[int, float]:
         if not group.counted:
@@ -60,9 +61,9 @@ SORTS = {
 class Listed:
     entry: Entry
     group: str
-    """The same for runs that differ only in their seeds."""
+    """The id of the run's group, which is the same for runs that differ only in their seeds."""
     notes: str
-    """An evaluation also has those of its training run."""
+    """The run's notes. An evaluation also has the notes of its training run."""
 
 
 @dataclass
@@ -85,7 +86,7 @@ class Search:
         return any(getattr(self, key) for key in ("q", *FILTERS))
 
     def condition(self) -> tuple[str, list[str]]:
-        """In SQL, with the values of its placeholders. Every word must match."""
+        """An SQL condition that needs every word to match, and the values of its placeholders."""
         given = {key: x for key in FILTERS if (x := getattr(self, key))}
         tests, values = [f"{key} = ?" for key in given], list(given.values())
         if self.q.strip():
@@ -98,12 +99,13 @@ class Search:
 class Indexed(NamedTuple):
     listed: Listed
     words: str
-    """The text that any part of matches a search."""
+    """The text in which a word of a search may match anywhere."""
     settings: str
-    """These match only as a whole `key=value`."""
+    """The settings, each of which matches only as a whole `key=value`."""
 
 
 def describe(own: Record, trained: Record | None, read: Reader) -> Indexed:
+    """Make what the database stores of a run. `trained` is the run that `own` evaluated."""
     code = {k: x.sha256 for k, x in own.artifacts.items() if k.startswith(f"{modules.FOLDER}/")}
     run, evaluated = _described(own, read), _described(trained, read) if trained else None
     x = entries.make(run, evaluated, code, own.id)
@@ -117,8 +119,10 @@ def describe(own: Record, trained: Record | None, read: Reader) -> Indexed:
     return Indexed(Listed(x, group.hexdigest()[:20], notes), "\n".join(words).casefold(), settings)
 
 
-def _spellings(entry: Entry, config: dict[str, Any], trained: Record) -> list[tuple[str, Any]]:
-    """Its settings in each way that a reader may have typed or seen them."""
+def _spellings(
+    entry: Entry, config: dict[str, object], trained: Record
+) -> list[tuple[str, object]]:
+    """List a run's settings in every way that a reader may have typed or seen them."""
     found = [*config.items(), *entry.settings.items(), *searching.presets(config)]
     found += [("seed", entry.seed), ("algo", entry.algorithm), ("run.name", entry.name)]
     for key, digest in entry.settings.items():

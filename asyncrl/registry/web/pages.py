@@ -1,5 +1,7 @@
-"""The registry's pages. They work without scripts, and the templates escape every value."""
+"""The routes of the registry's HTML pages: lists, leaderboards, comparisons and single runs. The
+server includes them. The pages work without scripts, and the templates escape every value."""
 
+import functools
 import hashlib
 import re
 from pathlib import PurePosixPath
@@ -18,7 +20,6 @@ from asyncrl.registry.web.rendering import ROWS, render
 from asyncrl.runs import curves, figures
 from asyncrl.runs.modules import FOLDER
 from asyncrl.runs.provenance import PATCH
-from asyncrl.runs.record import Record
 
 _LARGEST_SHOWN = 200_000
 _MEDIA = {".mp4": "video/mp4", ".webm": "video/webm", ".gif": "image/gif"}
@@ -49,7 +50,7 @@ def _lists(router: APIRouter, database: Database) -> None:
         page: Page = 1,
         of: str | None = None,
     ) -> Response:
-        """`of` stands for the list that `page` was counted in, since the form may have changed."""
+        """`of` names the search that `page` belongs to. A new search starts at page 1."""
         this_list = hashlib.sha256(repr((search, view)).encode()).hexdigest()[:8]
         total = database.count(search, grouped=view == "groups")
         is_past_the_end = page > 1 and (page - 1) * ROWS >= total
@@ -88,9 +89,8 @@ def _lists(router: APIRouter, database: Database) -> None:
     def leaderboard(request: Request, env: str, choice: Chosen, page: Page = 1) -> Response:
         heads = database.leaderboard(env, ROWS + 1, (page - 1) * ROWS)
         if not heads and (page > 1 or not database.count(Search(env=env))):
-            raise HTTPException(
-                404, f"There is no leaderboard of {env}{f', page {page}' * (page > 1)}."
-            )
+            which = f"{env}, page {page}" if page > 1 else env
+            raise HTTPException(404, f"There is no leaderboard of {which}.")
         shown, ticked = [x.id for x in heads[:ROWS]], ticked_runs(choice)
         return render(
             request,
@@ -125,10 +125,7 @@ def _comparisons(router: APIRouter, database: Database) -> None:
 
 
 def _runs(router: APIRouter, database: Database) -> None:
-    def find(id: str) -> Record:
-        if not (found := database.get(id)):
-            raise HTTPException(404, "There is no such run.")
-        return found
+    find = functools.partial(comparing.find, database)
 
     @router.get("/runs/{id}")
     def run_page(id: str, request: Request) -> Response:
@@ -192,7 +189,7 @@ def _runs(router: APIRouter, database: Database) -> None:
 
 
 def _commit_url(repository: str | None, commit: str | None) -> str | None:
-    """GitHub, GitLab and Gitea all have this path."""
+    """The web page of a commit, at the path that GitHub, GitLab and Gitea all use."""
     url = re.sub(r"^(?:ssh://)?[\w.-]+@([\w.-]+)[:/]", r"https://\1/", repository or "")
     known = commit and url.startswith(("https://", "http://"))
     return f"{url.removesuffix('.git').rstrip('/')}/commit/{commit}" if known else None

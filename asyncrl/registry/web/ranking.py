@@ -1,4 +1,4 @@
-"""Which scores may stand on a leaderboard."""
+"""Decides which scores may stand on a leaderboard, whenever the database stores a run."""
 
 import re
 from collections.abc import Mapping
@@ -11,9 +11,10 @@ from asyncrl.runs.record import Record
 def scores(
     records: Mapping[str, Record], entries: Mapping[str, Entry], subject: str
 ) -> dict[str, float | None]:
-    """Of a trained run and its evaluations, by id. A score is None if it may not stand.
+    """The scores of the trained run `subject` and of its evaluations, by id.
 
-    A stochastic evaluation stands only where its run has no other score.
+    A score that may not stand is None. A stochastic evaluation stands only on a leaderboard where
+    the run has no other score.
     """
     fair = [x for x in records.values() if _is_fair(x, entries[x.id], records.get(subject))]
     boards = {x.env for x in fair if not entries[x.id].stochastic}
@@ -22,18 +23,19 @@ def scores(
 
 
 def _is_fair(own: Record, entry: Entry, trained: Record | None) -> bool:
-    """An evaluation is if it played whole episodes with the policy that its run has now."""
+    """An evaluation is fair if it played whole episodes with its run's latest weights."""
     if entry.score is None or own.outcome.status == "failed" or own.kind == "recording":
         return False
     if own.kind != "evaluation":
         return True
     named = any(parents.names_weights(x.role) for x in own.inputs)
     other_opponents = named or parents.loose_weights(own, own.artifacts)
-    return not (other_opponents or entry.cut_off or (trained and _is_of_others(own, trained)))
+    return not (
+        other_opponents or entry.cut_off or (trained and _played_other_weights(own, trained))
+    )
 
 
-def _is_of_others(own: Record, trained: Record) -> bool:
-    """Whether it played other weights than the last of that run."""
+def _played_other_weights(own: Record, trained: Record) -> bool:
     resumed = len(trained.starts) > 1 and own.created < trained.starts[-1].time
     saved = (re.fullmatch(r"checkpoints/step-(\d{1,30})\.pt", path) for path in trained.artifacts)
     last = max((int(x[1]) for x in saved if x), default=None)

@@ -1,4 +1,4 @@
-"""Makes responses of templates and of figures."""
+"""Turns a Jinja template or a figure into an HTTP response, for the registry's pages."""
 
 import base64
 import hashlib
@@ -6,7 +6,6 @@ import http
 import io
 import shlex
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import jinja2
 from fastapi import HTTPException, Request, Response
@@ -28,11 +27,12 @@ _TEMPLATES.globals |= {"rows": ROWS, "basis": entries.basis, "score_of": rows.sc
 
 _SCRIPT = _TEMPLATES.get_template("address.js").render().encode()
 SCRIPT_HASH = f"sha256-{base64.b64encode(hashlib.sha256(_SCRIPT).digest()).decode()}"
-"""Of the only script that a browser may run on these pages."""
+"""The hash of the only script that a browser may run on these pages."""
 
 
-def render(request: Request, name: str, **values: Any) -> Response:
-    return HTMLResponse(_page(request, name, **values))
+def render(request: Request, name: str, **values: object) -> Response:
+    template = _TEMPLATES.get_template(f"{name}.html")
+    return HTMLResponse(template.render(values, root=addresses.root(request)))
 
 
 def error_page(
@@ -40,12 +40,8 @@ def error_page(
 ) -> Response:
     title = http.HTTPStatus(status).phrase
     text = "There is no such page." if (status, message) == (404, title) else message
-    page = _page(request, "error", title=title.capitalize(), message=text)
-    return HTMLResponse(page, status, headers)
-
-
-def _page(request: Request, name: str, **values: Any) -> str:
-    return _TEMPLATES.get_template(f"{name}.html").render(values, root=addresses.root(request))
+    page = render(request, "error", title=title.capitalize(), message=text)
+    return HTMLResponse(page.body, status, headers)
 
 
 def image(panels: Sequence[figures.Panel], narrow: bool) -> Response:

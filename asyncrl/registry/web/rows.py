@@ -1,4 +1,5 @@
-"""The rows of the registry's tables: runs and groups of seeds, with what tells them apart."""
+"""Builds the rows of the tables on the registry's pages, for single runs and for groups of
+seeds."""
 
 import functools
 from collections import defaultdict
@@ -20,7 +21,7 @@ class RunRow(NamedTuple):
     group: str
     notes: str
     settings: list[str]
-    """Those that tell it from the registry's other runs of this algorithm and env."""
+    """The settings that tell the run from the others of its algorithm and env."""
 
 
 class GroupRow(NamedTuple):
@@ -38,7 +39,7 @@ def of_ids(database: Database, ids: Sequence[str]) -> list[RunRow]:
 def of_runs(database: Database, runs: Sequence[Listed]) -> list[RunRow]:
     @functools.cache
     def settings(algorithm: str, env: str, kind: str) -> list[Settings]:
-        """Of each group among these runs, and of the registry's latest others."""
+        """The settings of each group among these runs, and of the registry's latest groups."""
         wanted = algorithm, env, kind
         own = [x for x in runs if (x.entry.algorithm, x.entry.task, x.entry.kind) == wanted]
         found = database.relatives(algorithm, env, kind, _RELATIVES) + own
@@ -57,7 +58,7 @@ def of_runs(database: Database, runs: Sequence[Listed]) -> list[RunRow]:
 
 
 def of_groups(database: Database, search: Search, start: int, limit: int) -> list[GroupRow]:
-    """One page of them."""
+    """One page of the groups that have a run which matches the search."""
     members, sort = defaultdict(list), SORTS[search.sort]
     for run in database.search_groups(search):
         members[run.group].append(run)

@@ -1,4 +1,5 @@
-"""The text of a search, and what it is matched against. Both are put in one spelling."""
+"""Turns the text in the registry's search box into SQL, and a run's settings into the text that the
+SQL searches. Both get one spelling, so that `lr=1e-3` finds `algo.lr=0.001`."""
 
 import contextlib
 import functools
@@ -6,7 +7,6 @@ import importlib.resources
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
 
 import yaml
 
@@ -17,23 +17,23 @@ from asyncrl.runs.files import flatten
 LONGEST = 200
 
 _WORD = re.compile(r"""(?:"[^"]*"|(?<!\w)'[^']*'|\[.*?\](?!\S)|\{.*?\}(?!\S)|\S)+""")
-"""Spaces within quotes or brackets do not end one."""
+"""One word of a search. A space within quotes or brackets does not end the word."""
 _SHORT_FORMS = {"env.id": "env", "env.factory": "env"}
 
 
 def condition(text: str) -> tuple[str, list[str]]:
-    """In SQL over `words` and `settings`, with the values of its placeholders."""
+    """A condition on the columns `words` and `settings`, and the values of its placeholders."""
     tests, values = [], []
     for word in map(_unquoted, _WORD.findall(text.casefold())):
-        ways = list(_ways(word))
+        ways = list(_alternatives(word))
         each = [" AND ".join(["instr(settings, ?)"] * len(way)) for way in ways]
         tests.append(f"({' OR '.join(['instr(words, ?)', *each])})")
         values += [word, *(line for way in ways for line in way)]
     return " AND ".join(tests), values
 
 
-def settings_text(settings: Iterable[tuple[str, Any]]) -> str:
-    """A line for each, also under the shorter key by which the command line can give it."""
+def settings_text(settings: Iterable[tuple[str, object]]) -> str:
+    """Write a line for each setting, and another under any shorter key that it has."""
     lines = []
     for key, value in settings:
         short = _SHORT_FORMS.get(key) or key.removesuffix("._target_")
@@ -41,7 +41,7 @@ def settings_text(settings: Iterable[tuple[str, Any]]) -> str:
     return "".join(dict.fromkeys(lines))
 
 
-def presets(settings: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
+def presets(settings: Mapping[str, object]) -> Iterator[tuple[str, str]]:
     """The shipped files, such as `env=cartpole`, that these settings agree with most closely."""
     for group in ("env", "algo"):
         fitting = {
@@ -55,14 +55,14 @@ def presets(settings: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
 
 
 def typed(command: Iterable[str]) -> Iterator[tuple[str, str]]:
-    """The choices of a file in a command, as in `env=my_preset`. A config does not name them."""
+    """Yield a command's words such as `env=my_preset`, since a config does not name its files."""
     for word in command:
         if found := re.fullmatch(r"\+*(\w+)=([^,]+)", word):
             yield found[1], found[2]
 
 
 @functools.cache
-def _presets(group: str) -> dict[str, dict[str, Any]]:
+def _presets(group: str) -> dict[str, dict[str, object]]:
     found, folder = {}, Path(str(importlib.resources.files("asyncrl.configs")), group)
     for file in folder.glob("*.yaml"):
         values = yaml.safe_load(text := file.read_text(encoding="utf-8"))
@@ -71,8 +71,8 @@ def _presets(group: str) -> dict[str, dict[str, Any]]:
     return found
 
 
-def _ways(word: str) -> Iterator[list[str]]:
-    """Each is lines of settings, and the word matches a run that has all those of any one."""
+def _alternatives(word: str) -> Iterator[list[str]]:
+    """Yield lists of settings lines. The word matches a run that has every line of one list."""
     key, equals, value = word.lstrip("+").partition("=")
     if not equals:
         return
@@ -87,7 +87,7 @@ def _ways(word: str) -> Iterator[list[str]]:
 
 
 def _line(key: str, value: str) -> str:
-    """So that `lr=1e-3` finds `algo.lr=0.001`, and `[32, 32]` finds `[32,32]`."""
+    """Write one setting with its numbers, quotes and spaces in a standard form."""
     parts = (_unquoted(x.strip()) for x in re.split(r"([\[\]{},:])", _unquoted(value)))
     return f".{key}={''.join(map(_number, parts))}\n".casefold()
 

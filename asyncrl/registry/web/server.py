@@ -1,4 +1,4 @@
-"""`asyncrl registry serve`: the HTTP API, and who may write through it."""
+"""The web registry that `asyncrl registry serve` starts: its HTTP API, token and error handling."""
 
 import os
 import re
@@ -6,7 +6,7 @@ import secrets
 import socket
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 from urllib.parse import quote
 
 import anyio.from_thread
@@ -20,11 +20,13 @@ from fastapi.responses import FileResponse, JSONResponse, RedirectResponse
 from fastapi.routing import APIRoute
 from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
 from starlette.exceptions import HTTPException as StarletteHTTPException
+from starlette.middleware.base import RequestResponseEndpoint
 from starlette.requests import ClientDisconnect
 
 from asyncrl.errors import ConfigError
 from asyncrl.registry import store
 from asyncrl.registry.web.client import PAGE, TOKEN
+from asyncrl.registry.web.comparing import find
 from asyncrl.registry.web.database import Database
 from asyncrl.registry.web.pages import pages
 from asyncrl.registry.web.rendering import SCRIPT_HASH, error_page
@@ -121,7 +123,7 @@ def make_app(database: Database, token: str) -> FastAPI:
         return error_page(request, 500, f"The registry cannot read its files: {error.strerror}.")
 
     @app.middleware("http")
-    async def mark(request: Request, call_next: Any) -> Response:
+    async def mark(request: Request, call_next: RequestResponseEndpoint) -> Response:
         response = await call_next(request)
         response.headers.update(_HEADERS)
         return response
@@ -130,14 +132,14 @@ def make_app(database: Database, token: str) -> FastAPI:
 
 
 def _with_head(router: APIRouter) -> APIRouter:
-    """Health checks and link checkers ask with HEAD."""
+    """Let each route answer HEAD requests too, which health checks and link checkers send."""
     for route in [x for x in router.routes if isinstance(x, APIRoute)]:
         router.add_api_route(route.path, route.endpoint, methods=["HEAD"], include_in_schema=False)
     return router
 
 
 def _is_api(request: Request) -> bool:
-    """Also for a client that was given the address of a page as the registry's."""
+    """Also true for a client that was given a page's address in place of the registry's."""
     return request.url.path.startswith("/api/") or "/api/v1/" in request.url.path
 
 
@@ -152,9 +154,7 @@ def _reading(database: Database) -> APIRouter:
     @api.get("/runs/{id}")
     def get_run(id: str) -> Response:
         """One record, by its id or the first six or more characters of it."""
-        if not (found := database.get(id)):
-            raise HTTPException(404, "There is no such run.")
-        return _json(found)
+        return _json(find(database, id))
 
     @api.get("/envs")
     def list_envs() -> dict[str, int]:
@@ -199,7 +199,7 @@ def _writing(database: Database, token: str) -> APIRouter:
 
     @api.post("/runs")
     def add_runs(request: Request) -> Response:
-        """Stores a list of records, all or none, and gives the ids of those that were news."""
+        """Stores a list of records, all or none, and gives the ids of the new or changed ones."""
         return _json(database.add(_records(request)))
 
     return api
@@ -223,7 +223,7 @@ def _length(request: Request, limit: int) -> int:
 
 
 def _body(request: Request) -> Iterator[bytes]:
-    """For a handler that runs on a thread."""
+    """Read a request's body in chunks, from a handler that runs on a worker thread."""
     stream = request.stream()
 
     async def read() -> bytes:
@@ -232,5 +232,5 @@ def _body(request: Request) -> Iterator[bytes]:
     return iter(lambda: anyio.from_thread.run(read), b"")
 
 
-def _json(content: Any) -> Response:
+def _json(content: object) -> Response:
     return Response(msgspec.json.encode(content), media_type="application/json")

@@ -239,7 +239,7 @@ def test_head_answers_as_get_does_without_a_body(site):
     ("path", "status", "cause"),
     [
         ("/nowhere", 404, "There is no such page."),
-        ("/runs/abcdef", 404, "There is no such run."),
+        ("/runs/abcdef", 404, "There is no run abcdef."),
         ("/runs/a00000", 400, "Several runs start with a00000"),
         (f"/runs/{id_of(1)}/files/lost", 404, "no such file"),
         ("/leaderboard", 400, "env is wrong"),
