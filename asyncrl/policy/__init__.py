@@ -1,1 +1,1 @@
-"""A trained policy: loading, evaluating, recording and exporting it."""
+"""Loads, evaluates, records and exports a trained policy."""

@@ -29,7 +29,7 @@ class ActionDistribution:
 
     @torch.no_grad()
     def sample(self) -> Nest:
-        """A random action that the env accepts."""
+        """Draw a random action that the env accepts."""
         return self._as_action(self._raw.sample())
 
     @torch.no_grad()

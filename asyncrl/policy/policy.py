@@ -33,6 +33,8 @@ from asyncrl.runs.files import PathLike
 from asyncrl.runs.secrets import reveal
 from asyncrl.spaces import Spaces, unstack
 
+Info = Mapping[str, object]
+
 
 class Policy:
     """Takes observations as the env gives them. `model` is the torch module.
@@ -59,19 +61,17 @@ class Policy:
         """Forget every episode so far, or those of a batch's rows for which `rows` is true."""
         self._memory.reset(rows)
 
-    def act(
-        self, obs: Nest, deterministic: bool = True, *, info: Mapping[str, object] | None = None
-    ) -> Nest:
+    def act(self, obs: Nest, deterministic: bool = True, *, info: Info | None = None) -> Nest:
         """An action that the env accepts."""
-        action = self._act(self._inputs(obs, info, self.masked, batch=False), deterministic)
-        return unstack(self.model.action_space, action)[0]
+        inputs = self._inputs(obs, info, self.masked, batch=False, final=None)
+        return unstack(self.model.action_space, self._act(inputs, deterministic))[0]
 
     def act_batch(
         self,
         obs: Nest,
         deterministic: bool = True,
         *,
-        info: Mapping[str, object] | None = None,
+        info: Info | None = None,
         final: ArrayLike | None = None,
     ) -> Nest:
         """Actions that a vector env accepts.
@@ -85,24 +85,23 @@ class Policy:
             self.reset(final)
         return action
 
-    def value(self, obs: Nest, *, info: Mapping[str, object] | None = None) -> float:
+    def value(self, obs: Nest, *, info: Info | None = None) -> float:
         """The expected discounted return, in the units of the rewards that the Loop gave."""
-        return self._value(obs, info, batch=False).item()
+        return self._value(obs, info, batch=False, final=None).item()
 
     def value_batch(
-        self, obs: Nest, *, info: Mapping[str, object] | None = None, final: ArrayLike | None = None
+        self, obs: Nest, *, info: Info | None = None, final: ArrayLike | None = None
     ) -> np.ndarray:
         """The `value` of each row."""
         return self._value(obs, info, batch=True, final=final)
 
-    def distribution(
-        self, obs: Nest, *, info: Mapping[str, object] | None = None
-    ) -> ActionDistribution:
+    def distribution(self, obs: Nest, *, info: Info | None = None) -> ActionDistribution:
         """What `act` would sample from. Unlike `act`, it leaves a recurrent state as it is."""
-        return self._distribution(self._inputs(obs, info, self.masked, batch=False), None)
+        inputs = self._inputs(obs, info, self.masked, batch=False, final=None)
+        return self._distribution(inputs, rows=None)
 
     def distribution_batch(
-        self, obs: Nest, *, info: Mapping[str, object] | None = None, final: ArrayLike | None = None
+        self, obs: Nest, *, info: Info | None = None, final: ArrayLike | None = None
     ) -> ActionDistribution:
         """The `distribution` of each row."""
         inputs = self._inputs(obs, info, self.masked, batch=True, final=final)
@@ -115,11 +114,7 @@ class Policy:
         return outputs["env_action"]
 
     def _value(
-        self,
-        obs: Nest,
-        info: Mapping[str, object] | None,
-        batch: bool,
-        final: ArrayLike | None = None,
+        self, obs: Nest, info: Info | None, batch: bool, final: ArrayLike | None
     ) -> np.ndarray:
         # A value that is the best of the actions' must leave out the illegal ones.
         masked = self.masked and isinstance(self.model, OffPolicyModel)
@@ -138,17 +133,12 @@ class Policy:
         return ActionDistribution(raw, model.action_space, model.to_env, rows)
 
     def _inputs(
-        self,
-        obs: Nest,
-        info: Mapping[str, object] | None,
-        masked: bool,
-        batch: bool,
-        final: ArrayLike | None = None,
+        self, obs: Nest, info: Info | None, masked: bool, batch: bool, final: ArrayLike | None
     ) -> dict[str, Nest]:
         seen = self._reader.batch(obs) if batch else self._reader.one(obs)
         inputs = {"obs": seen, **self._memory.inputs(rows := length(seen))}
         playing = np.ones(rows, bool) if final is None else ~read_flags(final, rows, "final")
-        mask = masks.find(obs, {} if info is None else info) if masked or self._seeks_mask else None
+        mask = masks.find(obs, info or {}) if masked or self._seeks_mask else None
         if masked and mask is None and playing.any():
             raise ValueError("This policy needs its action mask. Call it with info=info.")
         try:

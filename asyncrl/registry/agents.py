@@ -8,14 +8,12 @@ import hashlib
 import os
 import sys
 import warnings
-from collections.abc import Mapping
 from typing import Any
 from urllib.parse import urlsplit
 
 import gymnasium
 import msgspec
 
-from asyncrl.config.overrides import merge
 from asyncrl.data import Nest
 from asyncrl.errors import ConfigError, suggest
 from asyncrl.policy.policy import Policy, load, make_env
@@ -108,17 +106,15 @@ class SharedAgent:
             raise ConfigError(f"The env of {self.name} is not known. Add `env:` to its component.")
         return HostedEnv(checkout, name, reveal(kwargs), render)
 
-    def train(self, *, run: Mapping[str, object] | None = None, **hyperparameters: object) -> Run:
+    def train(self, *, run: dict[str, str] | None = None, **hyperparameters: object) -> Run:
         """Train the agent anew as a tracked run, and enable it. `run` may have `dir` and `name`."""
         if first := self._reference_run():
             key = "algo"
             if first.head.is_external:
                 key, listed = "component.arguments", first.config["component"].get("arguments", {})
                 hyperparameters = as_listed(hyperparameters, listed)
-            changes = merge(
-                {"run": run or {}}, {f"{key}.{k}": x for k, x in hyperparameters.items()}
-            )
-            trained = rerun(first, trust=self._trust, **changes)
+            changes = {f"{key}.{name}": x for name, x in hyperparameters.items()}
+            trained = rerun(first, trust=self._trust, quiet=False, run=run or {}, **changes)
         elif self._repo:
             config = self._repo._config(self.name, [], hyperparameters, run)
             trained = self._repo._start(config, self._trust)

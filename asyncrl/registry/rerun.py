@@ -45,9 +45,8 @@ class Rerun:
             external.check_run(self.run, self.trust)
             config = apply(self.run.config, [Override("run.dir", None), *self.changes])
             config = external.with_named(config, self.changes)
-            new: Run | None = external.start(
-                config, self.run.dir / external.SOURCE, self.quiet, [link]
-            )
+            archive = self.run.dir / external.SOURCE
+            new: Run | None = external.start(config, archive, self.quiet, [link])
         elif used := first.input("evaluated"):
             new = Run(self._evaluate(first, used, link))
         else:
@@ -77,9 +76,8 @@ class Rerun:
             raise ConfigError(f"Run {first.id} evaluated a checkpoint that was in no run's folder.")
         with using(self.run, self.trust, saved_code=True):
             changes = [*self.changes, *(RAW if first.kind == "recording" else ())]
-            evaluation = Evaluation(
-                trained, str(self._file_of(used)), changes, None, self._config(first)
-            )
+            checkpoint = str(self._file_of(used))
+            evaluation = Evaluation(trained, checkpoint, changes, None, self._config(first))
             evaluation.inputs[0] = used
             evaluation.inputs += [*self._lost_inputs(first, evaluation.inputs), link]
             if first.kind == "recording":  # Its dataset is kept only in its run's folder.

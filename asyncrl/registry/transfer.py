@@ -56,7 +56,8 @@ def send(
     root = _get(origin, os.fspath(run) if source else Run(run).id)
     if version and root.kind in ("evaluation", "recording"):
         raise ConfigError(f"{run} holds no agent. Give the version to the run that it evaluated.")
-    if version and root.outcome.status != "finished" and not _has_checkpoint(root):
+    has_checkpoint = any(path.startswith("checkpoints/") for path in root.artifacts)
+    if version and root.outcome.status != "finished" and not has_checkpoint:
         raise ConfigError(f"{run} holds no agent, because its status is {root.outcome.status}.")
     if version and not source and Run(run).head.is_external:
         check_version(Run(run), version)
@@ -74,7 +75,7 @@ def send(
     pulled = origin.pulled if isinstance(origin, _Folders) else set()
     if root.id in pulled and (notes or version or root.artifacts != Run(run).record.artifacts):
         _check_is_current(root, Run(run), target)
-        pulled.discard(root.id)  # Its publisher has added to it.
+        pulled.discard(root.id)  # The user has changed this copy, so it is sent.
     news = [
         x if x is root and notes else _record_to_send(x, target, x.id in pulled) for x in records
     ]
@@ -180,10 +181,6 @@ def _record_to_send(own: Record, target: store.Store, is_pulled: bool) -> Record
             stacklevel=2,
         )
     return msgspec.structs.replace(own, notes="", noted="")
-
-
-def _has_checkpoint(own: Record) -> bool:
-    return any(path.startswith("checkpoints/") for path in own.artifacts)
 
 
 def _get(source: store.Source, id: str) -> Record:

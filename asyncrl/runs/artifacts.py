@@ -1,5 +1,4 @@
-"""Lists and hashes a run's artifacts: the files of its folder that `publish` sends to a
-registry."""
+"""Lists and hashes a run's artifacts, which are the files that `publish` sends to a registry."""
 
 import hashlib
 import os
@@ -13,17 +12,8 @@ from asyncrl.runs.record import Artifact
 PULLED = "pulled.json"
 """The file that marks a run as pulled from a registry."""
 
-_NEVER_PUBLISHED = {
-    record.NAME,
-    PULLED,
-    index.INPUTS,
-    "code",
-    "jobs.json",
-    "logs",
-    "replay.npz",
-    "slurm",
-}
-_NEVER_PUBLISHED |= {"replay", "sweep.json", "tensorboard"}
+_NEVER_PUBLISHED = {record.NAME, PULLED, index.INPUTS, "code", "jobs.json", "logs", "slurm"}
+_NEVER_PUBLISHED |= {"replay", "replay.npz", "sweep.json", "tensorboard"}
 _NEVER_PUBLISHED |= {CONVERSATIONS}  # What tools have said may be private.
 
 

@@ -120,9 +120,9 @@ def _convert(value: object, leaf: Callable[[object], object]) -> Any:
     """Rebuild nested dicts, lists, tuples and sets with `leaf` applied to each value in them."""
     if isinstance(value, dict) and _NUMPY not in value:
         return {_convert(key, _key): _convert(x, leaf) for key, x in value.items()}
-    for kind in (list, tuple):
-        if isinstance(value, kind):
-            return kind(_convert(x, leaf) for x in value)
+    if isinstance(value, list | tuple):
+        items = [_convert(x, leaf) for x in value]
+        return items if isinstance(value, list) else tuple(items)
     if isinstance(value, set | frozenset):
         return {_convert(x, _key) for x in value}
     return leaf(value)

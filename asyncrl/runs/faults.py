@@ -12,7 +12,7 @@ import msgspec
 from asyncrl.errors import PartFailed
 from asyncrl.rpc.directory import short_name
 from asyncrl.runs.checkpoints import Checkpoints
-from asyncrl.runs.files import FORMAT, replacing
+from asyncrl.runs.files import FORMAT, write_json
 
 
 def count_faults(run: Path) -> int:
@@ -42,8 +42,8 @@ class Faults:
             )
         folder.mkdir(parents=True, exist_ok=True)
         fault = {"format": FORMAT, "time": time.time(), "part": part, "checkpoint": step}
-        with replacing(folder / f"{time.time_ns()}-{os.getpid()}-{kind}") as file:
-            file.write(msgspec.json.encode(fault | {"remedy": remedy, "message": message}))
+        path = folder / f"{time.time_ns()}-{os.getpid()}-{kind}"
+        write_json(path, fault | {"remedy": remedy, "message": message})
         count = f"{len(earlier) + 1} of {self.budget}"
         print(f"Fault {count}, in {part}: {_gist(message)} {remedy}", flush=True)
 

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 FORMATS = ".png", ".svg", ".pdf"
 COLUMN, PAGE = 3.25, 6.75
-"""Widths in inches."""
+"""The widths of a paper's column and page, in inches."""
 
 # Okabe and Ito's palette, without yellow. Seven colours and four dashes pair up in 28 ways.
 _COLOURS = "#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000"

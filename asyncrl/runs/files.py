@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 import filelock
+import msgspec
 import yaml
 
 from asyncrl.errors import ConfigError, writing
@@ -43,6 +44,11 @@ def replacing(path: Path, *, durable: bool = True, shared: bool = False) -> Iter
         ) from None
     finally:
         partial.unlink(missing_ok=True)
+
+
+def write_json(path: Path, content: object, durable: bool = True) -> None:
+    with replacing(path, durable=durable) as file:
+        file.write(msgspec.json.format(msgspec.json.encode(content)) + b"\n")
 
 
 def exclusively(cache: Path) -> filelock.BaseFileLock:

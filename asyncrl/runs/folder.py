@@ -10,11 +10,10 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 import filelock
-import msgspec
 import yaml
 
 from asyncrl.errors import ConfigError
-from asyncrl.runs.files import FORMAT, absolute, replacing
+from asyncrl.runs.files import FORMAT, absolute, replacing, write_json
 
 
 def write_config(folder: Path, config: Mapping[str, object]) -> None:
@@ -23,8 +22,8 @@ def write_config(folder: Path, config: Mapping[str, object]) -> None:
 
 
 def write_summary(folder: Path, summary: Mapping[str, object]) -> None:
-    with replacing(folder / "summary.json", durable=summary["status"] != "running") as file:
-        file.write(msgspec.json.format(msgspec.json.encode({"format": FORMAT, **summary})) + b"\n")
+    has_ended = summary["status"] != "running"
+    write_json(folder / "summary.json", {"format": FORMAT, **summary}, durable=has_ended)
 
 
 def mark_failed(folder: Path, summary: Mapping[str, object], cause: Exception) -> None:

@@ -34,7 +34,7 @@ def find(id: str, beside: Path | None = None) -> Path | None:
     for folder in [*near, *_targets([home() / "index" / id])]:
         with contextlib.suppress(OSError, ConfigError):
             if not (folder / record.NAME).exists() and (folder / "config.yaml").exists():
-                return folder  # A run with no run.json is taken at the link's word.
+                return folder  # Without a run.json, the folder has no stored id to check.
             if record.read(folder, record.Head).id == id:
                 return folder
     return None

@@ -10,7 +10,7 @@ import msgspec
 from asyncrl.errors import ConfigError
 from asyncrl.launch import slurm
 from asyncrl.runs import index
-from asyncrl.runs.files import FORMAT, PathLike, absolute, check_format, replacing
+from asyncrl.runs.files import FORMAT, PathLike, absolute, check_format, write_json
 from asyncrl.runs.folder import locked
 from asyncrl.runs.run import Run
 
@@ -22,9 +22,8 @@ class _Submission(msgspec.Struct):
 
 
 def write(run: Path, ids: list[str], logs: Path) -> None:
-    with replacing(run / "jobs.json") as file:
-        content = {"format": FORMAT, "ids": ids, "logs": os.path.relpath(logs, run)}
-        file.write(msgspec.json.encode(content))
+    content = {"format": FORMAT, "ids": ids, "logs": os.path.relpath(logs, run)}
+    write_json(run / "jobs.json", content)
 
 
 def ids(run: Path) -> list[str]:

@@ -127,10 +127,10 @@ def _own_places(top: str) -> list[Path]:
             spec = importlib.util.find_spec(top) if top.isidentifier() else None
         except (ImportError, ValueError):
             return []
-        found = spec and (
-            spec.submodule_search_locations or [spec.origin or ""] * spec.has_location
-        )
-        places = [Path(x).absolute() for x in found or () if x]
+        if spec is None:
+            return []
+        files = [spec.origin] if spec.has_location and spec.origin else []
+        places = [Path(x).absolute() for x in spec.submodule_search_locations or files if x]
     return list(filter(is_own, places))
 
 

@@ -9,7 +9,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from asyncrl.errors import ConfigError
-from asyncrl.runs.files import FORMAT, check_format, replacing
+from asyncrl.runs.files import FORMAT, check_format, write_json
 
 NAME = "run.json"
 
@@ -95,7 +95,7 @@ class Record(Head, kw_only=True):
     starts: list[Start] = []
     artifacts: dict[str, Artifact] = {}
     noted: str = ""
-    """When its notes were written, if that is known."""
+    """The time at which the notes were written, if that is known."""
 
 
 H = TypeVar("H", bound=Head)
@@ -112,8 +112,7 @@ def read(folder: Path, kind: type[H]) -> H:
 
 
 def write(folder: Path, record: Record) -> None:
-    with replacing(folder / NAME) as file:
-        file.write(msgspec.json.format(msgspec.json.encode(record)) + b"\n")
+    write_json(folder / NAME, record)
 
 
 def parse(content: object, where: object) -> Record:

@@ -12,7 +12,7 @@ REFERENCE = re.compile(r"\$\{oc\.env:(\w+)\}")
 
 _SECRET_NAME = re.compile(r"\w*(TOKEN|SECRET|PASSW|CREDENTIAL|APIKEY|(\b|_)KEY(\b|_))\w*", re.I)
 _SHORTEST = 8
-"""A shorter value would match ordinary words."""
+"""A value with fewer characters is not treated as a secret, since it would match ordinary words."""
 _Values = TypeVar("_Values")
 """Text, or dicts and lists that hold text at any depth."""
 _LOGIN = re.compile(r"(?<=://)[^/\s]+@")

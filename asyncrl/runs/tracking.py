@@ -32,15 +32,14 @@ class Label(NamedTuple):
 
 def begin(folder: Path, label: Label, code: Code | None = None) -> None:
     """Create the record, or add a start to it. A pulled or copied run goes on under a new id."""
-    kind, name, env, inputs, library = label
     new = Record(
         id=secrets.token_hex(8),
-        kind=kind,
-        name=scrub(name),
-        library=library,
-        env=scrub(env),
+        kind=label.kind,
+        name=scrub(label.name),
+        library=label.library,
+        env=scrub(label.env),
         created=provenance.now(),
-        inputs=list(inputs),
+        inputs=list(label.inputs),
     )
     if (folder / record.NAME).exists() or (folder / "metrics.jsonl").exists():
         old = Run(folder).record

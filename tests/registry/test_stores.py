@@ -40,6 +40,14 @@ def test_publishing_twice_changes_nothing_and_pulling_gives_the_same_files(train
         asyncrl.publish(run, place)
 
 
+def test_a_version_that_a_later_run_has_is_refused_with_that_runs_id(train, tmp_path):
+    earlier, later, place = train(env="cartpole"), train(env="cartpole"), tmp_path / "runs.yaml"
+    asyncrl.publish(earlier, place)
+    asyncrl.publish(later, place, version="pole:v1")
+    with pytest.raises(asyncrl.ConfigError, match=f"pole:v1 is already the run {later.id}"):
+        asyncrl.publish(earlier, place, version="pole:v1")
+
+
 def test_a_run_goes_from_a_file_to_a_registry_and_back_with_its_inputs(train, registry, tmp_path):
     asyncrl.evaluate(run := train(env="cartpole"), 1)
     id = asyncrl.publish(run.evaluations[0], tmp_path / "a.yaml", notes="1e5")

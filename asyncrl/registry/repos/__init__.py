@@ -1,1 +1,1 @@
-"""Code and agents from git repositories."""
+"""Runs code and loads agents from git repositories. repo.py has the public class `Repo`."""

@@ -2,7 +2,6 @@
 
 import os
 import warnings
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -73,12 +72,7 @@ class Repo:
         return Call(self, name, list(args), arguments)
 
     def run(
-        self,
-        name: str,
-        /,
-        *args: object,
-        run: Mapping[str, object] | None = None,
-        **arguments: object,
+        self, name: str, /, *args: object, run: dict[str, str] | None = None, **arguments: object
     ) -> Run:
         """Run a script with those flags, or build a class and call its component's `method`.
 
@@ -96,11 +90,7 @@ class Repo:
         return manifests.component({"script" if name.endswith(".py") else "class": name}, name)
 
     def _config(
-        self,
-        name: str,
-        args: list[object],
-        arguments: dict[str, object],
-        run: Mapping[str, object] | None = None,
+        self, name: str, args: list[object], arguments: dict[str, object], run: object = None
     ) -> dict[str, Any]:
         """The config.yaml of a run of that component. `named` lists the keys that the user gave."""
         component = msgspec.to_builtins(self._component(name))
@@ -137,12 +127,7 @@ class Call:
     arguments: dict[str, object]
 
     def call(
-        self,
-        method: str,
-        /,
-        *args: object,
-        run: Mapping[str, object] | None = None,
-        **arguments: object,
+        self, method: str, /, *args: object, run: dict[str, str] | None = None, **arguments: object
     ) -> Run:
         """Build the object, call its method and save it, as a tracked run."""
         config = self.repo._config(self.name, self.args, self.arguments, run)

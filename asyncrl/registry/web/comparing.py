@@ -39,7 +39,7 @@ class Choice:
 
 class Comparison:
     def __init__(self, database: Database, choice: Choice, apart: bool | None, metric: str) -> None:
-        """`apart` shows each run by itself. By default, seeds are grouped from 3 runs on."""
+        """`apart` shows each run by itself. By default, three or more runs are grouped."""
         members = {x: members_of(database, x) for x in choice.group}
         records = _records(database, [*choice.run, *(x for ids in members.values() for x in ids)])
         self.rows = {x.entry: x for x in rows.of_ids(database, list(records))}

@@ -27,7 +27,6 @@ _MEDIA = {".mp4": "video/mp4", ".webm": "video/webm", ".gif": "image/gif"}
 Page = Annotated[int, Query(ge=1, le=10**9)]
 Chosen = Annotated[Choice, Depends()]
 Seeds = Literal["grouped", "apart"]
-View = Literal["runs", "groups"]
 
 
 def pages(database: Database) -> APIRouter:
@@ -46,7 +45,7 @@ def _lists(router: APIRouter, database: Database) -> None:
         request: Request,
         search: Annotated[Search, Depends()],
         choice: Chosen,
-        view: View = "runs",
+        view: Literal["runs", "groups"] = "runs",
         page: Page = 1,
         of: str | None = None,
     ) -> Response:

@@ -4,22 +4,20 @@ seeds."""
 import functools
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from asyncrl.registry.web.database import Database
 from asyncrl.registry.web.differences import Family, Settings
 from asyncrl.registry.web.listing import SORTS, Listed, Search
-from asyncrl.runs.entries import Entry
 from asyncrl.runs.groups import Group
 from asyncrl.runs.intervals import Estimate, estimate
 
 _RELATIVES = 50
 
 
-class RunRow(NamedTuple):
-    entry: Entry
-    group: str
-    notes: str
+@dataclass
+class RunRow(Listed):
     settings: list[str]
     """The settings that tell the run from the others of its algorithm and env."""
 

@@ -69,9 +69,8 @@ def listen(host: str, port: int) -> socket.socket:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         return socket.create_server((host, port), family=family)
     except (OSError, OverflowError) as error:
-        raise ConfigError(
-            f"{host}:{port} is not free ({error}). Change --host or --port."
-        ) from None
+        message = f"{host}:{port} is not free ({error}). Change --host or --port."
+        raise ConfigError(message) from None
 
 
 def address(listener: socket.socket) -> str:
