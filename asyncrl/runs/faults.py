@@ -1,4 +1,5 @@
-"""A run's faults: its log of them, and the budget that they spend."""
+"""Logs each failure of an env or a process that a run recovers from, and enforces the limit that
+`faults.restarts` sets. Whoever is about to restart something calls `Faults.spend` first."""
 
 import os
 import time
@@ -11,7 +12,7 @@ import msgspec
 from asyncrl.errors import PartFailed
 from asyncrl.rpc.directory import short_name
 from asyncrl.runs.checkpoints import Checkpoints
-from asyncrl.runs.files import FORMAT, replacing
+from asyncrl.runs.files import FORMAT, write_json
 
 
 def count_faults(run: Path) -> int:
@@ -20,7 +21,7 @@ def count_faults(run: Path) -> int:
 
 @dataclass
 class Faults:
-    """Any process on any machine may spend from it. Each fault is a file, so none is lost."""
+    """A budget that all of a run's processes share. Each fault is a file, so none is lost."""
 
     run: Path
     budget: int
@@ -41,14 +42,14 @@ class Faults:
             )
         folder.mkdir(parents=True, exist_ok=True)
         fault = {"format": FORMAT, "time": time.time(), "part": part, "checkpoint": step}
-        with replacing(folder / f"{time.time_ns()}-{os.getpid()}-{kind}") as file:
-            file.write(msgspec.json.encode(fault | {"remedy": remedy, "message": message}))
+        path = folder / f"{time.time_ns()}-{os.getpid()}-{kind}"
+        write_json(path, fault | {"remedy": remedy, "message": message})
         count = f"{len(earlier) + 1} of {self.budget}"
         print(f"Fault {count}, in {part}: {_gist(message)} {remedy}", flush=True)
 
 
 def _gist(message: str) -> str:
-    """A traceback's exception, or else the first line."""
+    """Shorten a message to its traceback's exception, or else to its first line."""
     lines = message.splitlines()
     frames = [i for i, line in enumerate(lines) if line.startswith("  File ")]
     after = [line for line in lines[frames[0] :] if not line.startswith(" ")] if frames else []
