@@ -9,7 +9,7 @@ from pathlib import Path
 from asyncrl.cli.sweep_display import SweepDisplay
 from asyncrl.errors import ConfigError
 from asyncrl.experiments import journal
-from asyncrl.experiments.board import Board
+from asyncrl.experiments.sweep_folder import SweepFolder
 from asyncrl.launch import slurm
 from asyncrl.runs import jobs
 from asyncrl.runs.files import absolute
@@ -27,14 +27,14 @@ def run_status(arguments: Namespace) -> None:
         for run in jobs.runs_in(arguments.run):
             print(*jobs.describe(run), sep="\n")
         return
-    board, display = Board(root, journal.read(root)), SweepDisplay()
+    sweep, display = SweepFolder(root, journal.read(root)), SweepDisplay()
     try:
-        while arguments.follow and (jobs.is_held(root) or board.is_under_way()):
-            display.show(board)
+        while arguments.follow and (jobs.is_held(root) or sweep.is_under_way()):
+            display.show(sweep)
             time.sleep(_POLL_SECONDS * _POLLS_PER_SQUEUE)
-            board.journal = journal.read(root)
+            sweep.journal = journal.read(root)
     finally:
-        display.finish(board)
+        display.finish(sweep)
 
 
 def run_cancel(arguments: Namespace) -> None:

@@ -185,10 +185,10 @@ def _comparison(arguments: Namespace, of_curves: bool) -> compare.Comparison:
 def _print_rows(rows: list[report.Row]) -> None:
     lines = []
     for place, row in enumerate(rows, 1):
-        (iqm, low, high), own = row.series.estimate, row.figures()
+        (iqm, low, high), own = row.series.estimate, row.statistics()
         interval = None if low is None else f"{plain(low)} to {plain(high)}"
-        start = [place if row.counted else None, row.series.label, own["runs"], iqm, interval]
-        lines.append([*start, own["mean"], own["std"]])
+        start = [place if row.counted else None, row.series.label, own.runs, iqm, interval]
+        lines.append([*start, own.mean, own.std])
     print_table(["rank", "group", "runs", "IQM", "95% interval", "mean", "std"], lines)
 
 

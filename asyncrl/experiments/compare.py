@@ -35,7 +35,7 @@ class Options:
 
 
 def gather(places: Sequence[str]) -> list[Run]:
-    """Each is a run, or a folder of runs such as a sweep."""
+    """Find the runs in each place, which is a run or a folder of runs such as a sweep."""
     return list({run.dir: run for place in places for run in jobs.runs_in(place)}.values())
 
 
@@ -50,7 +50,7 @@ def last_values(run: Run) -> dict[str, float]:
 
 
 class Comparison:
-    """Of each run's last value of a metric, or with `of_curves`, of its whole curve."""
+    """Compares the runs' last values of a metric or, with `of_curves`, their whole curves."""
 
     def __init__(self, runs: Sequence[Run], options: Options, of_curves: bool = False) -> None:
         self.options, metric = options, options.metric
@@ -61,16 +61,16 @@ class Comparison:
             x.task = f"{x.task} {groups.words(x, options.tasks)}".strip()
         self.groups = groups.group(found, options.by, metric)
         self.scales = self._scales(given)
-        """Empty if there is nothing to take across tasks."""
+        """The scale of each task. There are none if no score is taken across tasks."""
         self.value = self._rename()
-        """What an axis calls the metric."""
+        """The metric's name on an axis."""
         self.notes = list(curves.choose(self.groups, self._curves, metric)) if of_curves else []
         self.notes += [*groups.cautions(self.groups), *self._notes_on_tasks()]
         self.panels = list(self._panels()) if of_curves else []
-        """Of curves: one across tasks, and then one for each."""
+        """When curves are compared, a panel across tasks and then a panel for each task."""
 
     def basis(self, counted: Sequence[Entry]) -> str:
-        """What the values of those runs are from."""
+        """Say where the scores of these runs come from: training, evaluation or both."""
         sources = [[x for x in counted if x.source == y] for y in ("training", "evaluation")]
         return "; ".join(self._basis(own) for own in sources if own)
 
@@ -183,7 +183,7 @@ class Comparison:
 
 
 def _read(runs: Sequence[Run], options: Options, of_curves: bool) -> dict[Entry, np.ndarray]:
-    """The curve of each run, whose entry has the metric's last value as its score."""
+    """Read each run's curve, and give the run's entry the metric's last value as its score."""
     found, known, metric = {}, set[str](), options.metric
     for run in runs:
         entry, rows, last = _entry(run), run.metrics, last_values(run)

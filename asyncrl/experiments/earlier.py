@@ -2,10 +2,10 @@
 
 import ast
 import warnings
-from collections.abc import Collection
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 from asyncrl import settings
 from asyncrl.config.plan import Plan
@@ -23,29 +23,33 @@ ADVICE = "Give the same command as before, or choose another run.dir."
 _ABSENT = "(not set)"
 
 
-def settings_of(values: dict[str, Any]) -> dict[str, Any]:
-    """By dotted key, those that make it the trial that it is. The layout is its machine's."""
+class Difference(NamedTuple):
+    key: str
+    old: object
+    new: object
+
+
+def settings_of(values: Mapping[str, object]) -> dict[str, object]:
+    """The settings that identify a trial, by dotted key. Those of its machine are left out."""
     kept = flatten({key: x for key, x in values.items() if key not in FREE})
     placing = "run.dir", "actors.groups", "actors.spread"
     return {key: x for key, x in kept.items() if key not in placing}
 
 
 def changed_settings(
-    had: dict[str, Any], wanted: dict[str, Any], plan: Plan
-) -> dict[str, tuple[Any, Any]]:
-    """Both values of each dotted key that differs, or that only one side has.
+    had: dict[str, object], wanted: dict[str, object], plan: Plan
+) -> Iterator[Difference]:
+    """Each dotted key whose values differ, or that only one side has.
 
     A stored run lacks the settings that are newer than it, so it counts as having their defaults.
     The path of `init_from` may differ, because the weights themselves are compared.
     """
     defaults = settings_of(settings.plain(Config(algo=plan.algorithm.Config())))
     had, wanted = defaults | had, defaults | wanted
-    pairs = {key: (had.get(key, _ABSENT), wanted.get(key, _ABSENT)) for key in had | wanted}
-    return {
-        key: (old, new)
-        for key, (old, new) in pairs.items()
-        if old != new and not (_names_weights(key) and old and new and _ABSENT not in (old, new))
-    }
+    for key in had | wanted:
+        old, new = had.get(key, _ABSENT), wanted.get(key, _ABSENT)
+        if old != new and not (_names_weights(key) and had.get(key) and wanted.get(key)):
+            yield Difference(key, old, new)
 
 
 def _names_weights(key: str) -> bool:
@@ -61,10 +65,10 @@ class EarlierTrials:
     _code: dict[frozenset[str], dict[str, Path]] = field(default_factory=dict)
 
     def check(self, run: Run, session: Session, ignored: Collection[str] = ()) -> None:
-        """`session` is what the command would start. `ignored` are groups of settings."""
+        """Refuse a run that `session` would not give, apart from `ignored` groups of settings."""
         plan = session.plan
         changed = changed_settings(settings_of(run.config), settings_of(plan.values), plan)
-        for key, (old, new) in changed.items():
+        for key, old, new in changed:
             if (group := key.partition(".")[0]) not in ignored:
                 raise ConfigError(
                     f"{run.dir} has other {group} settings than this trial: "

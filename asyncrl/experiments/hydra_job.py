@@ -1,4 +1,4 @@
-"""What one of Hydra's launchers calls for each trial, here or on another machine."""
+"""The function that one of Hydra's launchers calls for each trial, here or on another machine."""
 
 import contextlib
 import functools
@@ -18,10 +18,10 @@ from hydra.core.hydra_config import HydraConfig
 from asyncrl.cluster.start import start
 from asyncrl.config import overrides
 from asyncrl.config.compose import Composer
-from asyncrl.errors import ConfigError, suggest
+from asyncrl.errors import ConfigError
 from asyncrl.experiments import shares
 from asyncrl.experiments.earlier import EarlierTrials
-from asyncrl.experiments.trial import Trial, last_value
+from asyncrl.experiments.trial import Trial, last_score
 from asyncrl.launch.launcher import Interrupt
 from asyncrl.launch.signals import WARNING
 from asyncrl.runs import Run
@@ -41,7 +41,7 @@ class Job:
     slots: list[dict[str, str]]
     """For each trial that this machine runs at once, the variables that show it its own GPUs."""
     metric: str | None
-    """What the sweeper is given."""
+    """The metric whose last value is returned to the sweeper, if there is a sweeper."""
     earlier: EarlierTrials
     origin: tuple[str, int] = field(default_factory=lambda: (socket.gethostname(), os.getpid()))
 
@@ -59,18 +59,22 @@ class Job:
             trial.check_folder(session, self.earlier)
             if not (trial.has_begun and Run(trial.folder).summary["status"] == "finished"):
                 start(trial.session(), Display(quiet=True))
-        return _score(Run(trial.folder), self.metric) if self.metric else None
+        if not self.metric:
+            return None
+        if (score := last_score(trial.folder, self.metric, self.root)) is None:
+            raise ConfigError(f"{trial.folder} ended with no value of {self.metric}. Train longer.")
+        return score
 
     def _take_share(self) -> None:
-        """Hold this process to the cores and the GPUs of the first slot that no other has.
+        """Hold this process to the cores and the GPUs of the first slot that is free.
 
-        It keeps the slot for its later trials, because CUDA reads its variable only once.
+        The process keeps the slot for its later trials, because CUDA reads its variable only once.
         """
         if len(self.slots) == 1 or self.root in _held:
             return
         for slot in itertools.cycle(range(len(self.slots))):
             lock = filelock.FileLock(self.root / f".slot-{slot}")
-            # If all are taken, one is held by a worker that joblib is replacing.
+            # If all slots are taken, one is held by a worker that joblib is replacing.
             with contextlib.suppress(filelock.Timeout):
                 lock.acquire(_SECONDS_PER_LOOK if slot == len(self.slots) - 1 else 0)
                 break
@@ -78,13 +82,6 @@ class Job:
         os.environ.update(self.slots[slot])
         if cores := shares.cores_of(slot, len(self.slots)):
             os.sched_setaffinity(0, cores)
-
-
-def _score(run: Run, metric: str) -> float:
-    if (score := last_value(rows := run.metrics, metric)) is None:
-        known = {key for row in rows for key, x in row.items() if x is not None}
-        raise ConfigError(f"{run.dir} has no value of {metric}. {suggest(metric, known)}")
-    return score
 
 
 @contextlib.contextmanager
@@ -102,7 +99,7 @@ def _passing_on_warning() -> Iterator[None]:
 
 @functools.cache
 def _end_with(parent: int) -> None:
-    """joblib's workers would go on training after their sweep was killed."""
+    """Save and exit once the sweep has been killed. joblib's workers would go on training."""
 
     def watch() -> None:
         while os.getppid() == parent:

@@ -1,9 +1,12 @@
-"""Lets Hydra's own launchers, sweepers and callbacks run what asyncrl composes."""
+"""Lets Hydra's own launchers, sweepers and callbacks run what asyncrl composes.
+
+A plugin decides when and where each trial runs, so here Hydra takes the executor's place.
+"""
 
 import contextlib
 import os
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -19,31 +22,31 @@ from asyncrl.config import overrides
 from asyncrl.config.compose import Composer
 from asyncrl.config.hydra_block import HydraBlock
 from asyncrl.config.overrides import Override, apply
+from asyncrl.config.plan import Plan
 from asyncrl.errors import ConfigError, PartFailed
-from asyncrl.experiments import journal, shares
-from asyncrl.experiments.board import Board, Watcher
+from asyncrl.experiments import shares
 from asyncrl.experiments.earlier import EarlierTrials
 from asyncrl.experiments.hydra_job import Job
-from asyncrl.experiments.sweep import new_root
-from asyncrl.experiments.trial import complete, usual_metric
+from asyncrl.experiments.sweep_folder import SweepFolder, Watcher, choose_root, open_sweep
+from asyncrl.experiments.trial import Train, complete, usual_metric
 from asyncrl.internals import ConfigLoader, Hydra
 from asyncrl.runs.files import absolute
 from asyncrl.runs.folder import check_unused, new_folder
 from asyncrl.training.session import Session
 
-_DEFAULTS: dict[str, dict[str, Any]] = {
+_DEFAULTS: dict[str, dict[str, object]] = {
     "hydra/sweeper/optuna": {"direction": "maximize", "max_failure_rate": 1.0},
     "hydra/sweeper/sampler/tpe": {"seed": 0},
     "hydra/sweeper/sampler/random": {"seed": 0},
 }
-"""The Optuna plugin's own would look for the lowest return, stop at the first failed trial, and
-draw other trials when a sweep goes on."""
+"""With its own defaults, the Optuna plugin would look for the lowest return, stop at the first
+failed trial, and draw other trials when a sweep goes on."""
 
 _SECONDS_PER_LOOK = 1.0
 
 
 def set_plugin_defaults() -> None:
-    """For this whole process, so only the command line does it."""
+    """This changes Hydra for the whole process, so only the command line calls it."""
     Plugins.instance()
     store = ConfigStore.instance()
     for path, values in _DEFAULTS.items() if "optuna.yaml" in store.list("hydra/sweeper") else ():
@@ -60,7 +63,7 @@ class _Loader(ConfigLoader):
         self._composer, self._folder = composer, folder
 
     def load_configuration(
-        self, config_name: str | None, overrides: list[str], *_: Any, **__: Any
+        self, config_name: str | None, overrides: list[str], *_: object, **__: object
     ) -> DictConfig:
         return _load(self._composer, overrides, self._folder)
 
@@ -81,18 +84,19 @@ def _load(composer: Composer, words: list[str], folder: Path | None) -> DictConf
     return config
 
 
-def hydra_settings(composer: Composer, words: Sequence[str], resolve: bool) -> dict[str, Any]:
-    """What `--cfg hydra` prints."""
+def hydra_settings(composer: Composer, words: Sequence[str], resolve: bool) -> dict[str, object]:
+    """Hydra's own settings, as `--cfg hydra` prints them."""
     config = _load(composer, list(words), None)
     with open_dict(config.hydra):
         del config.hydra["help"], config.hydra["hydra_help"]
-    if resolve:  # As for the first trial.
+    if resolve:  # References are resolved as they would be for the first trial.
         config.hydra.job.num, config.hydra.runtime.output_dir = 0, "${hydra.run.dir}"
         HydraConfig.instance().set_config(config)
     return {"hydra": OmegaConf.to_container(config.hydra, resolve=resolve, enum_to_str=True)}
 
 
-def run_single(composer: Composer, words: list[str], start: Callable[[Session], object]) -> None:
+def run_single(composer: Composer, words: list[str], start: Train) -> None:
+    """Train one run as a job of Hydra's, for its callbacks, its logging or `hydra.job.chdir`."""
     job = composer.compose_job(overrides.parse(words)[0])
     os.environ.update(job.environment)
     plan = Session.new(job.values).plan
@@ -112,54 +116,46 @@ def run_multirun(
     keep_finished: bool = False,
 ) -> None:
     block = composer.block(overrides.first_values(words))
-    sessions = _check_trials(composer, block.with_params(words), block)
-    session, plans = sessions[0], [each.plan for each in sessions]
-    wanted = session.plan.config.run.dir
-    root = absolute(wanted) if wanted else new_root(session, "sweep")
+    plans = _check_trials(composer, block.with_params(words), block)
+    root = choose_root(plans[0], "sweep")
     at_once = block.node["launcher"].get("n_jobs") or 1
     at_once = at_once if at_once > 0 else max(cpu.cores() + 1 + at_once, 1)  # As joblib counts.
-    metric = (metric or usual_metric(session.plan)) if block.has_sweeper else None
+    metric = (metric or usual_metric(plans[0])) if block.has_sweeper else None
     gpus = [shares.gpu_environment(plans, slot, at_once) for slot in range(at_once)]
     job = Job(composer, root, gpus, metric, EarlierTrials(keep_finished))
-    with journal.holding(root, "train") as kept:
-        kept.trials = []  # The sweeper decides them as it goes.
-        journal.write(root, kept)
-        board = Board(root, kept)
+    with open_sweep(root, "train") as sweep:
+        sweep.journal.trials = []  # The sweeper decides the trials as it goes.
+        sweep.save()
         try:
-            with _watching(board, watcher), _as_hydra_app(composer, root) as app:
+            with _watching(sweep, watcher), _as_hydra_app(composer, root) as app:
                 app.multirun(None, job, words)
         except PartFailed:
-            if not _failed(board):
-                raise
+            sweep.raise_if_any_failed()
+            raise
         except ValueError as error:
             if isinstance(error, ConfigError) or not block.has_sweeper:
                 raise
             raise PartFailed(f"The sweeper has no result. {error} Its log is above.") from None
-    if failed := _failed(board):
-        raise PartFailed(f"{len(failed)} trials failed: {', '.join(failed)}")
+    sweep.raise_if_any_failed()
 
 
-def _failed(board: Board) -> list[str]:
-    return [str(board.root / x.trial) for x in board.standings() if x.status == "failed"]
-
-
-def _check_trials(composer: Composer, words: list[str], block: HydraBlock) -> list[Session]:
-    """Each trial of a grid, or one of a search."""
+def _check_trials(composer: Composer, words: list[str], block: HydraBlock) -> list[Plan]:
+    """Plan every trial of a grid. Of a sweeper's trials, only one can be planned ahead."""
     grid = [overrides.first_values(words)] if block.has_sweeper else overrides.parse(words, True)
     jobs = [composer.compose_job(each, number) for number, each in enumerate(grid)]
     os.environ.update(jobs[0].environment)
-    sessions = [Session.new(job.values) for job in jobs]
+    plans = [Session.new(job.values).plan for job in jobs]
     cause = (block.plugins + block.job_keys)[0]
-    if any(session.plan.config.launcher == "slurm" for session in sessions):
+    if any(plan.config.launcher == "slurm" for plan in plans):
         raise ConfigError(
             f"With {cause}, Hydra launches the trials, so launcher=slurm cannot. Remove one of "
             "them, or use hydra/launcher=submitit_slurm."
         )
-    if len({session.plan.config.run.dir for session in sessions}) > 1:
+    if len({plan.config.run.dir for plan in plans}) > 1:
         raise ConfigError(
             f"With {cause}, the trials need one run.dir. Name each with hydra.sweep.subdir."
         )
-    return sessions
+    return plans
 
 
 @contextlib.contextmanager
@@ -172,13 +168,13 @@ def _as_hydra_app(composer: Composer, folder: Path) -> Iterator[Any]:
 
 
 @contextlib.contextmanager
-def _watching(board: Board, watcher: Watcher) -> Iterator[None]:
+def _watching(sweep: SweepFolder, watcher: Watcher) -> Iterator[None]:
     """A launcher returns only once its trials have ended, so another thread shows them."""
     over = threading.Event()
 
     def watch() -> None:
         while not over.wait(_SECONDS_PER_LOOK):
-            watcher.show(board)
+            watcher.show(sweep)
 
     (thread := threading.Thread(target=watch)).start()
     try:
@@ -186,4 +182,4 @@ def _watching(board: Board, watcher: Watcher) -> Iterator[None]:
     finally:
         over.set()
         thread.join()
-        watcher.finish(board)
+        watcher.finish(sweep)

@@ -3,21 +3,15 @@
 A trial is written here before it starts. How far it has come is in its own run folder.
 """
 
-import contextlib
 import json
-import shlex
-import sys
-from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 import msgspec
 from msgspec import Struct
 
 from asyncrl.errors import ConfigError
 from asyncrl.runs.files import FORMAT, check_format, replacing
-from asyncrl.runs.folder import locked
-from asyncrl.runs.secrets import hide
 
 NAME = "sweep.json"
 
@@ -25,18 +19,20 @@ Kind = Literal["train", "tune", "pbt"]
 
 
 class Entry(Struct, omit_defaults=True):
+    """What the journal records about one trial."""
+
     dir: str
-    """Its run folder, from the sweep's."""
-    settings: dict[str, Any] = {}
-    """Those in which it differs from the other trials."""
+    """The trial's run folder, relative to the sweep's folder."""
+    settings: dict[str, object] = {}
+    """The settings in which this trial differs from the other trials."""
     steps: int | None = None
-    """Its `stop.steps`."""
+    """The trial's `stop.steps`."""
     verdict: Literal["pruned", "replaced"] | None = None
     error: str | None = None
     score: float | None = None
-    """Its latest value of the sweep's metric, for the table."""
+    """The trial's latest value of the sweep's metric."""
     parent: str | None = None
-    """The `dir` of the trial that it is a copy of."""
+    """In a population, the `dir` of the member that this one was copied from."""
     born: int = 0
     """The step at which that copy was made."""
 
@@ -49,10 +45,10 @@ class Journal(Struct, kw_only=True):
     metric: str | None = None
     lowest: bool | None = None
     """Whether a lower `metric` is better. Earlier versions did not record it."""
-    fixed: dict[str, Any] = {}
-    """What may not change when a search goes on."""
+    fixed: dict[str, object] = {}
+    """The settings and options that may not change when a search is resumed."""
     generation: int = 0
-    """How many of a population's have been ranked."""
+    """How many generations of a population have been ranked."""
     trials: list[Entry] = []
 
 
@@ -66,13 +62,13 @@ def read(root: Path) -> Journal:
 
 
 def write(root: Path, journal: Journal) -> None:
-    """With `json`, because msgspec cannot write a path that the locale could not decode."""
+    """This uses `json`, because msgspec cannot write a path that the locale could not decode."""
     with replacing(root / NAME) as file:
         file.write(json.dumps(msgspec.to_builtins(journal), indent=2).encode() + b"\n")
 
 
 def check_root(root: Path, kind: Kind) -> None:
-    """A sweep takes a new folder, or its own. One with only numbered runs counts as its own."""
+    """Refuse a folder unless it is new, or holds this kind of sweep or a grid's numbered runs."""
     if (root / NAME).exists():
         if (found := read(root).kind) != kind:
             raise ConfigError(f"{root} was made by asyncrl {found}. Choose another run.dir.")
@@ -82,22 +78,3 @@ def check_root(root: Path, kind: Kind) -> None:
             raise ConfigError(
                 f"{root} already exists, and is never overwritten. Choose another run.dir."
             )
-
-
-@contextlib.contextmanager
-def holding(root: Path, kind: Kind) -> Iterator[Journal]:
-    """The sweep's journal, for one command at a time."""
-    check_root(root, kind)
-    try:
-        root.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise ConfigError(f"The sweep's folder cannot be made: {error}. Set run.dir.") from None
-    with locked(root, busy="is in use by another command. Stop that one first."):
-        journal = read(root) if (root / NAME).exists() else Journal(kind=kind)
-        journal.command, journal.cwd = hide(sys.argv[1:]), str(Path.cwd())
-        try:
-            yield journal
-        except KeyboardInterrupt as interrupt:
-            state = str(interrupt).partition("To go on")[0].strip()
-            again = f"To go on: asyncrl resume {shlex.quote(str(root))}"
-            raise KeyboardInterrupt(f"{state} {again}".strip()) from None

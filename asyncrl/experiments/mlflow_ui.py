@@ -8,7 +8,7 @@ import subprocess
 import sys
 import time
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import httpx
 
@@ -17,7 +17,11 @@ from asyncrl.extras import check_installed
 from asyncrl.launch.launcher import Interrupt
 from asyncrl.runs import index, mlflow
 from asyncrl.runs.folder import locked
+from asyncrl.runs.record import Head
 from asyncrl.runs.run import heads
+
+if TYPE_CHECKING:
+    from mlflow import MlflowClient
 
 _SECONDS_PER_SYNC = 5
 
@@ -46,7 +50,7 @@ def show(port: int) -> None:
             )
         try:
             print("Starting MLflow.", flush=True)
-            client, sent, said, due = mlflow.connect(url), dict[Path, Any](), False, 0.0
+            client, sent, said, due = mlflow.connect(url), dict[Path, Head](), False, 0.0
             while not interrupt.requested:
                 if server.poll() is not None:
                     raise PartFailed(f"MLflow has stopped. Its output is in {log}.")
@@ -70,7 +74,7 @@ def _is_up(url: str) -> bool:
         return False
 
 
-def _sync(client: Any, sent: dict[Path, Any]) -> None:
+def _sync(client: "MlflowClient", sent: dict[Path, Head]) -> None:
     for head, folder in heads():
         if sent.get(folder) != head and not Interrupt.pending():
             sent[folder] = head

@@ -10,24 +10,22 @@ import secrets
 import shutil
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
-
-import msgspec
 
 from asyncrl import seeds
-from asyncrl.config.overrides import Override, apply, as_typed
+from asyncrl.config.overrides import Override, apply, as_typed, from_values
 from asyncrl.errors import ConfigError, PartFailed
-from asyncrl.experiments.board import Watcher
+from asyncrl.experiments.executor import Executor
 from asyncrl.experiments.journal import Entry
-from asyncrl.experiments.scheduler import Scheduler, scheduling
 from asyncrl.experiments.search import Search
-from asyncrl.experiments.trial import Trial
+from asyncrl.experiments.sweep_folder import Watcher
+from asyncrl.experiments.trial import Trial, last_score
 from asyncrl.runs import Run, digests, index, modules, provenance, record, replay_file, tracking
 from asyncrl.runs.checkpoints import Checkpoints
+from asyncrl.runs.files import flatten
 from asyncrl.runs.folder import write_config, write_summary
 
 _SHARE = 0.25
-"""Of the members, the worst that are replaced and the best that are copied."""
+"""The fraction of the members that are replaced, and the fraction that may be copied."""
 _RESAMPLE = 0.25
 """The chance that a copy's setting is drawn afresh, and not moved from its parent's."""
 _IN_THE_WEIGHTS = "model", "policies", "init_from", "env.id", "env.factory", "algo._target_"
@@ -54,68 +52,54 @@ def train_population(search: Search, options: PopulationOptions, watcher: Watche
             raise ConfigError(f"A copy keeps its parent's {key}. Search that with asyncrl tune.")
     if search.is_dry_run():
         return
-    fixed: dict[str, Any] = {"--population": options.size, "--generations": options.generations}
-    with (
-        search.opening(watcher, **fixed) as board,
-        scheduling(board, [search.plan], watcher, options.jobs, options.size) as scheduler,
-    ):
-        line = _Population(search, options, scheduler).evolve()
+    fixed = {"--population": options.size, "--generations": options.generations}
+    with search.open(watcher, jobs=options.jobs, most=options.size, fixed=fixed) as executor:
+        line = _Population(search, options, executor).evolve()
     best = line[-1]
     watcher.say(f"Member {best.dir} is the best, with a {search.metric} of {best.score:,.5g}:")
     for entry in line:
         words = " ".join(as_typed(Override(*pair)) for pair in entry.settings.items())
         watcher.say(f"  from step {entry.born:,} as member {entry.dir}: {words}")
-    watcher.say(f"To see its lineage: asyncrl runs show {os.path.relpath(board.folder(best))}")
+    folder = os.path.relpath(executor.sweep.folder(best))
+    watcher.say(f"To see its lineage: asyncrl runs show {folder}")
 
 
 class _Population:
-    def __init__(self, search: Search, options: PopulationOptions, scheduler: Scheduler) -> None:
-        self._search, self._options, self._scheduler = search, options, scheduler
-        self._board, self._journal = scheduler.board, scheduler.board.journal
+    def __init__(self, search: Search, options: PopulationOptions, executor: Executor) -> None:
+        self._search, self._options, self._executor = search, options, executor
+        self._sweep, self._journal = executor.sweep, executor.sweep.journal
         self._total = search.start["stop"]["steps"]
 
     def evolve(self) -> list[Entry]:
-        """The best member, after its ancestors."""
+        """Train every generation. Return the best member's ancestors, oldest first, and itself."""
         journal = self._journal
         if not journal.trials:
             space, rng = self._search.space, self._rng()
-            self._add(self._search.first_settings())
+            start = flatten(self._search.start)
+            self._add({key: start[key] for key in space if key in start})
             while len(journal.trials) < self._options.size:
                 self._add({key: values.sample(rng) for key, values in space.items()})
         while True:
             ranked = self._train_generation()
-            solved = any(self._board.summary(x)["stopped_by"] != "stop.steps" for x in ranked)
+            solved = any(self._sweep.summary(x).stopped_by != "stop.steps" for x in ranked)
             if solved or journal.generation + 1 == self._options.generations:
                 break
             self._replace_worst(ranked)
             journal.generation += 1
-            self._scheduler.save()
+            self._sweep.save()
         line = [ranked[0]]
         while parent := line[0].parent:
             line.insert(0, journal.trials[int(parent)])
         return line
 
     def _train_generation(self) -> list[Entry]:
-        """Gives the members that have a score, best first."""
-        board, search = self._board, self._search
+        """Return the members that have a score, best first."""
+        search = self._search
         until = self._total * (self._journal.generation + 1) // self._options.generations
         members = [entry for entry in self._journal.trials if not entry.verdict]
-        due = []
-        for entry in members:
-            entry.error = None  # Only a generation that was cut short has left one.
-            try:
-                trial = self._trial(entry, until)
-            except ConfigError as error:
-                entry.error = str(error)
-                continue
-            if entry.parent and not trial.has_begun:  # Before any parent goes on.
-                _copy_run(board.root / entry.parent, trial)
-            if not _has_reached(board.summary(entry), until):
-                due.append((entry, trial))
-        self._scheduler.run(iter(due), self._score)
-        for entry in members:
-            self._score(entry)
-        self._scheduler.save()
+        # New members go first, because each must be copied before its parent trains on.
+        ordered = sorted(members, key=lambda x: self._sweep.folder(x).exists())
+        self._executor.run(ordered, lambda entry: self._trial(entry, until), self._score)
         if not (scored := [x for x in members if not x.error and x.score is not None]):
             raise PartFailed(
                 f"No member has a {search.metric} at step {until:,}. If none failed, no episode "
@@ -125,11 +109,12 @@ class _Population:
 
     def _score(self, entry: Entry) -> None:
         if not entry.error:
-            self._search.check_metric(self._board.folder(entry))
-            entry.score = self._search.score(self._board.folder(entry))
+            entry.score = last_score(
+                self._sweep.folder(entry), self._search.metric, self._sweep.root
+            )
 
     def _replace_worst(self, ranked: list[Entry]) -> None:
-        """Those with no score go first, however many they are."""
+        """Every member that has no score is replaced, however many there are."""
         count, rng = max(round(self._options.size * _SHARE), 1), self._rng()
         kept = ranked[: self._options.size - count]
         for entry in [x for x in self._journal.trials if not x.verdict and x not in kept]:
@@ -139,34 +124,33 @@ class _Population:
                 old = parent.settings.get(key)
                 settings[key] = values.sample(rng) if fresh else values.perturb(old, rng)
             child = self._add(settings)
-            child.parent, child.born = parent.dir, self._board.summary(parent)["env_steps"]
+            child.parent, child.born = parent.dir, self._sweep.summary(parent).env_steps
 
-    def _add(self, settings: dict[str, Any]) -> Entry:
+    def _add(self, settings: dict[str, object]) -> Entry:
         self._journal.trials.append(Entry(str(len(self._journal.trials)), settings, self._total))
         return self._journal.trials[-1]
 
     def _trial(self, entry: Entry, until: int) -> Trial:
-        folder, values = self._search.trial(self._board, entry)
+        """The member's trial for this generation. A new member gets a copy of its parent's run."""
+        values = self._search.values(entry.settings)
         changes = {
             "stop.steps": until,
             "stop.schedule_steps": values["stop"]["schedule_steps"] or self._total,
             "seed": values["seed"] + int(entry.dir),
             "run.name": f"{self._search.plan.name}-member-{entry.dir}",
         }
-        return Trial(folder, apply(values, [Override(*pair) for pair in changes.items()]))
+        trial = Trial(self._sweep.folder(entry), apply(values, from_values(changes)))
+        if entry.parent and not trial.has_begun:
+            _copy_run(self._sweep.root / entry.parent, trial)
+        return trial
 
     def _rng(self) -> random.Random:
         seed = self._search.plan.config.seed
         return random.Random(seeds.derive(seed, "population", len(self._journal.trials)))
 
 
-def _has_reached(summary: dict[str, Any], steps: int) -> bool:
-    finished = summary.get("status") == "finished"
-    return finished and (summary["env_steps"] >= steps or summary["stopped_by"] != "stop.steps")
-
-
 def _link(source: str, target: str) -> None:
-    """Replay's files are large, and are never changed once written."""
+    """Link a file of replay if possible. Those files are large, and never change once written."""
     try:
         os.link(source, target)
     except OSError:
@@ -174,7 +158,7 @@ def _link(source: str, target: str) -> None:
 
 
 def _copy_run(parent: Path, child: Trial) -> None:
-    """With its optimiser, replay and curve, so that the copy goes on as a resumed run does."""
+    """Copy a run with its optimiser, replay and metrics, so that the copy can be resumed."""
     partial = child.folder.with_name(f".{child.folder.name}.partial")
     shutil.rmtree(partial, ignore_errors=True)
     (partial / "checkpoints").mkdir(parents=True)
@@ -187,10 +171,15 @@ def _copy_run(parent: Path, child: Trial) -> None:
         shutil.copytree(parent / name, partial / name, symlinks=True, copy_function=copy)
     name, config = child.values["run"]["name"], run.config
     same = {"actors.groups": config["actors"]["groups"], "run.dir": str(child.folder)}
-    write_config(partial, apply(child.values, [Override(*pair) for pair in same.items()]))
+    write_config(partial, apply(child.values, from_values(same)))
     write_summary(partial, run.summary | {"name": name, "restarts": 0})
-    own: dict[str, Any] = {"id": secrets.token_hex(8), "name": name, "created": provenance.now()}
-    own |= {"inputs": [tracking.as_input(parent, "parent", checkpoint)], "starts": []}
-    record.write(partial, msgspec.structs.replace(run.record, artifacts={}, **own))
+    own = run.record
+    own.id, own.name, own.created = secrets.token_hex(8), name, provenance.now()
+    own.inputs, own.starts, own.artifacts = (
+        [tracking.as_input(parent, "parent", checkpoint)],
+        [],
+        {},
+    )
+    record.write(partial, own)
     partial.rename(child.folder)
-    index.add(child.folder, own["id"])
+    index.add(child.folder, own.id)

@@ -2,11 +2,11 @@
 
 import csv
 import importlib.util
-import statistics
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from statistics import fmean, stdev
+from typing import NamedTuple
 
 import numpy as np
 
@@ -18,9 +18,20 @@ from asyncrl.runs.groups import Group, bundle
 from asyncrl.runs.intervals import Estimate, estimate, iqm
 
 
+class Statistics(NamedTuple):
+    """The plain statistics of a row's scores. Each task counts equally in the mean."""
+
+    runs: int
+    mean: float | None
+    std: float | None
+    min: float | None
+    max: float | None
+    failed: int
+
+
 @dataclass
 class Row:
-    """A label's last values on one task, or normalised on all of them."""
+    """The last scores of one method, either on one task or normalised on all tasks."""
 
     groups: Sequence[Group]
     series: Series
@@ -29,27 +40,26 @@ class Row:
     def counted(self) -> list[Entry]:
         return [x for each in self.groups for x in each.counted]
 
-    def figures(self) -> dict[str, Any]:
-        """Each task counts equally in the mean."""
+    def statistics(self) -> Statistics:
         tasks = self.series.tasks
         values = [float(x) for task in tasks for x in task]
-        return {
-            "runs": len(values),
-            "mean": statistics.fmean(map(statistics.fmean, tasks)) if values else None,
-            "std": statistics.stdev(values) if len(values) > 1 else None,
-            "min": min(values, default=None),
-            "max": max(values, default=None),
-            "failed": sum([*x.left_out.values()].count("failed") for x in self.groups),
-        }
+        return Statistics(
+            runs=len(values),
+            mean=fmean(map(fmean, tasks)) if values else None,
+            std=stdev(values) if len(values) > 1 else None,
+            min=min(values, default=None),
+            max=max(values, default=None),
+            failed=sum([*x.left_out.values()].count("failed") for x in self.groups),
+        )
 
 
 def has_intervals() -> bool:
-    """A table needs no extra, though its intervals do."""
+    """Confidence intervals need scipy. The rest of a table does not."""
     return bool(importlib.util.find_spec("scipy"))
 
 
 def rank(comparison: Comparison, lowest: bool) -> dict[str, list[Row]]:
-    """The rows of each task by their IQM, and then those across tasks."""
+    """A table for each task and then one across tasks, each ordered by interquartile mean."""
     tables = {
         task: [_row([x], [x.scores]) for x in own]
         for task, own in bundle(comparison.groups, "task").items()
@@ -83,7 +93,7 @@ def write_scores(comparison: Comparison, tables: dict[str, list[Row]], path: Pat
         steps = [x.steps for x in row.counted if x.steps is not None]
         columns = {
             "metric": comparison.options.metric,
-            **row.figures(),
+            **row.statistics()._asdict(),
             "names": "; ".join(dict.fromkeys(x.name for x in row.counted)),
             "left_out": "; ".join(left_out),
             "group": row.series.label,
@@ -98,7 +108,9 @@ def write_scores(comparison: Comparison, tables: dict[str, list[Row]], path: Pat
 
 
 def write_curves(comparison: Comparison, drawn: Sequence[Panel], path: Path) -> None:
-    lines: list[list[Any]] = [["group", "task", "metric", "runs", "x_unit", "x", *Estimate._fields]]
+    lines: list[list[object]] = [
+        ["group", "task", "metric", "runs", "x_unit", "x", *Estimate._fields]
+    ]
     for panel, each in ((x, y) for x in drawn for y in x.series):
         runs = sum(x.shape[-1] for x in each.tasks)
         start = [each.label, panel.title, comparison.options.metric, runs, panel.x]
@@ -114,12 +126,12 @@ def _row(groups: Sequence[Group], scores: Sequence[np.ndarray]) -> Row:
     return Row(groups, Series(groups[0].label, None, found, scores))
 
 
-def _write(path: Path, lines: Iterable[Sequence[Any]]) -> None:
+def _write(path: Path, lines: Iterable[Sequence[object]]) -> None:
     with path.open("w", newline="", encoding="utf-8") as file:
         csv.writer(file).writerows(map(_cell, line) for line in lines)
 
 
-def _cell(value: object) -> Any:
-    """A spreadsheet would run text that starts like a formula."""
+def _cell(value: object) -> object:
+    """Escape text that starts like a formula, because a spreadsheet would run it."""
     risky = isinstance(value, str) and value.lstrip(" ").startswith(tuple("=+-@\t\r\n"))
     return f"'{value}" if risky else value

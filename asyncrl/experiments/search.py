@@ -2,8 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Iterator, Sequence
-from pathlib import Path
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import msgspec
@@ -12,16 +11,14 @@ from asyncrl.cluster.submission import check_submission
 from asyncrl.config import overrides
 from asyncrl.config.compose import Composer
 from asyncrl.config.overrides import Override, apply
-from asyncrl.errors import ConfigError, suggest
-from asyncrl.experiments import journal
-from asyncrl.experiments.board import Board, Watcher
+from asyncrl.errors import ConfigError
 from asyncrl.experiments.earlier import ADVICE, EarlierTrials, changed_settings, settings_of
-from asyncrl.experiments.journal import Entry, Kind
+from asyncrl.experiments.executor import Executor
+from asyncrl.experiments.journal import Kind
 from asyncrl.experiments.space import default_words, parse_space
-from asyncrl.experiments.sweep import new_root
-from asyncrl.experiments.trial import Trial, complete, last_value, usual_metric
+from asyncrl.experiments.sweep_folder import SweepFolder, Watcher, choose_root, open_sweep
+from asyncrl.experiments.trial import complete, usual_metric
 from asyncrl.runs import Run
-from asyncrl.runs.files import absolute, flatten
 from asyncrl.training.session import Session
 
 _NOT_SEARCHED = "seed", "run", "stop", "launcher", "slurm"
@@ -33,7 +30,7 @@ def _check_searchable(key: str) -> None:
 
 
 class Search:
-    """Making one checks everything and changes nothing."""
+    """Creating a Search checks the whole command, and writes nothing."""
 
     def __init__(
         self,
@@ -84,68 +81,52 @@ class Search:
             for value in values.examples():
                 self.values({key: value})
 
-    def values(self, settings: dict[str, Any]) -> dict[str, Any]:
-        """Every setting of the trial that has these."""
+    def values(self, settings: Mapping[str, object]) -> dict[str, Any]:
+        """All the settings of a trial, given its values for the keys of the space."""
         changes = [*self._changes, *(Override(*pair) for pair in settings.items())]
         values = complete(self._composer.compose_job(changes, 0).values)
         return apply(values, [Override("run.dir", None)])
 
-    def trial(self, board: Board, entry: Entry) -> Trial:
-        return Trial(board.folder(entry), self.values(entry.settings))
-
-    def first_settings(self) -> dict[str, Any]:
-        """The starting value of each key of the space that has one."""
-        known = flatten(self.start)
-        return {key: known[key] for key in self.space if key in known}
-
-    def score(self, folder: Path) -> float | None:
-        return last_value(Run(folder).metrics, self.metric)
-
-    def check_metric(self, folder: Path) -> None:
-        """Which metrics there are is known only once a trial has finished."""
-        if self.metric not in (known := {key for row in Run(folder).metrics for key in row}):
-            raise ConfigError(
-                f"{folder} has no metric {self.metric}. {suggest(self.metric, known)} To go on: "
-                f"asyncrl resume {folder.parent} --metric NAME"
-            )
-
     def is_dry_run(self) -> bool:
-        """Has SLURM check the first trial's job, or prints its script."""
-        self.plan.config.run.dir = None  # That is the folder of the whole search.
+        """On SLURM, have the first trial's job checked. A dry run prints its script instead."""
+        self.plan.config.run.dir = None  # `run.dir` is the folder of the whole search.
         return self.plan.config.launcher == "slurm" and not check_submission([self.session], None)
 
     @contextlib.contextmanager
-    def opening(self, watcher: Watcher, **fixed: Any) -> Iterator[Board]:
-        """`fixed` is what else may not change when the search goes on."""
-        wanted = self.start["run"]["dir"]
-        root = absolute(wanted) if wanted else new_root(self.session, self.kind)
-        with journal.holding(root, self.kind) as kept:
-            fixed |= settings_of(self.start) | {"the space": sorted(self.words)}
-            self._check_earlier(board := Board(root, kept), fixed)
-            kept.metric, kept.lowest = self.metric, self.sign < 0
+    def open(
+        self, watcher: Watcher, *, jobs: int | None, most: int, fixed: Mapping[str, object]
+    ) -> Iterator[Executor]:
+        """Hold the search's folder. `fixed` has the options that a resume may not change."""
+        root = choose_root(self.plan, self.kind)
+        with open_sweep(root, self.kind) as sweep:
+            space = {"the space": sorted(self.words)}
+            self._check_earlier(sweep, {**fixed, **settings_of(self.start), **space})
+            sweep.journal.metric, sweep.journal.lowest = self.metric, self.sign < 0
             best = "highest" if self.sign > 0 else "lowest"
             watcher.say(f"Searching for the {best} {self.metric} of {self.plan.name}, in {root}:")
             watcher.say("\n".join(f"  {word}" for word in self.words))
             for key in (x.key for x in self._changes if x.key in self.space):
                 watcher.say(f"{key} is searched too, so your value is only where that starts.")
-            yield board
+            sweep.save()
+            with Executor(sweep, [self.plan], watcher, jobs=jobs, most=most).open() as executor:
+                yield executor
 
-    def _check_earlier(self, board: Board, fixed: dict[str, Any]) -> None:
+    def _check_earlier(self, sweep: SweepFolder, fixed: dict[str, object]) -> None:
         """Refuse to go on with the trials of another search, and note what this one has fixed."""
-        kept, fixed = board.journal, msgspec.to_builtins(fixed)
-        for key, (old, new) in changed_settings(kept.fixed or fixed, fixed, self.plan).items():
+        kept, fixed = sweep.journal, msgspec.to_builtins(fixed)
+        for key, old, new in changed_settings(kept.fixed or fixed, fixed, self.plan):
             raise ConfigError(
-                f"{board.root} was started with {key}={old}, and this has {new}. {ADVICE}"
+                f"{sweep.root} was started with {key}={old}, and this has {new}. {ADVICE}"
             )
         reranked = kept.metric != self.metric or kept.lowest not in (None, self.sign < 0)
         if reranked and any(entry.verdict for entry in kept.trials):
             raise ConfigError(
-                f"{board.root} has already stopped trials by --metric {kept.metric}"
+                f"{sweep.root} has already stopped trials by --metric {kept.metric}"
                 f"{' --lowest' if kept.lowest else ''}, so it cannot rank them otherwise. {ADVICE}"
             )
         for entry in kept.trials:
-            if not entry.error and (board.folder(entry) / "config.yaml").exists():
+            if not entry.error and (sweep.folder(entry) / "config.yaml").exists():
                 session = Session.new(self.values(entry.settings))
                 # A population gives each member a seed, a name and a limit of its own.
-                self._earlier.check(Run(board.folder(entry)), session, ignored=_NOT_SEARCHED)
+                self._earlier.check(Run(sweep.folder(entry)), session, ignored=_NOT_SEARCHED)
         kept.fixed = fixed

@@ -16,7 +16,7 @@ _BYTES_BESIDE_REPLAY = 1 << 30
 
 
 def count_slots(plans: Sequence[Plan]) -> int:
-    """As many of the largest as fit in the cores, the memory and the GPUs."""
+    """How many copies of the largest trial fit in the cores, the memory and the GPUs."""
     return max(min(map(_fitting, plans)), 1)
 
 
@@ -38,7 +38,7 @@ def _fitting(plan: Plan) -> int:
 
 
 def cores_of(slot: int, slots: int) -> list[int]:
-    """Empty if the slot has them all, or if the system cannot hold a process to some."""
+    """The slot's cores. The list is empty if it has them all, or the system has no affinity."""
     if slots == 1 or not hasattr(os, "sched_setaffinity"):
         return []
     own = _share(sorted(os.sched_getaffinity(0)), slot, slots, least=1)
@@ -46,7 +46,7 @@ def cores_of(slot: int, slots: int) -> list[int]:
 
 
 def gpu_environment(plans: Sequence[Plan], slot: int, slots: int) -> dict[str, str]:
-    """Shows a slot only its own GPUs, unless a trial names one."""
+    """The variables that show a slot only its own GPUs. There are none if a trial names a GPU."""
     if {plan.device for plan in plans} - {"cpu"} != {"cuda"}:
         return {}
     named = os.environ.get("CUDA_VISIBLE_DEVICES")
@@ -56,6 +56,6 @@ def gpu_environment(plans: Sequence[Plan], slot: int, slots: int) -> dict[str, s
 
 
 def _share(items: list[T], slot: int, slots: int, least: int) -> list[T]:
-    """Equal shares, which overlap only if there are too few items."""
+    """One of `slots` equal shares. The shares overlap only if there are too few items."""
     size = max(len(items) // slots, least)
     return [items[(slot * size + i) % len(items)] for i in range(size)]

@@ -3,7 +3,7 @@
 import math
 import random
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from hydra.core.override_parser.types import IntervalSweep
 
@@ -12,33 +12,34 @@ from asyncrl.config.compose import Composer
 from asyncrl.errors import ConfigError, suggest
 from asyncrl.runs.files import read_yaml
 
+if TYPE_CHECKING:
+    import optuna
+
 _FACTORS = 0.8, 1.25
-"""Of a perturbation."""
+"""A perturbation multiplies a number by one of these."""
 
 
 class Interval(NamedTuple):
-    """Of whole numbers, if its ends are."""
+    """float number between two ends. If the ends are whole numbers, so is every value."""
 
     low: float
     high: float
     log: bool
 
-    def examples(self) -> list[Any]:
+    def examples(self) -> list[float]:
         return [self.low, self.high]
 
-    def suggest(self, trial: Any, key: str) -> Any:
-        draw = trial.suggest_int if isinstance(self.low, int) else trial.suggest_float
-        return self._fit(draw(key, self.low, self.high, log=self.log))
+    def suggest(self, trial: "optuna.Trial", key: str) -> float:
+        if isinstance(self.low, int):
+            return trial.suggest_int(key, self.low, int(self.high), log=self.log)
+        return self._fit(trial.suggest_float(key, self.low, self.high, log=self.log))
 
-    def as_parameter(self, value: Any) -> Any:
-        return value
-
-    def sample(self, rng: random.Random) -> Any:
+    def sample(self, rng: random.Random) -> float:
         if self.log:
             return self._fit(math.exp(rng.uniform(math.log(self.low), math.log(self.high))))
         return self._fit(rng.uniform(self.low, self.high))
 
-    def perturb(self, value: Any, rng: random.Random) -> Any:
+    def perturb(self, value: object, rng: random.Random) -> float:
         if not (isinstance(value, int | float) and value):
             return self.sample(rng)
         moved = value * rng.choice(_FACTORS)
@@ -46,30 +47,27 @@ class Interval(NamedTuple):
             moved = math.ceil(moved) if moved > value else math.floor(moved)
         return self._fit(moved)
 
-    def _fit(self, value: float) -> Any:
+    def _fit(self, value: float) -> float:
         """Three digits are enough to search with, and can be read and typed."""
         value = round(value) if isinstance(self.low, int) else float(f"{value:.3g}")
         return min(max(value, self.low), self.high)
 
 
 class Choices(NamedTuple):
-    values: list[Any]
+    values: list[object]
 
-    def examples(self) -> list[Any]:
+    def examples(self) -> list[object]:
         return self.values
 
-    def suggest(self, trial: Any, key: str) -> Any:
-        """By position, since Optuna cannot hold a list such as `model.hidden`."""
+    def suggest(self, trial: "optuna.Trial", key: str) -> object:
+        """Optuna chooses a position in the list, because it cannot hold a value like [64,64]."""
         return self.values[trial.suggest_categorical(key, list(range(len(self.values))))]
 
-    def as_parameter(self, value: Any) -> Any:
-        return self.values.index(value)
-
-    def sample(self, rng: random.Random) -> Any:
+    def sample(self, rng: random.Random) -> object:
         return rng.choice(self.values)
 
-    def perturb(self, value: Any, rng: random.Random) -> Any:
-        """To a neighbour in the list."""
+    def perturb(self, value: object, rng: random.Random) -> object:
+        """Move to a neighbour in the list."""
         if value not in self.values:
             return self.sample(rng)
         moved = self.values.index(value) + rng.choice([-1, 1])
@@ -97,7 +95,7 @@ def parse_space(words: Sequence[str]) -> Space:
 
 
 def default_words(composer: Composer, algorithm: type, held: Sequence[str]) -> list[str]:
-    """From `search/NAME.yaml` of the algorithm, or of its nearest base class that has one."""
+    """Read the `search/NAME.yaml` of the algorithm, or of its nearest base class that has one."""
     paths = (composer.find(f"search/{cls.__name__.lower()}.yaml") for cls in algorithm.__mro__)
     ranges = read_yaml(path := next(filter(None, paths)))
     for key in (key for key, x in ranges.items() if not overrides.sweep_of(f"{key}={x}")):

@@ -1,24 +1,27 @@
 """Optuna's sampler and pruner. The study is kept in memory, and built again from the trials."""
 
 import warnings
-from typing import Any
+from typing import TYPE_CHECKING
 
 from asyncrl import seeds
-from asyncrl.experiments.space import Space
+from asyncrl.experiments.space import Choices, Space
 from asyncrl.extras import require
 
+if TYPE_CHECKING:
+    import optuna
+
 _RANDOM_TRIALS = 8
-"""Before the sampler has enough to go on."""
+"""This many trials are drawn at random, before the sampler has results to learn from."""
 _FINISHED_BEFORE_PRUNING = 3
 
 
 class Study:
-    """Higher scores are better. It uses only the calls that Optuna 2 and later share."""
+    """Higher scores are better. This uses only the calls that Optuna 2 and later share."""
 
     def __init__(self, space: Space, seed: int, earlier: int) -> None:
         """`earlier` is the number of trials so far, which the sampler must not draw again."""
         self._optuna, self._space = require("optuna", "asyncrl tune"), space
-        self._trials: dict[str, Any] = {}
+        self._trials: dict[str, optuna.Trial] = {}
         self._optuna.logging.set_verbosity(self._optuna.logging.WARNING)
         sampler = self._optuna.samplers.TPESampler(
             n_startup_trials=_RANDOM_TRIALS, seed=seeds.derive(seed, "tune", earlier) % 2**32
@@ -28,23 +31,25 @@ class Study:
             sampler=sampler, pruner=pruner, direction="maximize"
         )
 
-    def ask(self, name: str) -> dict[str, Any]:
+    def ask(self, name: str) -> dict[str, object]:
         trial = self._trials[name] = self._study.ask()
         return {key: values.suggest(trial, key) for key, values in self._space.items()}
 
-    def add(self, name: str, settings: dict[str, Any]) -> None:
-        """A trial whose settings are decided. With none, only the pruner learns from it."""
+    def add(self, name: str, settings: dict[str, object]) -> None:
+        """Add a trial with given settings. If it has none, only the pruner learns from it."""
         if not settings:
             self._trials[name] = self._study.ask()
             return
+        parameters = {
+            key: x.values.index(settings[key]) if isinstance(x, Choices) else settings[key]
+            for key, x in self._space.items()
+        }
         with warnings.catch_warnings(action="ignore"):  # Optuna 2 calls this experimental.
-            self._study.enqueue_trial(
-                {k: x.as_parameter(settings[k]) for k, x in self._space.items()}
-            )
+            self._study.enqueue_trial(parameters)
         self.ask(name)
 
     def report(self, name: str, milestone: int, score: float) -> bool:
-        """Whether the trial should be stopped."""
+        """Report a score at a milestone, and return whether the trial should be pruned."""
         self._trials[name].report(score, milestone)
         return self._trials[name].should_prune()
 

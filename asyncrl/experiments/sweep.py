@@ -1,25 +1,22 @@
 """`--multirun`: a run for each combination of values, side by side or as a job array."""
 
-import contextlib
 import os
-import time
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
-from asyncrl.cluster.submission import check_submission, submit
+from asyncrl.cluster.submission import check_submission
 from asyncrl.config.compose import Composed, Composer
 from asyncrl.config.overrides import Override
-from asyncrl.errors import ConfigError, PartFailed
+from asyncrl.errors import ConfigError
 from asyncrl.experiments import journal
-from asyncrl.experiments.board import Board, Watcher
 from asyncrl.experiments.earlier import EarlierTrials
-from asyncrl.experiments.journal import Entry, Journal
-from asyncrl.experiments.scheduler import scheduling
-from asyncrl.experiments.trial import Trial
+from asyncrl.experiments.executor import Executor
+from asyncrl.experiments.journal import Entry
+from asyncrl.experiments.sweep_folder import Watcher, choose_root, open_sweep
+from asyncrl.experiments.trial import Train, Trial
 from asyncrl.runs import jobs
 from asyncrl.runs.files import absolute
-from asyncrl.runs.folder import new_folder
 from asyncrl.runs.secrets import hide
 from asyncrl.training.session import Session
 
@@ -29,13 +26,13 @@ def run_sweep(
     grid: Sequence[Sequence[Override]],
     watcher: Watcher,
     at_once: int | None,
-    start: Callable[[Session], object],
+    train_here: Train,
     keep_finished: bool = False,
 ) -> None:
     """Every trial is checked before the first starts, and one that fails does not stop the rest.
 
-    In a folder that it has used before, it runs only the trials that have not finished.
-    `start` trains in this process, which is for `launcher=inline`.
+    In a folder that the sweep has used before, only the unfinished trials run. `train_here` trains
+    in this process, and is used for `launcher=inline`.
     """
     composed = [composer.compose_job(each, number) for number, each in enumerate(grid)]
     _set_environment(composed)
@@ -57,41 +54,29 @@ def run_sweep(
     if on_slurm and not check_submission(sessions, root):
         return
 
-    with journal.holding(root, "train") if root else contextlib.nullcontext(Journal()) as kept:
-        board = Board(root or Path.cwd(), kept)
-        kept.trials = [
-            Entry(os.path.relpath(x.folder, board.root), hide(varied), x.values["stop"]["steps"])
-            for x, varied in zip(trials, _varied(grid), strict=True)
+    with open_sweep(root, "train") as sweep:
+        by_dir = {os.path.relpath(trial.folder, sweep.root): trial for trial in trials}
+        sweep.journal.trials = [
+            Entry(name, hide(varied), trial.steps)
+            for (name, trial), varied in zip(by_dir.items(), _varied(grid), strict=True)
         ]
-        pairs = zip(kept.trials, trials, strict=True)
-        due = [(x, trial) for x, trial in pairs if board.summary(x).get("status") != "finished"]
-        live = {trial.folder for _, trial in due if jobs.live(trial.folder)}
-        due = [(entry, trial) for entry, trial in due if trial.folder not in live]
-        if root:
-            journal.write(root, kept)
-        watcher.say(_opening(root, len(trials), len(due), len(live)))
+        sweep.save()
+        unfinished = [x for x in sweep.journal.trials if sweep.summary(x).status != "finished"]
+        due = [entry for entry in unfinished if not jobs.live(by_dir[entry.dir].folder)]
+        watcher.say(_opening(root, len(trials), len(due), len(unfinished) - len(due)))
         if not due:
-            watcher.finish(board)
-        elif on_slurm:
-            submit([trial.session() for _, trial in due], watcher.say, root)
-        elif at_once is None and all(plan.config.launcher == "inline" for plan in plans):
-            _run_in_turn(due, start)
-            watcher.finish(board)
-        else:
-            with scheduling(board, plans, watcher, at_once, len(due), bool(root)) as scheduler:
-                scheduler.run(iter(due))
-    if failed := [str(board.folder(entry)) for entry in kept.trials if entry.error]:
-        raise PartFailed(f"{len(failed)} of {len(trials)} trials failed: {', '.join(failed)}")
-
-
-def _run_in_turn(due: list[tuple[Entry, Trial]], start: Callable[[Session], object]) -> None:
-    for entry, trial in due:
-        print(f"Trial {entry.dir}:", *(f"{k}={x}" for k, x in entry.settings.items()), flush=True)
-        try:
-            start(trial.session())
-        except PartFailed as error:
-            print(error, flush=True)
-            entry.error = str(error).partition("\n")[0]
+            return watcher.finish(sweep)
+        with Executor(
+            sweep,
+            plans,
+            watcher,
+            jobs=at_once,
+            most=len(due),
+            train_here=train_here,
+            submit_only=True,
+        ).open() as executor:
+            executor.run(due, lambda entry: by_dir[entry.dir])
+    sweep.raise_if_any_failed()
 
 
 def _set_environment(composed: list[Composed]) -> None:
@@ -106,25 +91,19 @@ def _set_environment(composed: list[Composed]) -> None:
 def _choose_folders(
     sessions: list[Session], subfolders: list[str], on_slurm: bool
 ) -> tuple[Path | None, list[Path]]:
-    """Within `run.dir`, unless that differs for each trial. Then the sweep has no folder."""
+    """The sweep's folder and each trial's. If `run.dir` varies, the sweep has no folder."""
     wanted = [session.plan.config.run.dir for session in sessions]
     if None not in wanted and len(set(wanted)) == len(wanted) and not on_slurm:
         return None, [absolute(str(x)) for x in wanted]
-    roots = {x: absolute(x) if x else new_root(sessions[0], "sweep") for x in set(wanted)}
+    roots = {x: choose_root(sessions[wanted.index(x)].plan, "sweep") for x in set(wanted)}
     folders = [roots[x] / name for x, name in zip(wanted, subfolders, strict=True)]
     for folder in (folder for folder, count in Counter(folders).items() if count > 1):
         raise ConfigError(f"hydra.sweep.subdir gives several trials the folder {folder}. Vary it.")
     return roots[wanted[0]] if len(roots) == 1 else None, folders
 
 
-def new_root(session: Session, label: str) -> Path:
-    """A new folder in runs/, which a dry run does not make."""
-    if session.plan.config.launcher == "slurm":
-        return absolute(time.strftime(f"runs/%Y%m%d-%H%M%S-{label}"))
-    return new_folder(None, f"{label}-{session.plan.name}")
-
-
 def _varied(grid: Sequence[Sequence[Override]]) -> list[dict[str, object]]:
+    """For each trial, the settings that are not the same in every trial."""
     keys = {x.key for trial in grid for x, first in zip(trial, grid[0], strict=True) if x != first}
     return [{x.key: x.value for x in trial if x.key in keys} for trial in grid]
 

@@ -1,17 +1,18 @@
 """One trial: a run that starts in its folder, or goes on from what is there."""
 
 import shutil
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from asyncrl.config import schema
 from asyncrl.config.overrides import Override, apply
 from asyncrl.config.plan import Plan
+from asyncrl.errors import ConfigError, PartFailed, suggest
 from asyncrl.experiments.earlier import FREE, EarlierTrials
 from asyncrl.launch.launcher import STOP_GRACE
 from asyncrl.runs import Run, modules, provenance, record
 from asyncrl.runs.folder import check_unused, locked
-from asyncrl.runs.metrics import Row
 from asyncrl.training.attempt import LIVE
 from asyncrl.training.session import Session
 
@@ -20,18 +21,43 @@ _WRITTEN_FIRST += ["summary.json", ".*.partial"]
 """What a run writes before its config.yaml."""
 
 
+Train = Callable[[Session], object]
+"""Trains a session to its end."""
+
+
+class Ended(NamedTuple):
+    """The folder of a trial that has ended, and why the trial failed if it did."""
+
+    folder: Path
+    error: str | None
+
+
 class Trial(NamedTuple):
+    """A run's folder, and all of its settings."""
+
     folder: Path
     values: dict[str, Any]
-    """Every setting."""
+
+    @property
+    def steps(self) -> int | None:
+        return self.values["stop"]["steps"]
 
     @property
     def has_begun(self) -> bool:
         return (self.folder / "config.yaml").exists()
 
+    def attempt(self, train: Train) -> str | None:
+        """Train the trial, and return why it failed if it did."""
+        try:
+            train(self.session())
+        except (ConfigError, PartFailed, OSError) as error:
+            return str(error)
+        return None
+
     def session(self) -> Session:
+        """A new session, or one that resumes from the last checkpoint in the folder."""
         if not self.has_begun:
-            self.clear_false_start()
+            self._clear_false_start()
             return Session.new(apply(self.values, [Override("run.dir", str(self.folder))]))
         # A trial whose sweep was killed a moment ago may still be saving.
         with locked(self.folder, STOP_GRACE):
@@ -42,11 +68,11 @@ class Trial(NamedTuple):
     def check_folder(self, session: Session, earlier: EarlierTrials) -> None:
         """Refuse a folder that holds anything but this trial, which `session` would start."""
         if not self.has_begun:
-            self.clear_false_start()
+            self._clear_false_start()
             return check_unused(self.folder)
         earlier.check(Run(self.folder), session)
 
-    def clear_false_start(self) -> None:
+    def _clear_false_start(self) -> None:
         """Remove what a run left that was killed before it had written its settings."""
         if (self.folder / ".lock").exists() and not (self.folder / "checkpoints").exists():
             with locked(self.folder, STOP_GRACE):
@@ -57,7 +83,7 @@ class Trial(NamedTuple):
 
 
 def complete(values: dict[str, Any]) -> dict[str, Any]:
-    """Checked, and with every default."""
+    """Check the settings, and fill in every default."""
     return schema.unparse(*schema.parse(values))
 
 
@@ -65,6 +91,12 @@ def usual_metric(plan: Plan) -> str:
     return "eval/return_mean" if plan.offline else "return_mean"
 
 
-def last_value(rows: list[Row], metric: str) -> float | None:
-    """None if there is none, or if the last was NaN."""
-    return next((row[metric] for row in reversed(rows) if metric in row), None)
+def last_score(folder: Path, metric: str, root: Path) -> float | None:
+    """The last value of a metric in a finished trial of the sweep in `root`. A NaN gives None."""
+    rows = Run(folder).metrics
+    if metric not in (known := {key for row in rows for key in row}):
+        raise ConfigError(
+            f"{folder} has no metric {metric}. {suggest(metric, known)} To go on: "
+            f"asyncrl resume {root} --metric NAME"
+        )
+    return next(row[metric] for row in reversed(rows) if metric in row)

@@ -1,7 +1,7 @@
 """A process that trains the trials that its sweep sends it, one at a time.
 
-It is sent pickled trials, and `STOP` to cut the current one short. It answers each trial with
-None, or with why it failed. If the sweep dies, it saves the trial and leaves.
+The sweep sends pickled trials, and `STOP` to cut the current trial short. The worker answers each
+trial with None, or with why it failed. If the sweep dies, the worker saves its trial and exits.
 """
 
 import contextlib
@@ -14,13 +14,19 @@ import time
 from collections.abc import Iterator
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
-from asyncrl.errors import ConfigError, PartFailed
 from asyncrl.launch.launcher import STOP_GRACE, Interrupt, Launcher
 from asyncrl.launch.program import open_launcher
 
+if TYPE_CHECKING:  # These import torch, which must wait until the process is held to its cores.
+    from asyncrl.config.plan import Plan
+    from asyncrl.experiments.trial import Trial
+    from asyncrl.runs.metrics import Row
+    from asyncrl.training.session import Session
+
 STOP = b"stop"
+STOPPED = "It was stopped by a signal."
 
 
 def serve(fd: int, cores: list[int], launcher_name: str) -> None:
@@ -30,7 +36,7 @@ def serve(fd: int, cores: list[int], launcher_name: str) -> None:
     connection, trials = Connection(fd), queue.SimpleQueue[bytes | None]()
     with (
         Interrupt() as interrupt,
-        # Its processes import torch while this one does.
+        # The launcher's processes import torch while this one does.
         contextlib.closing(open_launcher(launcher_name, ["asyncrl.training.wiring"])) as launcher,
     ):
         threading.Thread(target=_listen, args=(connection, trials, interrupt), daemon=True).start()
@@ -41,7 +47,9 @@ def serve(fd: int, cores: list[int], launcher_name: str) -> None:
         interrupt.requested = False
 
 
-def _listen(connection: Connection, trials: Any, interrupt: Interrupt) -> None:
+def _listen(
+    connection: Connection, trials: queue.SimpleQueue[bytes | None], interrupt: Interrupt
+) -> None:
     with contextlib.suppress(EOFError, OSError):
         while True:
             # A trial comes only after the answer to the last, so a late STOP cannot reach it.
@@ -54,26 +62,25 @@ def _listen(connection: Connection, trials: Any, interrupt: Interrupt) -> None:
     os._exit(1)  # Under launcher=inline, an env that hangs would keep this process for ever.
 
 
-def _train(trial: Any, launcher: Launcher | None) -> str | None:
+def _train(trial: "Trial", launcher: Launcher | None) -> str | None:
     from asyncrl.cluster.start import start
     from asyncrl.training.display import Display
 
     class Logged(Display):
-        def start(self, plan: Any, folder: Path, earlier: Any, step: int) -> None:
+        def start(self, plan: "Plan", folder: Path, earlier: list["Row"], step: int) -> None:
             stack.enter_context(_printing_to(folder / "logs" / "train.log"))
             super().start(plan, folder, earlier, step)
 
+    def train(session: "Session") -> None:
+        if Interrupt.pending():
+            raise KeyboardInterrupt
+        start(session, Logged(), launcher)
+
     try:
         with contextlib.ExitStack() as stack:
-            session = trial.session()
-            if Interrupt.pending():
-                raise KeyboardInterrupt
-            start(session, Logged(), launcher)
+            return trial.attempt(train)
     except KeyboardInterrupt:
-        return "It was stopped by a signal."
-    except (ConfigError, PartFailed, OSError) as error:
-        return str(error)
-    return None
+        return STOPPED
 
 
 @contextlib.contextmanager

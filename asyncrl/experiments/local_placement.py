@@ -1,4 +1,4 @@
-"""Trials side by side on this machine, each in a worker that is held to its share of it."""
+"""The two placements on this machine: in this process, and side by side in worker processes."""
 
 import contextlib
 import os
@@ -6,26 +6,51 @@ import pickle
 import subprocess
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from multiprocessing import Pipe
 from multiprocessing.connection import wait
 from pathlib import Path
 
 from asyncrl.config.plan import Plan
 from asyncrl.experiments import shares, worker
-from asyncrl.experiments.trial import Trial
+from asyncrl.experiments.journal import Entry
+from asyncrl.experiments.trial import Ended, Train, Trial
 from asyncrl.launch.launcher import STOP_GRACE
 from asyncrl.runs import Run
 from asyncrl.runs.folder import mark_failed
 
-_TICK = 0.1
+_SECONDS_PER_WAIT = 0.1
 _START = (
     "import sys; sys.path[:] = {path!r}; sys.argv[:] = {argv!r}\n"
     "from asyncrl.experiments.worker import serve; serve{args!r}"
 )
 
 
+class InThisProcess:
+    """Trains a trial to its end within `start`, where a debugger can reach it."""
+
+    def __init__(self, train: Train, entries: Mapping[Path, Entry]) -> None:
+        self._train, self._entries = train, entries
+
+    def start(self, trials: Sequence[Trial]) -> list[Ended]:
+        (trial,) = trials
+        entry = self._entries[trial.folder]
+        print(f"Trial {entry.dir}:", *(f"{k}={x}" for k, x in entry.settings.items()), flush=True)
+        if error := trial.attempt(self._train):
+            print(error, flush=True)
+        return [Ended(trial.folder, error)]
+
+    def wait(self) -> list[Ended]:
+        return []
+
+    def stop(self, folder: Path) -> None: ...
+
+    def close(self) -> None: ...
+
+
 class _Worker:
+    """A process that runs `worker.serve` on one slot's share of the cores and the GPUs."""
+
     def __init__(self, plans: Sequence[Plan], slot: int, slots: int) -> None:
         self.connection, theirs = Pipe()
         launcher = "local" if any(x.config.launcher == "local" for x in plans) else "inline"
@@ -42,40 +67,40 @@ class _Worker:
             )
 
     def send(self, message: bytes) -> None:
-        with contextlib.suppress(OSError):  # `wait` finds that it has died.
+        with contextlib.suppress(OSError):  # If the process has died, `Workers.wait` reports it.
             self.connection.send_bytes(message)
 
 
-class LocalPool:
-    """A worker lasts for many trials, so that torch is not imported again for each."""
+class Workers:
+    """Each slot has a worker that lasts for many trials, so that torch is imported only once."""
 
     def __init__(self, plans: Sequence[Plan], slots: int) -> None:
-        self._plans, self.slots = plans, slots
-        self.active: dict[Path, int] = {}
+        self._plans, self._slots = plans, slots
+        self._slot_of: dict[Path, int] = {}
         self._workers: dict[int, _Worker] = {}
         self._processes: list[subprocess.Popen[bytes]] = []
-        self._stopped: set[Path] = set()
 
-    def start(self, trials: Sequence[Trial]) -> None:
+    def start(self, trials: Sequence[Trial]) -> list[Ended]:
         for trial in trials:
-            slot = min(set(range(self.slots)) - set(self.active.values()))
+            slot = min(set(range(self._slots)) - set(self._slot_of.values()))
             if slot not in self._workers:
-                self._workers[slot] = _Worker(self._plans, slot, self.slots)
+                self._workers[slot] = _Worker(self._plans, slot, self._slots)
                 self._processes = [x for x in self._processes if x.poll() is None]
                 self._processes.append(self._workers[slot].process)
-            self.active[trial.folder] = slot
+            self._slot_of[trial.folder] = slot
             self._workers[slot].send(pickle.dumps(trial))
+        return []
+
+    def wait(self) -> list[Ended]:
+        busy = {folder: self._workers[slot].connection for folder, slot in self._slot_of.items()}
+        ready = wait(busy.values(), _SECONDS_PER_WAIT)
+        return [self._receive(folder) for folder in busy if busy[folder] in ready]
 
     def stop(self, folder: Path) -> None:
-        self._stopped.add(folder)
-        self._workers[self.active[folder]].send(worker.STOP)
-
-    def wait(self) -> dict[Path, str | None]:
-        waiting = {self._workers[slot].connection: x for x, slot in self.active.items()}
-        return dict(self._answer(waiting[each]) for each in wait(list(waiting), _TICK))  # type: ignore[index]
+        self._workers[self._slot_of[folder]].send(worker.STOP)
 
     def close(self) -> None:
-        """Trials that are under way save first. A second Ctrl-C does not wait for that."""
+        """Let the running trials save first, unless the user presses Ctrl-C a second time."""
         for each in self._workers.values():
             each.connection.close()
         deadline = time.monotonic() + STOP_GRACE
@@ -88,16 +113,16 @@ class LocalPool:
                 process.kill()
                 process.wait()
 
-    def _answer(self, folder: Path) -> tuple[Path, str | None]:
-        own = self._workers[slot := self.active.pop(folder)]
+    def _receive(self, folder: Path) -> Ended:
+        own = self._workers[slot := self._slot_of.pop(folder)]
         try:
             error = own.connection.recv()
-            error = None if folder in self._stopped else error
         except (EOFError, OSError):
             own.process.kill()
             error = f"The trial's process ended with code {own.process.wait()}."
             if (folder / "config.yaml").exists():
                 mark_failed(folder, Run(folder).summary, RuntimeError(error))
-        if error:  # Whatever broke may have broken the process for the next trial too.
+        # Whatever broke this trial may have broken the process for the next trial too.
+        if error not in (None, worker.STOPPED):
             self._workers.pop(slot).connection.close()
-        return folder, error
+        return Ended(folder, error)
