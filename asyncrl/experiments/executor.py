@@ -3,32 +3,15 @@
 import contextlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Protocol
 
 from asyncrl.config.plan import Plan
 from asyncrl.errors import ConfigError
 from asyncrl.experiments import shares
 from asyncrl.experiments.journal import Entry
-from asyncrl.experiments.local_placement import InThisProcess, Workers
-from asyncrl.experiments.slurm_placement import SlurmJobs
+from asyncrl.experiments.placements import InThisProcess, Placement, SlurmJobs, Workers
 from asyncrl.experiments.sweep_folder import SweepFolder, Watcher
-from asyncrl.experiments.trial import Ended, Train, Trial
+from asyncrl.experiments.trial import Train, Trial
 from asyncrl.launch.launcher import Interrupt
-
-
-class Placement(Protocol):
-    """Where trials run: in this process, in worker processes, or as SLURM jobs."""
-
-    def start(self, trials: Sequence[Trial]) -> list[Ended]:
-        """Start the trials, and return those that have already ended."""
-
-    def wait(self) -> list[Ended]:
-        """Wait for a moment, and return the trials that have ended since the last call."""
-
-    def stop(self, folder: Path) -> None:
-        """Ask a running trial to save and end."""
-
-    def close(self) -> None: ...
 
 
 class Executor:
@@ -39,22 +22,21 @@ class Executor:
         sweep: SweepFolder,
         plans: Sequence[Plan],
         watcher: Watcher,
-        *,
         jobs: int | None,
         most: int,
+        *,
         train_here: Train | None = None,
-        submit_only: bool = False,
     ) -> None:
         """The plans' `launcher` chooses the placement. At most `most` trials are due at once.
 
-        Given `train_here` and no `jobs`, inline trials take turns in this process. With
-        `submit_only`, SLURM gets every trial in one array, and nothing waits for the results.
+        Only a grid gives `train_here`. It needs no result while trials run, so SLURM gets all of
+        its trials at once, and without `jobs` its inline trials take turns in this process.
         """
         self.sweep, self._watcher = sweep, watcher
         self.running: dict[Path, Entry] = {}
         launchers = {plan.config.launcher for plan in plans}
         self._on_slurm = "slurm" in launchers
-        self._waits = not (self._on_slurm and submit_only)
+        self._waits = not (self._on_slurm and train_here)
         self._placement: Placement
         if not self._waits:
             self._slots, self._placement = most, SlurmJobs(sweep.root, watcher.say)

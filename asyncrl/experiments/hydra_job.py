@@ -61,7 +61,7 @@ class Job:
                 start(trial.session(), Display(quiet=True))
         if not self.metric:
             return None
-        if (score := last_score(trial.folder, self.metric, self.root)) is None:
+        if (score := last_score(trial.folder, self.metric)) is None:
             raise ConfigError(f"{trial.folder} ended with no value of {self.metric}. Train longer.")
         return score
 

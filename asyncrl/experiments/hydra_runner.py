@@ -18,10 +18,9 @@ from hydra.errors import HydraException
 from omegaconf import DictConfig, OmegaConf, open_dict
 
 from asyncrl import cpu
-from asyncrl.config import overrides
 from asyncrl.config.compose import Composer
 from asyncrl.config.hydra_block import HydraBlock
-from asyncrl.config.overrides import Override, apply
+from asyncrl.config.overrides import Override, apply, first_values, parse, split_hydra
 from asyncrl.config.plan import Plan
 from asyncrl.errors import ConfigError, PartFailed
 from asyncrl.experiments import shares
@@ -30,8 +29,7 @@ from asyncrl.experiments.hydra_job import Job
 from asyncrl.experiments.sweep_folder import SweepFolder, Watcher, choose_root, open_sweep
 from asyncrl.experiments.trial import Train, complete, usual_metric
 from asyncrl.internals import ConfigLoader, Hydra
-from asyncrl.runs.files import absolute
-from asyncrl.runs.folder import check_unused, new_folder
+from asyncrl.runs.folder import new_folder
 from asyncrl.training.session import Session
 
 _DEFAULTS: dict[str, dict[str, object]] = {
@@ -65,28 +63,24 @@ class _Loader(ConfigLoader):
     def load_configuration(
         self, config_name: str | None, overrides: list[str], *_: object, **__: object
     ) -> DictConfig:
-        return _load(self._composer, overrides, self._folder)
-
-
-def _load(composer: Composer, words: list[str], folder: Path | None) -> DictConfig:
-    words = overrides.split_hydra(words)[0]
-    changes = overrides.first_values(words)
-    config, job = composer.hydra_config(changes), composer.compose_job(changes, 0)
-    with open_dict(config):
-        for key in set(config) - {"hydra"}:
-            del config[key]
-        config.update(complete(job.values))
-    own, named = config.hydra, job.block.node["job"]
-    own.overrides.task, own.overrides.hydra = words, composer.hydra_words
-    own.job.name, own.job.override_dirname = named["name"], named["override_dirname"]
-    if folder:
-        own.run.dir = own.sweep.dir = str(folder)
-    return config
+        composer, words = self._composer, split_hydra(overrides)[0]
+        changes = first_values(words)
+        config, job = composer.hydra_config(changes), composer.compose_job(changes, 0)
+        with open_dict(config):
+            for key in set(config) - {"hydra"}:
+                del config[key]
+            config.update(complete(job.values))
+        own, named = config.hydra, job.block.node["job"]
+        own.overrides.task, own.overrides.hydra = words, composer.hydra_words
+        own.job.name, own.job.override_dirname = named["name"], named["override_dirname"]
+        if self._folder:
+            own.run.dir = own.sweep.dir = str(self._folder)
+        return config
 
 
 def hydra_settings(composer: Composer, words: Sequence[str], resolve: bool) -> dict[str, object]:
     """Hydra's own settings, as `--cfg hydra` prints them."""
-    config = _load(composer, list(words), None)
+    config = _Loader(composer, None).load_configuration(None, list(words))
     with open_dict(config.hydra):
         del config.hydra["help"], config.hydra["hydra_help"]
     if resolve:  # References are resolved as they would be for the first trial.
@@ -97,12 +91,10 @@ def hydra_settings(composer: Composer, words: Sequence[str], resolve: bool) -> d
 
 def run_single(composer: Composer, words: list[str], start: Train) -> None:
     """Train one run as a job of Hydra's, for its callbacks, its logging or `hydra.job.chdir`."""
-    job = composer.compose_job(overrides.parse(words)[0])
+    job = composer.compose_job(parse(words)[0])
     os.environ.update(job.environment)
     plan = Session.new(job.values).plan
-    if wanted := plan.config.run.dir:
-        check_unused(absolute(wanted))
-    folder = absolute(wanted) if wanted else new_folder(None, plan.name)
+    folder = new_folder(plan.config.run.dir, plan.name)
     values = apply(plan.values, [Override("run.dir", str(folder))])
     with _as_hydra_app(composer, folder) as app:
         app.run(None, lambda _: start(Session.new(values)), words)
@@ -115,7 +107,7 @@ def run_multirun(
     metric: str | None,
     keep_finished: bool = False,
 ) -> None:
-    block = composer.block(overrides.first_values(words))
+    block = composer.block(first_values(words))
     plans = _check_trials(composer, block.with_params(words), block)
     root = choose_root(plans[0], "sweep")
     at_once = block.node["launcher"].get("n_jobs") or 1
@@ -141,7 +133,7 @@ def run_multirun(
 
 def _check_trials(composer: Composer, words: list[str], block: HydraBlock) -> list[Plan]:
     """Plan every trial of a grid. Of a sweeper's trials, only one can be planned ahead."""
-    grid = [overrides.first_values(words)] if block.has_sweeper else overrides.parse(words, True)
+    grid = [first_values(words)] if block.has_sweeper else parse(words, True)
     jobs = [composer.compose_job(each, number) for number, each in enumerate(grid)]
     os.environ.update(jobs[0].environment)
     plans = [Session.new(job.values).plan for job in jobs]

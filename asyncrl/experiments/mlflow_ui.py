@@ -1,14 +1,15 @@
 """`asyncrl ui`: MLflow's own UI, on a store that is kept in step with the local runs."""
 
 import contextlib
+import functools
 import os
 import signal
 import socket
 import subprocess
 import sys
 import time
+from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import httpx
 
@@ -19,9 +20,6 @@ from asyncrl.runs import index, mlflow
 from asyncrl.runs.folder import locked
 from asyncrl.runs.record import Head
 from asyncrl.runs.run import heads
-
-if TYPE_CHECKING:
-    from mlflow import MlflowClient
 
 _SECONDS_PER_SYNC = 5
 
@@ -55,7 +53,7 @@ def show(port: int) -> None:
                 if server.poll() is not None:
                     raise PartFailed(f"MLflow has stopped. Its output is in {log}.")
                 if time.monotonic() > due and _is_up(url):
-                    _sync(client, sent)
+                    _sync(functools.partial(mlflow.sync, client), sent)
                     due = time.monotonic() + _SECONDS_PER_SYNC
                     if not said:
                         print(f"{len(sent)} runs are at {url} until you press Ctrl-C.", flush=True)
@@ -74,11 +72,11 @@ def _is_up(url: str) -> bool:
         return False
 
 
-def _sync(client: "MlflowClient", sent: dict[Path, Head]) -> None:
+def _sync(send: Callable[[Path], None], sent: dict[Path, Head]) -> None:
     for head, folder in heads():
         if sent.get(folder) != head and not Interrupt.pending():
             sent[folder] = head
             try:
-                mlflow.sync(client, folder)
+                send(folder)
             except Exception as error:  # One run that MLflow refuses must not hide the others.
                 print(f"warning: {folder} is left out: {error}", file=sys.stderr)

@@ -109,9 +109,7 @@ class _Population:
 
     def _score(self, entry: Entry) -> None:
         if not entry.error:
-            entry.score = last_score(
-                self._sweep.folder(entry), self._search.metric, self._sweep.root
-            )
+            entry.score = last_score(self._sweep.folder(entry), self._search.metric)
 
     def _replace_worst(self, ranked: list[Entry]) -> None:
         """Every member that has no score is replaced, however many there are."""
@@ -175,11 +173,8 @@ def _copy_run(parent: Path, child: Trial) -> None:
     write_summary(partial, run.summary | {"name": name, "restarts": 0})
     own = run.record
     own.id, own.name, own.created = secrets.token_hex(8), name, provenance.now()
-    own.inputs, own.starts, own.artifacts = (
-        [tracking.as_input(parent, "parent", checkpoint)],
-        [],
-        {},
-    )
+    own.inputs = [tracking.as_input(parent, "parent", checkpoint)]
+    own.starts, own.artifacts = [], {}
     record.write(partial, own)
     partial.rename(child.folder)
     index.add(child.folder, own.id)

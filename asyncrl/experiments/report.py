@@ -108,15 +108,13 @@ def write_scores(comparison: Comparison, tables: dict[str, list[Row]], path: Pat
 
 
 def write_curves(comparison: Comparison, drawn: Sequence[Panel], path: Path) -> None:
-    lines: list[list[object]] = [
-        ["group", "task", "metric", "runs", "x_unit", "x", *Estimate._fields]
-    ]
+    lines: list[Sequence[object]] = []
     for panel, each in ((x, y) for x in drawn for y in x.series):
         runs = sum(x.shape[-1] for x in each.tasks)
         start = [each.label, panel.title, comparison.options.metric, runs, panel.x]
         values = ([None] * len(each.x) if x is None else x for x in each.estimate)
         lines += [[*start, *point] for point in zip(each.x, *values, strict=True)]
-    _write(path, lines)
+    _write(path, [["group", "task", "metric", "runs", "x_unit", "x", *Estimate._fields], *lines])
 
 
 def _row(groups: Sequence[Group], scores: Sequence[np.ndarray]) -> Row:

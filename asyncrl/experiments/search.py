@@ -108,7 +108,7 @@ class Search:
             for key in (x.key for x in self._changes if x.key in self.space):
                 watcher.say(f"{key} is searched too, so your value is only where that starts.")
             sweep.save()
-            with Executor(sweep, [self.plan], watcher, jobs=jobs, most=most).open() as executor:
+            with Executor(sweep, [self.plan], watcher, jobs, most).open() as executor:
                 yield executor
 
     def _check_earlier(self, sweep: SweepFolder, fixed: dict[str, object]) -> None:

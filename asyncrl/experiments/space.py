@@ -3,7 +3,7 @@
 import math
 import random
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from hydra.core.override_parser.types import IntervalSweep
 
@@ -11,9 +11,6 @@ from asyncrl.config import overrides
 from asyncrl.config.compose import Composer
 from asyncrl.errors import ConfigError, suggest
 from asyncrl.runs.files import read_yaml
-
-if TYPE_CHECKING:
-    import optuna
 
 _FACTORS = 0.8, 1.25
 """A perturbation multiplies a number by one of these."""
@@ -29,15 +26,10 @@ class Interval(NamedTuple):
     def examples(self) -> list[float]:
         return [self.low, self.high]
 
-    def suggest(self, trial: "optuna.Trial", key: str) -> float:
-        if isinstance(self.low, int):
-            return trial.suggest_int(key, self.low, int(self.high), log=self.log)
-        return self._fit(trial.suggest_float(key, self.low, self.high, log=self.log))
-
     def sample(self, rng: random.Random) -> float:
         if self.log:
-            return self._fit(math.exp(rng.uniform(math.log(self.low), math.log(self.high))))
-        return self._fit(rng.uniform(self.low, self.high))
+            return self.rounded(math.exp(rng.uniform(math.log(self.low), math.log(self.high))))
+        return self.rounded(rng.uniform(self.low, self.high))
 
     def perturb(self, value: object, rng: random.Random) -> float:
         if not (isinstance(value, int | float) and value):
@@ -45,9 +37,9 @@ class Interval(NamedTuple):
         moved = value * rng.choice(_FACTORS)
         if isinstance(self.low, int):
             moved = math.ceil(moved) if moved > value else math.floor(moved)
-        return self._fit(moved)
+        return self.rounded(moved)
 
-    def _fit(self, value: float) -> float:
+    def rounded(self, value: float) -> float:
         """Three digits are enough to search with, and can be read and typed."""
         value = round(value) if isinstance(self.low, int) else float(f"{value:.3g}")
         return min(max(value, self.low), self.high)
@@ -58,10 +50,6 @@ class Choices(NamedTuple):
 
     def examples(self) -> list[object]:
         return self.values
-
-    def suggest(self, trial: "optuna.Trial", key: str) -> object:
-        """Optuna chooses a position in the list, because it cannot hold a value like [64,64]."""
-        return self.values[trial.suggest_categorical(key, list(range(len(self.values))))]
 
     def sample(self, rng: random.Random) -> object:
         return rng.choice(self.values)

@@ -1,14 +1,11 @@
 """Optuna's sampler and pruner. The study is kept in memory, and built again from the trials."""
 
 import warnings
-from typing import TYPE_CHECKING
+
+import optuna
 
 from asyncrl import seeds
-from asyncrl.experiments.space import Choices, Space
-from asyncrl.extras import require
-
-if TYPE_CHECKING:
-    import optuna
+from asyncrl.experiments.space import Choices, Interval, Space
 
 _RANDOM_TRIALS = 8
 """This many trials are drawn at random, before the sampler has results to learn from."""
@@ -20,20 +17,18 @@ class Study:
 
     def __init__(self, space: Space, seed: int, earlier: int) -> None:
         """`earlier` is the number of trials so far, which the sampler must not draw again."""
-        self._optuna, self._space = require("optuna", "asyncrl tune"), space
+        self._space = space
         self._trials: dict[str, optuna.Trial] = {}
-        self._optuna.logging.set_verbosity(self._optuna.logging.WARNING)
-        sampler = self._optuna.samplers.TPESampler(
+        optuna.logging.set_verbosity(optuna.logging.WARNING)
+        sampler = optuna.samplers.TPESampler(
             n_startup_trials=_RANDOM_TRIALS, seed=seeds.derive(seed, "tune", earlier) % 2**32
         )
-        pruner = self._optuna.pruners.MedianPruner(_FINISHED_BEFORE_PRUNING)
-        self._study = self._optuna.create_study(
-            sampler=sampler, pruner=pruner, direction="maximize"
-        )
+        pruner = optuna.pruners.MedianPruner(_FINISHED_BEFORE_PRUNING)
+        self._study = optuna.create_study(sampler=sampler, pruner=pruner, direction="maximize")
 
     def ask(self, name: str) -> dict[str, object]:
         trial = self._trials[name] = self._study.ask()
-        return {key: values.suggest(trial, key) for key, values in self._space.items()}
+        return {key: _suggest(trial, key, values) for key, values in self._space.items()}
 
     def add(self, name: str, settings: dict[str, object]) -> None:
         """Add a trial with given settings. If it has none, only the pruner learns from it."""
@@ -55,6 +50,15 @@ class Study:
 
     def tell(self, name: str, score: float | None, pruned: bool) -> None:
         """A trial with no score that was not pruned has failed."""
-        states = self._optuna.trial.TrialState
+        states = optuna.trial.TrialState
         state = states.PRUNED if pruned else states.FAIL if score is None else states.COMPLETE
         self._study.tell(self._trials.pop(name), None if pruned else score, state)
+
+
+def _suggest(trial: optuna.Trial, key: str, values: Interval | Choices) -> object:
+    if isinstance(values, Choices):  # By position, as Optuna cannot hold a value like [64,64].
+        positions = list(range(len(values.values)))
+        return values.values[trial.suggest_categorical(key, positions)]  # type: ignore[index]
+    if isinstance(values.low, int):
+        return trial.suggest_int(key, values.low, int(values.high), log=values.log)
+    return values.rounded(trial.suggest_float(key, values.low, values.high, log=values.log))

@@ -6,14 +6,15 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from asyncrl.cluster.submission import check_submission
-from asyncrl.config.compose import Composed, Composer
+from asyncrl.config.compose import Composer
 from asyncrl.config.overrides import Override
+from asyncrl.config.plan import Plan
 from asyncrl.errors import ConfigError
 from asyncrl.experiments import journal
 from asyncrl.experiments.earlier import EarlierTrials
 from asyncrl.experiments.executor import Executor
 from asyncrl.experiments.journal import Entry
-from asyncrl.experiments.sweep_folder import Watcher, choose_root, open_sweep
+from asyncrl.experiments.sweep_folder import Watcher, choose_root, keep_varied, open_sweep
 from asyncrl.experiments.trial import Train, Trial
 from asyncrl.runs import jobs
 from asyncrl.runs.files import absolute
@@ -35,7 +36,12 @@ def run_sweep(
     in this process, and is used for `launcher=inline`.
     """
     composed = [composer.compose_job(each, number) for number, each in enumerate(grid)]
-    _set_environment(composed)
+    if any(each.environment != composed[0].environment for each in composed):
+        raise ConfigError(
+            "hydra.job.env_set differs between the trials, which share their processes. "
+            "Give it one value, or use hydra/launcher=joblib."
+        )
+    os.environ.update(composed[0].environment)
     sessions = [Session.new(each.values) for each in composed]
     plans = [session.plan for session in sessions]
     on_slurm = any(plan.config.launcher == "slurm" for plan in plans)
@@ -43,7 +49,7 @@ def run_sweep(
         raise ConfigError("--jobs is for this machine. For an array, set slurm.max_parallel.")
     if on_slurm and len({(x.config.run.dir, x.config.launcher) for x in plans}) > 1:
         raise ConfigError("The trials of an array need launcher=slurm and one run.dir for all.")
-    root, folders = _choose_folders(sessions, [each.subfolder for each in composed], on_slurm)
+    root, folders = _choose_folders(plans, [each.subfolder for each in composed], on_slurm)
     if root:
         journal.check_root(root, "train")
     trials = [Trial(folder, plan.values) for folder, plan in zip(folders, plans, strict=True)]
@@ -56,9 +62,10 @@ def run_sweep(
 
     with open_sweep(root, "train") as sweep:
         by_dir = {os.path.relpath(trial.folder, sweep.root): trial for trial in trials}
+        given = [{override.key: override.value for override in each} for each in grid]
         sweep.journal.trials = [
             Entry(name, hide(varied), trial.steps)
-            for (name, trial), varied in zip(by_dir.items(), _varied(grid), strict=True)
+            for (name, trial), varied in zip(by_dir.items(), keep_varied(given), strict=True)
         ]
         sweep.save()
         unfinished = [x for x in sweep.journal.trials if sweep.summary(x).status != "finished"]
@@ -66,46 +73,24 @@ def run_sweep(
         watcher.say(_opening(root, len(trials), len(due), len(unfinished) - len(due)))
         if not due:
             return watcher.finish(sweep)
-        with Executor(
-            sweep,
-            plans,
-            watcher,
-            jobs=at_once,
-            most=len(due),
-            train_here=train_here,
-            submit_only=True,
-        ).open() as executor:
+        executor = Executor(sweep, plans, watcher, at_once, len(due), train_here=train_here)
+        with executor.open():
             executor.run(due, lambda entry: by_dir[entry.dir])
     sweep.raise_if_any_failed()
 
 
-def _set_environment(composed: list[Composed]) -> None:
-    if any(each.environment != composed[0].environment for each in composed):
-        raise ConfigError(
-            "hydra.job.env_set differs between the trials, which share their processes. "
-            "Give it one value, or use hydra/launcher=joblib."
-        )
-    os.environ.update(composed[0].environment)
-
-
 def _choose_folders(
-    sessions: list[Session], subfolders: list[str], on_slurm: bool
+    plans: list[Plan], subfolders: list[str], on_slurm: bool
 ) -> tuple[Path | None, list[Path]]:
     """The sweep's folder and each trial's. If `run.dir` varies, the sweep has no folder."""
-    wanted = [session.plan.config.run.dir for session in sessions]
+    wanted = [plan.config.run.dir for plan in plans]
     if None not in wanted and len(set(wanted)) == len(wanted) and not on_slurm:
         return None, [absolute(str(x)) for x in wanted]
-    roots = {x: choose_root(sessions[wanted.index(x)].plan, "sweep") for x in set(wanted)}
+    roots = {x: choose_root(plans[wanted.index(x)], "sweep") for x in set(wanted)}
     folders = [roots[x] / name for x, name in zip(wanted, subfolders, strict=True)]
     for folder in (folder for folder, count in Counter(folders).items() if count > 1):
         raise ConfigError(f"hydra.sweep.subdir gives several trials the folder {folder}. Vary it.")
     return roots[wanted[0]] if len(roots) == 1 else None, folders
-
-
-def _varied(grid: Sequence[Sequence[Override]]) -> list[dict[str, object]]:
-    """For each trial, the settings that are not the same in every trial."""
-    keys = {x.key for trial in grid for x, first in zip(trial, grid[0], strict=True) if x != first}
-    return [{x.key: x.value for x in trial if x.key in keys} for trial in grid]
 
 
 def _opening(root: Path | None, trials: int, due: int, live: int) -> str:

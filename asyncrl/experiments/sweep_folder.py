@@ -77,11 +77,11 @@ class SweepFolder:
             self._finished[version] = summary
         return summary
 
+    def is_under_way(self) -> bool:
+        return any(row.status in UNDER_WAY for row in self.rows())
+
     def rows(self) -> list[TrialRow]:
         return [self._row(entry) for entry in self._entries()]
-
-    def is_under_way(self) -> bool:
-        return any(self._row(entry).status in UNDER_WAY for entry in self._entries())
 
     def raise_if_any_failed(self) -> None:
         entries = self._entries()
@@ -105,26 +105,21 @@ class SweepFolder:
             return "running" if summary.status else "starting"
         if summary.has_reached(entry.steps):
             return "finished"
-        if self.running is not None or summary.status is None or summary.status == "finished":
-            return "waiting"
-        if summary.status == "failed":
-            return "failed"
-        return jobs.status_of(Run(folder), summary.status, jobs.live(folder))
+        if self.running is None and summary.status and summary.status != "finished":
+            live = {} if summary.status == "failed" else jobs.live(folder)
+            return jobs.status_of(Run(folder), summary.status, live)
+        return "waiting"
 
     def _entries(self) -> list[Entry]:
         if self.journal.trials:
             return self.journal.trials
         folders = sorted(jobs.search(self.root, inputs=False), key=lambda x: (len(str(x)), x))
         for folder in set(folders) - self._configs.keys():
-            self._configs[folder] = flatten(Run(folder).config)
+            self._configs[folder] = flatten(Run(folder).config) | {"run.dir": None}
         configs = [self._configs[folder] for folder in folders]
-        keys = dict.fromkeys(key for x in configs for key in x if key != "run.dir")
-        varied = [key for key in keys if len({repr(x.get(key)) for x in configs}) > 1]
         return [
-            Entry(
-                os.path.relpath(folder, self.root), {k: x.get(k) for k in varied}, x["stop.steps"]
-            )
-            for folder, x in zip(folders, configs, strict=True)
+            Entry(os.path.relpath(folder, self.root), varied, config["stop.steps"])
+            for folder, config, varied in zip(folders, configs, keep_varied(configs), strict=True)
         ]
 
 
@@ -136,6 +131,13 @@ class Watcher(Protocol):
     def show(self, sweep: SweepFolder) -> None: ...
 
     def finish(self, sweep: SweepFolder) -> None: ...
+
+
+def keep_varied(settings: list[dict[str, object]]) -> list[dict[str, object]]:
+    """Keep, of each trial's settings, those that are not the same in every trial."""
+    keys = dict.fromkeys(key for each in settings for key in each)
+    varied = [key for key in keys if len({repr(each.get(key)) for each in settings}) > 1]
+    return [{key: each.get(key) for key in varied} for each in settings]
 
 
 def choose_root(plan: Plan, label: str) -> Path:

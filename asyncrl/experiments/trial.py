@@ -1,19 +1,24 @@
 """One trial: a run that starts in its folder, or goes on from what is there."""
 
+import contextlib
 import shutil
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from asyncrl.cluster.start import start
 from asyncrl.config import schema
 from asyncrl.config.overrides import Override, apply
 from asyncrl.config.plan import Plan
 from asyncrl.errors import ConfigError, PartFailed, suggest
 from asyncrl.experiments.earlier import FREE, EarlierTrials
-from asyncrl.launch.launcher import STOP_GRACE
+from asyncrl.experiments.worker import printing_to
+from asyncrl.launch.launcher import STOP_GRACE, Interrupt, Launcher
 from asyncrl.runs import Run, modules, provenance, record
 from asyncrl.runs.folder import check_unused, locked
+from asyncrl.runs.metrics import Row
 from asyncrl.training.attempt import LIVE
+from asyncrl.training.display import Display
 from asyncrl.training.session import Session
 
 _WRITTEN_FIRST = [".lock", LIVE, record.NAME, provenance.PATCH, modules.FOLDER, "used"]
@@ -23,13 +28,6 @@ _WRITTEN_FIRST += ["summary.json", ".*.partial"]
 
 Train = Callable[[Session], object]
 """Trains a session to its end."""
-
-
-class Ended(NamedTuple):
-    """The folder of a trial that has ended, and why the trial failed if it did."""
-
-    folder: Path
-    error: str | None
 
 
 class Trial(NamedTuple):
@@ -53,6 +51,22 @@ class Trial(NamedTuple):
         except (ConfigError, PartFailed, OSError) as error:
             return str(error)
         return None
+
+    def attempt_in_worker(self, launcher: Launcher) -> str | None:
+        """As `attempt`, with all that this process prints going to the trial's train.log."""
+
+        class Logged(Display):
+            def start(self, plan: Plan, folder: Path, earlier: list[Row], step: int) -> None:
+                stack.enter_context(printing_to(folder / "logs" / "train.log"))
+                super().start(plan, folder, earlier, step)
+
+        def train(session: Session) -> None:
+            if Interrupt.pending():
+                raise KeyboardInterrupt
+            start(session, Logged(), launcher)
+
+        with contextlib.ExitStack() as stack:
+            return self.attempt(train)
 
     def session(self) -> Session:
         """A new session, or one that resumes from the last checkpoint in the folder."""
@@ -91,12 +105,12 @@ def usual_metric(plan: Plan) -> str:
     return "eval/return_mean" if plan.offline else "return_mean"
 
 
-def last_score(folder: Path, metric: str, root: Path) -> float | None:
-    """The last value of a metric in a finished trial of the sweep in `root`. A NaN gives None."""
+def last_score(folder: Path, metric: str) -> float | None:
+    """The last value of a metric in a finished trial. A NaN gives None."""
     rows = Run(folder).metrics
     if metric not in (known := {key for row in rows for key in row}):
         raise ConfigError(
             f"{folder} has no metric {metric}. {suggest(metric, known)} To go on: "
-            f"asyncrl resume {root} --metric NAME"
+            f"asyncrl resume {folder.parent} --metric NAME"
         )
     return next(row[metric] for row in reversed(rows) if metric in row)

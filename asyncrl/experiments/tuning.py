@@ -3,7 +3,7 @@
 import itertools
 import shlex
 import statistics
-from collections import defaultdict
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -16,15 +16,12 @@ from asyncrl.errors import ConfigError, PartFailed
 from asyncrl.experiments.executor import Executor
 from asyncrl.experiments.journal import Entry
 from asyncrl.experiments.search import Search
-from asyncrl.experiments.study import Study
 from asyncrl.experiments.sweep_folder import Watcher
 from asyncrl.experiments.trial import Trial, last_score
 from asyncrl.extras import check_installed
 from asyncrl.runs import Run
 from asyncrl.runs.files import replacing
 from asyncrl.runs.metrics import MetricsFile
-
-BEST = "best.yaml"
 
 _MILESTONES = 0.25, 0.5, 0.75
 """The fractions of its budget after which a trial may be pruned."""
@@ -49,14 +46,6 @@ class _Finalist(NamedTuple):
     scores: list[float]
 
 
-@dataclass
-class _Followed:
-    """The size of a trial's metrics.jsonl when it was last read, and the milestones in it."""
-
-    size: int = 0
-    milestones: int = 0
-
-
 def tune(search: Search, options: TuneOptions, watcher: Watcher) -> None:
     check_installed("optuna", "asyncrl tune")
     stop = search.plan.config.stop
@@ -73,7 +62,7 @@ def tune(search: Search, options: TuneOptions, watcher: Watcher) -> None:
         if scores:
             each = ", ".join(f"{score:,.5g}" for score in scores)
             result += f", and {statistics.fmean(scores):,.5g} on new seeds ({each})"
-        with replacing(path := executor.sweep.root / BEST) as file:
+        with replacing(path := executor.sweep.root / "best.yaml") as file:
             file.write(f"# Trial {best.dir} of asyncrl tune. {result}.\n".encode())
             values = search.values(best.settings)
             yaml.safe_dump(values, file, sort_keys=False, encoding="utf-8", allow_unicode=True)
@@ -89,11 +78,14 @@ class _Tuner:
     """Trial 0 has the starting settings. The runs on new seeds are in `seeds/`."""
 
     def __init__(self, search: Search, options: TuneOptions, executor: Executor) -> None:
+        from asyncrl.experiments.study import Study  # It imports Optuna, which is optional.
+
         self._search, self._options, self._executor = search, options, executor
         self._sweep, self._entries = executor.sweep, executor.sweep.journal.trials
         self._trials = [entry for entry in self._entries if entry.dir.isdigit()]
         self._study = Study(search.space, search.plan.config.seed, len(self._trials))
-        self._followed: defaultdict[str, _Followed] = defaultdict(_Followed)
+        self._bytes_read: Counter[str] = Counter()
+        self._milestones_passed: Counter[str] = Counter()
 
     def explore(self) -> None:
         """Go on with the earlier trials, and then draw new trials until there are enough."""
@@ -114,9 +106,8 @@ class _Tuner:
         if not (seeds := range(seed + 1, seed + 1 + self._options.seeds)):
             return _Finalist(best[0], [])
         reruns = [[self._rerun(entry, seed) for seed in seeds] for entry in best]
-        self._executor.run(
-            itertools.chain(*reruns), self._trial, self._follow, self._follow_running
-        )
+        entries = itertools.chain(*reruns)
+        self._executor.run(entries, self._trial, self._follow, self._follow_running)
         finalists = [
             _Finalist(entry, [x.score for x in own if x.score is not None and not x.error])
             for entry, own in zip(best, reruns, strict=True)
@@ -158,21 +149,21 @@ class _Tuner:
 
     def _follow(self, entry: Entry) -> bool:
         """Read the trial's latest score, and return whether it has fallen behind the others."""
-        path, followed = self._sweep.folder(entry) / "metrics.jsonl", self._followed[entry.dir]
-        if not path.exists() or (size := path.stat().st_size) == followed.size:
+        path, passed = self._sweep.folder(entry) / "metrics.jsonl", self._milestones_passed
+        if not path.exists() or (size := path.stat().st_size) == self._bytes_read[entry.dir]:
             return False
-        followed.size, stop = size, self._search.plan.config.stop
+        self._bytes_read[entry.dir], stop = size, self._search.plan.config.stop
         limits = {k: x for k, x in {"env_steps": stop.steps, "seconds": stop.seconds}.items() if x}
         behind, done, entry.score = False, 0.0, None
         # Read from the top, because a trial that goes back to a checkpoint rewrites the file.
         for row in MetricsFile(path.parent).read_new():
             entry.score = row.get(self._search.metric, entry.score)
             done = max(row[key] / limit for key, limit in limits.items())
-            while followed.milestones < sum(done >= share for share in _MILESTONES):
-                followed.milestones += 1
+            while passed[entry.dir] < sum(done >= share for share in _MILESTONES):
+                passed[entry.dir] += 1
                 if entry.score is not None and entry.dir.isdigit():
                     score = self._search.sign * entry.score
-                    behind = self._study.report(entry.dir, followed.milestones, score)
+                    behind = self._study.report(entry.dir, passed[entry.dir], score)
         return behind and done < 1
 
     def _follow_running(self) -> None:
@@ -185,9 +176,7 @@ class _Tuner:
         self._follow(entry)
         if self._has_finished(entry):
             entry.verdict = None  # It may have finished before it could be stopped.
-            entry.score = last_score(
-                self._sweep.folder(entry), self._search.metric, self._sweep.root
-            )
+            entry.score = last_score(self._sweep.folder(entry), self._search.metric)
             if entry.score is None:
                 entry.error = f"It has no {self._search.metric}. If no episode ended, train longer."
         score = None if entry.error or entry.score is None else self._search.sign * entry.score

@@ -2,6 +2,7 @@
 
 The sweep sends pickled trials, and `STOP` to cut the current trial short. The worker answers each
 trial with None, or with why it failed. If the sweep dies, the worker saves its trial and exits.
+This module must not import torch, which has to wait until the process is held to its cores.
 """
 
 import contextlib
@@ -14,16 +15,9 @@ import time
 from collections.abc import Iterator
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import TYPE_CHECKING
 
-from asyncrl.launch.launcher import STOP_GRACE, Interrupt, Launcher
+from asyncrl.launch.launcher import STOP_GRACE, Interrupt
 from asyncrl.launch.program import open_launcher
-
-if TYPE_CHECKING:  # These import torch, which must wait until the process is held to its cores.
-    from asyncrl.config.plan import Plan
-    from asyncrl.experiments.trial import Trial
-    from asyncrl.runs.metrics import Row
-    from asyncrl.training.session import Session
 
 STOP = b"stop"
 STOPPED = "It was stopped by a signal."
@@ -41,7 +35,10 @@ def serve(fd: int, cores: list[int], launcher_name: str) -> None:
     ):
         threading.Thread(target=_listen, args=(connection, trials, interrupt), daemon=True).start()
         while trial := trials.get():
-            error = _train(pickle.loads(trial), launcher if launcher_name == "local" else None)
+            try:
+                error = pickle.loads(trial).attempt_in_worker(launcher)
+            except KeyboardInterrupt:
+                error = STOPPED
             with contextlib.suppress(OSError):
                 connection.send(error)
         interrupt.requested = False
@@ -62,29 +59,8 @@ def _listen(
     os._exit(1)  # Under launcher=inline, an env that hangs would keep this process for ever.
 
 
-def _train(trial: "Trial", launcher: Launcher | None) -> str | None:
-    from asyncrl.cluster.start import start
-    from asyncrl.training.display import Display
-
-    class Logged(Display):
-        def start(self, plan: "Plan", folder: Path, earlier: list["Row"], step: int) -> None:
-            stack.enter_context(_printing_to(folder / "logs" / "train.log"))
-            super().start(plan, folder, earlier, step)
-
-    def train(session: "Session") -> None:
-        if Interrupt.pending():
-            raise KeyboardInterrupt
-        start(session, Logged(), launcher)
-
-    try:
-        with contextlib.ExitStack() as stack:
-            return trial.attempt(train)
-    except KeyboardInterrupt:
-        return STOPPED
-
-
 @contextlib.contextmanager
-def _printing_to(path: Path) -> Iterator[None]:
+def printing_to(path: Path) -> Iterator[None]:
     before = {number: os.dup(number) for number in (1, 2)}
     with path.open("ab") as log:
         for number in before:

@@ -13,11 +13,15 @@ from asyncrl.config import overrides
 from asyncrl.config.compose import Composer
 from asyncrl.errors import ConfigError
 from asyncrl.experiments import shares
+from asyncrl.experiments.executor import Executor
+from asyncrl.experiments.journal import Entry
 from asyncrl.experiments.sweep import run_sweep
+from asyncrl.experiments.sweep_folder import open_sweep
+from asyncrl.experiments.trial import Trial
 from asyncrl.launch.program import open_launcher
 from asyncrl.planning.planner import make_plan
 from asyncrl.training.display import Display
-from tests.sweeping import SMALL, have_gone, kill, saved_steps, summary
+from tests.sweeping import SMALL, have_gone, kill, saved_steps, summary, trials
 
 SWEEP = "asyncrl", "train", "-m", *SMALL, "run.dir=sweep", "checkpoint.seconds=0", "--jobs=2"
 
@@ -169,3 +173,26 @@ def test_slots_get_equal_shares_of_the_cores_and_the_gpus(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,6")
     plan.device = "cuda"
     assert shares.gpu_environment([plan], 1, 2) == {"CUDA_VISIBLE_DEVICES": "6"}
+
+
+def test_the_executor_trains_only_what_is_due_and_a_refused_trial_fails_alone(tmp_path):
+    sweep_here("seed=0,1", f"run.dir={tmp_path}")
+    (changes,) = overrides.parse([*SMALL, "launcher=inline", "stop.steps=64"])
+    plan, trained, ended = make_plan(Composer().compose(changes)), [], []
+
+    def train(session):
+        trained.append(session.run(open_launcher("inline"), Display(quiet=True), None).dir.name)
+
+    def trial_of(entry):
+        if entry.dir == "refused":
+            raise ConfigError("These values do not go together.")
+        return Trial(tmp_path / entry.dir, plan.values)
+
+    with open_sweep(tmp_path, "train") as sweep:
+        entries = sweep.journal.trials
+        entries += [Entry("refused"), Entry("pruned", verdict="pruned"), Entry("new", error="old")]
+        with Executor(sweep, [plan], SweepDisplay(), None, 5, train_here=train).open() as executor:
+            executor.run(entries, trial_of, ended.append)
+    assert trained == ["new"] and ended == entries
+    errors = {x["dir"]: x["error"] for x in trials(tmp_path) if "error" in x}
+    assert errors == {"refused": "These values do not go together."}

@@ -1,4 +1,4 @@
-"""The two placements on this machine: in this process, and side by side in worker processes."""
+"""The places where the executor runs trials: this process, worker processes and SLURM."""
 
 import contextlib
 import os
@@ -6,27 +6,57 @@ import pickle
 import subprocess
 import sys
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from multiprocessing import Pipe
 from multiprocessing.connection import wait
 from pathlib import Path
+from typing import NamedTuple
 
+from asyncrl.cluster.submission import submit
 from asyncrl.config.plan import Plan
+from asyncrl.errors import ConfigError, PartFailed
 from asyncrl.experiments import shares, worker
 from asyncrl.experiments.journal import Entry
-from asyncrl.experiments.trial import Ended, Train, Trial
+from asyncrl.experiments.trial import Train, Trial
+from asyncrl.launch import slurm
 from asyncrl.launch.launcher import STOP_GRACE
-from asyncrl.runs import Run
+from asyncrl.runs import Run, jobs
 from asyncrl.runs.folder import mark_failed
 
 _SECONDS_PER_WAIT = 0.1
+_SECONDS_PER_SQUEUE = 5.0
 _START = (
     "import sys; sys.path[:] = {path!r}; sys.argv[:] = {argv!r}\n"
     "from asyncrl.experiments.worker import serve; serve{args!r}"
 )
 
 
-class InThisProcess:
+class Ended(NamedTuple):
+    """The folder of a trial that has ended, and why the trial failed if it did."""
+
+    folder: Path
+    error: str | None
+
+
+class Placement:
+    """The executor calls `start` whenever it has free slots, and `wait` in between."""
+
+    def start(self, trials: Sequence[Trial]) -> list[Ended]:
+        """Start the trials, and return those that have already ended."""
+        raise NotImplementedError
+
+    def wait(self) -> list[Ended]:
+        """Wait for a moment, and return the trials that have ended since the last call."""
+        return []
+
+    def stop(self, folder: Path) -> None:
+        """Ask a running trial to save and end."""
+
+    def close(self) -> None:
+        """End the processes that the placement has on this machine."""
+
+
+class InThisProcess(Placement):
     """Trains a trial to its end within `start`, where a debugger can reach it."""
 
     def __init__(self, train: Train, entries: Mapping[Path, Entry]) -> None:
@@ -39,13 +69,6 @@ class InThisProcess:
         if error := trial.attempt(self._train):
             print(error, flush=True)
         return [Ended(trial.folder, error)]
-
-    def wait(self) -> list[Ended]:
-        return []
-
-    def stop(self, folder: Path) -> None: ...
-
-    def close(self) -> None: ...
 
 
 class _Worker:
@@ -71,7 +94,7 @@ class _Worker:
             self.connection.send_bytes(message)
 
 
-class Workers:
+class Workers(Placement):
     """Each slot has a worker that lasts for many trials, so that torch is imported only once."""
 
     def __init__(self, plans: Sequence[Plan], slots: int) -> None:
@@ -126,3 +149,43 @@ class Workers:
         if error not in (None, worker.STOPPED):
             self._workers.pop(slot).connection.close()
         return Ended(folder, error)
+
+
+class SlurmJobs(Placement):
+    """The jobs outlive the command, and the next command takes over those that are still live."""
+
+    def __init__(self, root: Path, say: Callable[[str], None]) -> None:
+        self._root, self._say = root, say
+        self._queued: list[Path] = []
+        self._asked = time.monotonic()
+
+    def start(self, trials: Sequence[Trial]) -> list[Ended]:
+        """Submit the trials as one job array."""
+        sessions, refused = [], []
+        for trial in trials:
+            try:
+                if not jobs.live(trial.folder):
+                    sessions.append(trial.session())
+                self._queued.append(trial.folder)
+            except slurm.NoAnswer:
+                raise
+            except (ConfigError, PartFailed) as error:
+                refused.append(Ended(trial.folder, str(error)))
+        if sessions:
+            submit(sessions, self._say, self._root)
+        return refused
+
+    def wait(self) -> list[Ended]:
+        time.sleep(_SECONDS_PER_WAIT)
+        if time.monotonic() < self._asked + _SECONDS_PER_SQUEUE:
+            return []
+        left = [folder for folder in self._queued if all(map(slurm.has_left, jobs.ids(folder)))]
+        self._asked = time.monotonic()
+        self._queued = [folder for folder in self._queued if folder not in left]
+        advice = "Its job ended before the run did. See: asyncrl logs"
+        finished = [x for x in left if Run(x).summary["status"] == "finished"]
+        return [Ended(x, None if x in finished else f"{advice} {x}") for x in left]
+
+    def stop(self, folder: Path) -> None:
+        for job in jobs.live(folder):
+            slurm.cancel(job)
