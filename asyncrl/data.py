@@ -33,7 +33,7 @@ _UNKNOWN = {
 """What stands for a field in rows that lack it. For any other field it is 0."""
 
 OVER_RANKS = threading.local()
-"""In a group, its `pool` turns the mean of one rank's shard into that of the whole batch."""
+"""In a `LearnerGroup`, its `pool` turns the mean of one rank's shard into the whole batch's."""
 
 
 class Step(NamedTuple):
@@ -101,17 +101,17 @@ class Batch(dict[str, Nest]):
         return Batch(map_nest(function, self))
 
     def rows(self) -> "Batch":
-        """With the leading axes of `reward`, such as `[time, batch]`, as one."""
+        """The batch with the leading axes of `reward`, such as `[time, batch]`, merged into one."""
         rank = self.reward.ndim
         return self.map(lambda x: x.reshape(math.prod(x.shape[:rank]), *x.shape[rank:]))
 
     def one_step(self) -> "Batch":
-        """With each transition cut to its first step, where replay has kept what that led to."""
+        """The batch with each transition cut to its first step, if replay has kept that step."""
         kept = {key: x for key, x in self.items() if key != FIRST_STEP}
         return Batch({**kept, **self[FIRST_STEP]}) if FIRST_STEP in self else self
 
     def join(self, other: Mapping[str, Nest]) -> "Batch":
-        """Its rows and then the other's. They may be arrays or tensors.
+        """A batch of these rows and then the other's. They may be arrays or tensors.
 
         In rows that lack a field, a mask allows every action, `weight` is 1, `env`, `version` and
         `id` are -1, and anything else, such as an entry of `extras`, is 0.

@@ -1,4 +1,4 @@
-"""Tells which messages of an observation are new, and refuses one that rewrites the others."""
+"""Tells a `TextAgent` which messages of an observation are new, and refuses any rewriting."""
 
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
@@ -15,7 +15,7 @@ class History:
     """An env may give only what is new, or the whole conversation again."""
 
     messages: list[Message] = field(default_factory=list)
-    """As the env knows them."""
+    """The messages so far, as the env knows them."""
     repeated: bool = False
     """Whether the env has given the whole conversation again."""
 

@@ -65,7 +65,7 @@ class RolloutBuffer:
         assign(self._acts, (times, slots), rows)
 
     def blank_outputs(self, rows: int, version: int) -> dict[str, Nest]:
-        """For steps with no forward pass. `replace_action` must then give them their actions."""
+        """Outputs for steps with no forward pass. `replace_action` then sets their actions."""
         assert self._to_env
         action = self._to_env.inverse(blank(self._spaces.action, rows))
         return {"action": action, "version": np.full(rows, version)}
@@ -185,7 +185,7 @@ class RaggedRolloutBuffer(RolloutBuffer):
         return _checked(rows, extras) | {"lengths": lengths}
 
     def remove(self, slots: Index) -> Nest:
-        """Its agent has already taken the rows out, and ships them in place of slots."""
+        """The agent has already taken the rows out, and ships them in place of slots."""
         return slots
 
 

@@ -141,7 +141,7 @@ class SingleAgent(AgentCore):
         self._hand_over([self._slot])
 
     def _cut_unless_followed_by(self, step: Step) -> None:
-        """Unless `step` is where the last stored step led, that one ends its episode."""
+        """Truncate the last stored step, unless it led to `step`."""
         self._from_store, latest = False, self._latest
         self._end.cut()
         if (

@@ -1,4 +1,4 @@
-"""Where the time of an actor process goes."""
+"""Measures where the time of an actor's process goes, for the run's closing report."""
 
 from collections import defaultdict
 from time import perf_counter

@@ -206,7 +206,7 @@ class TensorAgent:
             self._steps[-1].truncated |= ended & ~self._steps[-1].terminated
 
     def _cut_unless_followed_by(self, noted: Batch) -> None:
-        """In each env where this step is not where the last stored one led, that is the last."""
+        """Truncate the last stored step of each env in which it did not lead to this one."""
         self._from_store = False
         if self._steps:
             last = self._steps[-1]

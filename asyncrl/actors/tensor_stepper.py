@@ -34,7 +34,7 @@ class TensorStepper:
         self._scores = Scores(width := env.env.num_envs)
         self._none = self._resetting = torch.zeros(width, dtype=torch.bool, device=env.device)
         self._uncounted: list[tuple[Tensor, Tensor, Tensor]] = []
-        """Of each step: the env's own rewards, the envs that only reset, and those that ended."""
+        """For each step: the env's own rewards, the envs that only reset, and those that ended."""
         self._infos: list[dict[str, Tensor]] = []
 
     async def reset(self, seed: int | None, options: Options) -> Step:

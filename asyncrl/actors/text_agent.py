@@ -37,7 +37,7 @@ class OutOfRoom(BaseException):
 
 
 class _Exchange(NamedTuple):
-    """One `act`."""
+    """The messages that one `act` was given, and the model's reply to them."""
 
     step: Step
     messages: list[Message]

@@ -138,14 +138,14 @@ class VectorAgent(AgentCore):
         self._hand_over(range(self._slot.start, self._slot.stop))
 
     def _cut_unless_followed_by(self, step: Step) -> None:
-        """In each env where `step` is not where the last stored step led, that one is the last."""
+        """Truncate the last stored step of each env in which it did not lead to `step`."""
         self._from_store, self._unobserved_ends = False, False
         self._end.cut()
         if self._latest is not None:
             self._truncate(rows_that_differ(self._latest.obs, step.obs))
 
     def _truncate(self, rows: np.ndarray) -> None:
-        """Those envs' last observed steps must not lead on into their next episodes."""
+        """Truncate these envs' last observed steps, which must not lead into new episodes."""
         self._unobserved_ends = False
         if not rows.any():
             return

@@ -1,4 +1,4 @@
-"""A video of one episode."""
+"""Writes the video of one episode of an evaluation, through ffmpeg."""
 
 import os
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""Fails a part whose env does not answer, or whose event loop is stuck."""
+"""Fails an actor or an evaluator whose env does not answer, or whose event loop is stuck."""
 
 import asyncio
 import sys
@@ -15,7 +15,7 @@ _LOOKS_PER_TIMEOUT = 10
 
 
 class Watchdog:
-    """A thread, because a blocked env stops the event loop. It costs a step two increments."""
+    """It is a thread, since a blocked env stops the event loop. A step pays two increments."""
 
     def __init__(self, steppers: Sequence[Stepper], timeout: float) -> None:
         self._steppers, self._timeout = steppers, timeout

@@ -24,7 +24,7 @@ def serve_node(
     make_job: Callable[[Attempt], Job],
     warned: Callable[[], bool] = lambda: False,
 ) -> None:
-    """For a node of a SLURM job. It waits out restarts and requeues, until the run has ended.
+    """Serve one node of a SLURM job through restarts and requeues, until the run has ended.
 
     Once its own job has been `warned` to stop, it goes as soon as the run has saved.
     """

@@ -25,10 +25,10 @@ class Change(NamedTuple):
     name: str
     args: tuple[object, ...]
     kwargs: dict[str, object] | None
-    """None sets the attribute to the one argument."""
+    """With None, the change sets the attribute to the one argument. Otherwise it is a call."""
 
     def make(self, env: AnyEnv) -> Any:
-        """On the outermost layer that has the name, or in each env of a Gymnasium vector env.
+        """Change the outermost wrapper that has the name, or each env of a Gymnasium vector env.
 
         The result is awaitable if the method is an `async def`.
         """

@@ -44,7 +44,7 @@ from asyncrl.rpc.services import Services
 from asyncrl.settings import build, declared_fields, setting
 
 _WEIGHTS, _ZERO = "norms of the weights", torch.zeros(())
-"""They come back with the metrics, so that looking for a NaN costs no wait of its own."""
+"""The weights' norms come back with the metrics, so that looking for a NaN costs no wait."""
 
 
 def as_given(batches: dict[str, Any]) -> Any:
@@ -141,7 +141,7 @@ class Learner(Generic[C, M]):
         self.optimizers: dict[str, Optimizer] = {}
         self.frozen: set[str] = set()
         self._trained: list[str] = []
-        """The other ids. A compiled step reads only these, so a new frozen one needs no graph."""
+        """The ids that are not frozen. A compiled step reads only these, so it ignores the rest."""
         self._several = False
         self._auxiliaries: dict[str, Auxiliaries] = {}
         self.updates = 0
@@ -152,7 +152,7 @@ class Learner(Generic[C, M]):
         """The id of the module that is being worked on."""
         self._running_returns: dict[str | None, RunningReturn] = {}
         self._first_settings: dict[str, list[dict[str, Any]]] = {}
-        """Of each optimiser."""
+        """The settings that each module's optimiser was made with."""
         self._first_rates: dict[str, float] = {}
         """The value of `config.lr` when each module's optimisers were made."""
         self._rate_factors: dict[str, float] = {}
@@ -185,7 +185,7 @@ class Learner(Generic[C, M]):
         return bool(self._compiled and self._compiled.replays)
 
     def abandon_compiling(self) -> bool:
-        """From another thread. If true, the update in hand will fail, and changes nothing more."""
+        """Call it from another thread. If it is true, the update in hand fails harmlessly."""
         return bool(self._compiled and self._compiled.abandon())
 
     def make_optimizer(self, model: M) -> Optimizer | Sequence[Optimizer]:
@@ -202,7 +202,7 @@ class Learner(Generic[C, M]):
 
     @property
     def auxiliaries(self) -> Any:
-        """Those of the module that is being worked on."""
+        """The auxiliary networks of the module that is being worked on."""
         return self._auxiliaries[self.module_id or next(iter(self._auxiliaries))].networks
 
     def reward_bonus(self, model: M, batch: Batch) -> Tensor | None:
@@ -217,7 +217,7 @@ class Learner(Generic[C, M]):
         return batch
 
     def minibatches(self, model: M, batch: Batch) -> Iterable[Batch]:
-        """One for each optimiser step."""
+        """Give one minibatch for each optimiser step."""
         return [batch]
 
     def loss(self, model: M, batch: Batch) -> Tensor:
@@ -302,14 +302,14 @@ class Learner(Generic[C, M]):
         self._detach(self._known(module_id))
 
     def get_weights(self) -> dict[str, dict[str, Tensor]]:
-        """Copies on the CPU, by module id."""
+        """Copies of the weights on the CPU, by module id."""
         return {
             key: download_shared(model.state_dict(keep_vars=True))
             for key, model in self.modules.items()
         }
 
     def set_weights(self, weights: Mapping[str, Mapping[str, Tensor]]) -> None:
-        """Of the modules that are named."""
+        """Replace the weights of the modules that are named."""
         for key in map(self._known, weights):
             self._check_shapes(key, weights[key])
         for key in weights:
@@ -451,7 +451,7 @@ class Learner(Generic[C, M]):
         self.module_id = None
 
     def _by_id(self, batches: Batch | Mapping[str, Batch]) -> dict[str, Batch]:
-        """In the order of the modules, which every rank shares, and without the empty ones."""
+        """The batches that are not empty, in the modules' order, which every rank shares."""
         by_id = {DEFAULT_MODULE: batches} if isinstance(batches, Batch) else batches
         for key in by_id:
             if key not in self.modules:

@@ -47,16 +47,16 @@ class Callback(metaclass=_KeepsArguments):
         pass
 
     def on_start(self, metrics: Metrics) -> None:
-        """Before any env is reset: in a new run, and again whenever it resumes or restarts."""
+        """Called before any env is reset: in a new run, and at each resume or restart."""
 
     def on_batch(self, metrics: Metrics) -> None:
-        """After each batch, or each round of an off-policy algorithm, has been trained on."""
+        """Called after each batch, or each round of an off-policy algorithm, is trained on."""
 
     def on_evaluation(self, metrics: Metrics) -> None:
-        """After each periodic evaluation. If this is overridden, training waits for them."""
+        """Called after each periodic evaluation. If it is overridden, training waits for them."""
 
     def on_end(self, metrics: Metrics) -> None:
-        """After the last checkpoint and evaluation, unless the run is interrupted or fails."""
+        """Called after the last checkpoint and evaluation, unless the run is stopped or fails."""
 
     def stop(self) -> None:
         """End the run as finished, with no further batch. Returning False from a hook does too."""

@@ -37,7 +37,7 @@ class Acting(NamedTuple):
     compile: bool = False
     precision: str = "float32"
     blocks: Blocks | None = None
-    """Only a repeatable run has them."""
+    """The layout of its passes, if the run is repeatable."""
 
 
 @record

@@ -1,4 +1,4 @@
-"""What `auto` means for the device, the layout, compiling and repeating. No clock has a say."""
+"""Decides each `auto` setting for the planner. No clock has a say, so that runs repeat."""
 
 import math
 from typing import NamedTuple
@@ -22,7 +22,7 @@ _WORK_PER_THREAD = 25_000_000
 _WORK_FOR_A_SERVER = 20_000_000
 """Parameters times the rows of a forward pass. A CPU does less in the time of a round trip."""
 _THREADS_BESIDE_A_GPU = 4
-"""They only copy batches."""
+"""Beside a GPU, the learner's threads only copy batches."""
 
 
 class _Repayment(NamedTuple):
@@ -35,18 +35,18 @@ class _Repayment(NamedTuple):
 
 _ON_A_CPU = _Repayment(updates=20_000, forward_passes=200_000, seconds=300)
 _ON_A_GPU = _Repayment(updates=5_000, forward_passes=20_000, seconds=90)
-"""There, launching kernels one by one is nearly the whole cost of an eager step."""
+"""On a GPU, launching kernels one by one is nearly the whole cost of an eager step."""
 
 
 class Size(NamedTuple):
-    """Of the largest of a run's models."""
+    """The size of the largest of a run's models, which most choices go by."""
 
     parameters: int
     images: bool
     text: bool
 
     def work(self, algo: Learner.Config) -> float:
-        """Of an optimiser step. Images and text count as more than any number."""
+        """The work of an optimiser step. Images and text count as more than any number."""
         rows = min(algo.batch_size, getattr(algo, "minibatch_size", algo.batch_size))
         if self.parameters <= _PARAMETERS_FOR_THREADS:
             return 0
@@ -92,7 +92,7 @@ def choose_inference(config: Config, device: str, size: Size) -> str:
 def choose_threads(
     config: Config, device: str, precision: str, size: Size, *, learners: int, acts: bool
 ) -> int:
-    """Of each of a machine's learners. Threads change rounding, so the layout has no say in them.
+    """The threads of each learner. They change rounding, so the layout has no say in them.
 
     Threads that share cores with the actors keep waiting for each other. Only operations as long
     as a float32 convolution's make up for that: in bf16, its threads spin whatever they are told.

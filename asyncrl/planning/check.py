@@ -57,7 +57,7 @@ class _Random(Model):
 
 
 class _Babbler:
-    """In the place of a language model, which would be slow."""
+    """Takes the place of a language model, which would be slow."""
 
     async def reply(self, *_: Any) -> Turn:
         return Turn([], [0], [0.0], _REPLIES[int(torch.randint(len(_REPLIES), ()))], False)

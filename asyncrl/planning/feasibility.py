@@ -23,7 +23,7 @@ _LARGEST_USUAL_BATCH = 10_000_000
 
 
 def check_feasible(plan: Plan, here: bool) -> None:
-    """Unless the run is to be `here`, its memory is what its job asks for."""
+    """If the run is not to be `here`, the memory that it has is what its job asks for."""
     config, spec = plan.config, plan.spec
     if config.launcher != "slurm" and config.slurm.dry_run:
         raise ConfigError("slurm.dry_run needs launcher=slurm. To see the settings, use --cfg.")

@@ -18,7 +18,7 @@ _NEVER_READ: dict[type, tuple[str, ...]] = {
     TD3BC: ("algo.noise", "algo.ou_theta", "algo.sde", "algo.sde_steps", "model.log_std"),
     TQC: ("algo.loss",),
 }
-"""Those that an algorithm only inherits."""
+"""The settings that an algorithm inherits and never reads."""
 
 
 def note_idle_settings(plan: Plan) -> None:

@@ -24,7 +24,7 @@ _LEARNERS_PER_CORE, _THREADS_PER_CORE = 16, 256
 
 
 def check_model_fits(config: Config, trained_here: bool) -> None:
-    """From the settings alone, because building such a model takes minutes or ends the process."""
+    """It goes by the settings, since building such a model takes minutes or ends the process."""
     model = config.model
     if model.encoder or model.pretrained:
         return
@@ -42,7 +42,7 @@ def check_model_fits(config: Config, trained_here: bool) -> None:
 
 
 def check_processes(plan: Plan) -> None:
-    """Those that this machine would start."""
+    """Refuse more processes or threads than this machine could start."""
     config = plan.config
     _check_cores("learners.count", plan.learners_per_node, _LEARNERS_PER_CORE)
     _check_cores("learners.threads", plan.threads, _THREADS_PER_CORE)

@@ -112,7 +112,7 @@ class Evaluation:
 
 
 def _for_evaluation(config: dict[str, Any], changes: Sequence[Override]) -> dict[str, Any]:
-    """Its `env` is the one that is played, and labels it. Changes to `env` win over `eval.env`."""
+    """The settings with `eval.env` as their `env`. Changes to `env` win over `eval.env`."""
     of_env = [x for x in changes if x.key.partition(".")[0] == "env"]
     values = apply(config, [x for x in changes if x.key.partition(".")[0] != "env"])
     if isinstance(own := values["eval"].get("env"), dict):

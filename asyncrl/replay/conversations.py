@@ -68,7 +68,7 @@ def _padded(rows: Sequence[Sequence[float]], dtype: type, fill: int = 0) -> np.n
 
 
 def _extras(episodes: list[Conversation]) -> Nest:
-    """As `[episode, turn, ...]`, with zeros for a turn that has none."""
+    """The extras as `[episode, turn, ...]`, with zeros for a turn that has none."""
     places = [(i, t) for i, x in enumerate(episodes) for t, own in enumerate(x.extras) if own]
     if not places:
         return {}

@@ -19,7 +19,7 @@ from asyncrl.rpc.codec import record
 class RaggedSteps(NamedTuple):
     env_steps: int
     parts: dict[str, Nest]
-    """By policy."""
+    """The rows of each policy."""
 
 
 class RaggedFormat(FragmentFormat):

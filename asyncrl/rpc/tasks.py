@@ -36,7 +36,7 @@ async def until_done(work: Awaitable[Any], *beside: Awaitable[Any]) -> Any:
 
 
 async def persistently(call: Callable[..., Awaitable[Any]], *args: Any) -> Any:
-    """For a call that may safely run twice: again, to whichever part replaces one that dies."""
+    """Repeat a call that may safely run twice, until a part lives to answer it."""
     while True:
         with contextlib.suppress(Unavailable):
             return await call(*args)

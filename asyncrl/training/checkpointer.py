@@ -89,7 +89,7 @@ class Checkpointer:
         await together(self._keep_saving(), self._keep_evaluating())
 
     def start_what_is_due(self, long_batch: bool = False) -> None:
-        """For use between updates. A stop cannot wait for a long batch, so it needs a copy."""
+        """Call it between updates. A stop cannot wait for a long batch, so it needs a copy."""
         progress = self._progress
         due = progress.seconds - self._saved_at >= self._config.checkpoint.seconds
         if (due or not progress.env_steps) and not self._saving:
@@ -145,7 +145,7 @@ class Checkpointer:
         await self._save(self._snapshot(), last=True)
 
     async def save_earlier(self) -> None:
-        """In the middle of a batch, go back to before it, so that none counts as partly trained."""
+        """Save the state from before the batch in hand, so that none counts as partly trained."""
         earlier = self._fallback["progress"] | {"best_score": self._progress.best_score}
         vars(self._progress).update(vars(Progress(**earlier)))
         await self._save(self._fallback, last=True)
@@ -200,7 +200,7 @@ class Checkpointer:
         return {key: dict(sorted(x.items())) for key, x in self._states.items()} | checkpoint
 
     async def _mark_and_complete(self, checkpoint: Checkpoint) -> Checkpoint:
-        """For a checkpoint that is saved between the periodic ones."""
+        """Complete a checkpoint that is saved between the periodic ones."""
         await self._source._save_files(checkpoint["progress"]["env_steps"], periodic=False)
         return await self._complete(checkpoint)
 

@@ -64,7 +64,7 @@ class Display:
         self.say(closing_report(summary, self.plan))
 
     def fraction(self, row: Row) -> float | None:
-        """Of the way to whichever of `stop.steps` and `stop.seconds` is nearer."""
+        """How far the run is on the way to `stop.steps` or `stop.seconds`, whichever is nearer."""
         stop = self.plan.config.stop
         limits = {"env_steps": stop.steps, "seconds": stop.seconds}
         return max((min(row[key] / x, 1.0) for key, x in limits.items() if x), default=None)

@@ -1,4 +1,4 @@
-"""The policies that a Learner adds during a run, which may play as frozen opponents."""
+"""Finds the modules that a Learner has added during a run, for checkpoints and for actors."""
 
 from collections.abc import Mapping
 

@@ -17,7 +17,7 @@ from asyncrl.training.opponents import list_opponents
 
 class Version(NamedTuple):
     weights: dict[str, Weights]
-    """By module id."""
+    """The weights of each module, by its id."""
     digest: str
     opponents: Listing
 

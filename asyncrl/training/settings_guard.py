@@ -25,7 +25,7 @@ _READ_AT_EACH_UPDATE = {
     *("target_noise", "target_noise_clip", "learn_temperature", "target_entropy"),
     *("expectile", "beta", "max_weight", "alpha"),
 }
-"""Of the shipped settings, those that only the Learner reads."""
+"""The shipped settings that only the Learner reads, and that can therefore change in a run."""
 _CONSTRUCTORS = "__init__", "make_optimizer", "make_auxiliaries"
 
 
@@ -36,7 +36,7 @@ class SettingsGuard:
         self._allowed: set[str] = set()
 
     def check_changes(self) -> None:
-        """After any code of the user's, so that a refused value is never saved."""
+        """Call it after any code of the user's, so that a refused value is never saved."""
         now = vars(self._learner.config)
         if now == self._seen:
             return
@@ -51,7 +51,7 @@ class SettingsGuard:
         self._seen = copy_of(now)
 
     def check_ranges(self) -> None:
-        """Before a batch, since a schedule may leave its range after the last one."""
+        """Call it before a batch, since a schedule may leave its range after the last one."""
         if self._in_range is self._seen:
             return
         config, self._in_range = self._learner.config, self._seen

@@ -129,7 +129,7 @@ class Trainer(Remote):
             await self._save_part_of_batch(reached)
 
     async def _save_part_of_batch(self, reached: dict[str, Any]) -> None:
-        """After a batch that took far longer than the last, the only copy is from before others."""
+        """Keep a batch that ran far longer than expected, as the only copy is an old one."""
         digest = digests.of(self._learner.get_weights())
         vars(self._progress).update(reached, updates=self._learner.updates, weights_digest=digest)
         await self._checkpointer.save()

@@ -35,7 +35,7 @@ class MetricWatcher:
         return self._progress.figures() | self._latest
 
     def add(self, sums: Mapping[str, list[float]]) -> None:
-        """What a `Tally` has taken."""
+        """Take in the sums of one batch's metrics."""
         self._batches += "learner/loss" in sums
         self._latest |= {name: total / count for name, (total, count) in sums.items()}
         for name in sums.keys() & self._deciding.values():

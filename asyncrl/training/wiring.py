@@ -46,7 +46,7 @@ def job_of_node(attempt: Attempt, node: int, saved: Checkpoint | None = None) ->
 
 
 def job_of_actors(attempt: Attempt, numbers: Sequence[int]) -> Job:
-    """Only these actors, for a machine that joins the run."""
+    """A job with only these actors, for a machine that joins the run."""
     return _job(attempt, lambda wiring: wiring.add_actors(numbers, on_another_machine=True), None)
 
 

@@ -58,7 +58,7 @@ class Ranks(Solo):
             OVER_RANKS.pool = None
 
     def average_gradients(self, parameters: dict[str, list[Tensor]]) -> None:
-        """In one message, with a flag for each gradient: one that no rank has stays None."""
+        """Average them in one message. A gradient that no rank has stays None."""
         shares = {p: self._shares[key] for key, each in parameters.items() for p in each}
         if not shares:
             return

@@ -25,7 +25,7 @@ class Equalizer:
     def __init__(self, link: Link) -> None:
         self._link = link
         self._stepped: dict[Any, int] = {}
-        """Of the weights that each of a subclass's own optimisers steps, when last known equal."""
+        """Checksums of what a subclass's own optimisers step, from when the ranks were equal."""
 
     def equalize(self, learner: Any) -> None:
         """Every rank calls this at the same point."""

@@ -89,7 +89,7 @@ def follow(folder: PathLike, rank: int) -> None:
 
 
 def _obey(learner: Learner, ranks: Ranks, folder: Path, method: str | None, payload: Any) -> Any:
-    """With no method, it only takes on what has changed on the first rank."""
+    """Do what rank 0 asks. With no method, only take on what has changed on rank 0."""
     if method is None:
         return ranks.equalize(learner)
     if method == "update":

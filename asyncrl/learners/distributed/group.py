@@ -28,9 +28,9 @@ from asyncrl.learners.learner import Learner, as_given
 from asyncrl.runs.files import PathLike
 
 _REPORT_SECONDS = 2.0
-"""For the surviving ranks to say so, once the link is lost."""
+"""The time that the surviving ranks have to report, once the link is lost."""
 _SHUTDOWN_SECONDS = 10.0
-"""For the other ranks to release their GPUs' communicators."""
+"""The time that the other ranks have to release their GPUs' communicators."""
 _FOLLOW = "import sys, asyncrl; asyncrl.LearnerGroup.follow(sys.argv[1], int(sys.argv[2]))"
 
 Batches = Batch | Mapping[str, Batch]
@@ -123,7 +123,7 @@ class LearnerGroup:
 
     @property
     def modules(self) -> dict[str, Any]:
-        """Rank 0's. Add, replace and remove them through the group's methods."""
+        """The modules of rank 0. Add, replace and remove them through the group's methods."""
         return self.learner.modules
 
     @property
@@ -184,7 +184,7 @@ class LearnerGroup:
         self.call("set_weights", weights)
 
     def state_dict(self) -> dict[str, Any]:
-        """That of one Learner, so a group of any size can load it."""
+        """It is the state of one Learner, so a group of any size can load it."""
         self._settle()
         return self.learner.state_dict()
 

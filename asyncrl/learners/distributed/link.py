@@ -47,11 +47,11 @@ class Link:
             self._groups["cuda"] = distributed.ProcessGroupNCCL(store, rank, count, options)
 
     def sum(self, tensor: Tensor) -> Tensor:
-        """In place."""
+        """Replace the tensor with its sum over all ranks."""
         return self._collective("allreduce", tensor)
 
     def broadcast(self, tensor: Tensor) -> Tensor:
-        """In place, from rank 0."""
+        """Replace the tensor with that of rank 0."""
         return self._collective("broadcast", tensor)
 
     def send(self, rank: int, value: object) -> None:
