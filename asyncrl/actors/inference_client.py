@@ -323,7 +323,7 @@ class ServerInference(InferenceClient):
             loops = len(set(questions.envs.tolist()))
             self._stopwatch.wait("inference", loops)
             try:
-                return _outputs_of(await persistently(self._server.answer, questions))
+                return self._outputs_of(await persistently(self._server.answer, questions))
             finally:
                 self._stopwatch.wait("inference", -loops)
 
@@ -337,6 +337,11 @@ class ServerInference(InferenceClient):
         self._stopwatch.seconds["rpc"] += perf_counter() - began
         self._stopwatch.wait("inference", self._loops_in(forward))
 
+    def _outputs_of(self, reply: Reply) -> Nest:
+        if reply.error:
+            raise RemoteError(f"The model raised in {self._server.act.part}:\n{reply.error}")
+        return reply.outputs
+
     def _loops_in(self, forward: _Pass) -> int:
         several = self._seats > 1
         return len(set(forward.slots // self._seats)) if several else len(forward.futures)
@@ -349,7 +354,7 @@ class ServerInference(InferenceClient):
             if isinstance(reply.exception(), Unavailable):
                 return self._submit(forward)  # To the server that replaces it.
             served, self.compile_seconds = reply.result().seconds, reply.result().compile_seconds
-            self._deliver(forward, _outputs_of(reply.result()))
+            self._deliver(forward, self._outputs_of(reply.result()))
         except Exception as error:
             _fail(forward, error)
             return
@@ -357,12 +362,6 @@ class ServerInference(InferenceClient):
         in_transit = (seconds["inference"] - before) * max(0.0, 1 - served / (began - sent))
         seconds["inference"] -= in_transit
         seconds["rpc"] += in_transit + perf_counter() - began
-
-
-def _outputs_of(reply: Reply) -> Nest:
-    if reply.error:
-        raise RemoteError(f"The model raised on its server:\n{reply.error}")
-    return reply.outputs
 
 
 def _check_step(step: object) -> None:

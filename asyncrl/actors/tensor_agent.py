@@ -9,8 +9,10 @@ import operator
 from collections.abc import Awaitable, Callable
 from time import perf_counter
 
+import numpy as np
 import torch
 from gymnasium import Space
+from gymnasium.spaces import Box, Discrete, MultiDiscrete
 from torch import Tensor
 
 from asyncrl.actors.agent import check_can_store, refuse_observe
@@ -19,14 +21,14 @@ from asyncrl.actors.rollout_buffer import refuse_changed_action
 from asyncrl.actors.spec import ActorSpec
 from asyncrl.actors.tensor_stepper import TensorStepper
 from asyncrl.actors.vector_env import rows_that_differ
-from asyncrl.compute.transfers import download
+from asyncrl.compute.transfers import download, upload
 from asyncrl.data import Batch, Nest, Step, leaves, map_nest
 from asyncrl.envs import masks
 from asyncrl.envs.tensors import where_rows
 from asyncrl.errors import EnvError
 from asyncrl.internals import tensor_version
 from asyncrl.models.inference import Inference
-from asyncrl.spaces import as_nest, in_use
+from asyncrl.spaces import as_nest, choices, in_use
 
 
 class TensorAgent:
@@ -181,15 +183,23 @@ class TensorAgent:
 
     def _replace_action(self, noted: Batch, action: Nest) -> None:
         to_env, given = self._inference.model.to_env, map_nest(self._tensor, action)
-        if self._spec.off_policy:
-            noted.action = to_env.inverse(given)
-        pairs = leaves(map_nest(lambda *pair: list(pair), to_env(noted.action), given))
-        same = torch.stack(
-            [torch.isclose(x.float(), y.float(), atol=1e-5).all() for _, (x, y) in pairs]
-        )
-        if not self._spec.off_policy and not same.all():
-            refuse_changed_action(action)
-        self._checks.append(("the Loop stored an action that is not in the space", same.all()))
+        if not self._spec.off_policy:
+            if rows_that_differ(to_env(noted.action), given).any():
+                refuse_changed_action(action)
+            return
+        noted.action, space = to_env.inverse(given), self._spec.model.spaces.action
+        for _, fits in leaves(map_nest(_contains, as_nest(space), given)):
+            self._checks.append((f"the Loop stored an action that is not in {space}", fits))
+        if masks.KEY in noted:
+            parts = noted[masks.KEY].split(choices(space).tolist(), 1)  # type: ignore[arg-type]
+            for legal, chosen in zip(
+                parts, noted.action.reshape(len(self._envs), -1).T, strict=True
+            ):
+                allowed = legal.gather(1, chosen.clamp(0, legal.shape[1] - 1)[:, None])[:, 0]
+                allowed |= ~legal.any(1)  # The env is only being reset.
+                self._checks.append(
+                    ("the Loop stored an action that its mask forbids", allowed.all())
+                )
 
     def _forget(self, truncating: bool) -> None:
         """Clear the memory of the envs whose episodes have ended since the last call.
@@ -211,3 +221,17 @@ class TensorAgent:
         if self._steps:
             last = self._steps[-1]
             last.truncated |= rows_that_differ(last.next_obs, noted.obs) & ~last.terminated
+
+
+def _contains(space: Space[Nest], rows: Tensor) -> Tensor:
+    """Whether every row is in a space that has no others within it, as a bool on the device."""
+    if rows.shape[1:] != space.shape:
+        raise ValueError(f"The agent was given actions of shape {tuple(rows.shape)}, for {space}.")
+    if isinstance(space, Box):
+        low, high = space.low, space.high
+    elif isinstance(space, Discrete | MultiDiscrete):
+        low, high = space.start, space.start + choices(space).reshape(space.shape) - 1
+    else:
+        low, high = 0, 1
+    low, high = (upload(np.asarray(bound), rows.device) for bound in (low, high))
+    return ((low <= rows) & (rows <= high)).all()

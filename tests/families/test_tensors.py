@@ -207,7 +207,7 @@ def test_a_loops_own_actions_are_stored_off_policy_and_refused_on_policy(replay_
     assert rows().action.all() and (rows().next_obs == rows().obs + 1).all()
     with pytest.raises(asyncrl.PartFailed, match="on-policy algorithm cannot learn"):
         train(env=counters(), loop={"_target_": Choosing, "how": how})
-    with pytest.raises(asyncrl.PartFailed, match="not in the space"):
+    with pytest.raises(asyncrl.PartFailed, match=r"not in Discrete\(2\)"):
         replay_train("dqn", env=counters(), loop={"_target_": Choosing, "how": how, "action": 2})
 
 
@@ -253,3 +253,19 @@ def test_its_wrappers_are_saved_and_resumed(train):
 
     run = asyncrl.resume(train(env=CountingWrapper), stop={"steps": 256}, quiet=True)
     assert asyncrl.make_env(run).env.steps == 256 / 4
+
+
+def test_a_stored_action_that_the_mask_forbids_is_refused(replay_train):
+    class Masking(Counters):
+        def reset(self, *, seed=None):
+            return super().reset()[0], self.info()
+
+        def step(self, action):
+            return *super().step(action)[:4], self.info()
+
+        def info(self):
+            return {"action_mask": torch.tensor([True, False]).expand(self.num_envs, 2)}
+
+    replay_train("dqn", env=Masking, loop={"_target_": Choosing, "how": "store", "action": 0})
+    with pytest.raises(asyncrl.PartFailed, match="its mask forbids"):
+        replay_train("dqn", env=Masking, loop={"_target_": Choosing, "how": "store"})

@@ -96,7 +96,7 @@ def test_a_model_server_that_raises_is_named(fails):
     class BrokenPPO(asyncrl.PPO):
         Model = Broken
 
-    fails("model-server failed.*no such head", BrokenPPO, env=Counter, inference="server")
+    fails("raised in model-server.*no such head", BrokenPPO, env=Counter, inference="server")
 
 
 def test_a_service_that_raises_is_named_with_its_traceback(fails):

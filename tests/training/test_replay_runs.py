@@ -102,7 +102,7 @@ def test_a_changed_action_is_stored_with_its_extras(replay_train, name, action, 
 
 
 def test_a_changed_action_outside_the_space_is_refused(replay_train):
-    with pytest.raises(asyncrl.PartFailed, match="observe got 11, which is not in Box"):
+    with pytest.raises(asyncrl.PartFailed, match="was given 11, which is not in Box"):
         replay_train("sac", env=lambda: Match(True), loop={"_target_": Overruling, "action": 11})
 
 

@@ -51,6 +51,23 @@ class Reporting(asyncrl.PPO):
         return super().prepare(model, batch)
 
 
+class Keeping(asyncrl.PPO):
+    def __init__(self, *args):
+        super().__init__(*args)
+        self.ledger = self.services["ledger"]
+
+    def finish(self, model, batch):
+        self.ledger.note("learner")
+
+
+class Remembering(asyncrl.Callback):
+    def on_start(self, metrics):
+        self.ledger = self.services["ledger"]
+
+    def on_batch(self, metrics):
+        self.ledger.note("callback")
+
+
 class Watching(asyncrl.Callback):
     def on_start(self, metrics):
         self.services["ledger"].note("start")
@@ -109,3 +126,9 @@ def test_a_call_from_where_none_can_be_made_says_where_one_can(replay_train):
 
     with pytest.raises(RuntimeError, match="from a Sampler's sample"):
         replay_train("dqn", env=Counter, services={"ledger": Ledger}, replay={"sampler": Eager})
+
+
+def test_a_handle_that_is_kept_in_an_attribute_works_after_a_resume(train):
+    settings = {"env": Counter, "services": {"ledger": Ledger}, "callbacks": Remembering}
+    run = asyncrl.resume(train(Keeping, **settings), stop={"steps": 192}, quiet=True)
+    assert ledger_of(run) == {"learner": 6, "callback": 6}
