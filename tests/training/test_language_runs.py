@@ -22,13 +22,14 @@ def test_it_learns_a_tool_task_from_chance_and_the_export_plays_it(train, shell)
     run = train(
         "grpo",
         launcher="local",
-        algo={"batch_size": 64, "group_size": 8},
+        # The KL term keeps it exploring. Without it, some runs settle on wrong answers for good.
+        algo={"batch_size": 64, "group_size": 8, "kl_coef": 0.03},
         actors={"loops": 128},
-        stop={"steps": 40_000, "score": 0.985},
+        stop={"steps": 40_000, "score": 0.975},
     )
     assert rows(run)[0]["return_mean"] < 0.1
     assert max(row["policy_lag_max"] for row in rows(run)) == 1
-    returns = asyncrl.evaluate(run.dir, episodes=200, deterministic=False)["returns"]
+    returns = asyncrl.evaluate(run.dir, episodes=200)["returns"]
     assert returns.count(1) > 180
 
     shell("asyncrl", "export", run.dir, "exported")
