@@ -1,13 +1,14 @@
 """Behaviour cloning: the policy learns to take a dataset's actions."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from torch import Tensor
 from typing_extensions import TypeVar
 
 from asyncrl.data import Batch
 from asyncrl.learners import OfflineLearner
+from asyncrl.learners.optimizers import Optimizer
 from asyncrl.models import ActorCritic, Model
 from asyncrl.settings import setting
 
@@ -16,7 +17,7 @@ M = TypeVar("M", bound=Model, default=ActorCritic)
 
 
 class BC(OfflineLearner[C, M]):
-    """Its model is PPO's, so `init_from` can carry the policy on. The value is not trained."""
+    """It trains the policy of PPO's model, and not the value. PPO can go on with `init_from`."""
 
     @dataclass
     class Config(OfflineLearner.Config):
@@ -27,7 +28,7 @@ class BC(OfflineLearner[C, M]):
 
     Model = ActorCritic
 
-    def make_optimizer(self, model: M) -> Any:
+    def make_optimizer(self, model: M) -> Optimizer | Sequence[Optimizer]:
         for name, parameter in model.named_parameters():
             if name.endswith("log_std"):
                 parameter.requires_grad_(self.config.learn_std)

@@ -10,7 +10,7 @@ from typing_extensions import TypeVar
 from asyncrl.algorithms.sac import SAC, SquashedGaussian
 from asyncrl.data import Batch
 from asyncrl.errors import ConfigError
-from asyncrl.models import Ensemble, Float32Linear
+from asyncrl.models import Ensemble, Features, Float32Linear
 from asyncrl.settings import setting
 
 _MOMENTUM, _EPSILON = 0.01, 1e-3
@@ -19,7 +19,7 @@ _MOMENTUM, _EPSILON = 0.01, 1e-3
 class BatchRenorm(nn.Module):
     """Batch norm that, after `warm_up` steps, gives what its running statistics would.
 
-    Gradients still pass through the batch's own (Ioffe 2017).
+    Gradients still pass through the statistics of the batch (Ioffe 2017).
     """
 
     mean: Tensor
@@ -53,6 +53,11 @@ class BatchRenorm(nn.Module):
 
 class NormalisedCritics(SquashedGaussian):
     def make_critics(self, inputs: int, outputs: int = 1) -> nn.Module:
+        if self.config.recurrent:
+            raise ConfigError(
+                "crossq needs model.recurrent=false, because the padding of sequences would skew "
+                "its batch norm. For memory, use algo=sac."
+            )
         algo, widths = self.algo, [inputs, *(self.algo.critic_hidden or self.config.hidden)]
         activation = nn.ReLU if self.config.activation == "relu" else nn.Tanh
 
@@ -91,7 +96,7 @@ class CrossQ(SAC[C, M]):
     def target_of(self, model: M) -> None:
         return None
 
-    def critic_loss(self, model: M, batch: Batch, features: Tensor) -> Tensor:
+    def critic_loss(self, model: M, batch: Batch, features: Features) -> Tensor:
         """One pass has both ends of each transition, so that both get the same statistics."""
         with self.bootstrapping(model):
             action, log_prob = model.sample(model.features(batch.next_obs, augment=True))

@@ -36,18 +36,20 @@ class DDPG(OffPolicyLearner[C, M]):
         critics: int = setting(1, "Critics in the ensemble.", ge=1, le=1000)
         policy_delay: int = setting(1, "Steps of the critics for each of the actor.", ge=1)
         noise_std: float = setting(0.1, "Deviation of the noise, for actions on [-1, 1].", ge=0)
-        noise_final_std: float | None = setting(None, "What it moves to; null keeps it.", ge=0)
-        noise_steps: int = setting(100_000, "Env steps over which it moves.", ge=1)
+        noise_final_std: float | None = setting(None, "The last deviation; null keeps it.", ge=0)
+        noise_steps: int = setting(100_000, "Env steps over which the deviation moves.", ge=1)
         target_noise: float = setting(0.0, "Deviation of noise on the target's action.", ge=0)
-        target_noise_clip: float = setting(0.5, "The most of that noise.", ge=0)
+        target_noise_clip: float = setting(0.5, "The target's noise is clipped to this.", ge=0)
 
     Model = DeterministicPolicy
 
     def target_of(self, model: M) -> nn.Module:
+        if model.state_size:  # The target then has a memory of its own.
+            return model
         return nn.ModuleDict({"actor": model.actor, "critics": model.critics})
 
     def loss(self, model: M, batch: Batch) -> Tensor:
-        features = model.features(batch.obs, augment=True)
+        features = model.features(batch.obs, augment=True, state=batch.get("state"))
         values = model.critics(features, batch.action)
         with self.bootstrapping(model):
             returns = self.returns(model, batch)
@@ -56,14 +58,15 @@ class DDPG(OffPolicyLearner[C, M]):
             return loss
         features = features.detach()
         action = model.actor(features)[0].tanh()
-        policy_loss = -model.critics(features, action, members=slice(1), frozen=True).mean()
+        policy_loss = -batch.mean(model.critics(features, action, members=slice(1), frozen=True)[0])
         self.log("policy_loss", policy_loss)
         return loss + policy_loss
 
     @torch.no_grad()
     def returns(self, model: M, batch: Batch) -> Tensor:
         """reward + discount * min Q_target(next_obs, the target actor's action + noise)."""
-        features = model.features(batch.next_obs, augment=True)
+        reader = self.target if model.state_size else model
+        features = reader.features(batch.next_obs, augment=True, state=batch.get("target_state"))
         action = self.target.actor(features)[0].tanh()
         if self.config.target_noise:
             noise = self.config.target_noise * torch.randn_like(action)

@@ -48,23 +48,11 @@ class QNetwork(OffPolicyModel):
         advantage, value = outputs.split([self.choices, 1], 1)
         return advantage + (value - advantage.mean(1, keepdim=True))
 
-    def states(self, steps: Batch) -> tuple[Tensor, Tensor]:
-        """By today's weights, the state before and after each step of `[time, rows]` sequences."""
-
-        def unroll(steps: Any, state: Tensor) -> Tensor:
-            features = self.encoder(self.preprocess(steps["obs"])).view_as(state)
-            return self.memory.unroll(features, state, steps["padding"])
-
-        first = steps.state[0]
-        if early := steps.get("burn_in"):
-            with torch.no_grad():
-                warmed = unroll(early, early["state"])[-1]
-            first = torch.where(early["padding"][-1, :, None], first, warmed)
-        after = unroll(steps, first.expand_as(steps.state))
-        return torch.cat([first[None], after[:-1]]), after
+    def memory_input(self, obs: Nest) -> Tensor:
+        return self.encoder(self.preprocess(obs))
 
     def epsilon(self, env: Tensor) -> Tensor:
-        """Each env's chance of a random action. Those of evaluation share the last one's."""
+        """Each env's chance of a random action. Evaluation has that of the last training env."""
         rank = (env / (self.env_count - 1).clamp_min(1)).clamp_max(self.env_count > 1)
         final = self.algo.epsilon ** (1 + self.algo.epsilon_spread * rank)
         return self.anneal(final if self.starts_trained else 1.0, final, self.algo.epsilon_steps)
@@ -77,8 +65,7 @@ class QNetwork(OffPolicyModel):
             scores = torch.where(explores[:, None], torch.rand_like(scores), scores)
         outputs = {"action": best(scores, inputs.get("action_mask"))}
         if self.state_size:
-            features = self.encoder(self.preprocess(inputs.obs))
-            outputs["next_state"] = self.memory(features, inputs.state)[1]
+            outputs["next_state"] = self.memory(self.memory_input(inputs.obs), inputs.state)[1]
         return outputs
 
     def distribution(self, inputs: Batch) -> EpsilonGreedy:
@@ -100,19 +87,19 @@ class DQN(OffPolicyLearner[C, M]):
     @dataclass
     class Config(OffPolicyLearner.Config):
         lr: float = setting(5e-4, "Learning rate.", ge=0)
-        batch_size: int = setting(64, "Transitions per optimiser step.", ge=1)
+        batch_size: int = setting(64, "Transitions, or sequences, per optimiser step.", ge=1)
         max_grad_norm: float | None = setting(10.0, "Gradients are clipped to it.", gt=0)
         updates_per_step: float = setting(0.25, "Optimiser steps per env step.", gt=0, le=10_000)
         train_every: int = setting(64, "Env steps per round of updates and new weights.", ge=1)
         n_step: int = setting(3, "Rewards in a target, before its bootstrap.", ge=1, le=1000)
         tau: float = setting(1.0, "How far the target network moves; 1 copies.", gt=0, le=1)
-        target_every: int = setting(100, "Optimiser steps between those moves.", ge=1)
-        loss: Literal["l1", "l2", "huber"] = setting("huber", "Of a value's error.")
+        target_every: int = setting(100, "Optimiser steps between moves of the target.", ge=1)
+        loss: Literal["l1", "l2", "huber"] = setting("huber", "The loss on a value's error.")
         double: bool = setting(True, "The online network picks the next action.")
         dueling: bool = setting(True, "Learn a state's value and each action's advantage.")
         epsilon: float = setting(0.05, "The final chance of a random action.", ge=0, le=1)
         epsilon_steps: int = setting(
-            10_000, "Env steps over which it falls from 1, if not `init_from`.", ge=1
+            10_000, "Env steps over which epsilon falls from 1, if not `init_from`.", ge=1
         )
         epsilon_spread: float = setting(
             0.0, "Env i of n has `epsilon ** (1 + spread * i / (n - 1))`. Ape-X has 7.", ge=0
@@ -124,21 +111,11 @@ class DQN(OffPolicyLearner[C, M]):
         "replay": {"prioritized": True},
     }
 
-    def joint_loss(self, batches: dict[str, Batch]) -> Tensor:
-        return super().joint_loss({key: self.remember(key, x) for key, x in batches.items()})
-
     def remember(self, module_id: str, batch: Batch) -> Batch:
-        """Sequences as transitions, with states from today's weights (Kapturowski et al. 2019)."""
-        if "last" not in batch:
-            return batch
-        rows = Batch({key: x for key, x in batch.items() if key != "burn_in"})
-        if "state" in batch:
-            model: Any = self.modules[module_id]
-            rows.state, after = model.states(batch)
-            last = batch.last[..., None].expand_as(after)
-            rows.next_state = after.detach().gather(0, last)
-            rows.target_state = self.targets[module_id].states(batch)[1].gather(0, last)
-        return rows.rows()
+        """Without memory too, DQN learns from the steps of `asyncrl.Sequences` as from rows."""
+        if "last" in batch and "state" not in batch:
+            return Batch({key: x for key, x in batch.items() if key != "burn_in"}).rows()
+        return super().remember(module_id, batch)
 
     def loss(self, model: M, batch: Batch) -> Tensor:
         value = chosen(model(batch.obs, *states(batch, "state")), batch.action)
@@ -149,9 +126,9 @@ class DQN(OffPolicyLearner[C, M]):
     @torch.no_grad()
     def returns(self, model: M, batch: Batch) -> Tensor:
         """reward + discount * Q_target(next_obs, the best legal action)."""
-        state = states(batch, "next_state")
-        next_q = self.target(batch.next_obs, *(states(batch, "target_state") or state))
-        scores = model(batch.next_obs, *state) if self.config.double else next_q
+        scores = next_q = self.target(batch.next_obs, *states(batch, "target_state"))
+        if self.config.double:
+            scores = model(batch.next_obs, *states(batch, "next_state"))
         action = best(scores, batch.get("next_action_mask"))
         return batch.reward + batch.discount * chosen(next_q, action)
 
@@ -162,4 +139,5 @@ def states(batch: Batch, key: str) -> list[Tensor]:
 
 
 def chosen(q: Tensor, action: Tensor) -> Tensor:
+    """The value of each row's action, given `[rows, choices]` values."""
     return q.gather(1, action[:, None]).squeeze(1)

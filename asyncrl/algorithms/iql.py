@@ -17,14 +17,14 @@ from asyncrl.settings import setting
 
 
 class ActionValues(nn.Module):
-    """Two critics: `[2, rows]` from preprocessed observations and actions."""
+    """Two critics, which map preprocessed observations and actions to `[2, rows]` values."""
 
     def __init__(self, model: ActorCritic) -> None:
         super().__init__()
-        space: Any = model.action_space
+        space = model.action_space
         self._choices = int(space.n) if isinstance(space, Discrete) else 0
         self.encoder = model.make_encoder(critic=True)
-        size, inputs = self.encoder.size, self._choices or math.prod(space.shape)
+        size, inputs = self.encoder.size, self._choices or math.prod(space.shape or ())
         self.critics = Ensemble(
             nn.Sequential(nn.Linear(size + inputs, size), nn.ReLU(), nn.Linear(size, 1))
             for _ in range(2)
@@ -37,7 +37,7 @@ class ActionValues(nn.Module):
 
 
 class ActorCriticWithQ(ActorCritic):
-    """Its policy and its value are PPO's, so `init_from` can carry them on."""
+    """PPO's model with action values added, so PPO can go on from it with `init_from`."""
 
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
@@ -60,7 +60,7 @@ class IQL(OfflineTDLearner[C, M]):
             0.7, "0.5 is the actions' mean value; 1 is the best.", ge=0, le=1
         )
         beta: float = setting(3.0, "An action's weight is `exp(beta * advantage)`.", ge=0)
-        max_weight: float = setting(100.0, "The most of that weight.", ge=1)
+        max_weight: float = setting(100.0, "An action's weight is clipped to this.", ge=1)
 
     Model = ActorCriticWithQ
 

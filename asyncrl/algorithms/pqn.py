@@ -56,7 +56,7 @@ class PQN(OnPolicyLearner[C, M]):
         dueling: bool = setting(False, "Learn a state's value and each action's advantage.")
         epsilon: float = setting(0.05, "The final chance of a random action.", ge=0, le=1)
         epsilon_steps: int = setting(
-            50_000, "Env steps over which it falls from 1, if not `init_from`.", ge=1
+            50_000, "Env steps over which epsilon falls from 1, if not `init_from`.", ge=1
         )
         epsilon_spread: float = setting(
             0.0, "Env i of n has `epsilon ** (1 + spread * i / (n - 1))`. Ape-X has 7.", ge=0

@@ -8,6 +8,7 @@ from typing_extensions import TypeVar
 
 from asyncrl.algorithms.sac import SAC
 from asyncrl.errors import ConfigError
+from asyncrl.models import Features
 from asyncrl.settings import setting
 
 C = TypeVar("C", bound="REDQ.Config", default="REDQ.Config")
@@ -32,7 +33,7 @@ class REDQ(SAC[C]):
                     f"algo.critics={self.critics}. Lower the first or raise the second."
                 )
 
-    def next_value(self, features: Tensor, action: Tensor) -> Tensor:
+    def next_value(self, features: Features, action: Tensor) -> Tensor:
         members = torch.randperm(self.config.critics, device=self.device)[: self.config.subset]
         return self.target(features, action, members).amin(0)
 

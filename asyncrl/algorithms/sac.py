@@ -12,7 +12,7 @@ from typing_extensions import TypeVar
 from asyncrl.data import Batch
 from asyncrl.errors import ConfigError
 from asyncrl.learners import OffPolicyLearner
-from asyncrl.models import Float32Linear, QActorCritic
+from asyncrl.models import Features, Float32Linear, QActorCritic
 from asyncrl.models.distributions import TanhNormal
 from asyncrl.settings import setting
 
@@ -42,11 +42,11 @@ class SquashedGaussian(QActorCritic):
         return (mean + self.log_deviation(hidden).exp() * noise).tanh()
 
     def distribution(self, inputs: Batch) -> TanhNormal:
-        mean, hidden = self.actor(self.features(inputs.obs))
+        mean, hidden = self.actor(self.features(inputs.obs, state=inputs.get("state")))
         shape = (-1, *(self.action_space.shape or ()))
         return TanhNormal(mean.reshape(shape), self.log_deviation(hidden).reshape(shape))
 
-    def sample(self, features: Tensor) -> tuple[Tensor, Tensor]:
+    def sample(self, features: Features) -> tuple[Tensor, Tensor]:
         """Actions that gradients flow through, and their log-probabilities."""
         mean, hidden = self.actor(features)
         log_std, noise = self.log_deviation(hidden), torch.randn_like(mean)
@@ -68,7 +68,7 @@ class SAC(OffPolicyLearner[C, M]):
     class Config(QActorCritic.Settings, OffPolicyLearner.Config):
         policy_delay: int = setting(1, "Steps of the critics for each of the actor.", ge=1)
         temperature: float = setting(1.0, "The starting weight of entropy.", ge=0)
-        learn_temperature: bool = setting(True, "Steer it towards `target_entropy`.")
+        learn_temperature: bool = setting(True, "Steer the entropy to `target_entropy`.")
         target_entropy: float | None = setting(None, "null is -1 for each element of an action.")
 
         def __post_init__(self) -> None:
@@ -79,17 +79,18 @@ class SAC(OffPolicyLearner[C, M]):
     Model = SquashedGaussian
 
     def target_of(self, model: M) -> nn.Module | None:
-        return model.critics
+        """A recurrent model is copied whole, so that the target has a memory of its own."""
+        return model if model.state_size else model.critics
 
     def loss(self, model: M, batch: Batch) -> Tensor:
-        features = model.features(batch.obs, augment=True)
+        features = model.features(batch.obs, augment=True, state=batch.get("state"))
         loss = self.critic_loss(model, batch, features)
         if self.updates % self.config.policy_delay:
             return loss
         features, temperature = features.detach(), self.temperature(model)
         action, log_prob = model.sample(features)
-        entropy = -log_prob.mean()
-        gain = self.policy_value(model.critics(features, action, frozen=True)).mean()
+        entropy = -batch.mean(log_prob)
+        gain = batch.mean(self.policy_value(model.critics(features, action, frozen=True)))
         policy_loss = -gain - temperature * entropy
         if self.config.learn_temperature:
             wanted = self.config.target_entropy
@@ -100,7 +101,7 @@ class SAC(OffPolicyLearner[C, M]):
         self.log("temperature", temperature)
         return loss + policy_loss
 
-    def critic_loss(self, model: M, batch: Batch, features: Tensor) -> Tensor:
+    def critic_loss(self, model: M, batch: Batch, features: Features) -> Tensor:
         values = model.critics(features, batch.action)
         with self.bootstrapping(model):
             returns = self.returns(model, batch)
@@ -109,18 +110,26 @@ class SAC(OffPolicyLearner[C, M]):
     @torch.no_grad()
     def returns(self, model: M, batch: Batch) -> Tensor:
         """reward + discount * (Q_target(next_obs, a) - temperature * log p(a)), for a fresh a."""
-        features = model.features(batch.next_obs, augment=True)
-        action, log_prob = model.sample(features)
+        features, action, log_prob = self.next_action(model, batch)
         soft_value = self.next_value(features, action) - self.temperature(model) * log_prob
         return batch.reward + batch.discount * soft_value
+
+    def next_action(self, model: M, batch: Batch) -> tuple[Features, Tensor, Tensor]:
+        """The target's features of `next_obs`, a fresh action there, and its log-probability."""
+        features = model.features(batch.next_obs, augment=True, state=batch.get("next_state"))
+        action, log_prob = model.sample(features)
+        if "target_state" in batch:
+            features = self.target.features(batch.next_obs, state=batch.target_state)
+        return features, action, log_prob
 
     def temperature(self, model: M) -> Tensor | float:
         learned = self.config.learn_temperature
         return model.log_temperature.detach().exp() if learned else self.config.temperature
 
-    def next_value(self, features: Tensor, action: Tensor) -> Tensor:
+    def next_value(self, features: Features, action: Tensor) -> Tensor:
+        """The value that a target bootstraps from, which is the least of the target critics."""
         return self.target(features, action).amin(0)
 
     def policy_value(self, values: Tensor) -> Tensor:
-        """What the actor climbs, given `[critics, rows]`."""
+        """The value that the actor maximises, given the critics' `[critics, rows]` values."""
         return values.min(0).values

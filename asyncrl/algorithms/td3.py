@@ -18,4 +18,4 @@ class TD3(DDPG[C]):
         critics: int = setting(2, "Critics in the ensemble.", ge=1, le=1000)
         target_noise: float = setting(0.2, "Deviation of noise on the target's action.", ge=0)
         policy_delay: int = setting(2, "Steps of the critics for each of the actor.", ge=1)
-        target_every: int = setting(2, "Optimiser steps between those moves.", ge=1)
+        target_every: int = setting(2, "Optimiser steps between moves of the target.", ge=1)

@@ -13,7 +13,7 @@ from asyncrl.settings import setting
 
 
 class OfflinePolicy(QActorCritic):
-    """It has TD3's weights, so `init_from` can carry it on."""
+    """This model has the same weights as TD3's, so TD3 can go on from it with `init_from`."""
 
     def explore(self, inputs: Batch, mean: Tensor, hidden: Tensor) -> Tensor:
         return mean.tanh()
@@ -28,9 +28,9 @@ class TD3BC(OfflineTDLearner[C, M]):
     class Config(QActorCritic.Settings, OfflineTDLearner.Config):
         alpha: float = setting(2.5, "Weight of the critic's value beside cloning.", ge=0)
         policy_delay: int = setting(2, "Steps of the critics for each of the actor.", ge=1)
-        target_every: int = setting(2, "Optimiser steps between those moves.", ge=1)
+        target_every: int = setting(2, "Optimiser steps between moves of the target.", ge=1)
         target_noise: float = setting(0.2, "Deviation of noise on the target's action.", ge=0)
-        target_noise_clip: float = setting(0.5, "The most of that noise.", ge=0)
+        target_noise_clip: float = setting(0.5, "The target's noise is clipped to this.", ge=0)
 
     Model = OfflinePolicy
 

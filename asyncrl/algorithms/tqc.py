@@ -9,6 +9,7 @@ from typing_extensions import TypeVar
 from asyncrl.algorithms.sac import SAC, SquashedGaussian
 from asyncrl.data import Batch
 from asyncrl.errors import ConfigError
+from asyncrl.models import Features
 from asyncrl.settings import setting
 
 
@@ -41,7 +42,7 @@ class TQC(SAC[C, M]):
 
     Model = QuantileCritics
 
-    def critic_loss(self, model: M, batch: Batch, features: Tensor) -> Tensor:
+    def critic_loss(self, model: M, batch: Batch, features: Features) -> Tensor:
         """The quantile Huber loss of each quantile against each of the target's."""
         values, count = model.critics(features, batch.action), self.config.quantiles
         with self.bootstrapping(model):
@@ -51,17 +52,18 @@ class TQC(SAC[C, M]):
         near = error.clamp(-1, 1)
         huber = near * (error - near / 2)
         losses = (torch.where(error < 0, 1 - level, level) * huber).mean((0, 2, 3))
-        gap = (values.detach().mean((0, 2)) - returns.mean(1)).abs()
+        value = values.detach().mean((0, 2))
+        gap = (value - returns.mean(1)).abs()
         self.prioritize(batch, gap)
-        self.log("q", values)
-        self.log("td_error", gap)
+        self.log("q", batch.mean(value))
+        self.log("td_error", batch.mean(gap))
         return (losses * batch.get("weight", 1)).mean()
 
     @torch.no_grad()
     def returns(self, model: M, batch: Batch) -> Tensor:
-        """`[rows, targets]`, from the lowest quantiles of all the critics together."""
-        config, features = self.config, model.features(batch.next_obs, augment=True)
-        action, log_prob = model.sample(features)
+        """The `[rows, targets]` returns, from the lowest quantiles of all the critics together."""
+        config = self.config
+        features, action, log_prob = self.next_action(model, batch)
         pooled = self.target(features, action).transpose(0, 1).flatten(1).sort(1).values
         kept = pooled[:, : config.critics * (config.quantiles - config.dropped)]
         soft_value = kept - (self.temperature(model) * log_prob)[:, None]

@@ -1,10 +1,11 @@
-"""What off-policy algorithms share: their pace, and normalisers that learn from new steps."""
+"""What off-policy algorithms share: their pace, their normalisers and the training of memory."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import torch
+from torch import Tensor
 from typing_extensions import TypeVar
 
 from asyncrl.data import FIRST_STEP, Batch
@@ -18,7 +19,7 @@ M = TypeVar("M", bound=OffPolicyModel, default=OffPolicyModel)
 
 
 class OffPolicyLearner(TDLearner[C, M]):
-    """`loss` sees rows from replay.
+    """A Learner whose `loss` gets rows from replay. Without a run, it is driven like this:
 
     ```
     learner.observe(steps)                      # each new [time, batch], once
@@ -60,15 +61,40 @@ class OffPolicyLearner(TDLearner[C, M]):
                 self._measure_rewards(model, self._with_bonus(model, batch) if scaled else batch)
                 model.env_steps += size_of(batch)
 
-    def _update(self, given: dict[str, Batch], *args: Any) -> None:
+    def joint_loss(self, batches: dict[str, Batch]) -> Tensor:
+        return super().joint_loss({key: self.remember(key, x) for key, x in batches.items()})
+
+    def remember(self, module_id: str, batch: Batch) -> Batch:
+        """Turn a recurrent model's sequences into rows, with states from the current weights.
+
+        `state` goes with `obs`, and passes gradients to earlier steps. `next_state` goes with
+        `next_obs`. If the target network is a whole model, `target_state` is its own `next_state`.
+        `valid` is false in the rows that only pad a sequence.
+        """
+        if "state" not in batch:
+            return batch
+        model, target = self.modules[module_id], self.targets.get(module_id)
+        if "last" not in batch:  # A sampler of single steps gives the states that were stored.
+            is_whole = isinstance(target, OffPolicyModel)
+            return Batch(batch, target_state=batch.next_state) if is_whole else batch
+        steps = Batch({key: x for key, x in batch.items() if key != "burn_in"})
+        steps.valid = ~batch.padding
+        steps.state, after = model.states(batch)
+        last = batch.last[..., None].expand_as(after)
+        steps.next_state = after.detach().gather(0, last)
+        if isinstance(target, OffPolicyModel):
+            steps.target_state = target.states(batch)[1].gather(0, last)
+        return steps.rows()
+
+    def _update(self, given: dict[str, Batch], abort: Callable[[], bool]) -> None:
         """A sampler may give observations that no step had, such as those of a dataset."""
         for key, model, batch in self._each(given):
             learns = isinstance(model, Model) and key not in self.frozen
             if learns and "obs" in batch and not model.holds_normalizer():
                 model.preprocess.widen(batch.obs)
-        super()._update(given, *args)
+        super()._update(given, abort)
 
-    def _scale_rewards(self, model: Any, batch: Batch) -> Batch:
+    def _scale_rewards(self, model: M, batch: Batch) -> Batch:
         scaled = super()._scale_rewards(model, batch)
         if FIRST_STEP in batch:
             scaled[FIRST_STEP] = dict(super()._scale_rewards(model, Batch(batch[FIRST_STEP])))

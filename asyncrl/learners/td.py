@@ -3,9 +3,9 @@
 import contextlib
 import copy
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -24,15 +24,22 @@ from asyncrl.models import Ensemble, Model
 from asyncrl.models.modes import evaluating
 from asyncrl.settings import setting
 
-_LOSSES: dict[str, Any] = {
+_LOSSES: dict[str, Callable[..., Tensor]] = {
     "l1": functional.l1_loss,
     "l2": functional.mse_loss,
     "huber": functional.huber_loss,
 }
 
 
+class _Pair(NamedTuple):
+    """The matching tensors of a target network and of the network that it trails."""
+
+    target: list[Tensor]
+    online: list[Tensor]
+
+
 def split_updates(batch: Batch) -> Iterator[Batch]:
-    """`[updates, ...]` as so many minibatches, or plain rows as one."""
+    """Give one minibatch for each entry of `[updates, ...]`. Plain rows are one minibatch."""
     if "reward" in batch and batch.reward.ndim >= 2:
         yield from (Batch(take(batch, i)) for i in range(len(batch.reward)))
     else:
@@ -48,21 +55,22 @@ class TDLearner(Learner[C, M]):
 
     @dataclass
     class Config(Learner.Config):
-        batch_size: int = setting(256, "Transitions per optimiser step.", ge=1)
+        batch_size: int = setting(256, "Transitions, or sequences, per optimiser step.", ge=1)
         max_grad_norm: float | None = setting(None, "Gradients are clipped to it.", gt=0)
         momentum: float = setting(0.9, "The first beta of Adam.", ge=0, le=0.9999)
         tau: float = setting(0.005, "How far the target network moves; 1 copies.", gt=0, le=1)
-        target_every: int = setting(1, "Optimiser steps between those moves.", ge=1)
-        loss: Literal["l1", "l2", "huber"] = setting("l2", "Of a value's error.")
+        target_every: int = setting(1, "Optimiser steps between moves of the target.", ge=1)
+        loss: Literal["l1", "l2", "huber"] = setting("l2", "The loss on a value's error.")
 
     _inner_names = frozenset({"targets", "_pairs", "_errors", "_step_errors", "_ranges"})
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        self.targets: dict[str, Any] = {}
-        self._pairs: dict[str, Any] = {}
-        self._errors: defaultdict[Any, list[tuple[Tensor, Tensor]]] = defaultdict(list)
-        self._step_errors: list[tuple[Any, Tensor, Tensor]] = []
-        """Emptied after each step, because a list that grows would need a new graph each time."""
+        self.targets: dict[str, nn.Module] = {}
+        self._pairs: dict[str, tuple[_Pair, _Pair]] = {}
+        """By module id, the parameters and then the buffers of each target network."""
+        self._errors: defaultdict[str, list[tuple[Tensor, Tensor]]] = defaultdict(list)
+        self._step_errors: list[tuple[str, Tensor, Tensor]] = []
+        """Each step empties it, because a growing list would need a new graph each time."""
         self._ranges: dict[str, ValueRange] = {}
         super().__init__(*args, **kwargs)
 
@@ -77,7 +85,7 @@ class TDLearner(Learner[C, M]):
 
     @contextlib.contextmanager
     def bootstrapping(self, model: M) -> Iterator[None]:
-        """For targets: within this there are no gradients, and the model is as it is in acting."""
+        """Compute targets within this: it records no gradients, and sets evaluation mode."""
         with torch.no_grad(), evaluating(model):
             yield
 
@@ -98,8 +106,8 @@ class TDLearner(Learner[C, M]):
         losses = _LOSSES[self.config.loss](value, target, reduction="none")
         error = (value.detach() - target).abs_().reshape(-1, len(batch.reward)).mean(0)
         self.prioritize(batch, error)
-        self.log("q", value)
-        self.log("td_error", error)
+        self.log("q", batch.mean(value.detach().movedim(-1, 0)))
+        self.log("td_error", batch.mean(error))
         return (losses * batch.weight if "weight" in batch else losses).mean()
 
     def prioritize(self, batch: Batch, priority: Tensor) -> None:
@@ -110,19 +118,21 @@ class TDLearner(Learner[C, M]):
                 f"got {list(priority.shape)}."
             )
         if "id" in batch:
-            entry = self.module_id, batch.id.flatten(), priority.detach().float().flatten()
-            self._step_errors.append(entry)
+            key = self.module_id or next(iter(self.modules))
+            self._step_errors.append((key, batch.id.flatten(), priority.detach().float().flatten()))
 
     def take_priorities(self) -> dict[str, tuple[np.ndarray, ...]]:
-        """By module id, the ids and the priorities of the last update."""
+        """Give the ids and the priorities of the last update's rows, by module id."""
         self._keep_errors()
         errors, self._errors = self._errors, defaultdict(list)
         joined = {key: tuple(map(torch.cat, zip(*x, strict=True))) for key, x in errors.items()}
         return map_nest(Tensor.numpy, download(joined))
 
-    def update(self, *args: Any, **kwargs: Any) -> dict[str, float]:
-        """It warns once if the values that `regress` gets stay beyond any possible return."""
-        metrics = super().update(*args, **kwargs)
+    def update(
+        self, batches: Batch | Mapping[str, Batch], abort: Callable[[], bool] = lambda: False
+    ) -> dict[str, float]:
+        """Train, and warn once if the values given to `regress` stay beyond any possible return."""
+        metrics = super().update(batches, abort)
         for key, values in self._ranges.items():
             values.check(metrics, f"{key}/" if self._several else "", self.config.gamma)
         return metrics
@@ -132,7 +142,7 @@ class TDLearner(Learner[C, M]):
             super().process_gradients(model, gradients)
 
     def set_weights(self, weights: Mapping[str, Mapping[str, Tensor]]) -> None:
-        """Their targets get them too."""
+        """Set the weights of the named modules, and of their target networks too."""
         super().set_weights(weights)
         for key in weights:
             if (source := self.target_of(self.modules[key])) is not None:
@@ -155,13 +165,14 @@ class TDLearner(Learner[C, M]):
         self._ranges[key] = ValueRange()
         if (source := self.target_of(model)) is None:
             return
-        pair = self.targets[key], _ = copy.deepcopy(source).requires_grad_(False).eval(), source
-        for critics in (x for x in self.targets[key].modules() if isinstance(x, Ensemble)):
+        target = self.targets[key] = copy.deepcopy(source).requires_grad_(False).eval()
+        for critics in (x for x in target.modules() if isinstance(x, Ensemble)):
             # A critic's dropout stands in for a larger ensemble (Hiraoka et al. 2022).
             for layer in (x for x in critics.modules() if isinstance(x, nn.Dropout)):
                 layer.train()
         # Walking the modules at each step would cost more than moving a small target.
-        self._pairs[key] = [list(x.parameters()) for x in pair], [list(x.buffers()) for x in pair]
+        parameters = _Pair(list(target.parameters()), list(source.parameters()))
+        self._pairs[key] = parameters, _Pair(list(target.buffers()), list(source.buffers()))
 
     def _detach(self, key: str) -> None:
         super()._detach(key)
@@ -169,10 +180,10 @@ class TDLearner(Learner[C, M]):
         self.targets.pop(key, None)
         self._pairs.pop(key, None)
 
-    def _optimise(self, prepared: dict[str, Batch], *args: Any) -> None:
+    def _optimise(self, prepared: dict[str, Batch], abort: Callable[[], bool]) -> None:
         self._errors.clear()
         self._step_errors = []
-        super()._optimise(prepared, *args)
+        super()._optimise(prepared, abort)
         for _, _, batch in self._each(prepared):
             if "discount" in batch:  # As metrics, so that they cost no wait of their own.
                 low, high = return_bounds(batch)
@@ -193,7 +204,7 @@ class TDLearner(Learner[C, M]):
         if (self.updates + 1) % self.config.target_every == 0:
             with torch.no_grad():
                 for key in (key for key in fed if key in self._trained and key in self._pairs):
-                    (ours, theirs), buffers = self._pairs[key]
-                    foreach_lerp_(ours, theirs, self.config.tau)
-                    if buffers[0]:
-                        foreach_copy_(*buffers)
+                    parameters, buffers = self._pairs[key]
+                    foreach_lerp_(parameters.target, parameters.online, self.config.tau)
+                    if buffers.target:
+                        foreach_copy_(buffers.target, buffers.online)

@@ -2,7 +2,7 @@
 
 from asyncrl.compute.precision import Float32Linear
 from asyncrl.models.actor_critic import ActorCritic
-from asyncrl.models.critics import Ensemble
+from asyncrl.models.critics import Ensemble, Features
 from asyncrl.models.language_model import LanguageModel
 from asyncrl.models.model import Model
 from asyncrl.models.off_policy import OffPolicyModel
@@ -12,6 +12,7 @@ from asyncrl.models.server import ModelServer
 __all__ = [
     "ActorCritic",
     "Ensemble",
+    "Features",
     "Float32Linear",
     "LanguageModel",
     "Model",

@@ -27,8 +27,8 @@ class ActorCritic(Model):
             shared = alike and has_images(self.actor_space)
         if shared and not alike:
             raise ConfigError("One encoder cannot read two groups of keys. Remove model.shared.")
-        self.encoder: Any = self.make_encoder()
-        self.value_encoder: Any = None if shared else self.make_encoder(critic=True)
+        self.encoder = self.make_encoder()
+        self.value_encoder = None if shared else self.make_encoder(critic=True)
         self._alike = alike
         self.feature_size = self.encoder.size
         self._value_size = (self.value_encoder or self.encoder).size
@@ -81,7 +81,8 @@ class ActorCritic(Model):
 def _breaks(steps: Batch) -> tuple[Tensor, Tensor | None]:
     """After which steps the memory is cleared, and after which it leads on to the next step.
 
-    The stored states tell best. A Loop may act without observing, or play on after a done step.
+    Stored states decide this where the batch has them, because a Loop may act without observing,
+    or play on after a done step.
     """
     done, linked = steps.terminated | steps.truncated, steps.get("valid")
     if "next_state" in steps:

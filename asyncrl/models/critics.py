@@ -15,7 +15,7 @@ class Views(NamedTuple):
 
     critic: Tensor
     actor: Nest
-    """Preprocessed, for the actor's own encoder."""
+    """The preprocessed observation, which the actor reads with an encoder of its own."""
 
     def detach(self) -> "Views":
         return Views(self.critic.detach(), self.actor)
@@ -25,7 +25,7 @@ Features = Tensor | Views
 
 
 class Ensemble(nn.ModuleList):
-    """Any critics. Each maps `[rows, features + actions]` to `[rows, 1]`, or to more outputs."""
+    """Critics of any design. Each maps `[rows, features + actions]` to `[rows, outputs]`."""
 
     def forward(
         self,
@@ -34,19 +34,19 @@ class Ensemble(nn.ModuleList):
         members: Tensor | slice | None = None,
         frozen: bool = False,
     ) -> Tensor:
-        """`[members, rows]`, with a last axis if there are several outputs.
+        """The `[members, rows]` values, with a last axis if each critic has several outputs.
 
         If `frozen`, gradients reach the inputs and not these weights, and only dropout is in
         training mode, so that batch norm neither uses nor learns the statistics of these rows.
         """
         x, critics = _joined(features, action), list(self)
         critics = critics[members] if isinstance(members, slice) else critics
-        values = torch.stack([_held(each, x) if frozen else each(x) for each in critics])
+        values = torch.stack([_call_frozen(each, x) if frozen else each(x) for each in critics])
         values = values.squeeze(2) if values.ndim == 3 else values
         return (values[members] if isinstance(members, Tensor) else values).float()
 
 
-def _held(critic: nn.Module, x: Tensor) -> Tensor:
+def _call_frozen(critic: nn.Module, x: Tensor) -> Tensor:
     weights = {name: weight.detach() for name, weight in critic.named_parameters()}
     with evaluating(critic, but=nn.Dropout):
         return torch.func.functional_call(critic, weights, (x,))

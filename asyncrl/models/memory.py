@@ -2,7 +2,6 @@
 
 from collections import OrderedDict
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -32,7 +31,7 @@ class Memories(nn.ModuleList):
         size]`: they start from the first `state`, and again from zeros after each step that is
         `done`. After one that is not `linked`, they go on from the stored `state`.
         """
-        cells: list[Any] = [each.cell for each in self]
+        cells = [each.cell for each in self]
         w_x, w_h, b_x, b_h = (torch.stack([cell[key] for cell in cells]) for key in _PARAMETERS)
         from_x = torch.baddbmm(b_x[:, None], x.flatten(1, -2), w_x.mT).view(*x.shape[:-1], -1)
         w_h, b_h, size = w_h.mT, b_h[:, None], x.shape[-1]
@@ -79,7 +78,7 @@ class Memory(nn.Module):
 
 
 def _shifted(flags: Tensor) -> Tensor:
-    """Each step's is that of the step before, and the first is false."""
+    """Give each step the flag of the step before it. The first step gets false."""
     return torch.cat([torch.zeros_like(flags[:1]), flags[:-1]])
 
 

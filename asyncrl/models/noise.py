@@ -22,11 +22,12 @@ class EnvNoise:
         return self._keep(inputs, fresh, moved, inputs.episode_step == 0)
 
     def held(self, inputs: Batch, steps: int) -> Tensor:
-        """The same for `steps` steps at a time."""
+        """Noise that stays the same for `steps` steps, and is then drawn again."""
         fresh, last = self._draw(inputs)
         return self._keep(inputs, fresh, last, inputs.episode_step % steps == 0)
 
     def _draw(self, inputs: Batch) -> tuple[Tensor, Tensor]:
+        """Fresh noise for each row, and the noise that the row's env had last."""
         fresh = torch.randn(len(inputs.env), *self._shape, device=inputs.env.device)
         pairs = zip(inputs.env.tolist(), fresh, strict=True)
         return fresh, torch.stack([self._latest.get(env, row) for env, row in pairs])

@@ -14,7 +14,8 @@ from asyncrl.compute.precision import Float32Linear
 from asyncrl.data import Batch, Nest, map_nest
 from asyncrl.errors import ConfigError
 from asyncrl.models.actions import is_bounded
-from asyncrl.models.critics import Critics, Ensemble, Views
+from asyncrl.models.config import ModelConfig
+from asyncrl.models.critics import Critics, Ensemble, Features, Views
 from asyncrl.models.distributions import Distribution
 from asyncrl.models.noise import EnvNoise
 from asyncrl.models.observations import has_images, image_axes, shifted
@@ -29,9 +30,14 @@ class Actor(nn.Module):
     """An MLP from features to the mean action, before it is squashed by tanh."""
 
     def __init__(
-        self, encoder: nn.Module | None, inputs: int, outputs: int, config: Any, bound: float | None
+        self,
+        encoder: nn.Module | None,
+        inputs: int,
+        outputs: int,
+        config: ModelConfig,
+        bound: float | None,
     ) -> None:
-        """It has an `encoder` of its own if it sees other keys than the critics."""
+        """The actor has an `encoder` of its own if it sees other keys than the critics do."""
         super().__init__()
         self.encoder = encoder
         widths = [inputs, *config.hidden]
@@ -40,9 +46,9 @@ class Actor(nn.Module):
         self.size = widths[-1]
         self._activation, self._bound = config.activation, bound
 
-    def forward(self, features: Any) -> tuple[Tensor, Tensor]:
+    def forward(self, features: Features) -> tuple[Tensor, Tensor]:
         """The mean, and the last hidden layer, which is `size` wide."""
-        x = features if self.encoder is None else self.encoder(features.actor)
+        x = self.encoder(features.actor) if isinstance(features, Views) else features
         for layer in self.layers:
             x = getattr(layer(x), self._activation)()
         mean = self.head(x)
@@ -61,20 +67,21 @@ class QActorCritic(OffPolicyModel):
 
         critics: int = setting(2, "Critics in the ensemble.", ge=1, le=1000)
         critic_hidden: list[int] | None = setting(
-            None, "Widths of their layers; null is `model.hidden`.", ge=1, le=65_536
+            None, "Widths of the critics' layers; null is `model.hidden`.", ge=1, le=65_536
         )
-        critic_layer_norm: bool = setting(False, "Normalise each of those layers.")
-        critic_dropout: float = setting(0.0, "Dropout after each, in targets too.", ge=0, le=0.9)
+        critic_layer_norm: bool = setting(False, "Normalise each layer of the critics.")
+        critic_dropout: float = setting(0.0, "Dropout in critics and their targets.", ge=0, le=0.9)
         noise: Literal["gaussian", "ou"] = setting(
             "gaussian", "Drawn afresh at each step, or Ornstein-Uhlenbeck noise for each Loop."
         )
         ou_theta: float = setting(0.15, "The share of `ou` noise that a step forgets.", gt=0, le=1)
         sde: bool = setting(False, "gSDE: noise that is a function of the state.")
-        sde_steps: int = setting(8, "Env steps between draws of that function.", ge=1)
+        sde_steps: int = setting(8, "Env steps between draws of gSDE's function.", ge=1)
         mean_bound: float | None = setting(
             None, "Keep the mean within this, by tanh, before the action is squashed.", gt=0
         )
         shift: int = setting(4, "Pixels by which training moves images at random.", ge=0)
+        memory_size: int = setting(64, "Width of the GRU of `model.recurrent`.", ge=1, le=65_536)
 
         def __post_init__(self) -> None:
             if self.sde and self.noise == "ou":
@@ -88,6 +95,16 @@ class QActorCritic(OffPolicyModel):
         config, algo = self.config, self.algo
         self.action_size = math.prod(self.action_space.shape or ())
         self.encoder, self.bottleneck, size = self._make_reader(critic=True)
+        if config.recurrent:
+            if self.actor_space is not self.critic_space:
+                raise ConfigError(
+                    f"The actor and the critics of {type(self).__name__} share one memory, so "
+                    "they must see the same keys. Remove model.critic_keys or model.recurrent."
+                )
+            self.state_size = algo.memory_size
+            self.to_memory = nn.Sequential(nn.Linear(size, self.state_size), nn.Tanh())
+            self.memory = self.make_memory(self.state_size)
+            size += self.state_size
         own, actor_size = None, size
         if self.actor_space is not self.critic_space:
             *layers, actor_size = self._make_reader(critic=False)
@@ -122,15 +139,40 @@ class QActorCritic(OffPolicyModel):
 
         return Ensemble(critic() for _ in range(algo.critics))
 
-    def features(self, obs: Nest, augment: bool = False) -> Any:
-        """A tensor, or with `model.critic_keys` a pair, of which each side takes its own."""
+    def forward(
+        self, features: Features, action: Tensor, members: Tensor | slice | None = None
+    ) -> Tensor:
+        """The critics' values, so that a target network that is a whole model is called alike."""
+        return self.critics(features, action, members)
+
+    def features(self, obs: Nest, augment: bool = False, state: Tensor | None = None) -> Features:
+        """What the actor and the critics read. With `model.critic_keys`, each takes its own part.
+
+        A recurrent model needs the `state` from before `obs`, and its features end with the state
+        after it. It never augments images, because a random shift would look like motion.
+        """
+        if self.state_size:
+            if state is None:
+                raise ValueError(
+                    "A recurrent model needs its state too: features(batch.obs, state=batch.state)"
+                    ", or features(batch.next_obs, state=batch.next_state)."
+                )
+            features = self._encode(obs)
+            return torch.cat([features, self.memory(self.to_memory(features), state)[1]], 1)
         shared = self.actor.encoder is None
-        if not (shared or self.preprocess.serves_critic(obs)):  # It only acts.
+        if not (shared or self.preprocess.serves_critic(obs)):  # A deployed policy only acts.
             return Views(torch.zeros(()), self._seen(obs, False, augment))
-        features = self.bottleneck(self.encoder(self._seen(obs, True, augment)))
+        features = self._encode(obs, augment)
         return features if shared else Views(features, self._seen(obs, False, augment))
 
+    def memory_input(self, obs: Nest) -> Tensor:
+        return self.to_memory(self._encode(obs))
+
+    def _encode(self, obs: Nest, augment: bool = False) -> Tensor:
+        return self.bottleneck(self.encoder(self._seen(obs, True, augment)))
+
     def _seen(self, obs: Nest, critic: bool, augment: bool) -> Nest:
+        """The preprocessed keys of the critics or of the actor, with images shifted if asked."""
         obs = self.preprocess(obs, critic)
         if augment and (most := self.algo.shift):
             images = self._critic_images if critic else self._actor_images
@@ -148,11 +190,11 @@ class QActorCritic(OffPolicyModel):
         return encoder, nn.Sequential(*layers), size
 
     def explore(self, inputs: Batch, mean: Tensor, hidden: Tensor) -> Tensor:
-        """Noisy actions, given what `actor` gave."""
+        """Noisy actions, given the mean and the last hidden layer that `actor` gave."""
         raise NotImplementedError
 
     def noise(self, inputs: Batch) -> Tensor:
-        """Standard normal `[rows, actions]`, or for gSDE `[rows, actor.size, actions]`."""
+        """Standard normal `[rows, actions]` noise, or for gSDE `[rows, actor.size, actions]`."""
         if self.algo.sde:
             return self._noise.held(inputs, self.algo.sde_steps)
         if self.algo.noise == "ou":
@@ -160,13 +202,17 @@ class QActorCritic(OffPolicyModel):
         return torch.randn(inputs.env.shape[0], self.action_size, device=inputs.env.device)
 
     def act(self, inputs: Batch, deterministic: bool) -> dict[str, Nest]:
-        mean, hidden = self.actor(self.features(inputs.obs))
+        features = self.features(inputs.obs, state=inputs.get("state"))
+        mean, hidden = self.actor(features)
         if deterministic:
             action = mean.tanh()
         else:
             uniform = torch.rand_like(mean) * 2 - 1
             action = torch.where(self.warming_up, uniform, self.explore(inputs, mean, hidden))
-        return {"action": action.reshape(-1, *self.action_space.shape or ())}
+        outputs = {"action": action.reshape(-1, *self.action_space.shape or ())}
+        if self.state_size:
+            outputs["next_state"] = features[:, -self.state_size :]
+        return outputs
 
     def distribution(self, inputs: Batch) -> Distribution:
         raise NotImplementedError(
@@ -175,6 +221,6 @@ class QActorCritic(OffPolicyModel):
         )
 
     def value(self, inputs: Batch) -> Tensor:
-        features = self.features(inputs.obs)
+        features = self.features(inputs.obs, state=inputs.get("state"))
         values = self.critics(features, self.actor(features)[0].tanh()).mean(0)
         return values.mean(1) if values.ndim == 2 else values

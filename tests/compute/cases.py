@@ -25,6 +25,7 @@ CASES = {
         for name in ("ddpg", "td3", "sac", "redq", "tqc", "crossq")
     },
     "dqn, recurrent": ("dqn", OFF_POLICY | {"model": {"recurrent": True}}),
+    "sac, recurrent": ("sac", OFF_POLICY | PENDULUM | {"model": {"recurrent": True}}),
     "pqn": ("pqn", ON_POLICY),
     **{name: (name, OFFLINE | PENDULUM) for name in ("bc", "iql", "td3bc")},
 }
