@@ -21,7 +21,11 @@ _ADDED: dict[str, dict[str, Any]] = {
         "stop.mode": "max",
     },
     "algo.learning_starts": {"algo.momentum": 0.9},
-    "algo.critics": {"algo.critic_dropout": 0.0, "algo.critic_layer_norm": False},
+    "algo.critics": {
+        "algo.critic_dropout": 0.0,
+        "algo.critic_layer_norm": False,
+        "algo.memory_size": 64,
+    },
 }
 """The settings that format 1 lacks, other than null ones, under one that the same runs have."""
 
