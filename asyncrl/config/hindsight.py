@@ -4,6 +4,7 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from asyncrl.algorithms.dqn import DQN
+from asyncrl.config.defaults import set_defaults
 from asyncrl.config.goal_trial import try_out
 from asyncrl.config.schema import Config
 from asyncrl.envs.source import EnvSource
@@ -46,23 +47,11 @@ def plan_hindsight(
         raise
     except Exception as error:
         raise failed(f"A first episode of {source.name}", error) from None
-    _set_defaults(config.algo, given, source, trial.length)
-    return trial.info
-
-
-def _set_defaults(algo: Any, given: Collection[str], source: EnvSource, length: int | None) -> None:
-    """Change the settings that are neither `given` nor a user's class's own, and note which."""
-    limits = [limit for limit in (length, source.backend.max_steps) if limit]
+    limits = [limit for limit in (trial.length, source.backend.max_steps) if limit]
     horizon = _horizon(min(limits, default=_USUAL))
     defaults = {"gamma": round(1 - 1 / horizon, 4)} | _DEFAULTS
-    changes = {
-        name: value
-        for name, value in defaults.items()
-        if name not in given and _is_shipped(algo, name) and getattr(algo, name) != value
-    }
-    vars(algo).update(changes)
-    if words := " ".join(f"algo.{name}={value}" for name, value in changes.items()):
-        source.notes.append(f"Hindsight's defaults for this env: {words}.")
+    source.notes += set_defaults(config, given, defaults, "Hindsight's defaults for this env")
+    return trial.info
 
 
 def _horizon(limit: int) -> float:
@@ -72,9 +61,3 @@ def _horizon(limit: int) -> float:
     hide the way. A long limit mostly leaves time to spare, so a third of it counts.
     """
     return max(limit, _SHORTEST) if limit <= _USUAL else min(max(limit / 3, _USUAL), _LONGEST)
-
-
-def _is_shipped(algo: Any, name: str) -> bool:
-    """Whether the algorithm has that setting, with a default that one of our classes gave."""
-    owner = next((cls for cls in type(algo).__mro__ if name in vars(cls)), None)
-    return owner is not None and owner.__module__.startswith("asyncrl.")

@@ -13,6 +13,7 @@ from asyncrl import cpu, settings
 from asyncrl.actors.runner import loop_kind
 from asyncrl.actors.spec import ActorSpec
 from asyncrl.actors.video import check_can_write
+from asyncrl.config.defaults import set_recurrent_defaults
 from asyncrl.config.hindsight import plan_hindsight
 from asyncrl.config.plan import Plan
 from asyncrl.config.policies import choose_players
@@ -70,6 +71,7 @@ def _make_plan(values: Mapping[str, Any], home: Path, for_training: bool, in_job
             raise ConfigError("eval.video films periodic evaluations. Also set eval.every.")
     check_language(algorithm, config, source)
     packer = plan_hindsight(config, values["algo"], source, spaces) if for_training else None
+    source.notes += set_recurrent_defaults(config, values["algo"])
     players = choose_players(config.policies, source.agents, source.name)
     models, parameters = {}, 0
     for policy, agents in players.items():
