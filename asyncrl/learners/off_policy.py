@@ -71,9 +71,9 @@ class OffPolicyLearner(TDLearner[C, M]):
         `next_obs`. If the target network is a whole model, `target_state` is its own `next_state`.
         `valid` is false in the rows that only pad a sequence.
         """
-        if "state" not in batch:
-            return batch
         model, target = self.modules[module_id], self.targets.get(module_id)
+        if not (isinstance(model, Model) and model.state_size):
+            return batch
         if "last" not in batch:  # A sampler of single steps gives the states that were stored.
             is_whole = isinstance(target, OffPolicyModel)
             return Batch(batch, target_state=batch.next_state) if is_whole else batch

@@ -2,6 +2,7 @@
 
 from collections import OrderedDict
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -31,7 +32,7 @@ class Memories(nn.ModuleList):
         size]`: they start from the first `state`, and again from zeros after each step that is
         `done`. After one that is not `linked`, they go on from the stored `state`.
         """
-        cells = [each.cell for each in self]
+        cells: list[Any] = [each.cell for each in self]
         w_x, w_h, b_x, b_h = (torch.stack([cell[key] for cell in cells]) for key in _PARAMETERS)
         from_x = torch.baddbmm(b_x[:, None], x.flatten(1, -2), w_x.mT).view(*x.shape[:-1], -1)
         w_h, b_h, size = w_h.mT, b_h[:, None], x.shape[-1]

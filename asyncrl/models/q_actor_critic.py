@@ -48,7 +48,11 @@ class Actor(nn.Module):
 
     def forward(self, features: Features) -> tuple[Tensor, Tensor]:
         """The mean, and the last hidden layer, which is `size` wide."""
-        x = self.encoder(features.actor) if isinstance(features, Views) else features
+        if isinstance(features, Views):
+            assert self.encoder is not None
+            x = self.encoder(features.actor)
+        else:
+            x = features
         for layer in self.layers:
             x = getattr(layer(x), self._activation)()
         mean = self.head(x)
@@ -210,7 +214,7 @@ class QActorCritic(OffPolicyModel):
             uniform = torch.rand_like(mean) * 2 - 1
             action = torch.where(self.warming_up, uniform, self.explore(inputs, mean, hidden))
         outputs = {"action": action.reshape(-1, *self.action_space.shape or ())}
-        if self.state_size:
+        if self.state_size and isinstance(features, Tensor):
             outputs["next_state"] = features[:, -self.state_size :]
         return outputs
 

@@ -23,6 +23,7 @@ def idle(line):
         ("env=tests.probes.Counter", "env.backend=vector"),
         (f"{PENDULUM} algo=crossq", "algo.tau=0.5"),
         (f"{PENDULUM} algo=tqc", "algo.loss=huber"),
+        (f"{PENDULUM} algo=sac", "algo.memory_size=8"),
         (f"{PENDULUM} algo=td3", "algo.noise_steps=5"),
         (f"{PENDULUM} algo=ddpg", "algo.target_noise_clip=1"),
         (f"{PENDULUM} algo=sac algo.learn_temperature=false", "algo.target_entropy=0"),

@@ -89,6 +89,7 @@ def slow(*case):
         slow("ppo", Discrete(9), MultiBinary(3), {}),
         slow("impala", Dict(a=IMAGE, b=VECTOR), Discrete(5), {"recurrent": True, "masked": True}),
         slow("dqn", VECTOR, Discrete(5), {"recurrent": True, "masked": True}),
+        slow("sac", VECTOR, FORCE, {"recurrent": True}),
         slow("pqn", Box(0, 1, (40, 40)), Discrete(5), {}),
         slow("td3", Tuple([VECTOR, Discrete(3)]), Box(-2, 2, (2, 2), np.float64), {}),
         slow("tqc", Dict(a=VECTOR, b=VECTOR), FORCE, {"actor_keys": ["a"], "critic_keys": ["b"]}),

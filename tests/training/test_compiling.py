@@ -61,7 +61,7 @@ def test_a_compiled_run_says_so_keeps_its_heartbeats_and_does_not_count_the_wait
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("case", ["pqn", "dqn, recurrent", "iql", "td3bc"])
+@pytest.mark.parametrize("case", ["pqn", "dqn, recurrent", "sac, recurrent", "iql", "td3bc"])
 def test_a_whole_run_trains_the_same_when_compiled(case, tmp_path, monkeypatch):
     monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path / "datasets"))
     runs = [train_case(CASES[case], tmp_path / f"{x}", compile=x) for x in (False, True)]
