@@ -2,7 +2,7 @@
 
 from asyncrl.compute.precision import Float32Linear
 from asyncrl.models.actor_critic import ActorCritic
-from asyncrl.models.critics import Ensemble
+from asyncrl.models.critics import Ensemble, Features
 from asyncrl.models.language_model import LanguageModel
 from asyncrl.models.model import Model
 from asyncrl.models.off_policy import OffPolicyModel
@@ -11,6 +11,7 @@ from asyncrl.models.q_actor_critic import QActorCritic
 __all__ = [
     "ActorCritic",
     "Ensemble",
+    "Features",
     "Float32Linear",
     "LanguageModel",
     "Model",

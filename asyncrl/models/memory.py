@@ -79,7 +79,7 @@ class Memory(nn.Module):
 
 
 def _shifted(flags: Tensor) -> Tensor:
-    """Each step's is that of the step before, and the first is false."""
+    """Give each step the flag of the step before it. The first step gets false."""
     return torch.cat([torch.zeros_like(flags[:1]), flags[:-1]])
 
 

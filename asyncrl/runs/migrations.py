@@ -21,7 +21,11 @@ _ADDED: dict[str, dict[str, object]] = {
         "stop.mode": "max",
     },
     "algo.learning_starts": {"algo.momentum": 0.9},
-    "algo.critics": {"algo.critic_dropout": 0.0, "algo.critic_layer_norm": False},
+    "algo.critics": {
+        "algo.critic_dropout": 0.0,
+        "algo.critic_layer_norm": False,
+        "algo.memory_size": 64,
+    },
 }
 """The non-null defaults of settings that older runs lack. Each group of defaults applies to the
 runs that have the setting which is its key."""
