@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from gymnasium import Space
 from gymnasium.spaces import Box, Discrete, MultiDiscrete
+from numpy.typing import ArrayLike
 from torch import Tensor
 
 from asyncrl.actors.agent import check_can_store, refuse_observe
@@ -227,11 +228,10 @@ def _contains(space: Space[Nest], rows: Tensor) -> Tensor:
     """Whether every row is in a space that has no others within it, as a bool on the device."""
     if rows.shape[1:] != space.shape:
         raise ValueError(f"The agent was given actions of shape {tuple(rows.shape)}, for {space}.")
+    bounds: tuple[ArrayLike, ArrayLike] = 0, 1
     if isinstance(space, Box):
-        low, high = space.low, space.high
+        bounds = space.low, space.high
     elif isinstance(space, Discrete | MultiDiscrete):
-        low, high = space.start, space.start + choices(space).reshape(space.shape) - 1
-    else:
-        low, high = 0, 1
-    low, high = (upload(np.asarray(bound), rows.device) for bound in (low, high))
+        bounds = space.start, space.start + choices(space).reshape(space.shape) - 1
+    low, high = (upload(np.asarray(bound), rows.device) for bound in bounds)
     return ((low <= rows) & (rows <= high)).all()
