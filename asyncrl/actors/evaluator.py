@@ -146,7 +146,7 @@ class Evaluator(Remote):
                 ended.clear()
                 await runner.play(env, ended.__len__, "self.step")
                 episodes.append(ended[0])  # Any later one of that call had no seed of its own.
-                self._cut_off += not stepper.whole
+                self._cut_off += not stepper.ended_by_itself
                 stepper.on_frame = None
             return episodes
 
@@ -166,7 +166,9 @@ class Evaluator(Remote):
 
         def on_episode(row: int, episode: Episode) -> None:
             if row not in cut:
-                self._cut_off += not stepper.whole and len(played[row]) < len(self._share(row))
+                self._cut_off += not stepper.ended_by_itself and len(played[row]) < len(
+                    self._share(row)
+                )
                 played[row].append(episode)
             if episode.length == stepper.max_steps:
                 cut.add(row)

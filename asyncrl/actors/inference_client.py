@@ -69,7 +69,7 @@ class InferenceClient:
     ) -> None:
         """`numbers` are the slots' numbers in the run. `place` names a slot's env, for errors."""
         self.record: Callable[..., None] = lambda times, slots, inputs, outputs: None
-        """It is told of each forward pass, so that a fragment can keep the inputs and outputs."""
+        """A `FragmentSender` replaces this, to keep each forward pass in its `RolloutBuffer`."""
         self.moments: dict[int, Moment] = {}
         """In a repeatable run, the moment of each slot's request. A pass serves only one moment."""
         self._numbers = np.array(numbers)
@@ -97,7 +97,7 @@ class InferenceClient:
         self._requests: list[tuple[int, int, asyncio.Future[Nest]]] = []
         self._full = 0
 
-    def show(self, slot: int, step: Step) -> None:
+    def set_inputs(self, slot: int, step: Step) -> None:
         """Copy in what a slot's next request is about."""
         if type(step) is not Step:
             _check_step(step)
@@ -108,14 +108,14 @@ class InferenceClient:
         if usual and (self._of_floats or obs.dtype == self._obs.dtype):
             self._obs[slot] = obs
         else:
-            self._show_checked(slot, obs)
+            self._set_checked(slot, obs)
         if self._masked is not False or (info and masks.KEY in info):
-            self._show_mask(slot, step, None)
+            self._set_mask(slot, step, None)
 
-    def show_rows(self, slots: slice, step: Step) -> None:
+    def set_rows(self, slots: slice, step: Step) -> None:
         _check_step(step)
-        self._show_checked(slots, step.obs)
-        self._show_mask(slots, step, ~np.asarray(step.done))
+        self._set_checked(slots, step.obs)
+        self._set_mask(slots, step, ~np.asarray(step.done))
 
     def forget(self, slots: Index) -> None:
         """Clear the recurrent state and the step count of envs that start an episode."""
@@ -132,12 +132,12 @@ class InferenceClient:
         return (self._after if played else self._inputs)["state"][slots]
 
     def skip_pass(self, slots: Index, t: int, outputs: dict[str, Nest]) -> None:
-        """Record what the slots last showed, with these outputs in place of the model's."""
+        """Record the slots' latest inputs, with these outputs in place of the model's."""
         rows = np.atleast_1d(np.arange(len(self._numbers))[slots])
         self._record(t, rows, take(self._inputs, rows), outputs)
 
     def request(self, slot: int, t: int) -> asyncio.Future[Nest]:
-        """The env action for what `slot` last showed, which is step `t` of its fragment."""
+        """The env action for the slot's latest inputs, which are step `t` of its fragment."""
         action = self._loop.create_future()
         requests = self._requests
         requests.append((t, slot, action))
@@ -147,8 +147,8 @@ class InferenceClient:
             self._loop.call_soon(self._flush_if_current, requests)
         return action
 
-    def join(self, slot: int, t: int) -> PendingActions | None:
-        """A cheaper `request`, where that is possible."""
+    def join_next_pass(self, slot: int, t: int) -> PendingActions | None:
+        """The usual local path. With a server or per-episode state it is None: use `request`."""
         return None
 
     def request_rows(self, slots: slice, t: int) -> asyncio.Future[Nest]:
@@ -168,7 +168,7 @@ class InferenceClient:
         """Get the outputs, and give them to `_deliver`."""
         raise NotImplementedError
 
-    def _show_checked(self, slots: Index, obs: Nest) -> None:
+    def _set_checked(self, slots: Index, obs: Nest) -> None:
         obs = in_use(self._spaces.observation, obs)
         found = {path: np.shape(leaf) for path, leaf in leaves(obs, "obs")}
         wanted = {path: leaf[slots].shape for path, leaf in leaves(self._obs, "obs")}
@@ -181,7 +181,7 @@ class InferenceClient:
             check_castable(self._obs, obs, "agent.act")
         assign(self._obs, slots, obs)
 
-    def _show_mask(self, slots: Index, step: Step, rows: np.ndarray | None) -> None:
+    def _set_mask(self, slots: Index, step: Step, rows: np.ndarray | None) -> None:
         if not self._seeks_mask or (rows is not None and not rows.any() and self._masked):
             return
         mask = masks.find(step.obs, step.info)
@@ -260,7 +260,7 @@ class LocalInference(InferenceClient):
         super().__init__(*args)
         self._inference, self._pending = inference, PendingActions()
 
-    def join(self, slot: int, t: int) -> PendingActions | None:
+    def join_next_pass(self, slot: int, t: int) -> PendingActions | None:
         if self.remembers:  # A cancelled `act` must not be committed, which takes a future.
             return None
         pending = self._pending

@@ -111,7 +111,7 @@ class MultiAgent(AgentCore):
         for agent, step in steps.items():
             policy, slot = seat = self._seat(agent)
             if not step.done:
-                self._clients[policy].show(slot, step)
+                self._clients[policy].set_inputs(slot, step)
                 self._proposed.pop(agent, None)
                 self._uncommitted.discard(agent)
                 seats[agent] = seat
@@ -276,7 +276,7 @@ class MultiStepper(Stepper[MultiAgent]):
         self._length += 1
         return await self._play(functools.partial(self._game.step, checked))
 
-    def end_episode(self, whole: bool = False) -> None:
+    def end_episode(self, by_itself: bool = False) -> None:
         """Count the episode in play, if it has had a step.
 
         Its score is that of the agents who took part and whose policies are trained.
@@ -292,7 +292,7 @@ class MultiStepper(Stepper[MultiAgent]):
             outcomes = self._outcomes.items()
             outcome = info.mean(x for k, x in outcomes if self._agent.policy_of(k) in self._trained)
             self._agent.episodes.append(Episode(mean, self._length, means, outcome))
-            self.whole = whole
+            self.ended_by_itself = by_itself
         self.drop_episode()
 
     def drop_episode(self) -> None:

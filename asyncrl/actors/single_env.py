@@ -50,7 +50,7 @@ class SingleAgent(AgentCore):
             self._end = FragmentEnd(self._buffer, self._slot)
 
     async def _act(self, step: Step) -> Nest:
-        self._client.show(self._slot, step)
+        self._client.set_inputs(self._slot, step)
         if self._acted is not None:
             self._acted = None  # This `act` overwrites its row, even if it is then cancelled.
             self._count_unobserved()
@@ -66,7 +66,7 @@ class SingleAgent(AgentCore):
             await self._hold_ticket()
         if self._moment:
             self._client.moments[self._slot] = self._take_moment(self._moment)
-        while pending := self._client.join(self._slot, self._t):
+        while pending := self._client.join_next_pass(self._slot, self._t):
             await pending
             if pending.error:
                 raise pending.error
@@ -115,7 +115,7 @@ class SingleAgent(AgentCore):
         if not self._sender:
             return
         check_can_store(self._spec)
-        self._client.show(self._slot, step)
+        self._client.set_inputs(self._slot, step)
         self._cut_unless_followed_by(step)
         if self._t == self._rollout:
             self._close_fragment(None)
@@ -207,23 +207,23 @@ class SingleStepper(Stepper[SingleAgent]):
             self._stopwatch.seconds["env"] += perf_counter() - began
             if type(result) is not tuple:
                 result = await self._call(lambda: result)
-        step = self._count(result)
+        step = self._check_and_score(result)
         return await self._adjust(step) if self._adjusts else step
 
-    def end_episode(self, whole: bool = False) -> None:
+    def end_episode(self, by_itself: bool = False) -> None:
         """Count the episode in play, if it has had a step and its game is not going on."""
         self._playing = False
         if self._length and not self._next_life:
             outcome = read_info(self._info, self._info_keys)
             self._agent.episodes.append(Episode(self._return, self._length, {}, outcome))
-            self._return, self._length, self.whole = 0.0, 0, whole
+            self._return, self._length, self.ended_by_itself = 0.0, 0, by_itself
 
     def drop_episode(self) -> None:
         self._return, self._length, self._playing, self._next_life = 0.0, 0, False, None
         if self._scorekeeper:
             self._scorekeeper.take()
 
-    def _count(self, result: Any) -> Step:
+    def _check_and_score(self, result: Any) -> Step:
         """A checked copy of the env's answer, which goes into the score."""
         try:
             try:

@@ -60,7 +60,7 @@ class Stepper(Generic[A]):
         """The env's own latest exception, which a new env might not raise."""
         self._failure: tuple[BaseException | None, int, int] = None, -1, 0
         """The latest error, `calls` after it, and how many calls in a row had failed."""
-        self.whole = True
+        self.ended_by_itself = True
         """Whether the latest episode was ended by the env or by its own limit."""
         self.max_steps: int | None = None
         self.on_frame: Callable[[np.ndarray], None] | None = None

@@ -166,7 +166,7 @@ class TextStepper(SingleStepper):
         self.end_episode()
         if self._begun and len(self._agent.episodes) == self._counted:
             self._agent.episodes.append(Episode(0.0, 0))
-            self.whole = False
+            self.ended_by_itself = False
 
     def _report(self) -> None:
         for name, count in self._agent.counts.items() if self._begun else ():

@@ -49,7 +49,7 @@ class VectorAgent(AgentCore):
 
     async def _act(self, step: Step) -> Nest:
         slots = self._slot
-        self._client.show_rows(slots, step)
+        self._client.set_rows(slots, step)
         if self._sender and self._acted is not None:
             self._end.looks_ahead = True
             self._overtaken |= self.stepped
@@ -111,7 +111,7 @@ class VectorAgent(AgentCore):
         if not self._sender:
             return
         check_can_store(self._spec)
-        self._client.show_rows(self._slot, step)
+        self._client.set_rows(self._slot, step)
         self._cut_unless_followed_by(step)
         if self._t == self._rollout:
             self._close_fragment(None)
@@ -277,9 +277,11 @@ class VectorStepper(Stepper[VectorAgent]):
 
     def _score(self, reward: np.ndarray, played: np.ndarray, info: Nest) -> None:
         for row, episode in self._scores.add(reward, played, self._over, self.max_steps):
-            self.whole = bool(self._over[row])
+            self.ended_by_itself = bool(self._over[row])
             if keys := keys_in(info, self._info_keys):
-                episode = episode._replace(info=read_row(info, keys, row, len(played), self.whole))
+                episode = episode._replace(
+                    info=read_row(info, keys, row, len(played), self.ended_by_itself)
+                )
             self.on_episode(row, episode)
 
     def _checked(self, obs: Nest) -> Nest:

@@ -22,7 +22,7 @@ class APPO(IMPALA[C, M]):
         epochs: int = setting(2, "Passes over each batch.", ge=1, le=10_000)
         trace_lambda: float = setting(0.95, "0 for one-step returns, 1 for whole ones.", ge=0, le=1)
         entropy_coef: float = setting(0.003, "Weight of the entropy bonus.", ge=0)
-        clip: float = setting(0.2, "How far from 1 the probability ratio may gain.", gt=0)
+        clip: float = setting(0.2, "The probability ratio is clipped this far from 1.", gt=0)
 
     def policy_gain(self, log_ratio: Tensor, advantage: Tensor) -> Tensor:
         ratio = log_ratio.exp()

@@ -26,7 +26,7 @@ class PPO(OnPolicyLearner[C, M]):
         batch_size: int = setting(1024, "Env steps per batch.", ge=1)
         epochs: int = setting(10, "Passes over each batch.", ge=1, le=10_000)
         gae_lambda: float = setting(0.95, "0 for one-step returns, 1 for whole ones.", ge=0, le=1)
-        clip: float = setting(0.2, "How far from 1 the probability ratio may gain.", gt=0)
+        clip: float = setting(0.2, "The probability ratio is clipped this far from 1.", gt=0)
         clip_schedule: Literal["constant", "linear"] = setting("constant", "As `lr_schedule`.")
         value_coef: float = setting(0.5, "Weight of the value's squared error.", ge=0)
         entropy_coef: float = setting(0.0, "Weight of the entropy bonus.", ge=0)

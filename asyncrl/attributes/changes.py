@@ -12,7 +12,7 @@ from asyncrl.attributes.arrays import Device
 from asyncrl.attributes.kinds import Kind
 from asyncrl.attributes.names import Names
 from asyncrl.attributes.optimizers import Optimizer, settings_of
-from asyncrl.attributes.paths import join, with_insides
+from asyncrl.attributes.paths import join, with_torch_parts
 from asyncrl.attributes.rebuilding import Describer, Unsaveable
 
 Entries = dict[str, dict[str, Any]]
@@ -86,9 +86,9 @@ class Changes:
         """By id, the objects that are saved elsewhere or as part of an original's `state_dict`."""
         found: dict[int, tuple[str, Original | None, object]] = {}
         for original in (x for x in self._originals.values() if x.kind is Kind.STATEFUL):
-            insides = with_insides({original.path: original.value})
+            insides = with_torch_parts({original.path: original.value})
             found |= {id(x): (path, original, x) for path, x in insides}
-        return found | {id(x): (path, None, x) for path, x in with_insides(self._given())}
+        return found | {id(x): (path, None, x) for path, x in with_torch_parts(self._given())}
 
     def _path_of(self, value: object) -> str | None:
         """The path at which a new owner has this object too. Its original will be compared."""

@@ -32,12 +32,12 @@ class Slot(NamedTuple):
 class Paths:
     """One walk over an owner, whose own path is empty. An object keeps the first path found."""
 
-    def __init__(self, owner: object, left_out: Collection[str], given: Collection[int]) -> None:
-        """The walk skips the attributes `left_out`, and the objects whose ids are in `given`."""
+    def __init__(self, owner: object, left_out: Collection[str], skipped: Collection[int]) -> None:
+        """The walk skips the attributes `left_out`, and the objects whose ids are `skipped`."""
         self.objects: dict[str, tuple[object, Kind]] = {"": (owner, Kind.OBJECT)}
         """The objects whose identity matters, which leaves out values and tuples."""
         self.slots: dict[str, Slot] = {}
-        self._seen = {id(owner), *given}
+        self._seen = {id(owner), *skipped}
         self._walk_fields("", owner, left_out)
 
     def _walk(self, path: str, value: Any) -> None:
@@ -55,6 +55,7 @@ class Paths:
         if kind in (Kind.CONTAINER, Kind.OBJECT):
             self._walk_fields(path, value, ())
         elif kind is Kind.FUNCTION:
+            # These are a method's self, or a partial's function and arguments.
             for number, item in enumerate(kinds.bound_to(value)):
                 self._walk(f"{path}({number})", item)
 
@@ -69,7 +70,7 @@ def join(path: str, name: str) -> str:
     return f"{path}.{name}" if path else name
 
 
-def with_insides(objects: Mapping[str, Any]) -> Iterator[tuple[str, object]]:
+def with_torch_parts(objects: Mapping[str, Any]) -> Iterator[tuple[str, object]]:
     """Each object with its path, and then the layers, weights and parameter groups inside them."""
     yield from objects.items()
     for path, value in objects.items():

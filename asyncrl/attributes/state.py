@@ -1,7 +1,13 @@
 """Saves and loads the attributes of a user's Learner, callback or env wrapper: the owner.
 
 What the owner's constructor would make again is left out, so a changed setting still takes effect.
-Each saved entry has a path from the owner, such as `parts['a'].b`.
+Each saved entry has a path from the owner, such as `parts['a'].b`, and some of these keys:
+
+- `assigned` or `deleted`: the attribute at that path has a new value, or has gone.
+- `values`, `items` or `generator`: new contents of an array, a container or a random generator.
+- `state_dict`: the state of an object that has one, with `settings` if it is an optimiser.
+- `table`, at the empty path: the objects made after the constructor, which other entries refer to.
+- `data`: a plain value from an earlier format, which waits until the owner has a place for it.
 """
 
 import functools
@@ -18,11 +24,11 @@ from asyncrl.attributes.changes import Changes, Entries, Original
 from asyncrl.attributes.kinds import Kind
 from asyncrl.attributes.names import Names
 from asyncrl.attributes.optimizers import load_optimizer, settings_of
-from asyncrl.attributes.paths import Paths, with_insides
+from asyncrl.attributes.paths import Paths, with_torch_parts
 from asyncrl.attributes.rebuilding import Rebuilder
 from asyncrl.errors import ConfigError
 
-_KINDS = {"values": Kind.ARRAY, "generator": Kind.GENERATOR, "items": Kind.CONTAINER}
+_KIND_BY_KEY = {"values": Kind.ARRAY, "generator": Kind.GENERATOR, "items": Kind.CONTAINER}
 
 
 class Attributes:
@@ -63,7 +69,7 @@ class Attributes:
         originals = self._originals.items()
         return {path: x.value for path, x in originals if issubclass(type(x.value), nn.Module)}
 
-    def excuse(self) -> None:
+    def ignore_unsaveable(self) -> None:
         """Never refuse the attributes that cannot be saved now, as each start makes them anew."""
         self._excused |= self.changes().unsaved.keys()
 
@@ -98,11 +104,14 @@ class Attributes:
                     kinds.set_field(holder.value, name, holder.first_fields[name])
                 else:
                     kinds.delete_field(holder.value, name)
-            if entry.keys() & _KINDS:
+            if entry.keys() & _KIND_BY_KEY:
                 _load_contents(original := self._originals[path], original.first_contents)
 
     def load(self, changed: Entries, constant: Entries | None = None, by_row: bool = False) -> None:
-        """With `by_row`, arrays have a row per env, and one of another size is left as it is."""
+        """`by_row` is for a vector env's wrappers, which may now have another number of envs.
+
+        An array of another size then stays as it is, and an entry for a missing env is skipped.
+        """
         table, self._pending = changed.get("", {}).get("table", []), {}
         known = functools.cache(self._known)
         rebuilder = Rebuilder(self._names, lambda path: known()[path], self._device, table)
@@ -140,8 +149,8 @@ class Attributes:
             self._load_state(path, original.value, entry)
         elif entry.keys() & {"data", "state_dict"}:
             self._pending[path] = entry
-        for key in entry.keys() & _KINDS:
-            if not original or original.kind is not _KINDS[key]:
+        for key in entry.keys() & _KIND_BY_KEY:
+            if not original or original.kind is not _KIND_BY_KEY[key]:
                 self._no_place(path, by_row)
             elif key == "items":
                 _load_contents(original, list(rebuilder.rebuild(entry[key])))
@@ -198,10 +207,10 @@ class Attributes:
 
     def _known(self) -> dict[str, object]:
         originals = {path: x.value for path, x in self._originals.items()}
-        return dict(with_insides(self._given_by_path() | originals))
+        return dict(with_torch_parts(self._given_by_path() | originals))
 
     def _paths(self) -> Paths:
-        given = {id(x): x for _, x in with_insides(self._given_by_path())}
+        given = {id(x): x for _, x in with_torch_parts(self._given_by_path())}
         return Paths(self._owner, self._left_out, given)
 
 

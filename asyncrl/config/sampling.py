@@ -36,7 +36,7 @@ def make_sampler(plan: Plan, policy: str, replay: Buffer, seed: int) -> Sampler:
         "load_dataset": load_dataset,
         "shape_reward": source.shape_reward,
         "_make_env": source.closed_env,
-        "_has_own_loop": bool(plan.config.loop),
+        "_has_custom_loop": bool(plan.config.loop),
         "_kept_info": packer.keys if (packer := plan.spec.info_packer) else (),
     }
     return construct(cls, attributes, **arguments)

@@ -38,7 +38,7 @@ EVAL_RETURN = f"eval/{RETURN}"
 Mode = Literal["max", "min"]
 
 
-def is_of_episodes(metric: str) -> bool:
+def is_episode_mean(metric: str) -> bool:
     """Whether it is a mean over the last `stop.window` training episodes."""
     return metric.partition("/")[0] in (RETURN, "length_mean", "info")
 

@@ -12,7 +12,7 @@ from asyncrl.experiments import reference
 from asyncrl.experiments.reference import Scale
 from asyncrl.runs import Run, artifacts, curves, entries, groups, index, jobs, modules
 from asyncrl.runs.curves import Series
-from asyncrl.runs.entries import Described, Entry
+from asyncrl.runs.entries import Entry, LoadedRun
 from asyncrl.runs.figures import Panel
 from asyncrl.runs.groups import Group
 
@@ -209,6 +209,6 @@ def _entry(run: Run) -> Entry:
     return entries.make(own, trained, code, str(place))
 
 
-def _described(run: Run) -> Described:
+def _described(run: Run) -> LoadedRun:
     lengths = run.summary.get("lengths", ()) if run.head.input("evaluated") else ()
-    return Described(run.head, run.config, list(artifacts.paths(run.dir)), lengths)
+    return LoadedRun(run.head, run.config, list(artifacts.paths(run.dir)), lengths)

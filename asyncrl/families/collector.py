@@ -42,7 +42,7 @@ class Collector(Remote):
 
     @remote
     async def collector(self, method: str, *args: Any) -> Any:
-        """Actors call the next five methods through this one, which the learner has too."""
+        """Actors call the next five methods through this. `Trainer.collector` forwards here."""
         if method not in ("enter", "stay", "leave", "admit", "put"):
             raise ValueError(f"{method} is not for actors to call.")
         return await getattr(self, method)(*args)

@@ -22,7 +22,7 @@ class Auxiliary(nn.Module):
     """
 
     def loss(self, model: Any, batch: Batch) -> Tensor:
-        """The number to minimise, given the model's minibatch as rows."""
+        """The number to minimise. The minibatch's time and batch axes are merged into one."""
         raise NotImplementedError(f"{type(self).__name__} must define loss(model, batch).")
 
     def make_optimizer(self, lr: float) -> Optimizer:

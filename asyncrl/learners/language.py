@@ -103,7 +103,7 @@ class LanguageLearner(Learner[C, M]):
                 "make_optimizer."
             )
 
-    def _train_step(self, minibatches: dict[str, Batch], fed: list[str], whole: bool) -> Row:
+    def _train_step(self, minibatches: dict[str, Batch], fed: list[str], applies: bool) -> Row:
         for key, batch in minibatches.items():
             total, mean = on_host(batch.valid).sum(), torch.zeros((), device=self.device)
             for part in micro_batches(batch, self.config.micro_batch_tokens):
@@ -113,7 +113,7 @@ class LanguageLearner(Learner[C, M]):
                 mean += loss.detach()
             self.log("loss", mean)
             self.log("tokens", total)
-        if whole:
+        if applies:
             self._apply_gradients(fed)
         return self._metrics.take_row()
 

@@ -77,6 +77,7 @@ class Learner(Generic[C, M]):
     For each module, `update(batch)` does:
 
         batch.reward += self.reward_bonus(model, batch)
+        batch.reward *= model.reward_scale  # With algo.normalize_reward.
         batch = self.prepare(model, batch)
         for minibatch in self.minibatches(model, batch):
             self.loss(model, minibatch).backward()
@@ -469,14 +470,14 @@ class Learner(Generic[C, M]):
         ranks = self._ranks
         with torch.no_grad(), self._in_precision():
             raw, given = given, {k: self._with_bonus(x, b) for k, x, b in self._each(given)}
-            whole = {
+            unseen = {
                 key: given[key] if batch is raw.get(key) else self._with_bonus(model, batch)
                 for key, model, batch in self._each(self._unseen(raw))
                 if key not in self.frozen
             }
         with ranks.pooling(self):
             with torch.no_grad(), self._in_precision():
-                for _, model, batch in self._each(whole):
+                for _, model, batch in self._each(unseen):
                     self._measure_rewards(model, batch)
                 ranks.copy_buffers(self.modules)
                 ranks.agree(given, self.modules, abort=False)
@@ -490,7 +491,7 @@ class Learner(Generic[C, M]):
             for _, model, batch in self._each(prepared):
                 self.finish(model, batch)
             # Only now, so that a batch is read with the same statistics in all of its epochs.
-            for _, model, batch in self._each(whole):
+            for _, model, batch in self._each(unseen):
                 self._measure_observations(model, batch)
             ranks.copy_buffers(self.modules)
             ranks.copy_buffers({key: x.networks for key, x in self._auxiliaries.items()})
@@ -535,10 +536,10 @@ class Learner(Generic[C, M]):
         for optimizer in optimizers:
             optimizer.zero_grad()
         # A graph can hold neither a group's messages nor the step of a `torch.optim` optimiser.
-        whole = type(self._ranks) is Solo and all(type(x) is Adam for x in optimizers)
+        applies = type(self._ranks) is Solo and all(type(x) is Adam for x in optimizers)
         with self._gathered(minibatches):
-            self._metrics.add((self._compiled or self._train_step)(minibatches, fed, whole))
-        if not whole:
+            self._metrics.add((self._compiled or self._train_step)(minibatches, fed, applies))
+        if not applies:
             self._apply_gradients(fed)
         self.updates += 1
         self._own_attributes().load_pending()
@@ -553,8 +554,8 @@ class Learner(Generic[C, M]):
         for batch in lazy:
             self._read.update(k for k, x in as_stored(batch).items() if type(x) is not Deferred)
 
-    def _train_step(self, minibatches: dict[str, Batch], fed: list[str], whole: bool) -> Row:
-        """This is what is compiled, with every method that it calls."""
+    def _train_step(self, minibatches: dict[str, Batch], fed: list[str], applies: bool) -> Row:
+        """This is compiled, with all that it calls. If it `applies`, it steps the optimisers."""
         if minibatches:
             with self._in_precision():
                 loss = self.joint_loss(minibatches)
@@ -566,7 +567,7 @@ class Learner(Generic[C, M]):
                         self.log(f"{name}_loss", own)
                         own_losses.append((own, self._auxiliaries[key].optimizers[name]))
             backward_apart(loss, own_losses, list(self._auxiliaries.values()))
-        if whole:
+        if applies:
             self._apply_gradients(fed)
         return self._metrics.take_row()
 

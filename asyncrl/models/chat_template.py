@@ -49,9 +49,9 @@ class ChatTemplate:
         """The text from the end of the latest reply, or from the start if `first`, to where the
         model is to go on. Each message's content must be text."""
         problems = []
-        for form in _forms(messages):
+        for form in _role_fallbacks(messages):
             try:
-                text = self._whole(form, first)
+                text = self._render_whole(form, first)
             except Exception as error:  # A template can raise anything.
                 problems.append(error)
                 continue
@@ -69,7 +69,7 @@ class ChatTemplate:
             "model.template_kwargs.chat_template to another template."
         )
 
-    def _whole(self, messages: list[Message], first: bool) -> str:
+    def _render_whole(self, messages: list[Message], first: bool) -> str:
         """Render with no content lost. A first rendering with marks shows where each one goes."""
         marks = {
             place: f"{MARK}[{place}]"
@@ -80,7 +80,7 @@ class ChatTemplate:
         for place, mark in marks.items():
             if mark not in outline:
                 raise ValueError(f"It leaves out the {messages[place]['role']} message")
-        # The template would trim an opening, or take its reasoning for a finished one.
+        # Hide a reply's given opening: the template might trim it, or close its <think>.
         withheld = {len(messages) - 1: marks[len(messages) - 1]} if has_opening(messages) else {}
         text = self._apply(_with_contents(messages, withheld), first)
         unseen = (x for x in marks if x not in withheld)
@@ -131,7 +131,7 @@ class ChatTemplate:
                 without = list(messages)
                 without[place] = {name: x for name, x in message.items() if name != key}
                 try:
-                    is_read = self._whole(without, first) != text
+                    is_read = self._render_whole(without, first) != text
                 except Exception:  # The template needs the key.
                     is_read = True
                 if not is_read:
@@ -151,7 +151,7 @@ def has_opening(messages: list[Message]) -> bool:
     return bool(messages) and messages[-1]["role"] == "assistant"
 
 
-def _forms(messages: list[Message]) -> Iterator[list[Message]]:
+def _role_fallbacks(messages: list[Message]) -> Iterator[list[Message]]:
     """Yield the messages as they are, and then with more and more roles given to the user."""
     yield messages
     roles = {x["role"] for x in messages} - {"user", "assistant"}

@@ -71,17 +71,17 @@ class Generator:
         self._restarter, self._loads = ThreadPoolExecutor(1), 0
         self._names = map(str, itertools.count())
         self._unanswered: dict[str, tuple[list[int], int]] = {}
-        self._being_read: dict[tuple[int, ...], asyncio.Future[None]] = {}
+        self._prefilling: dict[tuple[int, ...], asyncio.Future[None]] = {}
 
     async def load(self, weights: dict[str, torch.Tensor]) -> None:
         self._running.clear()
-        # While the processor is kept busy, waiting loses nothing and saves reading replies twice.
+        # A restart prefills unfinished replies again, so let a busy CPU finish some first.
         while len(self._unanswered) >= self._busy_from:
             self._answered.clear()
             await self._answered.wait()
         self._loads += 1
         await asyncio.wrap_future(self._restarter.submit(self._restart, weights))
-        for name in self._unanswered:  # A stop loses those that it was about to take in.
+        for name in self._unanswered:  # The stop dropped the requests that were queued.
             self._send(name)
         self._running.set()
 
@@ -95,20 +95,20 @@ class Generator:
         context = self._model.chat.extension(tokens, messages)
         prompt, reply = tokens + context, _Reply()
         if (room := min(self._most_tokens - len(prompt), self._most_reply)) > 0:
-            await self._read_once(prompt, reply)
+            await self._prefill_once(prompt, reply)
             await self._extend(prompt, reply, room)
         text = self._model.chat.text(reply.tokens)
         return Turn(context, reply.tokens, reply.log_probs, text, not self._ended(reply))
 
-    async def _read_once(self, prompt: list[int], reply: _Reply) -> None:
-        """A group's prompts come together. The first is read, and the others find it cached."""
-        if first := self._being_read.get(key := tuple(prompt)):
+    async def _prefill_once(self, prompt: list[int], reply: _Reply) -> None:
+        """A group's prompts come together. The first is prefilled, and the rest find it cached."""
+        if first := self._prefilling.get(key := tuple(prompt)):
             return await asyncio.shield(first)
-        self._being_read[key] = asyncio.get_running_loop().create_future()
+        self._prefilling[key] = asyncio.get_running_loop().create_future()
         try:
             await self._extend(prompt, reply, 1)
         finally:
-            self._being_read.pop(key).set_result(None)
+            self._prefilling.pop(key).set_result(None)
 
     async def _extend(self, prompt: list[int], reply: _Reply, most: int) -> None:
         while len(reply.tokens) < most and not self._ended(reply):

@@ -100,6 +100,7 @@ class Inference:
         """The model's outputs for some rows, with each row's `env_action` and `version`.
 
         A repeatable run also gives the rows' moment, and their numbers among the run's seats.
+        A seat is one agent of one env.
         """
         rows = length(inputs["obs"])
         if moment and (blocks := self._acting.blocks):

@@ -136,7 +136,7 @@ def choose_compiling(
 
 
 def objection_to_repeating(config: Config, source: EnvSource) -> str | None:
-    """Why the run is not repeatable. Such a run waits for its slowest env, and has fixed actors."""
+    """Why the run is not repeatable. A repeatable one has fixed actors, and waits for every env."""
     if config.repeatable is True and config.network.listen:
         raise ConfigError(
             "repeatable=true fixes which envs fill each batch, so no machine can join. Remove it "

@@ -1,11 +1,22 @@
-"""Refuses a `stop.metric` or a `checkpoint.metric` that the run could never have."""
+"""Refuses a `stop.metric` or a `checkpoint.metric` that the run could never have.
+
+It also notes the settings about metrics and evaluation that would have no effect.
+"""
 
 from asyncrl.config.plan import Plan
-from asyncrl.config.schema import RETURN, is_of_episodes
+from asyncrl.config.schema import RETURN, is_episode_mean
 from asyncrl.errors import ConfigError, suggest
 
-_PLAIN = [RETURN, "length_mean", "env_steps", "updates", "episodes", "seconds", "steps_per_second"]
-_PLAIN += ["policy_lag", "updates_per_step"]
+_UNPREFIXED = [
+    RETURN,
+    "length_mean",
+    "env_steps",
+    "updates",
+    "episodes",
+    "seconds",
+    "steps_per_second",
+]
+_UNPREFIXED += ["policy_lag", "updates_per_step"]
 _GROUPS = "info", "eval", "learner", "loop", "callback", "source", RETURN
 
 
@@ -13,8 +24,8 @@ def check_metrics(plan: Plan) -> None:
     config = plan.config
     for key, name in config.deciding_metrics().items():
         group, _, rest = name.partition("/")
-        if name not in _PLAIN and not (rest and group in _GROUPS):
-            near = suggest(name, [*_PLAIN, *(f"info/{x}" for x in config.run.info_keys)])
+        if name not in _UNPREFIXED and not (rest and group in _GROUPS):
+            near = suggest(name, [*_UNPREFIXED, *(f"info/{x}" for x in config.run.info_keys)])
             raise ConfigError(
                 f"{key}={name} is not a metric. {near} Others start with "
                 f"{', '.join(f'{x}/' for x in _GROUPS[:-1])}."
@@ -23,7 +34,7 @@ def check_metrics(plan: Plan) -> None:
             "evaluations. Also set eval.every": group == "eval" and not config.eval.every,
             "a callback that logs it": group == "callback" and not config.callbacks,
             f"training episodes, and {plan.algorithm.__name__} plays none. Use an eval/ metric": (
-                (plan.offline and is_of_episodes(name)) or (group == "loop" and not plan.has_loops)
+                (plan.offline and is_episode_mean(name)) or (group == "loop" and not plan.has_loops)
             ),
         }
         for lack in (lack for lack, holds in lacks.items() if holds):

@@ -45,7 +45,7 @@ class Hindsight(Sampler):
                 "Hindsight needs the env's compute_reward(achieved_goal, desired_goal, info), but "
                 "it has none."
             )
-        self._check = RewardCheck(self._has_own_loop or may_change_rewards(self.env))
+        self._check = RewardCheck(self._has_custom_loop or may_change_rewards(self.env))
         self._ends_at_goal: bool | None = None
         """Whether all of the steps that reached their own goal were terminal, once one has."""
 

@@ -1,4 +1,4 @@
-"""What makes minibatches of a run's replay, and two that need nothing of the env."""
+"""Samplers draw minibatches from replay. These are the base, `Sequences` and `WithDataset`."""
 
 import warnings
 from collections.abc import Callable, Mapping
@@ -36,7 +36,7 @@ class Sampler:
     """The power of importance weights at this point of the run."""
     _make_env: Callable[[], Any]
     _kept_info: tuple[str, ...] = ()
-    _has_own_loop = False
+    _has_custom_loop = False
 
     @cached_property
     def env(self) -> Any:
@@ -66,19 +66,19 @@ class Sequences(Sampler):
     def sample(self, size: int) -> Batch:
         replay, time = self.replay, np.arange(self.length)[:, None]
         drawn, weight = replay.draw(size, beta=self.beta)
-        # Each draw cuts its episode every `length` steps from a random one, and takes its piece.
+        # Each drawn step gets a random offset in a window, which its episode's ends may cut short.
         before, after = replay.extent(drawn)
-        place = self.np_random.integers(self.length, size=size)
-        within = np.minimum(place, before)
-        count = within + np.minimum(self.length - place, after + 1)
+        offset = self.np_random.integers(self.length, size=size)
+        earlier = np.minimum(offset, before)
+        count = earlier + np.minimum(self.length - offset, after + 1)
         last = np.minimum(time + self.algo.n_step, count) - 1
-        batch = replay.read(replay.shift(drawn, time - within), (last - time + 1).clip(1))
+        batch = replay.read(replay.shift(drawn, time - earlier), (last - time + 1).clip(1))
         batch.last, batch.padding = last, time >= count
         # A piece is drawn in proportion to its steps, so this makes every step count alike.
         batch.weight = (~batch.padding * weight * self.length / count).astype(np.float32)
         batch.id[batch.padding] = -1
         if self.burn_in:
-            offsets = np.arange(-self.burn_in, 0)[:, None] - within
+            offsets = np.arange(-self.burn_in, 0)[:, None] - earlier
             early = replay.read(replay.shift(drawn, offsets), 1)
             batch.burn_in = {key: early[key] for key in ("obs", "state") if key in early}
             batch.burn_in["padding"] = offsets < -before

@@ -19,7 +19,7 @@ EXTERNAL_WINDOW = 100
 _NOT_SETTINGS = ("run.", "slurm.", "checkpoint.", "replay.save", "actors.spread", "named.")
 
 
-class Described(NamedTuple):
+class LoadedRun(NamedTuple):
     """What the caller has read of a run."""
 
     head: Head
@@ -66,7 +66,7 @@ class Entry:
         return "evaluation" if self.kind in ("evaluation", "recording") else "training"
 
 
-def make(run: Described, trained: Described | None, code: Mapping[str, str], place: str) -> Entry:
+def make(run: LoadedRun, trained: LoadedRun | None, code: Mapping[str, str], place: str) -> Entry:
     """`trained` is the run that `run` evaluated. `code` has the hash of each saved module."""
     head, config = run.head, with_added_settings(flatten(run.config))
     seed = _seed(config)
@@ -88,13 +88,13 @@ def make(run: Described, trained: Described | None, code: Mapping[str, str], pla
     elif head.kind != "evaluation":
         window = EXTERNAL_WINDOW if head.is_external else config.get("stop.window")
         episodes = min(window, episodes) if isinstance(window, int) and episodes else None
-    own = f"{head.library} {config.get('name', '')}".strip()
+    external_name = f"{head.library} {config.get('name', '')}".strip()
     return Entry(
         place=place,
         id=head.id,
         name=head.name,
         kind=head.kind,
-        algorithm=str(config.get("algo._target_", own)).removeprefix("asyncrl."),
+        algorithm=str(config.get("algo._target_", external_name)).removeprefix("asyncrl."),
         task=(head.env or "no env").partition(" (")[0],
         created=head.created,
         status=head.outcome.status,
@@ -141,7 +141,7 @@ def basis(*entries: Entry) -> str:
     return ", ".join(words)
 
 
-def _parents(run: Described, trained: Described | None) -> dict[str, Parent]:
+def _parents(run: LoadedRun, trained: LoadedRun | None) -> dict[str, Parent]:
     """An evaluation inherits its training run's parents, unless it gave a policy other weights."""
     settings, inherited = flatten(run.config), {}
     if trained:
@@ -152,7 +152,7 @@ def _parents(run: Described, trained: Described | None) -> dict[str, Parent]:
 
 
 def _checkpoint_label(
-    used: Input, steps: int | None, config: Mapping[str, object], trained: Described | None
+    used: Input, steps: int | None, config: Mapping[str, object], trained: LoadedRun | None
 ) -> str | int | None:
     """Prefer a name such as `last` to a step count, since seeds may stop at different steps."""
     name = PurePosixPath(used.file or "").stem
@@ -165,7 +165,7 @@ def _checkpoint_label(
     return "last" if used.was_last or met_its_limit or is_at_the_end else steps
 
 
-def _cut_off(run: Described, config: Mapping[str, object]) -> int:
+def _cut_off(run: LoadedRun, config: Mapping[str, object]) -> int:
     if run.head.outcome.cut_off is not None:
         return run.head.outcome.cut_off
     return run.lengths.count(config.get("eval.max_steps"))  # Earlier evaluations do not say.

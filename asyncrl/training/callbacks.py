@@ -71,7 +71,7 @@ class CallbackRunner:
             if _is_false(result):
                 self.stop()
             if attributes and hook == "on_start":
-                attributes.excuse()
+                attributes.ignore_unsaveable()
 
     def state_dict(self) -> dict[str, Any]:
         states = {

@@ -5,7 +5,7 @@ import statistics
 from dataclasses import dataclass, field
 from typing import Any
 
-from asyncrl.config.schema import RETURN, Mode, StopConfig, is_of_episodes
+from asyncrl.config.schema import RETURN, Mode, StopConfig, is_episode_mean
 from asyncrl.envs import info
 from asyncrl.records import Episode
 
@@ -55,7 +55,7 @@ class Progress:
         """A mean over episodes has none until there are `window` of them."""
         if metric in self.watched:
             return self.watched[metric]
-        if is_of_episodes(metric) and len(self.recent) < window:
+        if is_episode_mean(metric) and len(self.recent) < window:
             return None
         if metric == RETURN:
             return statistics.fmean([episode.score for episode in self.recent[-window:]])

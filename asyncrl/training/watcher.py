@@ -6,7 +6,7 @@ from collections import defaultdict, deque
 from collections.abc import Mapping
 from typing import Any
 
-from asyncrl.config.schema import Config, is_of_episodes
+from asyncrl.config.schema import Config, is_episode_mean
 from asyncrl.envs import info
 from asyncrl.errors import ConfigError, suggest
 from asyncrl.training.progress import Progress
@@ -83,7 +83,7 @@ class MetricWatcher:
         played = played or progress.env_steps - self._began[1] >= _STEPS
         if name.startswith(info.PREFIX):
             return played
-        if is_of_episodes(name):
+        if is_episode_mean(name):
             return played and bool(progress.recent)
         trained = self._batches >= _BATCHES
         if name.startswith("callback/"):

@@ -1,4 +1,7 @@
-"""`asyncrl.Repo`, which lists and runs a git repository's code, as `asyncrl repo` does."""
+"""`asyncrl.Repo`, which lists and runs a git repository's code, as `asyncrl repo` does.
+
+A *component* is a class or a script of the repository that can be run.
+"""
 
 import os
 import warnings
@@ -45,8 +48,8 @@ class Repo:
         if components is None:
             self._manifest = manifests.in_archive(self._archive, self.url)
             local = absolute(source) / manifests.NAME
-            seen = not ref and local.is_file()
-            if seen and local.read_bytes() != manifests.committed(self._archive):
+            has_manifest = not ref and local.is_file()
+            if has_manifest and local.read_bytes() != manifests.committed(self._archive):
                 warnings.warn(f"{local} counts only once it is committed.", stacklevel=2)
         elif absolute(components).is_file():
             with absolute(components).open("rb") as file:

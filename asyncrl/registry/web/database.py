@@ -48,7 +48,8 @@ CREATE INDEX IF NOT EXISTS by_env ON runs (env, subject, created, score, id);
 CREATE INDEX IF NOT EXISTS by_subject ON runs (subject);
 """
 
-# One row for each trained run: its latest evaluation, or else its own training return.
+# One row for each trained run: its latest evaluation, or else its training return.
+# `id = subject` holds for the training run itself, which therefore sorts last.
 _LEADERBOARD = """
 SELECT head FROM runs JOIN (
     SELECT id, score, row_number() OVER (
@@ -86,14 +87,15 @@ class Database:
     def path(self, sha256: str) -> Path:
         return self._artifacts / sha256
 
-    def content(self, own: Record, name: str, limit: int = store.LARGEST_RECORDS) -> bytes:
+    def content(self, record: Record, name: str, limit: int = store.LARGEST_RECORDS) -> bytes:
         """Read a run's file. The result is empty if there is none, or it is larger than `limit`."""
-        artifact = own.artifacts.get(name)
+        artifact = record.artifacts.get(name)
         fits = artifact and artifact.size <= limit
         return self.path(artifact.sha256).read_bytes() if artifact and fits else b""
 
     def get(self, id: str) -> Record | None:
         query = "SELECT id, record FROM records WHERE id BETWEEN ? AND ? LIMIT 2"
+        # Ids are hexadecimal, so "g" sorts after every id that has this prefix.
         found = dict(self._rows(query, id, f"{id}g")) if index.is_prefix(id) else {}
         only = index.only(list(found), id)
         return msgspec.json.decode(found[only], type=Record) if only else None
@@ -103,7 +105,7 @@ class Database:
         query = f"SELECT head FROM runs {where} ORDER BY created DESC, id DESC LIMIT ? OFFSET ?"
         return self._heads(query, limit, offset)
 
-    def users_of(self, id: str, limit: int) -> list[Head]:
+    def runs_with_input(self, id: str, limit: int) -> list[Head]:
         query = "SELECT head FROM runs JOIN inputs USING (id) WHERE input = ? ORDER BY created DESC"
         return self._heads(f"{query} LIMIT ?", id, limit)
 
@@ -169,29 +171,31 @@ class Database:
             changes = self._changes(db, records)
             for artifact in store.lacking(changes, self._artifacts):
                 raise ConfigError(f"The artifact {artifact.sha256} has not been uploaded.")
-            for own in changes:
-                used = own.input("evaluated")
-                content = msgspec.json.encode(own)
+            for record in changes:
+                used = record.input("evaluated")
+                content = msgspec.json.encode(record)
                 head = msgspec.json.encode(msgspec.json.decode(content, type=Head))
-                row = own.id, own.created, own.env, used.id if used else own.id, None, head
+                row = record.id, record.created, record.env, (used or record).id, None, head
                 db.execute("REPLACE INTO runs VALUES (?, ?, ?, ?, ?, ?)", row)
-                db.execute("REPLACE INTO records VALUES (?, ?)", (own.id, content))
-                for version in own.versions:
-                    db.execute("REPLACE INTO versions VALUES (?, ?)", (version, own.id))
-                for each in own.inputs:
-                    db.execute("REPLACE INTO inputs VALUES (?, ?)", (each.id, own.id))
-            for subject in {(own.input("evaluated") or own).id for own in changes}:
+                db.execute("REPLACE INTO records VALUES (?, ?)", (record.id, content))
+                for version in record.versions:
+                    db.execute("REPLACE INTO versions VALUES (?, ?)", (version, record.id))
+                for each in record.inputs:
+                    db.execute("REPLACE INTO inputs VALUES (?, ?)", (each.id, record.id))
+            for subject in {(record.input("evaluated") or record).id for record in changes}:
                 self._index(db, subject)
             db.execute("COMMIT")
-        return [own.id for own in changes]
+        return [record.id for record in changes]
 
     def _index(self, db: sqlite3.Connection, subject: str) -> None:
         """Rank and list a trained run and its evaluations."""
         query = "SELECT id, record FROM records JOIN runs USING (id) WHERE subject = ?"
         found = {id: msgspec.json.decode(x, type=Record) for id, x in db.execute(query, [subject])}
         indexed = {
-            id: listing.describe(own, found.get(subject) if id != subject else None, self.content)
-            for id, own in found.items()
+            id: listing.describe(
+                record, found.get(subject) if id != subject else None, self.content
+            )
+            for id, record in found.items()
         }
         scores = ranking.scores(found, {id: x.listed.entry for id, x in indexed.items()}, subject)
         for id, (listed, words, settings) in indexed.items():

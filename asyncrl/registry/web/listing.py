@@ -13,7 +13,7 @@ from asyncrl.errors import ConfigError, suggest
 from asyncrl.registry import limited_yaml
 from asyncrl.registry.web import searching
 from asyncrl.runs import entries, modules
-from asyncrl.runs.entries import Described, Entry, spelled
+from asyncrl.runs.entries import Entry, LoadedRun, spelled
 from asyncrl.runs.files import flatten
 from asyncrl.runs.groups import Group, value
 from asyncrl.runs.intervals import iqm
@@ -139,7 +139,7 @@ class _Summary(msgspec.Struct):
     lengths: list[int] = []
 
 
-def _described(own: Record, read: Reader) -> Described:
+def _described(own: Record, read: Reader) -> LoadedRun:
     config, summary = {"unread_config": own.artifacts["config.yaml"].sha256[:16]}, _Summary()
     with contextlib.suppress(ValueError, LookupError, TypeError, OSError):  # Its row says so.
         found = limited_yaml.load(read(own, "config.yaml"), own.id, _LARGEST_CONFIG)
@@ -149,4 +149,4 @@ def _described(own: Record, read: Reader) -> Described:
             summary = msgspec.json.decode(read(own, "summary.json"), type=_Summary)
         outcome = msgspec.structs.replace(own.outcome, cut_off=summary.cut_off)
         own = msgspec.structs.replace(own, outcome=outcome)
-    return Described(own, config, list(own.artifacts), summary.lengths)
+    return LoadedRun(own, config, list(own.artifacts), summary.lengths)

@@ -129,7 +129,7 @@ def _runs(router: APIRouter, database: Database) -> None:
     @router.get("/runs/{id}")
     def run_page(id: str, request: Request) -> Response:
         run = find(id)
-        users = database.users_of(run.id, ROWS)
+        users = database.runs_with_input(run.id, ROWS)
         filmed = [run, *(find(x.id) for x in users if x.kind == "evaluation")]
         videos = (
             (each.id, path)
