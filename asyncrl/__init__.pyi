@@ -26,7 +26,6 @@ from .errors import PartFailed as PartFailed
 from .errors import RemoteError as RemoteError
 from .errors import Unavailable as Unavailable
 from .families import Family as Family
-from .families import OffPolicyFamily as OffPolicyFamily
 from .families import OnPolicyFamily as OnPolicyFamily
 from .families.source import LoopSource as LoopSource
 from .families.source import Source as Source

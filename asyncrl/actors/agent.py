@@ -1,4 +1,4 @@
-"""What every kind of agent does: it holds a ticket for each fragment, and asks the model things.
+"""What every agent in an actor does: it holds a ticket for each fragment, and asks the model.
 
 The subclasses in single_env.py, vector_env.py, multi_agent_env.py and text_agent.py add `_act` and
 `observe`. A Loop sees them through the `Agent` protocol.
@@ -6,10 +6,11 @@ The subclasses in single_env.py, vector_env.py, multi_agent_env.py and text_agen
 
 import asyncio
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from asyncrl.actors.call_order import CallOrder
 from asyncrl.actors.fragment_sender import FragmentSender
 from asyncrl.actors.inference_client import InferenceClient
 from asyncrl.actors.spec import ActorSpec
@@ -17,8 +18,6 @@ from asyncrl.data import Nest, leaves
 from asyncrl.errors import suggest
 from asyncrl.models.inference import Moment
 from asyncrl.records import Episode, Label, Ticket
-
-_MOST_UNOBSERVED = 10_000
 
 
 class Place(NamedTuple):
@@ -32,7 +31,7 @@ class Place(NamedTuple):
     """The index of its env in the process's arrays: an int, or a slice for a VectorLoop."""
 
 
-class AgentCore:
+class AgentCore(CallOrder):
     """With no `sender`, as in evaluation, it needs no tickets and stores nothing."""
 
     def __init__(
@@ -42,16 +41,15 @@ class AgentCore:
         place: Place,
         sender: FragmentSender | None,
     ) -> None:
+        super().__init__(spec, training=bool(sender))
         self.issued: Any = None
         """The latest action, in a form that the Loop cannot change."""
         self.episodes: list[Episode] = []
         """The episodes that have ended and have yet to be reported."""
         self.stored = 0
-        self.stepped = False
-        """Whether the env has been stepped since the latest `act`."""
         self.on_version: Callable[[int], Awaitable[None]] | None = None
         """If set, it is told the version of the weights before each fragment's first action."""
-        self._spec, self._place, self._slot, self._sender = spec, place, place.slot, sender
+        self._place, self._slot, self._sender = place, place.slot, sender
         self._clients, self._client = dict(clients), next(iter(clients.values()))
         self._buffers: dict[str, Any] = sender.buffers if sender else {}
         self._rollout = spec.rollout if sender else -1
@@ -61,33 +59,13 @@ class AgentCore:
         """How many steps the fragment has so far."""
         self._moment: Moment | None = None
         """The moment of the next `act`. Only a repeatable run has one."""
-        self._questions = self._unobserved = 0
-        self._acted: Any = None
-        """The step that the latest `act` was given, until that act is observed."""
-        self._overtaken = False
-        """Whether an `act` has come between an earlier one's step of the env and any `observe`."""
+        self._questions = 0
         self._observes = bool(sender)
         """A Loop may leave `observe` out of evaluation. A step of the env then stands for it."""
-        self._acting = False
-        self._turn: asyncio.Event | None = None
-        """Made when a second `act` first has to wait, as under `asyncio.gather`."""
-
-    async def act(self, step: Any) -> Nest:
-        while self._acting:
-            self._turn = self._turn or asyncio.Event()
-            await self._turn.wait()
-        self._acting = True
-        try:
-            return await self._act(step)
-        finally:
-            self._acting = False
-            if self._turn:
-                self._turn.set()
-                self._turn.clear()
 
     async def query(self, method: str, inputs: dict[str, Nest], policy: str | None = None) -> Nest:
         if self._t == self._rollout:  # The next `act` would have the next fragment's weights.
-            self._close_fragment(None)
+            self._close_early()
         if self._ticket is None:
             await self._hold_ticket()
         version = self._moment[0].version if self._moment else 0
@@ -95,12 +73,6 @@ class AgentCore:
         inputs = self._with_memory(inputs)
         return await client.questions.ask(
             method, inputs, self._place.envs, version, self._questions - 1
-        )
-
-    async def store(self, *_: object, **__: object) -> None:
-        raise TypeError(
-            "agent.store needs a Loop or a VectorLoop whose actions are not text. With several "
-            "agents, call agent.act, and give your own actions to self.step and agent.observe."
         )
 
     async def prepare(self) -> None:
@@ -112,11 +84,8 @@ class AgentCore:
         """Called by `Loop.reset`, and when `run_episode` returns."""
         self._client.forget(self._slot)
 
-    async def _act(self, step: Any) -> Nest:
-        raise NotImplementedError
-
-    def _close_fragment(self, step: Any) -> None:
-        """Hand over a full fragment. `step` is what `act` has been given next, if anything."""
+    def _close_early(self) -> None:
+        """Hand over a full fragment before the next `act`, unless it needs that act's `obs`."""
 
     def _client_of(self, policy: str | None) -> InferenceClient:
         if policy is None and len(self._spec.models) == 1:
@@ -153,48 +122,6 @@ class AgentCore:
         assert self._sender and self._ticket
         self._sender.ship(contents, Label(self._place.loop, self._ticket, self.episodes))
         self._t, self._ticket, self.episodes = 0, None, []
-
-    def _count_unobserved(self) -> None:
-        """The learner would wait for ever for a Loop that only acts."""
-        self._unobserved += bool(self._sender)
-        if self._unobserved > _MOST_UNOBSERVED:
-            raise RuntimeError(
-                f"A Loop called agent.act {_MOST_UNOBSERVED:,} times without a call to "
-                "agent.observe. Add `await self.agent.observe(action, step)` after each step."
-            )
-
-
-def check_can_store(spec: ActorSpec) -> None:
-    if not spec.off_policy:
-        raise ValueError(
-            "agent.store keeps an action that the model did not choose, and an on-policy algorithm "
-            "cannot learn from that. Use agent.act and agent.observe, or an off-policy algorithm."
-        )
-    if spec.model.state_size:
-        raise ValueError(
-            "agent.store makes no forward pass, so a recurrent model's memory would miss the step. "
-            "Call agent.act, and give your own action to self.step and agent.observe."
-        )
-
-
-def refuse_observe(acted: object) -> NoReturn:
-    """`acted` is the step that the latest `act` was given, if that act still waits."""
-    if acted is None:
-        raise RuntimeError(
-            "agent.observe completes an agent.act, but none is waiting for it. To keep a step "
-            "whose action is your own, use agent.store."
-        )
-    raise ValueError(
-        "agent.observe got the step that agent.act was given. Give it the step that the "
-        "action led to, which self.step returned."
-    )
-
-
-def refuse_late_observe() -> NoReturn:
-    raise RuntimeError(
-        "agent.observe completes the latest agent.act, but that came after self.step, which "
-        "played an earlier one. Call agent.observe before the next agent.act."
-    )
 
 
 def fingerprint(action: Nest) -> object:

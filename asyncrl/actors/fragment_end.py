@@ -38,9 +38,13 @@ class FragmentEnd:
             self.watching, self._rows = True, rows
             self._observed = self._keep(t, step)
 
+    @property
+    def needs_next_act(self) -> bool:
+        return self._observed is not None and self._rewrites and not self.looks_ahead
+
     def close(self, step: Step | None) -> None:
         """The fragment is about to be sent. `step` is what `act` has been given, if it is why."""
-        if step and self._observed is not None and self._rewrites and not self.looks_ahead:
+        if step and self.needs_next_act:
             self._sent = self._keep(self._buffer.rollout - 1, step)
 
     def cut(self) -> None:

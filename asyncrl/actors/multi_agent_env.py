@@ -11,7 +11,8 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any
 
-from asyncrl.actors.agent import AgentCore, fingerprint, refuse_late_observe, refuse_observe
+from asyncrl.actors.agent import AgentCore, fingerprint
+from asyncrl.actors.call_order import refuse_late_observe, refuse_observe
 from asyncrl.actors.inference_client import InferenceClient
 from asyncrl.actors.opponents import Opponents, Pool
 from asyncrl.actors.rollout_buffer import MOST_EXTRA_STEPS
@@ -272,7 +273,7 @@ class MultiStepper(Stepper[MultiAgent]):
             )
         checked = {agent: self._vet(agent, actions[agent]) for agent in self._due}
         self._agent.play(self._due)
-        self._steps += 1
+        self.steps += 1
         self._length += 1
         return await self._play(functools.partial(self._game.step, checked))
 

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import copy
 import itertools
+import warnings
 from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, NamedTuple
 
@@ -36,6 +37,7 @@ from asyncrl.rpc.tracebacks import describe
 from asyncrl.runs.faults import Faults, count_faults
 from asyncrl.tally import Tally
 
+_EPISODES_TO_WARN = 3
 _MOST_IDLE_EPISODES = 1000
 """More in a row than this, each with nothing to show, would be a hang."""
 
@@ -141,7 +143,7 @@ class LoopRunner:
         """Run one of the Loops for ever."""
         agent = self.agents[number]
         await agent.prepare()
-        await self.play(number, lambda: agent.stored, "agent.observe", for_ever=True)
+        await self.play(number, lambda: agent.stored, "agent.observe or agent.store", for_ever=True)
 
     async def close(self) -> None:
         """Close every env, even if some raise."""
@@ -170,6 +172,11 @@ class LoopRunner:
             self.agents[number].start_episode()
             if progress() == before:
                 idle += 1
+                if for_ever and idle == _EPISODES_TO_WARN and stepper.steps and not progress():
+                    message = (
+                        f"{type(loop).__name__} has played {idle} episodes and stored no step."
+                    )
+                    warnings.warn(f"{message} It must await {lacking}.", stacklevel=1)
                 await asyncio.sleep(0)
             elif for_ever:
                 before, idle = progress(), 0

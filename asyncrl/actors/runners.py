@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import inspect
 from typing import Any, NoReturn
 
@@ -106,14 +107,15 @@ class _InTensors:
 
     def __init__(self, inner: object, device: str) -> None:
         self._inner, self._device = inner, device
+        self._acted: tuple[Step, Step] | None = None
+        """The step that the latest `act` got, in both forms, so that `observe` can refuse it."""
 
     def __getattr__(self, name: str) -> object:
         member = getattr(self._inner, name)
 
         async def call(*args: Nest, **kwargs: Nest) -> Nest:
-            result = await member(
-                *map(_in_arrays, args), **{k: _in_arrays(x) for k, x in kwargs.items()}
-            )
+            convert = functools.partial(self._arrays, name)
+            result = await member(*map(convert, args), **{k: convert(x) for k, x in kwargs.items()})
             if isinstance(result, Step):
                 result = result._replace(reward=result.reward.astype(np.float32))
                 return Step(*map_nest(self._tensor, result))
@@ -121,10 +123,15 @@ class _InTensors:
 
         return call if inspect.iscoroutinefunction(member) else member
 
+    def _arrays(self, method: str, value: Nest) -> Nest:
+        if not isinstance(value, Step):
+            return as_arrays(value)
+        if method == "observe" and self._acted and value is self._acted[0]:
+            return self._acted[1]
+        converted = Step(*as_arrays(value))
+        self._acted = (value, converted) if method == "act" else self._acted
+        return converted
+
     def _tensor(self, value: object) -> object:
         is_numbers = isinstance(value, np.ndarray) and value.dtype.kind in "biuf"
         return torch.as_tensor(value, device=self._device) if is_numbers else value
-
-
-def _in_arrays(value: Nest) -> Nest:
-    return Step(*as_arrays(value)) if isinstance(value, Step) else as_arrays(value)

@@ -14,18 +14,12 @@ import numpy as np
 from gymnasium.spaces import Discrete
 from gymnasium.utils.env_checker import data_equivalence
 
-from asyncrl.actors.agent import (
-    AgentCore,
-    check_can_store,
-    fingerprint,
-    refuse_late_observe,
-    refuse_observe,
-)
+from asyncrl.actors.agent import AgentCore, fingerprint
 from asyncrl.actors.fragment_end import FragmentEnd
 from asyncrl.actors.rollout_buffer import RolloutBuffer
 from asyncrl.actors.stepper import Options, Stepper
 from asyncrl.data import DEFAULT_MODULE, Nest, Step, map_nest
-from asyncrl.envs import contract
+from asyncrl.envs import contract, masks
 from asyncrl.envs.backends import EnvRequest
 from asyncrl.envs.info import read as read_info
 from asyncrl.errors import EnvError
@@ -86,13 +80,9 @@ class SingleAgent(AgentCore):
         if self._sender is None:
             self._observes = True
             return
-        if self._acted is None or step is self._acted:
-            refuse_observe(self._acted)
-        if self._overtaken and not self.stepped:
-            refuse_late_observe()
+        acted = self._begin_observe(step)
         if self._from_store:
-            self._cut_unless_followed_by(self._acted)
-        self._acted, self._unobserved, self._overtaken = None, 0, False
+            self._cut_unless_followed_by(acted)
         if action is not self.issued and fingerprint(action) != self.issued:
             self._buffer.replace_action(self._t, self._slot, action)
         self._rewards[self._t] = step.reward
@@ -109,12 +99,8 @@ class SingleAgent(AgentCore):
         else:
             self._latest = step
 
-    async def store(  # type: ignore[override]
-        self, step: Step, action: Nest, next_step: Step, extras: dict[str, Nest] | None = None
-    ) -> None:
-        if not self._sender:
-            return
-        check_can_store(self._spec)
+    async def _store(self, step: Step, action: Nest, next_step: Step, extras: Nest) -> None:
+        self._begin_store(step, next_step)
         self._client.set_inputs(self._slot, step)
         self._cut_unless_followed_by(step)
         if self._t == self._rollout:
@@ -123,7 +109,7 @@ class SingleAgent(AgentCore):
         assert self._ticket
         outputs = self._buffer.blank_outputs(1, self._ticket.version)
         self._client.skip_pass(self._slot, self._t, outputs)
-        self._acted, self.issued, self._overtaken = step, _NO_ACTION, False
+        self.issued = _NO_ACTION
         await self.observe(action, next_step, extras)
         self._from_store = True
 
@@ -134,6 +120,10 @@ class SingleAgent(AgentCore):
             self._end.cut()
         if self._latest is not None:
             self._end_episode(self._latest._replace(truncated=True))
+
+    def _close_early(self) -> None:
+        if not self._end.needs_next_act:
+            self._close_fragment(None)
 
     def _close_fragment(self, step: Step | None) -> None:
         self._end.close(step)
@@ -190,7 +180,7 @@ class SingleStepper(Stepper[SingleAgent]):
             action = self._vet(action)
         elif self._choices:
             action = self._choices[action]
-        self._steps += 1
+        self.steps += 1
         self._agent.stepped = True
         if self._thread:
             result = await self._call(self.env.step, action)
@@ -238,6 +228,8 @@ class SingleStepper(Stepper[SingleAgent]):
             raise self._breach(f"{self.place()}: {breach}.") from None
         self._return += self._scorekeeper.take() if self._scorekeeper else reward
         self._length += 1
+        if info:
+            info = masks.with_own_mask(copy.deepcopy(info) if self._packs_info else info)
         self._info = info  # The Loop may make this step the last.
         if (cut := self._length == self.max_steps) or terminated or truncated:
             self.end_episode(terminated or truncated or self._length == self._own_limit)
@@ -264,7 +256,9 @@ class SingleStepper(Stepper[SingleAgent]):
                     "reset must return (obs, info), where info is a dict. "
                     "For the old interface, set env.backend=gym"
                 )
-            step = Step(self._read_obs(result[0]), 0.0, False, False, result[1])
+            step = Step(
+                self._read_obs(result[0]), 0.0, False, False, masks.with_own_mask(result[1])
+            )
         except contract.Breach as breach:
             raise self._breach(f"{self.place()}, on reset: {breach}.") from None
         self._lives = step.info.get("lives", 0)

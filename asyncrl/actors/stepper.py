@@ -68,14 +68,14 @@ class Stepper(Generic[A]):
         self.changes = ChangeLog()
         """What callbacks have done to the run's envs."""
         self._version = -1
-        self._info_keys = spec.info_keys
+        self._info_keys, self._packs_info = spec.info_keys, bool(spec.info_packer)
         self._source, self._spaces = spec.source, spec.model.spaces
         self._agent, self._stopwatch = agent, stopwatch
         self._thread = Worker() if spec.source.config.threads else None
         self._plainly: Callable[..., Any] = (
             operator.call if spec.source.is_async else OwnLoop().call
         )
-        self._index = self._steps = 0
+        self._index = self.steps = 0
         self._scale, self._clip = spec.source.config.reward_scale, spec.source.clip_reward
         self._shaped = spec.source.shape_reward
         self._life_terminal = training and spec.source.life_terminal
@@ -97,7 +97,7 @@ class Stepper(Generic[A]):
         self._failure = None, -1, 0
 
     def place(self, row: int = 0) -> str:
-        return f"{self._source.name} (env {self._index + row}) at step {self._steps}"
+        return f"{self._source.name} (env {self._index + row}) at step {self.steps}"
 
     def _check_spaces(self) -> None:
         wanted = self._source.agents or self._spaces

@@ -16,98 +16,83 @@ from gymnasium.spaces import Box, Discrete, MultiDiscrete
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from asyncrl.actors.agent import check_can_store, refuse_observe
+from asyncrl.actors.call_order import CallOrder
 from asyncrl.actors.questions import check_question
 from asyncrl.actors.rollout_buffer import refuse_changed_action
 from asyncrl.actors.spec import ActorSpec
-from asyncrl.actors.tensor_stepper import TensorStepper
 from asyncrl.actors.vector_env import rows_that_differ
 from asyncrl.compute.transfers import download, upload
 from asyncrl.data import Batch, Nest, Step, leaves, map_nest
 from asyncrl.envs import masks
-from asyncrl.envs.tensors import where_rows
+from asyncrl.envs.tensors import TensorEnv, where_rows
 from asyncrl.errors import EnvError
 from asyncrl.internals import tensor_version
 from asyncrl.models.inference import Inference
 from asyncrl.spaces import as_nest, choices, in_use
 
 
-class TensorAgent:
+class TensorAgent(CallOrder):
     def __init__(
         self,
         spec: ActorSpec,
         inference: Inference,
-        envs: Tensor,
-        stepper: TensorStepper,
+        env: TensorEnv,
         pause: Callable[[], Awaitable[None]],
     ) -> None:
-        """`envs` has the envs' numbers, on the model's device.
-
-        `pause` returns once `take_fragment` has been called and the next fragment may start.
-        """
+        """`pause` returns once `take_fragment` has been called and the next fragment may start."""
+        super().__init__(spec, training=True)
         self.seconds = 0.0
-        self._spec, self._inference, self._envs = spec, inference, envs
-        self._ends, self._resets_on_step = stepper.ends, stepper.resets_on_step
-        self._pause, self._device = pause, envs.device
+        self._inference, self._env, self._pause = inference, env, pause
+        self._device = inference.device
+        self._envs = torch.arange(env.env.num_envs, device=self._device)
         self._memory: dict[str, Tensor] = {}
         """The recurrent state and the step count that the next `act` gets."""
         if size := spec.model.state_size:
-            self._memory["state"] = torch.zeros(len(envs), size, device=envs.device)
+            self._memory["state"] = torch.zeros(len(self._envs), size, device=self._device)
         if spec.model.algo:
-            self._memory["episode_step"] = envs * 0
+            self._memory["episode_step"] = self._envs * 0
         self._steps: list[Batch] = []
-        self._acted: tuple[Step, Batch] | None = None
-        """What the latest `act` was given and what it noted, until it is observed."""
+        self._noted = Batch()
+        """The inputs and the outputs of the latest `act`."""
         self._issued: Nest = None
-        self._from_store = False
+        self._ends: list[Tensor] = []
+        """For each step of the envs since the last `act` or `observe`, the envs that ended."""
+        self._from_store = self._looks_ahead = self._skips = False
+        """Whether `store` gave the last step, and whether the Loop has ever left an act unobserved
+        or stepped the envs between an `observe` and the next `act`."""
         self._checks: list[tuple[str, Tensor]] = []
-
-    async def act(self, step: Step) -> Nest:
-        await self._make_room()
-        self._forget(truncating=True)
-        began, noted = perf_counter(), self._inputs(step)
-        outputs = self._inference.on_device("act", noted)
-        self._issued = outputs.pop("env_action")
-        self._issued_version = map_nest(tensor_version, self._issued)
-        noted |= {k: outputs.pop(k) for k in ("action", "log_prob", "next_state") if k in outputs}
-        self._acted = step, Batch(noted, extras=outputs)
-        self.seconds += perf_counter() - began
-        return self._issued
 
     async def observe(
         self, action: Nest, step: Step, extras: dict[str, Nest] | None = None
     ) -> None:
-        if not self._acted or step is self._acted[0]:
-            refuse_observe(self._acted)
-        (shown, noted), self._acted = self._acted, None
+        shown, noted = self._begin_observe(step), self._noted
         if action is not self._issued or map_nest(tensor_version, action) != self._issued_version:
             self._replace_action(noted, action)
         if self._from_store:
             self._cut_unless_followed_by(noted)
+        elif self._steps and self._skips:
+            self._lead_to(noted)
         if "state" in self._memory:
             self._memory["state"] = noted.next_state
         if "episode_step" in self._memory:
             self._memory["episode_step"] = noted.episode_step + 1
-        self._forget(truncating=False)
+        self._clear_ended(truncating=False)
         self._keep(noted, shown, step, extras or {})
-
-    async def store(
-        self, step: Step, action: Nest, next_step: Step, extras: dict[str, Nest] | None = None
-    ) -> None:
-        check_can_store(self._spec)
-        await self._make_room()
-        self._cut_unless_followed_by(noted := Batch(self._inputs(step), extras={}))
-        self._acted, self._issued = (step, noted), None
-        await self.observe(action, next_step, extras)
-        self._from_store = True
 
     async def query(self, method: str, inputs: dict[str, Nest], policy: str | None = None) -> Nest:
         check_question(self._spec.model.cls, method, inputs)
         if policy not in (None, *self._spec.models):
             raise ValueError(f"agent.query got policy={policy!r}, but the run has only one.")
-        await self._make_room()
+        if not self._skips:  # Or a full fragment still needs the next act's observation.
+            await self._make_room()
         state = {"state": self._memory["state"]} if "state" in self._memory else {}
-        return self._inference.on_device(method, Batch(state | map_nest(self._tensor, inputs)))
+        rows = Batch(state | map_nest(self._tensor, inputs))
+        return self._for_env(self._inference.on_device(method, rows))
+
+    def forget(self, rows: Tensor) -> None:
+        """Called after each step, with the envs whose next `act` starts afresh."""
+        self._ends.append(rows)
+        self.note_vector_step()
 
     def take_fragment(self) -> Batch:
         """The steps so far, as `[time, env]`."""
@@ -126,6 +111,42 @@ class TensorAgent:
         if not all(passed):
             raise EnvError(f"{self._spec.source.name}: {checks[passed.index(False)][0]}.")
         return batch
+
+    async def _act(self, step: Step) -> Nest:
+        self._looks_ahead |= self._begin_act()
+        self._skips |= bool(self._ends)
+        self._clear_ended(truncating=True)
+        noted = self._inputs(step)
+        if len(self._steps) == self._spec.rollout:
+            if self._skips and not (self._looks_ahead or self._from_store):
+                self._lead_to(noted)
+            await self._make_room()
+        began, outputs = perf_counter(), self._inference.on_device("act", noted)
+        self._issued = self._for_env(outputs.pop("env_action"))
+        self._issued_version = map_nest(tensor_version, self._issued)
+        noted |= {k: outputs.pop(k) for k in ("action", "log_prob", "next_state") if k in outputs}
+        self._acted, self._noted = step, Batch(noted, extras=outputs)
+        self.seconds += perf_counter() - began
+        return self._issued
+
+    async def _store(self, step: Step, action: Nest, next_step: Step, extras: Nest) -> None:
+        self._begin_store(step, next_step)
+        self._noted, self._issued = Batch(self._inputs(step), extras={}), None
+        self._cut_unless_followed_by(self._noted)
+        await self._make_room()
+        await self.observe(action, next_step, extras)
+        self._from_store = True
+
+    def _for_env(self, outputs: Nest) -> Nest:
+        return map_nest(lambda x: x.to(self._env.device), outputs)
+
+    def _lead_to(self, noted: Batch) -> None:
+        """The Loop steps without the agent, so its last step leads to this act's observation."""
+        last = self._steps[-1]
+        ended = last.terminated | last.truncated
+        for key in noted.keys() & {"obs", masks.KEY}:
+            pair = last[f"next_{key}"], noted[key]
+            last[f"next_{key}"] = map_nest(functools.partial(where_rows, ended), *pair)
 
     async def _make_room(self) -> None:
         while len(self._steps) == self._spec.rollout:
@@ -146,7 +167,7 @@ class TensorAgent:
                     f"{self._spec.source.name}: obs has shape {tuple(x.shape)}, but a row of its "
                     f"space for each env is {wanted}."
                 )
-            return x.to(self._device, copy=True)
+            return x.detach().to(self._device, copy=True)
 
         space = self._spec.model.spaces.observation
         seen = {"obs": map_nest(copied, as_nest(space), in_use(space, step.obs))}
@@ -161,12 +182,14 @@ class TensorAgent:
         noted.extras |= map_nest(self._tensor, extras)
         noted.reward = self._tensor(step.reward).float()
         noted.terminated, noted.truncated = map(self._tensor, (step.terminated, step.truncated))
+        if noted.reward.shape != self._envs.shape:
+            raise ValueError(f"The agent needs one reward for each env, but got {step.reward!r}.")
         following = self._seen(step)
         noted.next_obs = following["obs"]
         if masks.KEY in noted:  # The mask of a final observation is not known.
             ended = noted.terminated | noted.truncated
             noted[f"next_{masks.KEY}"] = following[masks.KEY] | ended[:, None]
-        if self._resets_on_step:  # An env that was shown as done has only been reset.
+        if self._env.resets_on_step:  # An env that was shown as done has only been reset.
             idle = shown.done.to(self._device)
             noted.valid, noted.reward = ~idle, noted.reward.masked_fill(idle, 0)
             noted.truncated |= idle
@@ -174,7 +197,7 @@ class TensorAgent:
 
     def _tensor(self, value: Nest) -> Tensor:
         """A copy on the device, which has a row for each env."""
-        tensor = torch.as_tensor(value)
+        tensor = torch.as_tensor(value).detach()
         if tensor.shape[:1] != self._envs.shape:
             raise ValueError(
                 f"The agent needs a row for each of {len(self._envs)} envs, but got {value!r:.80}."
@@ -202,7 +225,7 @@ class TensorAgent:
                     ("the Loop stored an action that its mask forbids", allowed.all())
                 )
 
-    def _forget(self, truncating: bool) -> None:
+    def _clear_ended(self, truncating: bool) -> None:
         """Clear the memory of the envs whose episodes have ended since the last call.
 
         If no `observe` has told of those ends, the last stored step must not lead on across them.
@@ -234,4 +257,5 @@ def _contains(space: Space[Nest], rows: Tensor) -> Tensor:
     elif isinstance(space, Discrete | MultiDiscrete):
         bounds = space.start, space.start + choices(space).reshape(space.shape) - 1
     low, high = (upload(np.asarray(bound), rows.device) for bound in bounds)
-    return ((low <= rows) & (rows <= high)).all()
+    whole = isinstance(space, Box) or rows == rows.long()
+    return ((low <= rows) & (rows <= high) & whole).all()

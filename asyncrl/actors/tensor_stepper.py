@@ -13,10 +13,12 @@ from torch import Tensor
 
 from asyncrl.actors.spec import ActorSpec
 from asyncrl.actors.stepper import Options
+from asyncrl.actors.tensor_agent import TensorAgent
 from asyncrl.actors.vector_env import Phases, Scores
 from asyncrl.compute.transfers import download
 from asyncrl.data import Nest, Step, map_nest
 from asyncrl.envs import info as infos
+from asyncrl.envs.masks import with_own_mask
 from asyncrl.envs.tensors import TensorEnv, where_rows
 from asyncrl.errors import EnvError
 from asyncrl.records import Episode
@@ -25,11 +27,9 @@ from asyncrl.tally import Tally
 
 
 class TensorStepper:
-    def __init__(self, spec: ActorSpec, env: TensorEnv, seed: int) -> None:
-        self.tally, self.seconds, self.resets_on_step = Tally(), 0.0, env.resets_on_step
-        self.ends: list[Tensor] = []
-        """For each step, the envs whose next `act` starts afresh. The agent empties this."""
-        self._spec, self._env, self._seed = spec, env, seed
+    def __init__(self, spec: ActorSpec, env: TensorEnv, agent: TensorAgent, seed: int) -> None:
+        self.tally, self.seconds = Tally(), 0.0
+        self._spec, self._env, self._agent, self._seed = spec, env, agent, seed
         self._own_loop, self._phases = OwnLoop(), Phases()
         self._scores = Scores(width := env.env.num_envs)
         self._none = self._resetting = torch.zeros(width, dtype=torch.bool, device=env.device)
@@ -41,31 +41,32 @@ class TensorStepper:
         self._phases.enter("reset")
         seed = self._seed if seed is None else operator.index(seed)
         obs, info = self._own_loop.call(self._env.reset, seed, options)
-        return Step(obs, self._none.float(), self._none.clone(), self._none.clone(), info)
+        return Step(
+            obs, self._none.float(), self._none.clone(), self._none.clone(), with_own_mask(info)
+        )
 
     async def step(self, action: Nest) -> Step:
         self._phases.enter("step")
         began, idle = perf_counter(), self._resetting
         result = self._own_loop.call(self._env.step, action)
-        self._first, reward, terminated, truncated, info, self._final = result
+        self._first, reward, terminated, truncated, info, final = result
         self.seconds += perf_counter() - began
-        if self.resets_on_step:
+        if self._env.resets_on_step:
             reward = reward.masked_fill(idle, 0)
             terminated, truncated = terminated & ~idle, truncated & ~idle
         self._over = terminated | truncated
-        self.ends.append(self._over | idle if self.resets_on_step else self._over)
+        self._agent.forget(self._over | idle if self._env.resets_on_step else self._over)
         self._uncounted.append((reward, idle, self._over))
         keys = infos.keys_in(info, self._spec.info_keys)
         self._infos.append(infos.read_tensors(info, keys, reward) if keys else {})
         shaped = self._spec.source.shape_reward(reward)
-        return Step(self._final, shaped, terminated, truncated, info)
+        return Step(final, shaped, terminated, truncated, with_own_mask(info))
 
     async def restart(self, step: Step) -> Step:
         self._phases.enter("restart")
-        if not self.resets_on_step:
-            obs = self._first
-            if step.obs is not self._final:  # The Loop has changed it.
-                obs = map_nest(functools.partial(where_rows, self._over), obs, step.obs)
+        self._agent.restarted = True
+        if not self._env.resets_on_step:
+            obs = map_nest(functools.partial(where_rows, self._over), self._first, step.obs)
             return Step(obs, step.reward, self._none, self._none, step.info)
         waiting = self._resetting = self._over
         terminated = step.terminated & waiting

@@ -9,7 +9,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from asyncrl.actors.agent import AgentCore, refuse_observe
+from asyncrl.actors.agent import AgentCore
+from asyncrl.actors.call_order import refuse_observe
 from asyncrl.actors.groups import Group, Groups
 from asyncrl.actors.history import History
 from asyncrl.actors.publication import Publication

@@ -133,7 +133,7 @@ class TextStepper(SingleStepper):
 
     async def _move_to_main_thread(self) -> None:
         """The void call may have changed the env, so a new one is brought to where it was."""
-        steps = self._steps
+        steps = self.steps
         await self._rebuild(threaded=False)
         for reply, answer in self._played:
             if (await self._call_env(reply))[:4] != answer:
@@ -141,7 +141,7 @@ class TextStepper(SingleStepper):
                     f"{self.place()} sets an alarm (SIGALRM), which needs the main thread, but "
                     "answered the same seed and replies differently there. Set env.threads=false."
                 )
-        self._steps = steps - bool(self._played)  # The void step was counted.
+        self.steps = steps - bool(self._played)  # The void step was counted.
 
     def _end_full(self, full: OutOfRoom) -> None:
         limit = f"{full.tokens:,} tokens, which leave no room in algo.max_tokens or the context"

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from asyncrl.actors.agent import AgentCore, check_can_store, refuse_late_observe, refuse_observe
+from asyncrl.actors.agent import AgentCore
 from asyncrl.actors.fragment_end import FragmentEnd
 from asyncrl.actors.rollout_buffer import RolloutBuffer
 from asyncrl.actors.stepper import Options, Stepper
@@ -16,6 +16,7 @@ from asyncrl.data import DEFAULT_MODULE, Nest, Step, assign, leaves, map_nest, t
 from asyncrl.envs import contract
 from asyncrl.envs.backends import EnvRequest
 from asyncrl.envs.info import info_of_row, keys_in, read_row
+from asyncrl.envs.masks import with_own_mask
 from asyncrl.envs.pools import Pool
 from asyncrl.envs.wrapper_state import WrapperState
 from asyncrl.records import Episode
@@ -24,8 +25,6 @@ from asyncrl.records import Episode
 class VectorAgent(AgentCore):
     """The envs keep in step, so a step that only reset its env is stored as not `valid`."""
 
-    restarted = False
-    """Whether `restart` has been called since the latest `act`."""
     _ended: np.ndarray
     _from_store = False
     """Whether `store` gave the latest step, which the next one then need not follow on from."""
@@ -50,11 +49,8 @@ class VectorAgent(AgentCore):
     async def _act(self, step: Step) -> Nest:
         slots = self._slot
         self._client.set_rows(slots, step)
-        if self._sender and self._acted is not None:
+        if self._begin_act() and self._sender:
             self._end.looks_ahead = True
-            self._overtaken |= self.stepped
-        self._acted, self.stepped = None, False
-        self._count_unobserved()
         if self._sender and self._unobserved_ends is not False:
             self._truncate(self._unobserved_ends)
         if self._t == self._rollout:
@@ -73,16 +69,10 @@ class VectorAgent(AgentCore):
         if self._sender is None:
             self._observes = True
             return
-        if self._acted is None or step is self._acted:
-            refuse_observe(self._acted)
-        if self._overtaken and not self.stepped:
-            refuse_late_observe()
+        shown = self._begin_observe(step)
         if self._from_store:
-            self._cut_unless_followed_by(self._acted)
-        shown, self._acted, self._unobserved, self._overtaken = self._acted, None, 0, False
+            self._cut_unless_followed_by(shown)
         buffer, here, idle = self._buffer, (self._t, self._slot), shown.done
-        if self.restarted:
-            raise RuntimeError("Call agent.observe before self.restart, which hides episode ends.")
         if not self.has_issued(action):
             buffer.replace_action(*here, action)
         if np.shape(step.reward) != idle.shape:
@@ -105,12 +95,8 @@ class VectorAgent(AgentCore):
         self._t += 1
         self.stored += 1
 
-    async def store(  # type: ignore[override]
-        self, step: Step, action: Nest, next_step: Step, extras: dict[str, Nest] | None = None
-    ) -> None:
-        if not self._sender:
-            return
-        check_can_store(self._spec)
+    async def _store(self, step: Step, action: Nest, next_step: Step, extras: Nest) -> None:
+        self._begin_store(step, next_step)
         self._client.set_rows(self._slot, step)
         self._cut_unless_followed_by(step)
         if self._t == self._rollout:
@@ -119,7 +105,7 @@ class VectorAgent(AgentCore):
         assert self._ticket
         outputs = self._buffer.blank_outputs(len(step.done), self._ticket.version)
         self._client.skip_pass(self._slot, self._t, outputs)
-        self._acted, self.issued, self._overtaken, self.restarted = step, {}, False, False
+        self.issued = {}
         await self.observe(action, next_step, extras)
         self._from_store = True
 
@@ -128,7 +114,12 @@ class VectorAgent(AgentCore):
         if not self._observes:
             self._client.commit(self._slot)
         self._client.forget(self._slot.start + np.flatnonzero(rows))
-        self._unobserved_ends, self.stepped = rows | self._unobserved_ends, True
+        self._unobserved_ends = rows | self._unobserved_ends
+        self.note_vector_step()
+
+    def _close_early(self) -> None:
+        if not self._end.needs_next_act:
+            self._close_fragment(None)
 
     def _close_fragment(self, step: Step | None) -> None:
         if self._unobserved_ends is not False:
@@ -233,11 +224,13 @@ class VectorStepper(Stepper[VectorAgent]):
         obs, info = await self._call(self._pool.reset, self.seed, options)
         await self._film()
         nothing = np.zeros(self._pool.width, bool)
-        return Step(self._checked(obs), np.zeros(len(nothing)), nothing, nothing.copy(), info)
+        return Step(
+            self._checked(obs), np.zeros(len(nothing)), nothing, nothing.copy(), with_own_mask(info)
+        )
 
     async def step(self, action: Nest) -> Step:
         self._enter("step")
-        self._steps += 1
+        self.steps += 1
         await self._call(self._pool.send, self._vet(action))
         await asyncio.sleep(0)  # Another group acts while this one's envs are at work.
         obs, reward, terminated, truncated, info = await self._call(self._pool.receive)
@@ -256,7 +249,7 @@ class VectorStepper(Stepper[VectorAgent]):
             terminated |= (self._lives < lives) & played
             self._lives[self._over] = 0
         self._agent.forget(terminated | truncated | self._resetting)
-        return Step(obs, self._shaped(reward), terminated, truncated, info)
+        return Step(obs, self._shaped(reward), terminated, truncated, with_own_mask(info))
 
     async def restart(self, step: Step) -> Step:
         self._enter("restart")
@@ -266,7 +259,7 @@ class VectorStepper(Stepper[VectorAgent]):
             self._resetting = over
         elif over.any():
             first, info = await self._call(self._pool.restart, over, info)
-            obs = map_nest(np.copy, obs)
+            obs, info = map_nest(np.copy, obs), with_own_mask(info)
             assign(obs, over, take(self._checked(first), over))
         waiting = self._resetting
         return Step(obs, step.reward, step.terminated & waiting, waiting & ~step.terminated, info)

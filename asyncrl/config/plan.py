@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from asyncrl import seeds
 from asyncrl.actors.spec import ActorSpec
 from asyncrl.config.schema import Config
-from asyncrl.learners import Learner, OfflineLearner, OffPolicyLearner
+from asyncrl.learners import Learner
 from asyncrl.models.blocks import Blocks
 from asyncrl.models.inference import Acting
 from asyncrl.replay import memory
@@ -42,6 +42,8 @@ class Plan:
     """The setting with the env steps that the learner takes at a time."""
     has_loops: bool
     """Whether Loops play envs in training."""
+    offline: bool
+    """Whether the batches come from `algo.dataset`."""
     steps_in_learner: bool
     """Whether the learner runs the Loop itself, because the env gives tensors."""
     inference: str
@@ -72,7 +74,7 @@ class Plan:
     @property
     def off_policy(self) -> bool:
         """Whether the run has replay."""
-        return issubclass(self.algorithm, OffPolicyLearner)
+        return self.spec.off_policy
 
     @property
     def env_count(self) -> int:
@@ -107,10 +109,6 @@ class Plan:
         precision = self.precision if as_learner else "float32"
         blocks = self.blocks(policy, seed)
         return Acting(server_device or "cpu", False, self.compiling.acting, precision, blocks)
-
-    @property
-    def offline(self) -> bool:
-        return issubclass(self.algorithm, OfflineLearner)
 
     @property
     def has_actors(self) -> bool:

@@ -1,6 +1,7 @@
 """Finds and checks the action mask in an env's observation or `info`, for actors and datasets. A
 mask is true for each legal choice, with the elements of a MultiDiscrete laid end to end."""
 
+import copy
 from collections.abc import Mapping
 from typing import Any
 
@@ -22,6 +23,12 @@ def find(obs: Nest, info: Mapping[str, object]) -> Nest:
     if isinstance(obs, dict) and KEY in obs:
         return obs[KEY]
     return info.get(KEY) if info else None
+
+
+def with_own_mask(info: Nest) -> Nest:
+    """An env may write each mask into the same array, and a Loop may store its step later."""
+    has_mask = isinstance(info, Mapping) and KEY in info
+    return {**info, KEY: copy.deepcopy(info[KEY])} if has_mask else info
 
 
 def read(mask: Nest, spaces: Spaces, rows: np.ndarray | None = None) -> np.ndarray:

@@ -42,11 +42,13 @@ class TensorEnv:
             raise ConfigError("An env of tensors must reset its rows by itself.")
         self.resets_on_step = mode is AutoresetMode.NEXT_STEP
 
+    @torch.no_grad()
     def reset(self, seed: int | None, options: object = None) -> tuple[Nest, Nest]:
         obs, info = self.env.reset(seed=seed, **{} if options is None else {"options": options})
         self._latest = _copied(obs)
         return self._latest, info
 
+    @torch.no_grad()
     def step(self, action: Nest) -> tuple[Nest, ...]:
         """What a vector env gives, and then the observations with the final ones in their rows."""
         action = map_nest(lambda x: x.to(self.device, copy=True), action)
@@ -62,7 +64,8 @@ class TensorEnv:
         )
         final, done = self._latest, terminated | truncated
         if not self.resets_on_step:
-            last = before if info.get(FINAL) is None else _plain(info[FINAL])
+            given = info.get(FINAL, info.get("final_observation"))  # ManiSkill has the second.
+            last = before if given is None else _plain(given)
             final = map_nest(lambda x, y: where_rows(done, x, y), last, final)
         return self._latest, reward, terminated, truncated, info, final
 

@@ -10,6 +10,8 @@ from asyncrl.actors.evaluator import Evaluator
 from asyncrl.actors.model_server import ModelServer
 from asyncrl.actors.runner import LoopRunner
 from asyncrl.actors.runners import runner_for
+from asyncrl.attributes import Attributes
+from asyncrl.attributes.kinds import home_of
 from asyncrl.config.plan import Plan
 from asyncrl.config.schema import Config
 from asyncrl.construction import construct
@@ -18,7 +20,9 @@ from asyncrl.envs.changes import ChangeLog
 from asyncrl.envs.source import EnvSource
 from asyncrl.errors import ConfigError
 from asyncrl.families import collector, source, tensor_collector
+from asyncrl.learners.own_state import parts_of
 from asyncrl.rpc import Handle
+from asyncrl.rpc.remote import has_state
 from asyncrl.rpc.services import Services
 from asyncrl.runs.checkpoints import Checkpoint
 from asyncrl.tally import Tally
@@ -117,8 +121,14 @@ class Family:
         elif self.has_loops:
             attributes["_collector"] = server or self.make_collector(setup)
         made: Any = construct(self.Source, attributes)
-        if "source" in saved:
-            made.load_state_dict(saved["source"])
+        if has_state(self.Source):
+            made._saver, load = made.state_dict, made.load_state_dict
+        elif home_of(self.Source) != "asyncrl":
+            ours = [*attributes, "_saver", "_has_round"]
+            own = Attributes(made, ours, given=lambda: attributes | parts_of(learner), trusted=True)
+            made._saver, load = lambda: own.state_dict()["changed"], own.load
+        if made._saver and "source" in saved:
+            load(saved["source"])
         return made
 
 

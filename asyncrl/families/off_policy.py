@@ -107,7 +107,7 @@ class ReplaySource(LoopSource):
         paying = min(await self._collector.restored() - algo.learning_starts, 0)
         env_steps, done, unanswered = self._setup.env_steps, 0, 0
         while True:
-            taken = await super().take()
+            taken = await self._take_from_collector()
             progress = stop.fraction_done(env_steps, 0) if stop.steps else self.learner.progress
             beta = replay.beta + (1 - replay.beta) * progress
             env_steps, paying = env_steps + taken.env_steps, paying + taken.env_steps

@@ -13,7 +13,6 @@ from asyncrl.config.plan import Plan
 from asyncrl.data import Batch
 from asyncrl.learners.learner import as_given
 from asyncrl.records import Round
-from asyncrl.rpc.remote import has_state
 from asyncrl.rpc.worker import offload
 from asyncrl.runs.checkpoints import Checkpoint
 from asyncrl.spaces import Spaces
@@ -45,7 +44,7 @@ class Source:
         ...  # Callbacks run, and the new weights are published.
         await source.advance()
 
-    With `state_dict` and `load_state_dict`, a source is saved in checkpoints.
+    Checkpoints hold its `state_dict` if it has one, and otherwise the attributes that have changed.
     """
 
     learner: Any
@@ -64,6 +63,8 @@ class Source:
 
     _setup: Setup
     _tally: Tally
+    _saver: Callable[[], object] | None = None
+    """Gives the state of a user's source."""
 
     async def take(self) -> Round:
         """The next round. Its arrays may be numpy's or tensors."""
@@ -95,8 +96,7 @@ class Source:
 
     def _snapshot(self) -> Checkpoint:
         """The entries of a checkpoint that must be taken between two rounds."""
-        source: Any = self
-        return {"source": source.state_dict()} if has_state(type(self)) else {}
+        return {"source": self._saver()} if self._saver else {}
 
     async def _fetch_states(self) -> Checkpoint:
         """The entries of a checkpoint that another part may have to be asked for."""
@@ -114,8 +114,19 @@ class LoopSource(Source):
 
     _collector: Any
     """A `Collector` or its handle, or a `TensorCollector`."""
+    _has_round = False
 
     async def take(self) -> Round:
+        if self._has_round:
+            raise RuntimeError(
+                "A LoopSource can take only one round at a time, since the Loops wait for the "
+                "weights that come of it. To skip or to merge rounds, do so in updates."
+            )
+        taken = await self._take_from_collector()
+        self._has_round = True
+        return taken
+
+    async def _take_from_collector(self) -> Round:
         taken = await self._collector.take()
         # A replay server's batches come as dicts. Copying any other would make what it defers.
         batches = {k: x if isinstance(x, Batch) else Batch(x) for k, x in taken.batches.items()}
@@ -123,6 +134,7 @@ class LoopSource(Source):
         return taken
 
     async def advance(self) -> None:
+        self._has_round = False
         await self._collector.advance()
 
     async def close(self) -> None:

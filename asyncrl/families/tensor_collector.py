@@ -54,9 +54,8 @@ class TensorCollector:
         acting = Acting(str(self._device), False, plan.compiling.acting, plan.precision)
         with in_mode(False, self._model):
             self._inference = Inference(self._model, acting)
-        self._stepper = TensorStepper(spec, self._env.tensors, seed)
-        envs = torch.arange(plan.width, device=self._device)
-        self._agent = TensorAgent(spec, self._inference, envs, self._stepper, self._pause)
+        self._agent = TensorAgent(spec, self._inference, self._env.tensors, self._pause)
+        self._stepper = TensorStepper(spec, self._env.tensors, self._agent, seed)
         services = Services({name: _Awaitable(x) for name, x in spec.services.items()})
         parts = {"env": self._env.env, "agent": self._agent, "_stepper": self._stepper}
         self._loop = make_loop(spec, 0, setup.seed, True, services=services, **parts)
@@ -94,7 +93,7 @@ class TensorCollector:
         plan, fragments = self._setup.plan, []
         seeds.seed_torch(seeds.derive(self._setup.seed, "acting", self._version), self._device)
         placed = devices.using(self._device, plan.precision)
-        with placed, torch.no_grad(), in_mode(False, self._model):
+        with placed, in_mode(False, self._model):
             self._catch_up()
             for _ in range(plan.fragments_per_batch):
                 self._event_loop.run_until_complete(self._fill_fragment())

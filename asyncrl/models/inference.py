@@ -62,7 +62,7 @@ class Inference:
         """The version of the weights that the model has now."""
         self._versions: dict[int, Weights] = {}
         """In a repeatable run, all the versions that Loops may still ask for."""
-        self._acting, self._device = acting, torch.device(acting.device)
+        self._acting, self.device = acting, torch.device(acting.device)
         step = Compiled(self._act_step, "The act step", lambda: [model])
         self._compiled = step if acting.compile else None
         self._act: Method = self._compiled or self._act_step
@@ -77,9 +77,9 @@ class Inference:
         return self._compiled.seconds if self._compiled else 0.0
 
     def load(self, version: int, weights: Weights) -> None:
-        with devices.using(self._device, self._acting.precision):
-            self.model.load_state_dict(map_nest(lambda x: upload(x, self._device), weights))
-            wait_for(self._device)  # Another stream may then take the memory of these weights.
+        with devices.using(self.device, self._acting.precision):
+            self.model.load_state_dict(map_nest(lambda x: upload(x, self.device), weights))
+            wait_for(self.device)  # Another stream may then take the memory of these weights.
         self.version, self._spare_env = version, None
 
     def receive(self, version: int, weights: Weights, oldest: int) -> None:
@@ -109,7 +109,7 @@ class Inference:
             outputs = run_passes(blocks.for_acts(numbers), run)
         else:
             self._seed_next("act")
-            if self._device.type != "cpu" and self._compiled and self._compiled.in_use:
+            if self.device.type != "cpu" and self._compiled and self._compiled.in_use:
                 # A CUDA graph is recorded for each size, so there are only powers of two. One row
                 # becomes two, because torch compiles a size of 1 apart.
                 size = max(1 << (rows - 1).bit_length(), 2)
@@ -125,25 +125,26 @@ class Inference:
             self._seed_next("answer")
             return map_nest(np.copy, self._forward(name, questions.inputs))
         self._use(questions.version)
-        seeded, before = name in self._random_methods, seeds.torch_state(self._device)
+        seeded, before = name in self._random_methods, seeds.torch_state(self.device)
 
         def run(each: Pass) -> Nest:
             if seeded:
-                seeds.seed_torch(hash(each.key), self._device)
+                seeds.seed_torch(hash(each.key), self.device)
             return self._padded(name, take(questions.inputs, each.rows), each.size, each.positions)
 
         outputs = run_passes(blocks.for_questions(questions.envs, questions.counts, seeded), run)
-        if seeded or torch.equal(before, seeds.torch_state(self._device)):
+        if seeded or torch.equal(before, seeds.torch_state(self.device)):
             return outputs
         self._random_methods.add(name)  # It has drawn random numbers, so its passes need seeds.
         return self.answer(questions)
 
+    @torch.no_grad()
     def on_device(self, name: str, inputs: Batch) -> Nest:
         """`act` or another method, on tensors. It gives copies, as a CUDA graph reuses outputs."""
         return map_nest(torch.clone, self._call(name, inputs))
 
     def tensors(self, inputs: dict[str, Nest]) -> Batch:
-        return Batch(upload_together(inputs, self._device))
+        return Batch(upload_together(inputs, self.device))
 
     def _use(self, version: int) -> None:
         if self._versions and version != self.version:  # With none, the weights are fixed.
@@ -151,7 +152,7 @@ class Inference:
 
     def _seed_next(self, purpose: str) -> None:
         if self._seeds:
-            seeds.seed_torch(next(self._seeds[purpose]), self._device)
+            seeds.seed_torch(next(self._seeds[purpose]), self.device)
 
     def _act_at(self, moment: Moment, inputs: dict[str, Nest], each: Pass) -> dict[str, Nest]:
         """torch is seeded from the block and the moment, so any model draws the same for a row."""
@@ -159,7 +160,7 @@ class Inference:
         if self._cold:  # The first call is eager, which rounds and draws differently.
             self._cold = False
             self._act_padded(inputs, each.size, each.positions[:0])
-        seeds.seed_torch(hash((*each.key, ticket.turn, count)), self._device)
+        seeds.seed_torch(hash((*each.key, ticket.turn, count)), self.device)
         if each.positions.tolist() == list(range(each.size)):
             return self._forward("act", inputs)
         return self._act_padded(inputs, each.size, each.positions)
@@ -185,11 +186,11 @@ class Inference:
     ) -> Nest:
         """With `sources`, the pass has those rows of the inputs, and all the rows of `whole`."""
         rows = length(inputs if sources is None else sources)
-        with devices.using(self._device, self._acting.precision), torch.inference_mode():
+        with devices.using(self.device, self._acting.precision), torch.inference_mode():
             if sources is None:
                 tensors = self.tensors(inputs)
             else:
-                sent, index, whole = upload_together((inputs, sources, whole), self._device)
+                sent, index, whole = upload_together((inputs, sources, whole), self.device)
                 tensors = Batch(map_nest(lambda x: x.index_select(0, index), sent), **whole)
             outputs = self._call(name, tensors)
             for path, output in leaves(outputs):
@@ -198,9 +199,9 @@ class Inference:
                     found = f"has shape {tuple(shape)}" if shape is not None else "is no tensor"
                     raise ValueError(
                         f"{type(self.model).__name__}.{name} must give one row per observation, "
-                        f"but for {rows} of them its output {path} {found}."
+                        f"but in a pass of {rows} rows its output{path} {found}."
                     )
-            outputs = outputs if self._device.type == "cpu" else download(outputs)
+            outputs = outputs if self.device.type == "cpu" else download(outputs)
             return map_nest(lambda tensor: tensor.numpy(force=True), outputs)
 
     def _call(self, name: str, inputs: Batch) -> Nest:

@@ -25,6 +25,7 @@ from asyncrl.envs.keys import ObservedKeys
 from asyncrl.envs.source import EnvSource
 from asyncrl.errors import ConfigError
 from asyncrl.families import Family, family_of
+from asyncrl.families.offline import DatasetSource
 from asyncrl.launch.part import failed
 from asyncrl.learners import Learner, OffPolicyLearner
 from asyncrl.loops import VectorLoop
@@ -191,6 +192,7 @@ def _lay_out(
         envs_per_actor=envs_per_actor,
         round_key=family.round_key,
         has_loops=family.has_loops,
+        offline=issubclass(family.Source, DatasetSource),
         steps_in_learner=in_learner,
         inference=inference,
         device=device,
@@ -286,7 +288,9 @@ def _choose_loop(loop: Target | None, source: EnvSource, family: Family) -> Targ
     if source.vector:
         raise ConfigError(
             f"{source.name} steps many envs at once, so {name} must be an "
-            "asyncrl.VectorLoop. For single envs, use env.backend=gymnasium."
+            "asyncrl.VectorLoop."
+            + " For single envs, use env.backend=gymnasium."
+            * bool(source.config.id)
         )
     if issubclass(loop.cls, VectorLoop):
         raise ConfigError(f"{name} needs a vector env. Set env.backend to vector or envpool.")

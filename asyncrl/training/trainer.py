@@ -42,6 +42,18 @@ _LONG_BATCH_SECONDS = 3.0
 """After a batch as long as this, the state is copied before the next."""
 
 
+def _check_round(taken: object) -> None:
+    if not isinstance(taken, Round):
+        raise TypeError(
+            f"A Source's take must give an asyncrl.Round, not a {type(taken).__name__}."
+        )
+    each = [taken.batches] if isinstance(taken.batches, Batch) else taken.batches.values()
+    if not all(isinstance(batch, Batch) for batch in each):
+        raise TypeError(
+            "A Round holds a Batch, or one for each policy. Write asyncrl.Batch(obs=...)."
+        )
+
+
 class Trainer(Remote):
     """`_train` is the loop of a run. Updates and callbacks run on this part's worker thread."""
 
@@ -115,6 +127,9 @@ class Trainer(Remote):
             # Another rank's death may be why the run stops. The batch is then taken back.
             with contextlib.suppress(Unavailable):
                 work.result()
+        if whole and not self._source._can_be_cut_short():
+            with contextlib.suppress(TimeoutError):  # Its Loop may still be running on the worker.
+                await asyncio.wait_for(offload(lambda: None), _SECONDS_WITH_NO_COPY)
         reached = dict(vars(self._progress))
         try:
             await (self._checkpointer.save if whole else self._checkpointer.save_earlier)()
@@ -166,10 +181,7 @@ class Trainer(Remote):
             try:
                 async with asyncio.timeout(self._seconds_left()) as limit:
                     taken = await self._source.take()
-                if not isinstance(taken, Round):
-                    raise TypeError(
-                        f"A Source's take must give an asyncrl.Round, not {taken!r:.80}."
-                    )
+                _check_round(taken)
                 actors = taken.actor_seconds.values()
                 self._discount("waiting", max((x["compiling"] for x in actors), default=0))
             except TimeoutError:

@@ -54,6 +54,29 @@ def test_it_trains_with_no_actors_and_is_evaluated_saved_and_resumed(teach):
     assert [x["source/rounds"] for x in run.metrics if "source/rounds" in x] == list(range(1, 23))
 
 
+class Gathering(asyncrl.Source):
+    """It has no `state_dict`."""
+
+    def __init__(self):
+        self.env, self.seen = self.make_env(), []
+
+    async def take(self):
+        self.seen.append(self.env.reset(seed=len(self.seen))[0])
+        self.log("held", len(self.seen))
+        obs = np.stack(self.seen)
+        return asyncrl.Round(Batch(obs=obs, action=(obs[:, 0] > 0).astype(int)), 1)
+
+
+class Gathered(Taught):
+    class Family(asyncrl.Family):
+        Source = Gathering
+
+
+def test_a_sources_attributes_are_saved_unasked(teach):
+    run = asyncrl.resume(teach(Gathered, stop={"steps": 3}), stop={"steps": 5}, quiet=True)
+    assert [row["source/held"] for row in run.metrics] == [1, 2, 3, 4, 5]
+
+
 def test_a_source_can_play_an_env_itself_and_report_its_episodes(teach):
     closed = []
 
@@ -90,6 +113,20 @@ def test_a_loop_source_chooses_what_to_train_on(record):
     assert run.summary["env_steps"] == 128 and len(batches) == 8
 
 
+def test_a_loop_source_that_takes_twice_is_refused_and_does_not_hang(record):
+    class Greedy(asyncrl.LoopSource):
+        async def take(self):
+            await super().take()
+            return await super().take()
+
+    class Skipping(Recorder):
+        class Family(asyncrl.OnPolicyFamily):
+            Source = Greedy
+
+    with pytest.raises(PartFailed, match="only one round at a time"):
+        record(Skipping, env=Counter)
+
+
 class Plain(Lessons):
     def take(self):
         pass
@@ -98,6 +135,11 @@ class Plain(Lessons):
 class Bare(Lessons):
     async def take(self):
         return (await super().take()).batches
+
+
+class Loose(Lessons):
+    async def take(self):
+        return asyncrl.Round(dict((await super().take()).batches), 1)
 
 
 class Slow(Lessons):
@@ -113,6 +155,7 @@ class Slow(Lessons):
         (Plain, ConfigError, "must be an `async def`"),
         (asyncrl.LoopSource, ConfigError, "needs a setting rollout"),
         (Bare, PartFailed, r"must give an asyncrl\.Round"),
+        (Loose, PartFailed, r"Write asyncrl\.Batch"),
         (Slow, PartFailed, "the database did not answer"),
     ],
 )

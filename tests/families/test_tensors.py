@@ -8,8 +8,9 @@ from gymnasium.spaces import Box, Dict, Discrete
 from gymnasium.vector import AutoresetMode
 
 import asyncrl
+from asyncrl.actors import call_order
 from asyncrl.runs import checkpoints
-from tests.probes import transitions
+from tests.probes import replayed, transitions
 
 
 class Counters:
@@ -19,7 +20,7 @@ class Counters:
     single_action_space = Discrete(2)
     closed = 0
 
-    def __init__(self, num_envs, mode="SameStep", final=True, fault=None):
+    def __init__(self, num_envs, mode="SameStep", final="final_obs", fault=None):
         self.num_envs, self.final, self.fault = num_envs, final, fault
         self.metadata = {"autoreset_mode": AutoresetMode(mode)}
         self.ends = 2 + torch.arange(num_envs) % 2
@@ -34,7 +35,7 @@ class Counters:
         self.t[self.t[:, 0] > self.ends] = 0
         done, info = self.t[:, 0] == self.ends, {}
         if self.metadata["autoreset_mode"] is AutoresetMode.SAME_STEP:
-            info = {"final_obs": self.t.clone()} if self.final else {}
+            info = {self.final: self.t.clone()} if self.final else {}
             self.t[done] = 0
         obs = {"nan": self.t * torch.nan, "shape": self.t[:, 0]}.get(self.fault, self.t)
         return obs, torch.ones(self.num_envs), torch.zeros_like(done), done, info
@@ -67,6 +68,12 @@ def test_with_no_final_observation_it_bootstraps_from_the_one_before(record):
     _, batches = record(env=counters(final=False))
     found = transitions([batch.map(torch.Tensor.numpy) for batch in batches])
     assert {x[:2] for x in found if x[3]} == {(1, 1), (2, 2)}
+
+
+def test_a_final_observation_is_also_found_under_its_older_name(record):
+    _, batches = record(env=counters(final="final_observation"))
+    found = transitions([batch.map(torch.Tensor.numpy) for batch in batches])
+    assert {x[:2] for x in found if x[3]} == {(1, 2), (2, 3)}
 
 
 def test_it_repeats_and_resumes(train):
@@ -269,3 +276,80 @@ def test_a_stored_action_that_the_mask_forbids_is_refused(replay_train):
     replay_train("dqn", env=Masking, loop={"_target_": Choosing, "how": "store", "action": 0})
     with pytest.raises(asyncrl.PartFailed, match="its mask forbids"):
         replay_train("dqn", env=Masking, loop={"_target_": Choosing, "how": "store"})
+
+
+class Habitual(asyncrl.VectorLoop):
+    """A Loop with one of the habits, or the mistakes, that a user's may have."""
+
+    def __init__(self, habit):
+        self.habit = habit
+
+    async def run(self):
+        habit, step = self.habit, await self.reset()
+        while True:
+            if habit == "asks and skips":
+                await self.agent.query("value", {"obs": step.obs})
+            if habit == "only steps":
+                step = await self.restart(await self.step(torch.zeros_like(step.done).long()))
+                continue
+            action = await self.agent.act(before := step)
+            step = await self.step(action)
+            if habit == "scales in place":
+                step.obs.mul_(10)
+            if habit == "trains a network":
+                (torch.ones(1, requires_grad=True) * step.obs).sum().backward()
+            if habit == "acts before observing":
+                await self.agent.act(step._replace(obs=step.obs + 1))
+            if habit == "restarts first":
+                await self.agent.observe(action, await self.restart(step))
+            if habit == "stores a fraction":
+                await self.agent.store(before, action * 0.7 + 0.1, step)
+            elif habit != "never observes":
+                await self.agent.observe(action, before if habit == "observes the old" else step)
+            step = await self.restart(step)
+            if "skips" in habit:
+                step = await self.restart(await self.step(action))
+
+
+class Longer(Counters):
+    def __init__(self, num_envs):
+        super().__init__(num_envs)
+        self.ends = torch.full([num_envs], 22)
+
+
+LAYOUTS = {"learner": {}, "actors": {"replay": {"server": True}, "actors": {"groups": 1}}}
+
+
+@pytest.mark.parametrize(
+    "habit", ["scales in place", "trains a network", "skips", "asks and skips"]
+)
+def test_a_loop_stores_the_same_steps_in_the_learner_as_in_actors(replay_train, habit):
+    found = []
+    for layout in LAYOUTS.values():
+        algorithm, rows = replayed("dqn")
+        loop = {"_target_": Habitual, "habit": habit}
+        replay_train(algorithm, env=Longer, loop=loop, algo={"n_step": 1}, **layout)
+        steps = rows()
+        columns = steps.obs[:, 0], steps.next_obs[:, 0], steps.truncated
+        found.append(set(zip(*(x.tolist() for x in columns), strict=True)))
+    assert found[0] == found[1] and len(found[0]) > 3
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize(
+    ("habit", "message"),
+    [
+        ("acts before observing", "Call agent.observe before the next agent.act"),
+        ("restarts first", "before self.restart"),
+        ("observes the old", "got the step that agent.act was given"),
+        ("stores a fraction", r"not in Discrete\(2\)"),
+        ("never observes", "without a call to agent.observe"),
+        ("only steps", "without a call to agent.observe"),
+    ],
+)
+def test_a_loops_mistake_is_refused_in_both(replay_train, monkeypatch, layout, habit, message):
+    monkeypatch.setattr(call_order, "_MOST_UNOBSERVED", 50)
+    with pytest.raises(asyncrl.PartFailed, match=message):
+        replay_train(
+            "dqn", env=Longer, loop={"_target_": Habitual, "habit": habit}, **LAYOUTS[layout]
+        )

@@ -113,6 +113,20 @@ def test_a_run_that_asks_repeats_on_any_layout(train, method):
     assert len({run.summary["weights_digest"] for run in runs}) == 1
 
 
+def test_a_question_does_not_change_where_a_step_without_the_agent_leads(record):
+    class Skipping(asyncrl.Loop):
+        async def run_episode(self):
+            step = await self.reset()
+            while not step.done:
+                await self.agent.query("value", {"obs": step.obs})
+                action = await self.agent.act(step)
+                await self.agent.observe(action, await self.step(action))
+                step = await self.step(action)
+
+    _, batches = record(env={"factory": Counter, "kwargs": {"length": 1000}}, loop=Skipping)
+    assert all((batch.next_obs == batch.obs + 2).all() for batch in batches)
+
+
 def test_evaluation_answers_with_the_weights_that_it_scores(train):
     run = train(Asking, env=Counter, loop=Planning, eval={"every": 128, "episodes": 2})
     expected = np.mean(

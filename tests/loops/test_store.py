@@ -1,5 +1,6 @@
 """A Loop chooses its own actions and levels."""
 
+import asyncio
 import itertools
 
 import numpy as np
@@ -44,6 +45,37 @@ def test_each_step_gets_its_own_action_and_its_episodes_outcome(replay_train, re
     # A transition stops at its episode's end, or at the newest step that replay has.
     assert (batch.reward <= batch.extras["left"]).all()
     assert (batch.truncated == (batch.reward == batch.extras["left"])).mean() > 0.8
+
+
+def test_gathered_stores_keep_their_order_and_each_its_own_mask(replay_train):
+    class Reusing(Counter):
+        def __init__(self):
+            super().__init__(length=9)
+            self.info = {"action_mask": np.zeros(2, bool)}
+
+        def obs(self):
+            self.info["action_mask"][:] = np.arange(2) == self.t % 2
+            return super().obs()
+
+        def reset(self, **kwargs):
+            return super().reset(**kwargs)[0], self.info
+
+        def step(self, action):
+            return *super().step(action)[:4], self.info
+
+    class Gathering(asyncrl.Loop):
+        async def run_episode(self):
+            step, moves = await self.reset(), []
+            for t in range(9):
+                moves.append((step, t % 2, step := await self.step(t % 2)))
+            await asyncio.gather(*(self.agent.store(*move) for move in moves))
+
+    algorithm, rows = replayed("dqn")
+    replay_train(algorithm, env=Reusing, loop=Gathering, algo={"n_step": 1})
+    batch = rows()
+    assert (batch.next_obs == batch.obs + 1).all()
+    assert (batch.truncated == (batch.obs[:, 0] == 8)).all()
+    assert (batch.action_mask.argmax(1) == batch.obs[:, 0] % 2).all()
 
 
 class Imagining(asyncrl.Loop):
@@ -118,6 +150,19 @@ class Storing(asyncrl.Loop):
 def test_what_cannot_be_stored_is_refused(replay_train, settings, actions, message):
     with pytest.raises(PartFailed, match=message):
         replay_train("dqn", loop={"_target_": Storing, "actions": actions}, **settings)
+
+
+def test_a_loop_that_forgets_to_store_is_told_early(replay_train):
+    class Forgetful(asyncrl.Loop):
+        async def run_episode(self):
+            await self.reset()
+            await self.step(0)
+
+    with (
+        pytest.warns(UserWarning, match="3 episodes and stored no step"),
+        pytest.raises(PartFailed, match=r"agent\.store"),
+    ):
+        replay_train("dqn", env=Counter, loop=Forgetful)
 
 
 def test_an_on_policy_algorithm_refuses_it(train):
