@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from asyncrl.data import DEFAULT_MODULE, Batch, Nest, map_nest, stack
 from asyncrl.records import Round, Shipment
@@ -39,10 +40,10 @@ class GroupFormat(FragmentFormat):
         groups = [fragment.steps for fragment in fragments]
         versions = np.array([fragment.label.ticket.version for fragment in fragments])
         replies = sum(len(conversation.extras) for group in groups for conversation in group)
-        return Round({DEFAULT_MODULE: _batch_of(groups, versions)}, replies, versions=versions)
+        return Round({DEFAULT_MODULE: join(groups, versions)}, replies, versions=versions)
 
 
-def _batch_of(groups: list[list[Conversation]], versions: np.ndarray) -> Batch:
+def join(groups: list[list[Conversation]], versions: ArrayLike) -> Batch:
     """The batch is `[group, episode, ...]`, with padding at the end of each sequence."""
     episodes = [x for group in groups for x in group]
     batch = Batch(

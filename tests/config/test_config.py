@@ -51,7 +51,7 @@ BAD = {
     "env=cartpole loop._target_=tests.probes.Counter": r"must be a subclass of asyncrl\.Loop",
     "env=cartpole +loop.scale=2": r"Unknown key loop\.scale",
     "env=cartpole +services.a.size=2": r"services\.a names no class",
-    "env=cartpole algo=asyncrl.Loop": r"must be a subclass of asyncrl\.OnPolicyLearner",
+    "env=cartpole algo=asyncrl.Loop": r"must be a subclass of asyncrl\.Learner",
     "env.factory=my_env.py": r"write my_file\.MyClass",
     "env.factory=tests.probes.Counter +env.kwargs.lenght=3": r"Did you mean length\?",
     "env.factory=tests.probes.Faulty": r"Add \+env\.kwargs\.fault",

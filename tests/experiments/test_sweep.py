@@ -31,7 +31,7 @@ def sweep_here(*words):
     grid = overrides.parse([*SMALL, "launcher=inline", "stop.steps=64", *words], multirun=True)
 
     def start(session):
-        session.run(open_launcher("inline"), Display(quiet=True), None)
+        session.run(open_launcher("inline"), Display(quiet=True))
 
     run_sweep(Composer(), grid, SweepDisplay(), None, start)
 
@@ -181,7 +181,7 @@ def test_the_executor_trains_only_what_is_due_and_a_refused_trial_fails_alone(tm
     plan, trained, ended = make_plan(Composer().compose(changes)), [], []
 
     def train(session):
-        trained.append(session.run(open_launcher("inline"), Display(quiet=True), None).dir.name)
+        trained.append(session.run(open_launcher("inline"), Display(quiet=True)).dir.name)
 
     def trial_of(entry):
         if entry.dir == "refused":

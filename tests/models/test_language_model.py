@@ -92,7 +92,7 @@ def test_a_reply_goes_on_through_an_update_with_no_cache_of_the_old_weights(tiny
         generator._model.chat.ends.clear()  # So that the reply is long.
         await generator.load(old.state_dict())
         reply = asyncio.ensure_future(generator.reply([], say("wxyz")))
-        while generator._being_read or not generator._unanswered:  # noqa: ASYNC110
+        while generator._prefilling or not generator._unanswered:  # noqa: ASYNC110
             await asyncio.sleep(0)
         await generator.load(new.state_dict())
         return await reply
