@@ -8,15 +8,18 @@ from pathlib import Path
 
 import pytest
 import torch
+from gymnasium.spaces import Box, Discrete
 
 import asyncrl
 from asyncrl.data import leaves, length
+from asyncrl.families.tensor_collector import TensorCollector
 from asyncrl.models.inference import Inference
+from asyncrl.replay.tensor_buffer import TensorBuffer
 from asyncrl.runs.files import exclusively
 from tests.compute import cases
 from tests.compute.cases import OFF_POLICY, ON_POLICY, PIXELS, train_case
 
-IMAGE = 2 * 36 * 36
+IMAGE, WIDE = 2 * 36 * 36, 10_000
 COUNTS = "syncs", "uploads", "uploaded_bytes", "downloads"
 CASES = cases.CASES | {
     "ppo, vector": ("ppo", ON_POLICY | {"env": {"id": "CartPole-v1", "backend": "vector"}}),
@@ -79,6 +82,13 @@ def test_the_learner_and_the_server_get_a_device_each_unless_one_is_named(found,
     ]
 
 
+def test_an_env_of_tensors_sends_no_observation_through_the_host(found):
+    assert {call["method"] for call in found["tensors"]} == {"_collect", "insert", "read"}
+    for call in found["tensors"]:
+        assert call.get("uploaded_bytes", 0) + call.get("downloaded_bytes", 0) < WIDE
+        assert call.get("syncs", 0) <= 4, "It waits for each fragment, and not for each step."
+
+
 def measure(folder):
     from tests.compute import counting_device as device
 
@@ -109,6 +119,42 @@ def measure(folder):
         run = train_case(case, folder / f"run{number}", device="counting", inference="server")
         weights = sum(x.abs().sum().item() for x in asyncrl.load(run).model.parameters())
         yield name, calls | {"weights": weights}
+    yield "tensors", list(measure_tensors(device, folder / "tensors"))
+
+
+class Wide:
+    """An env of tensors on the device, whose observations are far larger than its flags."""
+
+    single_observation_space, single_action_space = Box(-1, 1, (WIDE,)), Discrete(2)
+
+    def __init__(self, num_envs):
+        self.num_envs = num_envs
+        self.obs = torch.ones(num_envs, WIDE).to("counting")
+
+    def reset(self, *, seed=None):
+        return self.obs, {}
+
+    def step(self, action):
+        return self.obs, action.float(), action > 0, action < 0, {}
+
+
+def measure_tensors(device, folder):
+    """What crosses to and from the host while a round is collected, stored and sampled."""
+    seen = []
+
+    def counted(method):
+        def wrapper(*args, **kwargs):
+            device.reset()
+            result = method(*args, **kwargs)
+            seen.append({"method": method.__name__, **device.counts})
+            return result
+
+        return wrapper
+
+    TensorCollector._collect = counted(TensorCollector._collect)
+    TensorBuffer.insert, TensorBuffer.read = map(counted, (TensorBuffer.insert, TensorBuffer.read))
+    train_case(("dqn", OFF_POLICY | {"env": Wide}), folder, device="counting")
+    return seen
 
 
 if __name__ == "__main__":

@@ -1,5 +1,9 @@
 """Envs that take and return tensors."""
 
+import os
+import signal
+import time
+
 import gymnasium
 import numpy as np
 import pytest
@@ -353,3 +357,33 @@ def test_a_loops_mistake_is_refused_in_both(replay_train, monkeypatch, layout, h
         replay_train(
             "dqn", env=Longer, loop={"_target_": Habitual, "habit": habit}, **LAYOUTS[layout]
         )
+
+
+class Interrupting(asyncrl.VectorLoop):
+    """Stops its run while its two counts differ."""
+
+    def __init__(self, pid):
+        self.pid, self.counts = pid, [0, 0]
+
+    async def step(self, action):
+        self.counts[0] += 1
+        if self.counts[0] == 20:
+            os.kill(self.pid, signal.SIGINT)
+            time.sleep(1)
+        self.counts[1] += 1
+        return await super().step(action)
+
+    def state_dict(self):
+        return {"counts": self.counts}
+
+    def load_state_dict(self, state):
+        self.counts = state["counts"]
+
+
+def test_a_stop_saves_the_loop_only_once_it_has_paused(train, tmp_path):
+    loop = {"_target_": Interrupting, "pid": os.getpid()}
+    with pytest.raises(KeyboardInterrupt):
+        train(env=counters(), loop=loop, launcher="local", stop={"steps": 10**6})
+    saved = checkpoints.read(checkpoints.Checkpoints(tmp_path / "run-0").find())
+    begun, ended = saved["loops"][0]["counts"]
+    assert begun == ended >= 20
