@@ -1,3 +1,5 @@
+from .algorithms.alphazero import AlphaZero as AlphaZero
+from .algorithms.alphazero import AlphaZeroLoop as AlphaZeroLoop
 from .algorithms.appo import APPO as APPO
 from .algorithms.bc import BC as BC
 from .algorithms.crossq import CrossQ as CrossQ
@@ -18,6 +20,7 @@ from .api import resume as resume
 from .api import train as train
 from .data import Batch as Batch
 from .data import Step as Step
+from .envs.openspiel import OpenSpielEnv as OpenSpielEnv
 from .envs.prompts import prompt_env as prompt_env
 from .errors import ConfigError as ConfigError
 from .errors import EnvError as EnvError
@@ -41,6 +44,7 @@ from .loops import Loop as Loop
 from .loops import MultiAgentLoop as MultiAgentLoop
 from .loops import VectorLoop as VectorLoop
 from .loops.callback import Callback as Callback
+from .loops.tree_search import gumbel_search as gumbel_search
 from .models import ActorCritic as ActorCritic
 from .models import Ensemble as Ensemble
 from .models import Float32Linear as Float32Linear

@@ -16,6 +16,7 @@ _PACKAGES = {
     **dict.fromkeys(["matplotlib", "scipy"], "matplotlib scipy"),
     "mujoco": "mujoco imageio",
     **dict.fromkeys(["peft", "transformers"], "transformers peft"),
+    "pyspiel": "open-spiel",
     **dict.fromkeys(["onnx", "onnxruntime", "onnxscript"], "onnx onnxruntime onnxscript"),
 }
 

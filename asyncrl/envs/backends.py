@@ -16,6 +16,7 @@ from asyncrl import seeds
 from asyncrl.envs.config import EnvConfig
 from asyncrl.envs.dm_control import ControlEnv
 from asyncrl.envs.old_gym import OldGym
+from asyncrl.envs.openspiel import OpenSpielEnv, load_game
 from asyncrl.errors import ConfigError, suggest
 from asyncrl.extras import require
 from asyncrl.internals import changing_envpool_options, find_env_spec
@@ -273,9 +274,27 @@ class PettingZoo(Backend):
         return require("pettingzoo.utils", self.name).aec_to_parallel(env)
 
 
+class OpenSpiel(Backend):
+    opponent: str | None = None
+    """The bot that plays the other seat. Only the envs of an evaluation have one."""
+
+    def __init__(self, config: EnvConfig) -> None:
+        super().__init__(config)
+        self.game = load_game(self.name, config.kwargs)
+        if not config.action_mask:
+            raise ConfigError(f"{self.name} takes only legal moves. Remove env.action_mask=false.")
+
+    def make(self, request: EnvRequest) -> OpenSpielEnv:
+        if request.render:
+            raise ConfigError(f"OpenSpiel draws no pictures, so {self.name} can have no video.")
+        return OpenSpielEnv(self.game, self.opponent)
+
+
 def choose_backend(config: EnvConfig) -> Backend:
     if config.id is not None and config.factory is not None:
         raise ConfigError("env.id and env.factory are both set. Keep one.")
+    if config.factory is not None and config.backend == "openspiel":
+        raise ConfigError("env.backend=openspiel makes a game by its env.id. Remove env.factory.")
     if config.factory is not None:
         return Factory(config)
     if config.id is None:
@@ -285,8 +304,9 @@ def choose_backend(config: EnvConfig) -> Backend:
         "envpool": EnvPool,
         "gym": Gym,
         "dm_control": Control,
+        "pettingzoo": PettingZoo,
+        "openspiel": OpenSpiel,
     }
-    backends["pettingzoo"] = PettingZoo
     return backends.get(config.backend, Gymnasium)(config)
 
 

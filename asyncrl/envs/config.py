@@ -11,9 +11,9 @@ from asyncrl.settings import Importable, Target, setting
 class EnvConfig:
     id: str | None = setting(None, "The env's id in its backend; `module:id` imports that first.")
     factory: Importable | None = setting(None, "A class or function that returns an env.")
-    backend: Literal["gymnasium", "vector", "envpool", "gym", "dm_control", "pettingzoo"] = setting(
-        "gymnasium", "What makes `env.id`."
-    )
+    backend: Literal[
+        "gymnasium", "vector", "envpool", "gym", "dm_control", "pettingzoo", "openspiel"
+    ] = setting("gymnasium", "What makes `env.id`.")
     kwargs: dict[str, Any] = setting({}, "Arguments for the env.")
     threads: bool = setting(False, "Give each env a thread, for envs that block on I/O.")
     max_steps: int | None = setting(None, "Truncate at this length, not the id's own limit.", ge=1)
