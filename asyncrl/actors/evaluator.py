@@ -38,6 +38,9 @@ class EvalConfig:
     deterministic: bool = setting(True, "Take the most likely action.")
     max_steps: int = setting(100_000, "Cut off an episode that runs this long.", ge=1)
     video: bool = setting(False, "Save the first episode of each in the run's `videos/`.")
+    opponent: str | None = setting(
+        None, "Who a game of OpenSpiel is played against: `random`, or `mcts:N` for N simulations."
+    )
 
     def summarise(self, episodes: list[Episode], cut_off: int) -> dict[str, Any]:
         """`cut_off` of them were ended by `max_steps` or by the Loop, and not by the env."""
@@ -137,6 +140,8 @@ class Evaluator(Remote):
             ended, stepper, episodes = runner.loops[lane].agent.episodes, runner.steppers[lane], []
             for number in self._share(lane):
                 stepper.seed = seeds.derive(self._seed, number)
+                if self._config.opponent:
+                    stepper.env.unwrapped.seat = number % 2
                 ended.clear()
                 await runner.play(lane, ended.__len__, "self.step")
                 episodes.append(ended[0])  # Any later one of that call had no seed of its own.

@@ -28,6 +28,7 @@ from asyncrl.experiments.sweep import run_sweep
 from asyncrl.launch.launcher import Interrupt
 from asyncrl.launch.output import printable
 from asyncrl.planning.check import check
+from asyncrl.planning.openspiel import can_train
 from asyncrl.policy.evaluation import Evaluation
 from asyncrl.policy.export import USAGE, check_target, export_policy
 from asyncrl.policy.language import LanguagePolicy
@@ -195,8 +196,9 @@ def run_check(arguments: Namespace) -> None:
         print(f"warning: {warning}")
     if verdict.breaches:
         raise PartFailed("\n".join(f"breach: {breach}" for breach in verdict.breaches))
-    fitting = composer.algorithms([model_spec.spaces.action for model_spec in spec.models.values()])
-    print(f"It keeps the contract. Algorithms that fit: {', '.join(fitting)}.")
+    actions = [model_spec.spaces.action for model_spec in spec.models.values()]
+    fitting = composer.algorithms(actions, lambda algorithm: can_train(algorithm, spec.source))
+    print(f"It keeps the contract. Algorithms that fit: {', '.join(fitting) or 'none'}.")
 
 
 def run_export(arguments: Namespace) -> None:

@@ -5,7 +5,7 @@ import copy
 import importlib.resources
 import re
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import is_dataclass
 from os import PathLike
 from pathlib import Path
@@ -199,15 +199,17 @@ class Composer:
             _check_deletions(deletions, merge(merge(_defaults(algorithm), below), before))
         return merge(apply(below, deletions), values), algorithm
 
-    def algorithms(self, action_spaces: list[Any]) -> list[str]:
-        """The names of those that can learn by playing with these actions."""
+    def algorithms(
+        self, action_spaces: list[Any], suits: Callable[[type[Learner]], bool] = lambda _: True
+    ) -> list[str]:
+        """The names of those that can learn by playing with these actions, and that suit."""
         files = {name: self._load(None, {"algo": name})[0] for name in self._options("algo")}
         found = {
             name: find_algorithm(x["algo"].get("_target_", "asyncrl.PPO"))
             for name, x in files.items()
         }
         online = {name: x for name, x in found.items() if not issubclass(x, OfflineLearner)}
-        online = {name: x for name, x in online.items() if "model" not in files[name]}
+        online = {name: x for name, x in online.items() if "model" not in files[name] and suits(x)}
         return sorted(k for k, x in online.items() if not any(map(x.Model.needs, action_spaces)))
 
     def _options(self, group: str) -> list[str]:

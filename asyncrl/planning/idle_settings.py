@@ -2,6 +2,7 @@
 
 from gymnasium.spaces import Box
 
+from asyncrl.algorithms.alphazero import AlphaZero
 from asyncrl.algorithms.bc import BC
 from asyncrl.algorithms.crossq import CrossQ
 from asyncrl.algorithms.td3bc import TD3BC
@@ -13,6 +14,7 @@ from asyncrl.models import ActorCritic
 from asyncrl.spaces import as_nest
 
 _NEVER_READ: dict[type, tuple[str, ...]] = {
+    AlphaZero: ("algo.tau", "algo.target_every", "algo.n_step", "algo.random_steps"),
     BC: ("algo.gamma",),
     CrossQ: ("algo.tau", "algo.target_every"),
     TD3BC: ("algo.noise", "algo.ou_theta", "algo.sde", "algo.sde_steps", "model.log_std"),

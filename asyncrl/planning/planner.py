@@ -44,6 +44,7 @@ from asyncrl.planning.eval_env import check_alike, overlay
 from asyncrl.planning.feasibility import check_feasible
 from asyncrl.planning.language import check_language
 from asyncrl.planning.metrics import check_metrics
+from asyncrl.planning.openspiel import check_players, seat_opponent
 from asyncrl.planning.sizes import check_model_fits
 from asyncrl.replay.hindsight import GOALS, Hindsight
 from asyncrl.rpc import Handle
@@ -62,6 +63,7 @@ def _make_plan(values: Mapping[str, Any], home: Path, for_training: bool, in_job
     algorithm, config = parse(values)
     here = for_training and (in_job or config.launcher != "slurm")  # Or its hardware is unknown.
     source = EnvSource(config.env, _keys_in_use(config))
+    check_players(algorithm, source, for_training)
     filmed = config.eval.video and not config.eval.env
     spaces = _probe(source, home, filmed, members=bool(config.callbacks))
     if config.eval.video:
@@ -155,7 +157,7 @@ def _make_plan(values: Mapping[str, Any], home: Path, for_training: bool, in_job
         choose_block(size, acts_on_gpu),
         in_learner,
         written,
-        _eval_spec(config, spec, spaces, home) if config.eval.env else spec,
+        _eval_spec(algorithm, config, spec, spaces, home),
         list(source.notes),
     )
     if for_training and plan.has_actors and plan.envs_per_actor != config.actors.loops:
@@ -185,16 +187,22 @@ def _probe(source: EnvSource, home: Path, render: bool, members: bool = False) -
         raise failed(f"The constructor of {source.name}", error) from None
 
 
-def _eval_spec(config: Config, spec: ActorSpec, spaces: Any, home: Path) -> ActorSpec:
+def _eval_spec(
+    algorithm: type[Learner], config: Config, spec: ActorSpec, spaces: Any, home: Path
+) -> ActorSpec:
+    if not config.eval.env and config.eval.opponent is None:
+        return spec
     values = overlay(settings.plain(config.env), config.eval.env or {})
     env = settings.build(EnvConfig, values, "eval.env")
     try:
         with contextlib.chdir(home):  # The first env may have gone elsewhere.
             source = EnvSource(env, spec.source.keys)
+            check_players(algorithm, source, for_training=False)
+            seat_opponent(source, config.eval.opponent)
             its_spaces = _probe(source, home, config.eval.video)
         loop = _choose_loop(config.loop, source)
     except ConfigError as error:
-        raise ConfigError(f"With eval.env: {error}") from None
+        raise ConfigError(f"With eval.env: {error}" if config.eval.env else str(error)) from None
     check_alike(spec.source, spaces, source, its_spaces)
     return dataclasses.replace(spec, source=source, loop=loop)
 

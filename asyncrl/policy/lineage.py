@@ -21,7 +21,10 @@ _MAKER = "asyncrl-run.txt"
 def label_of(plan: Plan, kind: Kind, inputs: list[Input], data: dict[str, Path]) -> Label:
     """`data` are the files of `run.include`."""
     code = env_code.digest(plan.spec.source.code, data)
-    return Label(kind, plan.name, env_label(plan.values["env"], code), list(map(_marked, inputs)))
+    env = env_label(plan.values["env"], code)
+    if opponent := plan.config.eval.opponent:  # Scores against different bots do not compare.
+        env += f" against {opponent}"
+    return Label(kind, plan.name, env, list(map(_marked, inputs)))
 
 
 def _marked(used: Input) -> Input:
