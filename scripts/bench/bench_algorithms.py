@@ -34,3 +34,12 @@ class PenalisedGRPO(asyncrl.GRPO):
         penalty = batch.mean((log_prob - batch.log_prob).square())
         self.log("drift_penalty", penalty)
         return super().objective(model, log_prob, batch) + WEIGHT * penalty
+
+
+class PenalisedAlphaZero(asyncrl.AlphaZero):
+    """Keeps the value head small."""
+
+    def loss(self, model: Any, batch: asyncrl.Batch) -> Tensor:
+        penalty = model.value_head.weight.square().sum()
+        self.log("head_penalty", penalty)
+        return super().loss(model, batch) + WEIGHT * penalty

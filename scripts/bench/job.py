@@ -44,6 +44,8 @@ class Job:
     learning_starts: int = 0
     model: str = ""
     """A language model. Steps are then the tokens of its replies."""
+    simulations: int = 1
+    """For each move of a search. The rate is then of simulations, though steps are moves."""
     tool: bool = False
     continuous: bool = False
     device: str = "cpu"

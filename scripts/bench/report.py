@@ -45,6 +45,7 @@ def bars(races: list[Standings]) -> Figure:
             axes.barh(side, median, xerr=error, color=colour)
         unit = "seconds to solve, less is better" if standings.less_is_better else "steps/s"
         unit = "tokens/s" if standings.name.startswith("grpo") else unit
+        unit = "simulations/s" if standings.name == "search" else unit
         axes.invert_yaxis()
         axes.spines[["top", "right"]].set_visible(False)
         axes.set_title(f"{standings.name}: {unit}", loc="left", fontsize=10)

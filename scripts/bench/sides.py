@@ -28,6 +28,7 @@ PEERS = {
     "TorchRL": "torchrl",
     "TRL": "trl",
     "LeanRL": "leanrl",
+    "OpenSpiel": "openspiel",
 }
 _COMPILING = 300
 """Seconds that asyncrl gets beyond a workload's time-out."""
@@ -92,8 +93,9 @@ def install(name: str) -> Path:
         print(f"Installing {name}", flush=True)
         venv.create(home, clear=True, with_pip=True, symlinks=True)
         pip = [home / "bin/python", "-m", "pip", "install", "--quiet"]
-        for packages in (["--constraint", pins, "torch"], ["--requirement", pins]):
-            shell.run([*pip, *packages], home, 1800)
+        if "torch==" in pins.read_text():
+            shell.run([*pip, "--constraint", pins, "torch"], home, 1800)
+        shell.run([*pip, "--requirement", pins], home, 1800)
         stamp.write_text(pins.read_text())
     return home / "bin/python"
 
@@ -116,4 +118,7 @@ def _compile_cache() -> tempfile.TemporaryDirectory:
 def _figures(window: Window, job: Job, finished: shell.Finished) -> Figures:
     if not window.curve or (job.seconds and not window.over):
         raise shell.Failed("stopped before it had been timed in full")
-    return figures.of_window(window, finished.began) | {"megabytes": finished.megabytes}
+    measured = figures.of_window(window, finished.began)
+    if measured["steps_per_second"]:
+        measured["steps_per_second"] *= job.simulations
+    return measured | {"megabytes": finished.megabytes}

@@ -59,7 +59,8 @@ def ours(overrides: str, job: Job) -> Side:
 
 
 def subclassed(algorithm: str) -> str:
-    return f"algo=bench_algorithms.Penalised{algorithm.upper()}"
+    name = "AlphaZero" if algorithm == "alphazero" else algorithm.upper()
+    return f"algo=bench_algorithms.Penalised{name}"
 
 
 def subclass_and_stock(overrides: str, job: Job) -> dict[str, Side]:
@@ -267,6 +268,26 @@ def grpo(tool: bool) -> Workload:
     )
 
 
+def search() -> Workload:
+    """The peer has a layer of 256 and one more for each head, which side by side are our 512."""
+    job = Job(seconds=SECONDS, algorithm="alphazero", env="connect_four", simulations=32)
+    job = replace(job, minibatch=256, epochs=16)
+    overrides = (
+        f"env.backend=openspiel env.id={job.env} model.hidden=[256,512] run.log_seconds=0 "
+        f"algo.simulations={job.simulations} algo.batch_size={job.minibatch} algo.lr={job.lr} "
+        f"algo.updates_per_step={job.epochs / job.minibatch}"
+    )
+    # The rounds that were admitted at the start come together, and would pass for speed.
+    return Workload(
+        subclass_and_stock(overrides, replace(job, warm_up=16_384))
+        | peer("OpenSpiel", job, threads=0, workers=2),
+        must=Target(3, "OpenSpiel"),
+        aim=Target(10, "OpenSpiel"),
+        timeout=300,
+        once=(STOCK,),
+    )
+
+
 MEMORY = {
     "ppo-cartpole": (ON_CARTPOLE, CARTPOLE),
     "ppo-pong": (on_atari("Pong"), PONG),
@@ -352,6 +373,7 @@ WORKLOADS = {
     "sac-cheetah": sac_cheetah(),
     "grpo": grpo(tool=False),
     "grpo-tool": grpo(tool=True),
+    "search": search(),
     "repeatable": repeating(),
     "memory": memory(),
     "replay": alone("replay.py", runs=1),
