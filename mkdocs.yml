@@ -119,6 +119,7 @@ nav:
       - algorithms/iql.md
       - algorithms/td3bc.md
       - algorithms/grpo.md
+      - algorithms/alphazero.md
       - off-policy.md
       - samplers.md
       - cloning.md

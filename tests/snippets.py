@@ -28,6 +28,8 @@ def limits(command, given):
     if "grpo" in given:
         algo = {"algo.batch_size": 2, "algo.group_size": 2, "algo.max_reply_tokens": 2}
         return short | algo | {"stop.steps": 2, "algo.max_lag": 0, "algo.max_tokens": 256}
+    if "alphazero" in given:
+        return short | {"stop.steps": 64, "algo.train_every": 64, "algo.simulations": 2}
     if re.search(r"\b(iql|td3bc)\b", given):
         return short | {"algo.batch_size": 66}
     if re.search(r"\b(dqn|ddpg|td3|sac|redq|tqc|crossq|droq)\b", given):

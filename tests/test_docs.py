@@ -144,6 +144,9 @@ def test_the_metrics_page_lists_just_what_a_run_writes(
     cls = algorithm_named(algorithm)
     env = "CartPole-v1" if algorithm in ("dqn", "pqn") else "Pendulum-v1"
     settings = {"env": {"id": env, "max_steps": 8}, "eval": {"every": 64, "episodes": 1}}
+    if algorithm == "alphazero":
+        settings |= {"env": {"backend": "openspiel", "id": "tic_tac_toe"}}
+        settings |= {"algo": {"simulations": 2}, "actors": {"processes": 1}}
     if issubclass(cls, asyncrl.OfflineLearner):
         monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path))
         asyncrl.record(train(**settings), "data-v0", 1)
