@@ -146,7 +146,7 @@ class Evaluator(Remote):
             ended, stepper, episodes = runner.agents[env].episodes, runner.steppers[env], []
             for number in self._share(env):
                 stepper.seed = seeds.derive(self._seed, number)
-                if self._config.opponent:
+                if self.config.opponent:
                     stepper.env.unwrapped.seat = number % 2
                 ended.clear()
                 await runner.play(env, ended.__len__, "self.step")
