@@ -35,6 +35,8 @@ class Place(NamedTuple):
 class AgentCore:
     """With no `sender`, as in evaluation, it needs no tickets and stores nothing."""
 
+    deterministic = False
+
     def __init__(
         self,
         spec: ActorSpec,

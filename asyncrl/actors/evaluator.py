@@ -200,7 +200,8 @@ class Evaluator(Remote):
         runner = self.runner_class(self.spec, self._envs, self._inferences, False, self.faults)
         self._runner, runner.tally = runner, self._tally
         await runner.open(seed, render=render)
-        for stepper in runner.steppers:
+        for loop, stepper in zip(runner.loops, runner.steppers, strict=True):
+            loop.agent.deterministic = self.config.deterministic
             stepper.max_steps = min(stepper.max_steps or sys.maxsize, self.config.max_steps)
         return runner
 

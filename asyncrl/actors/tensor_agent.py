@@ -30,6 +30,8 @@ from asyncrl.spaces import as_nest, in_use
 
 
 class TensorAgent:
+    deterministic = False
+
     def __init__(
         self,
         spec: ActorSpec,

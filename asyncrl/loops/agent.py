@@ -17,6 +17,9 @@ class Agent(Protocol):
     ```
     """
 
+    deterministic: bool
+    """True in an evaluation with `eval.deterministic`. A Loop that chooses should obey it too."""
+
     async def act(self, step: Step) -> Nest:
         """The action for `step.obs`, which the env's action space contains."""
 
