@@ -86,7 +86,7 @@ class AlphaZeroLoop(Loop):
     async def search(self) -> SearchResult:
         algo = self.algo
         simulations = algo.simulations if self.training else algo.eval_simulations
-        noise = self.np_random if self.training else None
+        noise = None if self.agent.deterministic else self.np_random
         return await gumbel_search(self.env, self.predict, simulations, algo.candidates, noise)
 
     async def predict(self, obs: Observation) -> tuple[np.ndarray, float]:

@@ -107,6 +107,12 @@ def test_an_evaluation_takes_an_opponent_and_repeats(zero):
     assert max(first["lengths"][::2]) == 5 and max(first["lengths"][1::2]) == 4
 
 
+def test_an_evaluation_has_noise_only_if_it_is_asked_to(zero):
+    run = zero()
+    games = (asyncrl.evaluate(run, 12, eval={"deterministic": x}) for x in (True, False))
+    assert [len(set(x["lengths"])) > 1 for x in games] == [False, True]
+
+
 def test_a_loaded_policy_makes_legal_moves(zero):
     run = zero()
     policy, env = asyncrl.load(run), asyncrl.make_env(run)
