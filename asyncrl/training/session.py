@@ -15,7 +15,8 @@ from asyncrl.config.plan import Plan
 from asyncrl.config.trust import check_trained, config_of
 from asyncrl.errors import ConfigError, PartFailed
 from asyncrl.extras import check_installed
-from asyncrl.launch.launcher import Interrupt, Job, Launcher
+from asyncrl.launch.launcher import Interrupt, Launcher
+from asyncrl.launch.rendezvous import Meeting
 from asyncrl.planning.planner import make_plan
 from asyncrl.policy import lineage
 from asyncrl.policy.weights import Origin, check_fits, find_origins, swapped_policies
@@ -42,9 +43,6 @@ from asyncrl.training.display import Display
 from asyncrl.training.metrics_logger import summarise
 from asyncrl.training.progress import Progress
 from asyncrl.training.wiring import job_of_node
-
-Hosting = Callable[[Attempt, Job], None]
-"""Lets other machines take part in an attempt, for as long as that job runs."""
 
 
 @dataclass
@@ -135,7 +133,7 @@ class Session:
                 write_summary(self.folder, summary | {"status": "finished", "stopped_by": reason})
         return Run(self.folder)
 
-    def run(self, launcher: Launcher, display: Display, host: Hosting) -> Run:
+    def run(self, launcher: Launcher, display: Display) -> Run:
         if ended := self.already_ended(display.say):
             return ended
         plan, config = self.plan, self.plan.config
@@ -156,7 +154,7 @@ class Session:
             faults = Faults(folder, config.faults.restarts)
             try:
                 with _recording_status(Run(folder)), Interrupt(), keeping_globals():
-                    while not self._try_once(launcher, display, host, faults):
+                    while not self._try_once(launcher, display, faults):
                         if paths := list(Checkpoints(folder).by_step().values()):
                             self.checkpoint, self.saved = paths[-1], checkpoints.read(paths[-1])
             except PartFailed:
@@ -189,9 +187,7 @@ class Session:
         progress.best_score = Checkpoints(self.folder).rewind(progress.env_steps, self.plan.values)
         return progress, earlier
 
-    def _try_once(
-        self, launcher: Launcher, display: Display, host: Hosting, faults: Faults
-    ) -> bool:
+    def _try_once(self, launcher: Launcher, display: Display, faults: Faults) -> bool:
         """Make one attempt. False means that another must start from the last checkpoint."""
         plan, folder, (progress, earlier) = self.plan, faults.run, self.rewind()
         write_summary(folder, summarise(folder, plan, "running", progress))
@@ -218,7 +214,7 @@ class Session:
             job = job_of_node(attempt, 0, self.saved)
             job.on_tick = follow
             if attempt.network:
-                host(attempt, job)
+                Meeting(attempt.folder).host(attempt, job)  # Other machines may now join.
             launcher.run(job)
         except Restart:
             if Interrupt.pending():
