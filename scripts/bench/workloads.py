@@ -271,7 +271,7 @@ def grpo(tool: bool) -> Workload:
 def search() -> Workload:
     """The peer has a layer of 256 and one more for each head, which side by side are our 512."""
     job = Job(seconds=SECONDS, algorithm="alphazero", env="connect_four", simulations=32)
-    job = replace(job, minibatch=256, epochs=16)
+    job = replace(job, minibatch=256, epochs=8)
     overrides = (
         f"env.backend=openspiel env.id={job.env} model.hidden=[256,512] run.log_seconds=0 "
         f"algo.simulations={job.simulations} algo.batch_size={job.minibatch} algo.lr={job.lr} "
