@@ -9,8 +9,8 @@ from job import Job, Recorder
 from open_spiel.python.algorithms.alpha_zero import alpha_zero
 from open_spiel.python.utils import data_logger
 
-MOVES_PER_ROUND = 1024
-"""Its actors load weights and compile again after each round, so shorter rounds would slow it."""
+MOVES_PER_ROUND = 256
+"""A round must be short enough to time. Its actors load the new weights after each one."""
 
 
 def settings(job: Job) -> alpha_zero.Config:
@@ -43,7 +43,7 @@ def settings(job: Job) -> alpha_zero.Config:
         output_size=None,
         verbose=False,
         quiet=True,
-        nn_api_version="linen",
+        nn_api_version="nnx",  # Its forward pass is three times as fast as that of "linen".
     )
 
 
