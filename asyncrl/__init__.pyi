@@ -58,6 +58,7 @@ from .models import LanguageModel as LanguageModel
 from .models import Model as Model
 from .models import OffPolicyModel as OffPolicyModel
 from .models import QActorCritic as QActorCritic
+from .models.boards import BoardEncoder as BoardEncoder
 from .policy.distribution import ActionDistribution as ActionDistribution
 from .policy.language import LanguagePolicy as LanguagePolicy
 from .policy.policy import Policy as Policy

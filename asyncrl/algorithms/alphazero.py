@@ -8,12 +8,13 @@ from torch import Tensor
 from typing_extensions import TypeVar
 
 from asyncrl.data import Batch, Step
-from asyncrl.envs.openspiel import Observation, OpenSpielEnv, traits_of
+from asyncrl.envs.openspiel import Observation, OpenSpielEnv
 from asyncrl.errors import ConfigError
 from asyncrl.learners import OffPolicyLearner
 from asyncrl.loops import Loop
 from asyncrl.loops.tree_search import SearchResult, gumbel_search
 from asyncrl.models import Float32Linear, OffPolicyModel
+from asyncrl.models.boards import BoardEncoder
 from asyncrl.models.distributions import Categorical
 from asyncrl.settings import setting
 
@@ -26,13 +27,19 @@ class PolicyValueNetwork(OffPolicyModel):
 
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
-        self.encoder = self.make_encoder()
+        shape, actions = (self.observation_space[x].shape for x in ("observation", "action_mask"))
+        self.reads_board = len(shape) == 3 and bool(self.algo.channels) and not self.config.encoder
+        self.encoder = (
+            BoardEncoder(shape, *actions, self.algo.channels, self.config)
+            if self.reads_board
+            else self.make_encoder()
+        )
         self.policy_head = self.make_policy_head(self.encoder.size)
         # A value for each seat, since most games show both players the same board.
         self.value_head = Float32Linear(self.encoder.size, 2)
 
     def forward(self, obs: dict[str, Tensor]) -> tuple[Categorical, Tensor]:
-        features = self.encoder(self.preprocess(obs))
+        features = self.encoder(obs if self.reads_board else self.preprocess(obs))
         value = self.value_head(features).gather(1, obs["player"][:, None]).squeeze(1)
         return self.policy_head(features, obs["action_mask"].bool()), value
 
@@ -124,7 +131,7 @@ class AlphaZero(OffPolicyLearner[C, M]):
     class Config(OffPolicyLearner.Config):
         simulations: int = setting(32, "Simulations for each move of training.", ge=2, le=10**6)
         eval_simulations: int = setting(
-            200, "Simulations for each move of evaluation; 0 plays the network's move.", ge=0
+            400, "Simulations for each move of evaluation; 0 plays the network's move.", ge=0
         )
         candidates: int = setting(16, "The most moves of a position that a search tries.", ge=2)
         opening_moves: int = setting(
@@ -132,6 +139,9 @@ class AlphaZero(OffPolicyLearner[C, M]):
         )
         trace_lambda: float = setting(
             0.8, "1 learns values from the outcome alone, and 0 from the next search.", ge=0, le=1
+        )
+        channels: list[int] = setting(
+            [32, 32, 32], "Of the convolutions that read a board, before `model.hidden`.", ge=1
         )
         gamma: float = setting(1.0, "Games are not discounted, so it must be 1.", ge=1, le=1)
         lr: float = setting(1e-3, "Learning rate.", ge=0)
@@ -160,7 +170,7 @@ class AlphaZero(OffPolicyLearner[C, M]):
     @staticmethod
     def check_game(game: "pyspiel.Game") -> None:
         """Having this method marks an algorithm as one that plays every seat of a game."""
-        if traits := sorted(traits_of(game)):
+        if traits := sorted(OpenSpielEnv.traits_of(game)):
             raise ConfigError(
                 f"alphazero cannot search {game.get_type().short_name}, which has "
                 f"{' and '.join(traits)}. Choose a game like connect_four, othello or hex."

@@ -47,20 +47,6 @@ def load_game(name: str, parameters: Mapping[str, object]) -> "pyspiel.Game":
         raise ConfigError(f"OpenSpiel cannot load {name} with env.kwargs: {error}") from None
 
 
-def traits_of(game: "pyspiel.Game") -> set[str]:
-    """What sets a game apart from those like chess, in words that can follow "It has"."""
-    kind, players = game.get_type(), game.num_players()
-    traits = {
-        "simultaneous moves": kind.dynamics.name != "SEQUENTIAL",
-        "more than two players": players > 2,
-        "no observation tensor": not kind.provides_observation_tensor,
-        "hidden information": kind.information.name == "IMPERFECT_INFORMATION",
-        "chance nodes": kind.chance_mode.name != "DETERMINISTIC",
-        "returns that are not zero-sum": players > 1 and kind.utility.name != "ZERO_SUM",
-    }
-    return {words for words, holds in traits.items() if holds}
-
-
 def simulations_of(opponent: str) -> int:
     """How many simulations the bot `mcts:N` runs for a move. The bot `random` runs none."""
     if opponent == "random":
@@ -90,7 +76,7 @@ class OpenSpielEnv(gymnasium.Env[Observation, int]):
     def __init__(self, game: "pyspiel.Game", opponent: str | None = None) -> None:
         name = game.get_type().short_name
         unplayable = {"simultaneous moves", "more than two players", "no observation tensor"}
-        if found := sorted(traits_of(game) & unplayable):
+        if found := sorted(self.traits_of(game) & unplayable):
             raise ConfigError(
                 f"env.backend=openspiel cannot play {name}, which has {' and '.join(found)}."
             )
@@ -100,7 +86,7 @@ class OpenSpielEnv(gymnasium.Env[Observation, int]):
         self.seat = 0
         """The player whose rewards the env gives. Set it before `reset`."""
         self._simulations = 0 if opponent is None else simulations_of(opponent)
-        if self._simulations and "hidden information" in traits_of(game):
+        if self._simulations and "hidden information" in self.traits_of(game):
             raise ConfigError(
                 f"eval.opponent={opponent} would see the hidden information of {name}. Use random."
             )
@@ -111,6 +97,20 @@ class OpenSpielEnv(gymnasium.Env[Observation, int]):
             player=Discrete(game.num_players()),
             action_mask=MultiBinary(self._actions),
         )
+
+    @staticmethod
+    def traits_of(game: "pyspiel.Game") -> set[str]:
+        """What sets a game apart from those like chess, in words that can follow "It has"."""
+        kind, players = game.get_type(), game.num_players()
+        traits = {
+            "simultaneous moves": kind.dynamics.name != "SEQUENTIAL",
+            "more than two players": players > 2,
+            "no observation tensor": not kind.provides_observation_tensor,
+            "hidden information": kind.information.name == "IMPERFECT_INFORMATION",
+            "chance nodes": kind.chance_mode.name != "DETERMINISTIC",
+            "returns that are not zero-sum": players > 1 and kind.utility.name != "ZERO_SUM",
+        }
+        return {words for words, holds in traits.items() if holds}
 
     def observe(self, state: "pyspiel.State") -> Observation:
         """What the player whose turn it is sees of any position of the game."""

@@ -2,6 +2,8 @@
 
 Every value in a tree is the first player's return over the whole game. The second player wants it
 low, so a value gets its sign only where a move is chosen, and a player may move twice in a row.
+Where the tree holds enough endings to prove a position's value, that replaces the estimate
+(Winands et al. 2008).
 """
 
 import math
@@ -43,7 +45,24 @@ class _Node:
         self.children: list[_Node | None] = [None] * len(self.actions)
         self.value: float = state.player_return(0)
         """The return so far, to which the network adds its estimate of the rest."""
+        self.proven = not self.actions
+        """Whether `value` is the exact outcome of best play from here."""
         self.visits, self.total = 0, 0.0
+
+    def look_for_a_win(self, best: float) -> None:
+        """Prove this position if one move ends the game with the `best` return for its player."""
+        for action in self.actions:
+            after = self.state.child(action)
+            if after.is_terminal() and self.sign * after.player_return(0) >= best:
+                self.value, self.proven = after.player_return(0), True
+                return
+
+    def prove_by_children(self, best: float) -> None:
+        """Prove this position if one move is a proven win, or if every move is proven."""
+        outcomes = [self.sign * x.value for x in self.children if x and x.proven]
+        if outcomes and (max(outcomes) >= best or len(outcomes) == len(self.actions)):
+            self.value, self.proven = self.sign * max(outcomes), True
+            self.total = self.value * self.visits
 
     def choose(self, exploration: float) -> int:
         """The place of the best move by PUCT. An untried move has this node's mean value."""
@@ -73,7 +92,8 @@ async def gumbel_search(
     """
     if env.state.is_terminal():
         raise ValueError("The game is over, so there is no move to search for.")
-    exploration = _PUCT * (env.game.max_utility() - env.game.min_utility()) / 2
+    best = env.game.max_utility()
+    exploration = _PUCT * (best - env.game.min_utility()) / 2
 
     async def evaluate(node: _Node) -> None:
         chances, to_come = await predict(env.observe(node.state))
@@ -81,18 +101,24 @@ async def gumbel_search(
         node.value += node.sign * float(to_come)
 
     async def simulate(place: int) -> None:
-        """Go down from that move of the root to a new position or an ending, and back it up."""
+        """Go down from that move of the root to a new or proven position, and back it up."""
         path = [node := root]
-        while (child := node.children[place]) and child.actions:
+        while (child := node.children[place]) and not child.proven:
             path.append(node := child)
             place = node.choose(exploration)
         if not child:
             child = node.children[place] = _Node(node.state.child(node.actions[place]))
-            if child.actions:
+            child.look_for_a_win(best)
+            if not child.proven:
                 await evaluate(child)
-        for node in (*path, child):
+        value, below = child.value, None
+        for node in (child, *reversed(path)):
+            if below and below.proven and node is not root:
+                node.prove_by_children(best)
+                value = node.value if node.proven else value
             node.visits += 1
-            node.total += child.value
+            node.total += value
+            below = node
 
     await evaluate(root := _Node(env.state))
     logits = np.log(np.maximum(root.priors, 1e-30))

@@ -275,7 +275,7 @@ def search() -> Workload:
     overrides = (
         f"env.backend=openspiel env.id={job.env} model.hidden=[256,512] run.log_seconds=0 "
         f"algo.simulations={job.simulations} algo.batch_size={job.minibatch} algo.lr={job.lr} "
-        f"algo.updates_per_step={job.epochs / job.minibatch}"
+        f"algo.updates_per_step={job.epochs / job.minibatch} algo.channels=[]"
     )
     # The rounds that were admitted at the start come together, and would pass for speed.
     return Workload(

@@ -48,10 +48,26 @@ def naive_search(env, simulations, candidates, gumbels):
     """The paper's search by recursion, with each value for the player who makes the move."""
     backed_up = {}
 
-    def worth(state, player):
-        """One simulation from a position, and its value for that player."""
+    def proof(state, player):
+        """What the positions visited so far prove about that player's outcome, or None."""
         if state.is_terminal():
             return state.returns()[player]
+        if (seen := backed_up.get(tuple(state.history()))) is None:
+            return None
+        mover, after = state.current_player(), {x: state.child(x) for x in state.legal_actions()}
+        outcomes = [proof(after[x], mover) if seen[x] else None for x in after]
+        if 1 in outcomes or any(x.returns()[mover] == 1 for x in after.values()):
+            outcomes = [1]
+        return None if None in outcomes else max(outcomes) * (1 if mover == player else -1)
+
+    def mean(state, action, values):
+        proven = proof(state.child(action), state.current_player())
+        return np.mean(values) if proven is None else proven
+
+    def worth(state, player):
+        """One simulation from a position, and its value for that player."""
+        if (proven := proof(state, player)) is not None:
+            return proven
         (chances, value), mover = arbitrary(env.observe(state)), state.current_player()
         if (seen := backed_up.get(key := tuple(state.history()))) is None:
             backed_up[key] = {"all": [value]} | {action: [] for action in state.legal_actions()}
@@ -59,18 +75,21 @@ def naive_search(env, simulations, candidates, gumbels):
 
             def score(action):
                 bonus = 1.25 * chances[action] * math.sqrt(len(seen["all"]))
-                return np.mean(seen[action] or seen["all"]) + bonus / (1 + len(seen[action]))
+                q = mean(state, action, seen[action]) if seen[action] else np.mean(seen["all"])
+                return q + bonus / (1 + len(seen[action]))
 
             action = max(state.legal_actions(), key=score)
             seen[action].append(value := worth(state.child(action), mover))
             seen["all"].append(value)
+        if (proven := proof(state, player)) is not None:
+            return proven
         return value if mover == player else -value
 
     def improved_logits():
-        tried = [x for x in legal if results[x]]
-        mean = np.average([np.mean(results[x]) for x in tried], weights=chances[tried])
-        mixed = (value + spent * mean) / (1 + spent)
-        q = np.array([np.mean(results[x] or [mixed]) for x in legal])
+        tried = {x: mean(root, x, results[x]) for x in legal if results[x]}
+        average = np.average([*tried.values()], weights=chances[[*tried]])
+        mixed = (value + spent * average) / (1 + spent)
+        q = np.array([tried.get(x, mixed) for x in legal])
         weight = 0.1 * (50 + max(map(len, results.values())))
         return np.log(chances[legal]) + weight * (q - q.min()) / max(np.ptp(q), 1e-6), q
 
@@ -133,9 +152,9 @@ def test_a_game_of_one_player_counts_the_rewards_on_the_way():
 
 @pytest.mark.parametrize("simulations", [0, 1, 2, 7, 32, 50])
 def test_each_simulation_asks_about_one_position_and_the_game_stays_as_it_was(simulations):
-    env, asked = position("connect_four", [3, 3]), []
+    env, asked = position("breakthrough"), []
     search(env, lambda obs: asked.append(obs) or arbitrary(obs), simulations)
-    assert len(asked) == 1 + simulations and env.state.history() == [3, 3]
+    assert len(asked) == 1 + simulations and not env.state.history()
 
 
 def test_with_no_simulations_the_move_is_the_networks_or_a_sample_of_it():
@@ -145,6 +164,11 @@ def test_with_no_simulations_the_move_is_the_networks_or_a_sample_of_it():
     draw = functools.partial(search, env, lambda _: (chances, 0.0), 0, noise=noise)
     counts = np.bincount([draw().action for _ in range(1000)])
     assert counts / 1000 == pytest.approx(chances, abs=0.04)
+
+
+def test_one_simulation_of_each_move_finds_the_only_one_that_stops_a_win():
+    found = search(position("connect_four", [5, 0, 5, 0, 5]), ignorant, 7)
+    assert found.action == 5 and found.policy[5] > 0.9
 
 
 def test_a_game_that_is_over_is_refused():
