@@ -15,6 +15,8 @@ _MOST_UNOBSERVED = 10_000
 class CallOrder:
     """The base of the agents. A subclass writes `_act`, `observe`, and perhaps `_store`."""
 
+    deterministic = False
+
     def __init__(self, spec: ActorSpec, training: bool) -> None:
         self.stepped = self.restarted = False
         """Whether the Loop has called `step`, and a VectorLoop's `restart`, since its last act."""

@@ -39,6 +39,9 @@ class EvalConfig:
     deterministic: bool = setting(True, "Take the most likely action.")
     max_steps: int = setting(100_000, "Cut off an episode that runs this long.", ge=1)
     video: bool = setting(False, "Save the first episode of each in the run's `videos/`.")
+    opponent: str | None = setting(
+        None, "Who a game of OpenSpiel is played against: `random`, or `mcts:N` for N simulations."
+    )
 
     def summarise(self, episodes: list[Episode], cut_off: int) -> dict[str, Any]:
         """`cut_off` of them were ended by `max_steps` or by the Loop, and not by the env."""
@@ -143,6 +146,8 @@ class Evaluator(Remote):
             ended, stepper, episodes = runner.agents[env].episodes, runner.steppers[env], []
             for number in self._share(env):
                 stepper.seed = seeds.derive(self._seed, number)
+                if self.config.opponent:
+                    stepper.env.unwrapped.seat = number % 2
                 ended.clear()
                 await runner.play(env, ended.__len__, "self.step")
                 episodes.append(ended[0])  # Any later one of that call had no seed of its own.
@@ -197,7 +202,8 @@ class Evaluator(Remote):
         runner = self.runner_class(self.spec, self._envs, self._inferences, False, self.faults)
         self._runner, runner.tally = runner, self._tally
         await runner.open(seed, render=render)
-        for stepper in runner.steppers:
+        for loop, stepper in zip(runner.loops, runner.steppers, strict=True):
+            loop.agent.deterministic = self.config.deterministic
             stepper.max_steps = min(stepper.max_steps or sys.maxsize, self.config.max_steps)
         return runner
 

@@ -6,7 +6,7 @@ import copy
 import importlib.resources
 import re
 import warnings
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import is_dataclass
 from os import PathLike
 from pathlib import Path
@@ -205,15 +205,19 @@ class Composer:
             _check_deletions(deletions, merge(merge(_defaults(algorithm), below), before))
         return merge(apply(below, deletions), values), algorithm
 
-    def algorithms(self, action_spaces: list[gymnasium.Space[object]]) -> list[str]:
-        """The names of the online algorithms that suit all of these action spaces."""
+    def algorithms(
+        self,
+        action_spaces: list[gymnasium.Space[object]],
+        suits: Callable[[type[Learner]], bool] = lambda _: True,
+    ) -> list[str]:
+        """The names of the online algorithms that take all of these actions, and that suit."""
         files = {name: self._load(None, {"algo": name})[0] for name in self._options("algo")}
         found = {
             name: find_algorithm(x["algo"].get("_target_", "asyncrl.PPO"))
             for name, x in files.items()
         }
         online = {name: x for name, x in found.items() if not issubclass(x, OfflineLearner)}
-        online = {name: x for name, x in online.items() if "model" not in files[name]}
+        online = {name: x for name, x in online.items() if "model" not in files[name] and suits(x)}
         return sorted(k for k, x in online.items() if not any(map(x.Model.needs, action_spaces)))
 
     def _options(self, group: str) -> list[str]:

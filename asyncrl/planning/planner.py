@@ -48,6 +48,7 @@ from asyncrl.planning.eval_env import check_alike, overlay
 from asyncrl.planning.feasibility import check_feasible
 from asyncrl.planning.language import check_language
 from asyncrl.planning.metrics import check_metrics
+from asyncrl.planning.openspiel import check_players, seat_opponent
 from asyncrl.planning.sizes import check_model_fits
 from asyncrl.replay.hindsight import GOALS, Hindsight
 from asyncrl.rpc import Handle
@@ -67,6 +68,7 @@ def _make_plan(values: Mapping[str, Any], home: Path, for_training: bool, in_job
     (family := family_of(algorithm)).check(algorithm.__name__, config)
     here = for_training and (in_job or config.launcher != "slurm")  # Or its hardware is unknown.
     source = EnvSource(config.env, _keys_in_use(config))
+    check_players(algorithm, source, for_training)
     filmed = config.eval.video and not config.eval.env
     spaces = _probe(source, home, filmed, members=bool(config.callbacks))
     if config.eval.video:
@@ -114,8 +116,8 @@ def _make_plan(values: Mapping[str, Any], home: Path, for_training: bool, in_job
     )
     size = Size(parameters, spec.sees_images, source.text)
     plan = _lay_out(algorithm, config, spec, size, for_training, in_job)
-    if config.eval.env:
-        plan.eval_spec = _eval_spec(config, spec, spaces, home, family)
+    if config.eval.env or config.eval.opponent is not None:
+        plan.eval_spec = _eval_spec(algorithm, config, spec, spaces, home)
     if for_training:
         check_feasible(plan, here)
         check_metrics(plan)
@@ -216,17 +218,19 @@ def _probe(source: EnvSource, home: Path, render: bool, members: bool = False) -
 
 
 def _eval_spec(
-    config: Config, spec: ActorSpec, spaces: object, home: Path, family: Family
+    algorithm: type[Learner], config: Config, spec: ActorSpec, spaces: object, home: Path
 ) -> ActorSpec:
     values = overlay(settings.plain(config.env), config.eval.env or {})
     env = settings.build(EnvConfig, values, "eval.env")
     try:
         with contextlib.chdir(home):  # The first env may have gone elsewhere.
             source = EnvSource(env, spec.source.keys)
+            check_players(algorithm, source, for_training=False)
+            seat_opponent(source, config.eval.opponent)
             its_spaces = _probe(source, home, config.eval.video)
-        loop = _choose_loop(config.loop, source, family)
+        loop = _choose_loop(config.loop, source, family_of(algorithm))
     except ConfigError as error:
-        raise ConfigError(f"With eval.env: {error}") from None
+        raise ConfigError(f"With eval.env: {error}" if config.eval.env else str(error)) from None
     check_alike(spec.source, spaces, source, its_spaces)
     return dataclasses.replace(spec, source=source, loop=loop)
 
