@@ -6,8 +6,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from asyncrl.models.cnns import initialised
 from asyncrl.models.config import ModelConfig
+from asyncrl.models.encoders import initialised
 
 
 class BoardEncoder(nn.Module):
