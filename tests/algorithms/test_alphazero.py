@@ -37,7 +37,7 @@ class Recording(asyncrl.AlphaZeroLoop):
 
     async def store_game(self, moves):
         agent, self.agent, self.targets = self.agent, self, []
-        self.query, self.real = agent.query, agent
+        self.query, self.deterministic, self.real = agent.query, agent.deterministic, agent
         await super().store_game(moves)
         self.agent = agent
         self.games.append((moves, self.env.state.returns(), self.targets))
