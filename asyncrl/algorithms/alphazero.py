@@ -86,8 +86,10 @@ class AlphaZeroLoop(Loop):
     async def play_opening(self, step: Step) -> Step:
         """Random moves, which lead to positions that the agent would never reach by itself."""
         for _ in range(self.np_random.integers(self.algo.opening_moves + 1)):
-            if not step.done:
-                step = await self.step(self.np_random.choice(self.env.state.legal_actions()))
+            action = self.np_random.choice(self.env.state.legal_actions())
+            if step.done or self.env.state.child(action).is_terminal():
+                break  # A game that ended here would teach nothing.
+            step = await self.step(action)
         return step
 
     async def search(self) -> SearchResult:

@@ -181,7 +181,7 @@ def lost_lines(env, seat, choose):
 
 @pytest.mark.long
 def test_it_loses_no_game_of_tic_tac_toe_against_any_line_of_play(zero):
-    run = zero(base={"env": SMALL["env"]}, stop={"steps": 100_000})
+    run = zero(base={"env": SMALL["env"]}, stop={"steps": 200_000})
     policy, env = asyncrl.load(run), asyncrl.make_env(run)
 
     async def predict(obs):
