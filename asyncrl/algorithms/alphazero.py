@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 import numpy as np
+from gymnasium.spaces import Dict, Discrete
 from torch import Tensor
 from typing_extensions import TypeVar
 
@@ -27,10 +28,11 @@ class PolicyValueNetwork(OffPolicyModel):
 
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
-        shape, actions = (self.observation_space[x].shape for x in ("observation", "action_mask"))
+        assert isinstance(self.observation_space, Dict) and isinstance(self.action_space, Discrete)
+        shape, actions = self.observation_space["observation"].shape or (), int(self.action_space.n)
         self.reads_board = len(shape) == 3 and bool(self.algo.channels) and not self.config.encoder
         self.encoder = (
-            BoardEncoder(shape, *actions, self.algo.channels, self.config)
+            BoardEncoder(shape, actions, self.algo.channels, self.config)
             if self.reads_board
             else self.make_encoder()
         )

@@ -60,7 +60,7 @@ def simulations_of(opponent: str) -> int:
     return int(found[1])
 
 
-class OpenSpielEnv(gymnasium.Env[Observation, int]):
+class OpenSpielEnv(gymnasium.Env[Observation, int | np.integer]):
     """One game for one or two players who take turns. The env plays the chance nodes.
 
     An observation has the game's tensor as `observation`, the `player` whose turn it is, and that
@@ -131,7 +131,9 @@ class OpenSpielEnv(gymnasium.Env[Observation, int]):
         self._play_others()
         return self.observe(self.state), {}
 
-    def step(self, action: int) -> tuple[Observation, float, bool, bool, dict[str, Any]]:
+    def step(
+        self, action: int | np.integer
+    ) -> tuple[Observation, float, bool, bool, dict[str, Any]]:
         state = self.state
         # A bot may have ended the game within `reset`. This step then only reports the result.
         if not state.is_terminal():

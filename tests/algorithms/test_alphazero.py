@@ -119,7 +119,8 @@ def test_a_loaded_policy_makes_legal_moves(zero):
     for deterministic in (True, *[False] * 10):
         (obs, _), done = env.reset(), False
         while not done:
-            assert (action := policy.act(obs, deterministic)) in env.state.legal_actions()
+            action = policy.act(obs, deterministic)
+            assert action in env.state.legal_actions()
             obs, _, done, _, _ = env.step(action)
 
 
