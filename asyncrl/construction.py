@@ -11,6 +11,9 @@ def construct(
 ) -> T:
     """`cls(*args, **kwargs)`, whose `__init__` need not take the attributes or call its base's."""
     made = cls.__new__(cls, *args, **kwargs)
-    vars(made).update(attributes)
+    for name, value in attributes.items():
+        # Touching `vars(made)` would make every later read of an attribute slower.
+        if not isinstance(getattr(cls, name, None), property):
+            object.__setattr__(made, name, value)
     type(made).__init__(made, *args, **kwargs)
     return made

@@ -47,7 +47,8 @@ class Label(NamedTuple):
 
     loop: int
     """The number in the run of the Loop that filled it."""
-    ticket: Ticket
+    version: int
+    """The version on its ticket."""
     episodes: list[Episode]
     """The episodes that ended in the fragment."""
 

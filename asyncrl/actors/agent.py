@@ -120,7 +120,7 @@ class AgentCore(CallOrder):
 
     def _hand_over(self, contents: Sequence[object]) -> None:
         assert self._sender and self._ticket
-        self._sender.ship(contents, Label(self._place.loop, self._ticket, self.episodes))
+        self._sender.ship(contents, Label(self._place.loop, self._ticket.version, self.episodes))
         self._t, self._ticket, self.episodes = 0, None, []
 
 

@@ -20,6 +20,8 @@ from asyncrl.rpc.codec import lend
 from asyncrl.rpc.tasks import together
 from asyncrl.tally import Tally
 
+_FEW_TICKETS = 4
+"""A Loop with only so many spare tickets left asks for more, so that it need not wait."""
 _DISMISSED = "The learner had heard nothing from this actor, and has given its places to others."
 
 
@@ -46,8 +48,8 @@ class FragmentSender:
         self._version = -1
         self._spare: defaultdict[int, deque[Ticket]] = defaultdict(deque)
         """By Loop, the tickets that were issued ahead of time."""
-        self._unissued: deque[tuple[int, asyncio.Future[Ticket]]] = deque()
-        """The Loops that wait for the collector, each with the future that it awaits."""
+        self._unissued: deque[tuple[int, asyncio.Future[Ticket] | None]] = deque()
+        """The Loops that need tickets from the collector, each with any future that it awaits."""
         self._early: list[tuple[Ticket, asyncio.Future[Ticket]]] = []
         """The tickets whose version has yet to arrive."""
         self._asked = asyncio.Event()
@@ -69,7 +71,8 @@ class FragmentSender:
             # A Loop can miss its own cancellation: Python 3.11's `wait_for` swallows some.
             self._stopped = True
             for _, future in (*self._unissued, *self._early):
-                future.cancel()
+                if future:
+                    future.cancel()
 
     def ask(self, loop: int) -> asyncio.Future[Ticket]:
         """The ticket for that Loop's next fragment, once it is issued and its weights are here."""
@@ -78,9 +81,10 @@ class FragmentSender:
         future = self._loop.create_future()
         if spare := self._spare[loop]:
             self._release(spare.popleft(), future)
+            if len(spare) == _FEW_TICKETS:
+                self._request(loop, None)
         else:
-            self._unissued.append((loop, future))
-            self._asked.set()
+            self._request(loop, future)
         return future
 
     async def wait(self, ticket: asyncio.Future[Ticket]) -> Ticket:
@@ -104,6 +108,10 @@ class FragmentSender:
         self._contents += contents
         self._labels.append(label)
 
+    def _request(self, loop: int, future: asyncio.Future[Ticket] | None) -> None:
+        self._unissued.append((loop, future))
+        self._asked.set()
+
     def _release(self, ticket: Ticket, future: asyncio.Future[Ticket]) -> None:
         if ticket.version > self._version:
             self._early.append((ticket, future))
@@ -124,10 +132,11 @@ class FragmentSender:
             loops = [loop for loop, _ in self._unissued]
             if not (issued := await self._collector("admit", self._who, loops)):
                 raise Unavailable(_DISMISSED)
-            for ticket, *later in issued:
+            for tickets in issued:
                 loop, future = self._unissued.popleft()
-                self._spare[loop] += later
-                self._release(ticket, future)
+                self._spare[loop] += tickets
+                if future:
+                    self._release(self._spare[loop].popleft(), future)
             if not self._unissued:
                 self._asked.clear()
 

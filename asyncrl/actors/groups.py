@@ -71,7 +71,7 @@ class Groups:
                 "context. Otherwise, check that the Loop calls agent.act and agent.observe."
             )
         if len(group.conversations) == self._size:
-            sender.ship([group], Label(0, group.ticket.result(), group.episodes))
+            sender.ship([group], Label(0, group.ticket.result().version, group.episodes))
 
     def remove(self, groups: list[Group]) -> list[list[Conversation]]:
         return [group.conversations for group in groups]

@@ -44,11 +44,12 @@ class TensorAgent(CallOrder):
         self.seconds = 0.0
         self._inference, self._env, self._pause = inference, env, pause
         self._device = inference.device
-        self._envs = torch.arange(env.env.num_envs, device=self._device)
+        self._width, self._spaces = env.env.num_envs, as_nest(spec.model.spaces.observation)
+        self._envs = torch.arange(self._width, device=self._device)
         self._memory: dict[str, Tensor] = {}
         """The recurrent state and the step count that the next `act` gets."""
         if size := spec.model.state_size:
-            self._memory["state"] = torch.zeros(len(self._envs), size, device=self._device)
+            self._memory["state"] = torch.zeros(self._width, size, device=self._device)
         if spec.model.algo:
             self._memory["episode_step"] = self._envs * 0
         self._steps: list[Batch] = []
@@ -138,7 +139,8 @@ class TensorAgent(CallOrder):
         self._from_store = True
 
     def _for_env(self, outputs: Nest) -> Nest:
-        return map_nest(lambda x: x.to(self._env.device), outputs)
+        there = self._env.device
+        return outputs if there == self._device else map_nest(lambda x: x.to(there), outputs)
 
     def _lead_to(self, noted: Batch) -> None:
         """The Loop steps without the agent, so its last step leads to this act's observation."""
@@ -162,15 +164,15 @@ class TensorAgent(CallOrder):
         """A checked copy of the step's observation, and of its mask if it has one."""
 
         def copied(space: Space[Nest], x: Tensor) -> Tensor:
-            if x.shape != (wanted := (len(self._envs), *(space.shape or ()))):
+            if x.shape != (wanted := (self._width, *(space.shape or ()))):
                 raise EnvError(
                     f"{self._spec.source.name}: obs has shape {tuple(x.shape)}, but a row of its "
                     f"space for each env is {wanted}."
                 )
-            return x.detach().to(self._device, copy=True)
+            return self._copy(x)
 
-        space = self._spec.model.spaces.observation
-        seen = {"obs": map_nest(copied, as_nest(space), in_use(space, step.obs))}
+        obs = in_use(self._inference.model.observation_space, step.obs)
+        seen = {"obs": map_nest(copied, self._spaces, obs)}
         mask = masks.find(step.obs, step.info) if self._spec.source.config.action_mask else None
         return seen if mask is None else seen | {masks.KEY: mask.to(self._device).flatten(1) != 0}
 
@@ -182,7 +184,7 @@ class TensorAgent(CallOrder):
         noted.extras |= map_nest(self._tensor, extras)
         noted.reward = self._tensor(step.reward).float()
         noted.terminated, noted.truncated = map(self._tensor, (step.terminated, step.truncated))
-        if noted.reward.shape != self._envs.shape:
+        if noted.reward.ndim != 1:
             raise ValueError(f"The agent needs one reward for each env, but got {step.reward!r}.")
         following = self._seen(step)
         noted.next_obs = following["obs"]
@@ -197,13 +199,19 @@ class TensorAgent(CallOrder):
 
     def _tensor(self, value: Nest) -> Tensor:
         """A copy on the device, which has a row for each env."""
-        tensor = torch.as_tensor(value).detach()
-        if tensor.shape[:1] != self._envs.shape:
+        tensor = value if isinstance(value, Tensor) else torch.as_tensor(value)
+        if not tensor.ndim or tensor.shape[0] != self._width:
             raise ValueError(
-                f"The agent needs a row for each of {len(self._envs)} envs, but got {value!r:.80}."
+                f"The agent needs a row for each of {self._width} envs, but got {value!r:.80}."
             )
-        dtype = torch.float32 if tensor.dtype is torch.float64 else tensor.dtype
-        return tensor.to(self._device, dtype, copy=True)
+        return self._copy(tensor.float() if tensor.dtype is torch.float64 else tensor)
+
+    def _copy(self, tensor: Tensor) -> Tensor:
+        """The Loop may change its own in place."""
+        tensor = tensor.detach() if tensor.requires_grad else tensor
+        return (
+            tensor.clone() if tensor.device == self._device else tensor.to(self._device, copy=True)
+        )
 
     def _replace_action(self, noted: Batch, action: Nest) -> None:
         to_env, given = self._inference.model.to_env, map_nest(self._tensor, action)
@@ -216,9 +224,7 @@ class TensorAgent(CallOrder):
             self._checks.append((f"the Loop stored an action that is not in {space}", fits))
         if masks.KEY in noted:
             parts = noted[masks.KEY].split(choices(space).tolist(), 1)  # type: ignore[arg-type]
-            for legal, chosen in zip(
-                parts, noted.action.reshape(len(self._envs), -1).T, strict=True
-            ):
+            for legal, chosen in zip(parts, noted.action.reshape(self._width, -1).T, strict=True):
                 allowed = legal.gather(1, chosen.clamp(0, legal.shape[1] - 1)[:, None])[:, 0]
                 allowed |= ~legal.any(1)  # The env is only being reset.
                 self._checks.append(
@@ -230,10 +236,10 @@ class TensorAgent(CallOrder):
 
         If no `observe` has told of those ends, the last stored step must not lead on across them.
         """
-        if not self._ends:
+        ends, self._ends = self._ends, []
+        if not (ends and (truncating or self._memory)):
             return
-        ended = functools.reduce(operator.or_, self._ends).to(self._device)
-        self._ends.clear()
+        ended = functools.reduce(operator.or_, ends).to(self._device)
         for key, x in self._memory.items():
             self._memory[key] = where_rows(ended, torch.zeros_like(x), x)
         if truncating and self._steps:

@@ -98,7 +98,7 @@ class FirstCome:
     def _choose(self) -> list[Fragment] | None:
         if len(self._ready) < self._per_batch:
             return None
-        self._ready.sort(key=lambda fragment: fragment.label.ticket.version)
+        self._ready.sort(key=lambda fragment: fragment.label.version)
         batch = self._ready[: self._per_batch]
         left, due = self._untrained - _by_version(batch), 0
         for version in sorted(left) if self._patient else ():
@@ -121,4 +121,4 @@ class FirstCome:
 
 
 def _by_version(fragments: list[Fragment]) -> Counter[int]:
-    return Counter(fragment.label.ticket.version for fragment in fragments)
+    return Counter(fragment.label.version for fragment in fragments)

@@ -38,7 +38,7 @@ class GroupFormat(FragmentFormat):
     def join(self, fragments: list[Fragment]) -> Round:
         """Each reply counts as a step."""
         groups = [fragment.steps for fragment in fragments]
-        versions = np.array([fragment.label.ticket.version for fragment in fragments])
+        versions = np.array([fragment.label.version for fragment in fragments])
         replies = sum(len(conversation.extras) for group in groups for conversation in group)
         return Round({DEFAULT_MODULE: join(groups, versions)}, replies, versions=versions)
 

@@ -73,6 +73,9 @@ def _pack(value: Any, buffers: list[Buffer]) -> Any:
         return value
     if type(value) is int:
         return value if -(2**63) <= value < 2**64 else _Ext(_BIG_INT, hex(value).encode())
+    if fields := _FIELDS.get(type(value)):
+        values = [_pack(getattr(value, name), buffers) for name in fields]
+        return _Ext(_RECORD, _encode((type(value).__name__, values)))
     if isinstance(value, list):
         return [_pack(x, buffers) for x in value]
     if isinstance(value, np.ndarray):
@@ -83,9 +86,6 @@ def _pack(value: Any, buffers: list[Buffer]) -> Any:
         if all(type(key) is str for key in value):
             return {key: _pack(x, buffers) for key, x in value.items()}
         return _Ext(_PAIRS, encode([list(pair) for pair in value.items()], buffers))
-    if fields := _FIELDS.get(type(value)):
-        values = [type(value).__name__, *[getattr(value, name) for name in fields]]
-        return _Ext(_RECORD, encode(values, buffers))
     if isinstance(value, tuple | set | frozenset):
         return _Ext(_TUPLE if isinstance(value, tuple) else _SET, encode(list(value), buffers))
     if isinstance(value, np.generic):
@@ -131,11 +131,11 @@ def _name_of(dtype: np.dtype[Any]) -> str:
 
 
 def _unpack(buffers: Sequence[Buffer], code: int, data: memoryview) -> Any:
+    if code == _RECORD:
+        name, values = decode(data, buffers)
+        return _RECORDS[name](*values)
     if code in _CONTAINERS:
         return _CONTAINERS[code](decode(data, buffers))
-    if code == _RECORD:
-        name, *values = decode(data, buffers)
-        return _RECORDS[name](*values)
     if code == _BIG_INT:
         return int(bytes(data), 16)
     dtype, shape, content = _decode(data)

@@ -26,7 +26,7 @@ from asyncrl.families.collector import Collector
 from asyncrl.families.source import Setup
 from asyncrl.models.inference import Acting, Inference
 from asyncrl.planning.planner import make_plan
-from asyncrl.records import Label, Sender, Shipment, Ticket
+from asyncrl.records import Label, Sender, Shipment
 from asyncrl.replay.fragments import FragmentFormat
 from asyncrl.rpc.tasks import together
 
@@ -135,14 +135,14 @@ async def measure_costs(plan: Plan, server: Any, desk: Any) -> Costs:
         buffer.record(t, slice(None), inputs, dict(outputs))
     buffer.steps["valid"][:] = True
     steps = buffer.remove(list(range(ENVS)))
-    fragments = FragmentFormat().unpack(Shipment(steps, [Label(0, Ticket(0), [])], {}, {}))
+    fragments = FragmentFormat().unpack(Shipment(steps, [Label(0, 0, [])], {}, {}))
     batch = Batch(FragmentFormat().join(fragments).batches["default"])
     batch = batch if plan.sees_images else batch.map(lambda x: np.concatenate([x] * 8, 1))
     learner = plan.algorithm(model_spec.build(), plan.config.algo)
 
     async def fragment() -> None:
         [[ticket]] = await desk.collector("admit", who, [0])
-        await desk.collector("put", who, Shipment(steps, [Label(0, ticket, [])], {}, {}))
+        await desk.collector("put", who, Shipment(steps, [Label(0, ticket.version, [])], {}, {}))
 
     await desk.collector("enter", who)
     calls = {
