@@ -68,7 +68,7 @@ class AgentCore(CallOrder):
             self._close_early()
         if self._ticket is None:
             await self._hold_ticket()
-        version = self._moment[0].version if self._moment else 0
+        version = self._moment[0] if self._moment else 0
         client, self._questions = self._client_of(policy), self._questions + 1
         inputs = self._with_memory(inputs)
         return await client.questions.ask(
@@ -108,14 +108,14 @@ class AgentCore(CallOrder):
             ticket = asked.result() if asked.done() else await self._sender.wait(asked)
             if self._asked is asked:  # Several questions may have waited, and the first takes it.
                 self._asked, self._ticket = None, ticket
-                self._moment = None if ticket.turn is None else (ticket, 0)
+                self._moment = None if ticket.turn is None else (ticket.version, ticket.turn, 0)
                 if self.on_version:
                     await self.on_version(ticket.version)
         if self._t == self._rollout - 1 and not self._asked:  # A step ahead hides the round trip.
             self._asked = self._sender.ask(self._place.loop)
 
     def _take_moment(self, moment: Moment) -> Moment:
-        self._moment = moment[0], moment[1] + 1
+        self._moment = moment[0], moment[1], moment[2] + 1
         return moment
 
     def _hand_over(self, contents: Sequence[object]) -> None:

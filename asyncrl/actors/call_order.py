@@ -15,6 +15,8 @@ _MOST_UNOBSERVED = 10_000
 class CallOrder:
     """The base of the agents. A subclass writes `_act`, `observe`, and perhaps `_store`."""
 
+    # With these apart, an agent has few enough other attributes for Python to read them quickly.
+    __slots__ = ("__dict__", "_acted", "_busy", "_overtaken", "_spec", "_turn", "_unobserved")
     deterministic = False
 
     def __init__(self, spec: ActorSpec, training: bool) -> None:

@@ -82,7 +82,7 @@ class ModelServer(Remote):
     @remote(batch=_MOST_REQUESTS)
     async def act(self, requests: list[ActRequest]) -> list[Reply]:
         # Actors call `wait_for` first, but this server may have replaced the one that they asked.
-        await self.wait_for(max(x.moment[0].version if x.moment else 0 for x in requests))
+        await self.wait_for(max(x.moment[0] if x.moment else 0 for x in requests))
         replies = await offload(_merged, requests, lambda x: x.moment, self._act)
         for request, reply in zip(requests, replies, strict=True):
             reply.seconds = perf_counter() - request.arrived

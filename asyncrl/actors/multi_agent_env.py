@@ -88,7 +88,7 @@ class MultiAgent(AgentCore):
         fresh = self._ticket is None
         await super()._hold_ticket()
         if fresh and self._sender:
-            self._pool = self._opponents.at(self._moment[0].version if self._moment else None)
+            self._pool = self._opponents.at(self._moment[0] if self._moment else None)
 
     def _client_of(self, policy: str | None) -> InferenceClient:
         pool = self._pool if self._sender else self._opponents.at(None)

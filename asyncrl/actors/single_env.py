@@ -31,13 +31,12 @@ _new_tuple = tuple.__new__  # Twice as quick as calling Step.
 
 
 class SingleAgent(AgentCore):
-    _latest: Step | None = None
-    """The last observed step, while its episode goes on."""
-    _from_store = False
-    """Whether `store` gave the latest step, which the next one then need not follow on from."""
-
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
+        self._latest: Step | None = None
+        """The last observed step, while its episode goes on."""
+        self._from_store = False
+        """Whether `store` gave the latest step, which the next one then need not follow on from."""
         if self._sender:
             self._buffer: RolloutBuffer = self._buffers[DEFAULT_MODULE]
             self._rewards = self._buffer.steps["reward"][:, self._slot]
@@ -80,9 +79,11 @@ class SingleAgent(AgentCore):
         if self._sender is None:
             self._observes = True
             return
-        acted = self._begin_observe(step)
-        if self._from_store:
-            self._cut_unless_followed_by(acted)
+        if self._acted is None or step is self._acted or self._overtaken or self._from_store:
+            acted = self._begin_observe(step)
+            if self._from_store:
+                self._cut_unless_followed_by(acted)
+        self._acted, self._unobserved = None, 0  # This is all that the usual step needs of it.
         if action is not self.issued and fingerprint(action) != self.issued:
             self._buffer.replace_action(self._t, self._slot, action)
         self._rewards[self._t] = step.reward

@@ -5,7 +5,7 @@ So the run's envs are cut into blocks. A pass always has the whole size of one b
 for the envs that did not ask, and each env has a fixed position in it on any layout.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -39,15 +39,16 @@ class Blocks(NamedTuple):
         """The rows of a pass of `act`."""
         return min(self.envs * self.seats, self.most_rows)
 
-    def for_acts(self, numbers: np.ndarray) -> Iterator[Pass]:
+    def for_acts(self, numbers: np.ndarray) -> list[Pass]:
         """`numbers` has each row's number among all the seats of the run."""
-        blocks, positions = np.divmod(numbers, self.size)
-        distinct = set(blocks.tolist())
-        for block in distinct:
-            rows = np.flatnonzero(blocks == block) if len(distinct) > 1 else slice(None)
-            yield Pass(rows, positions[rows], self.size, (self.seed, block))
+        size = self.size
+        blocks, positions = np.divmod(numbers, size)
+        if len(distinct := set(blocks.tolist())) == 1:
+            return [Pass(slice(None), positions, size, (self.seed, distinct.pop()))]
+        groups = {block: np.flatnonzero(blocks == block) for block in sorted(distinct)}
+        return [Pass(rows, positions[rows], size, (self.seed, k)) for k, rows in groups.items()]
 
-    def for_questions(self, envs: np.ndarray, counts: np.ndarray, seeded: bool) -> Iterator[Pass]:
+    def for_questions(self, envs: np.ndarray, counts: np.ndarray, seeded: bool) -> list[Pass]:
         """`counts` says how many questions each row's env had asked before it.
 
         With few envs, each has several positions, which its questions take in turn. Rows can share
@@ -61,12 +62,14 @@ class Blocks(NamedTuple):
             _, firsts, of_env = np.unique(envs, return_index=True, return_inverse=True)
             counts = counts - counts[firsts][of_env]
         rounds = counts // depth
-        for block, round_number in set(zip(blocks.tolist(), rounds.tolist(), strict=True)):
-            rows = np.flatnonzero((blocks == block) & (rounds == round_number))
-            yield Pass(rows, positions[rows], width * depth, (self.seed, block, round_number))
+        keys = sorted(set(zip(blocks.tolist(), rounds.tolist(), strict=True)))
+        groups = {key: np.flatnonzero((blocks == key[0]) & (rounds == key[1])) for key in keys}
+        return [Pass(x, positions[x], width * depth, (self.seed, *k)) for k, x in groups.items()]
 
 
-def run_passes(passes: Iterator[Pass], run: Callable[[Pass], Nest]) -> Nest:
-    """The outputs of all the passes, in the order of the request's rows."""
-    rows, outputs = zip(*((each.rows, run(each)) for each in passes), strict=True)
-    return take(concatenate(outputs), np.concatenate(rows).argsort()) if rows[1:] else outputs[0]
+def run_passes(passes: list[Pass], inputs: Nest, run: Callable[..., Nest], *args: object) -> Nest:
+    """What `run(pass, its inputs, *args)` gives for them all, in the order of the inputs' rows."""
+    if len(passes) == 1:
+        return run(passes[0], inputs, *args)
+    outputs = concatenate([run(each, take(inputs, each.rows), *args) for each in passes])
+    return take(outputs, np.r_[tuple(each.rows for each in passes)].argsort())

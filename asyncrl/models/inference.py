@@ -1,6 +1,5 @@
 """A copy of the model that acts and answers questions, with numpy arrays in and out."""
 
-import functools
 import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -17,14 +16,13 @@ from asyncrl.compute.transfers import download, upload, upload_together, wait_fo
 from asyncrl.data import Batch, Nest, leaves, length, map_nest, take
 from asyncrl.models.blocks import Blocks, Pass, run_passes
 from asyncrl.models.model import Model
-from asyncrl.records import Ticket
 from asyncrl.rpc.codec import record
 
 Weights = dict[str, torch.Tensor]
 Method = Callable[[Batch], Nest]
 
-Moment = tuple[Ticket, int]
-"""When a Loop of a repeatable run acts: its ticket, and how often it has acted with that ticket.
+Moment = tuple[int, int, int]
+"""When a Loop of a repeatable run acts: its ticket's version and turn, and its acts with that ticket.
 
 It is a plain tuple because one is made at every step."""
 
@@ -104,9 +102,8 @@ class Inference:
         """
         rows = length(inputs["obs"])
         if moment and (blocks := self._acting.blocks):
-            self._use(moment[0].version)
-            run = functools.partial(self._act_at, moment, inputs)
-            outputs = run_passes(blocks.for_acts(numbers), run)
+            self._use(moment[0])
+            outputs = run_passes(blocks.for_acts(numbers), inputs, self._act_at, moment)
         else:
             self._seed_next("act")
             if self.device.type != "cpu" and self._compiled and self._compiled.in_use:
@@ -116,7 +113,8 @@ class Inference:
                 outputs = self._act_padded(inputs, size, np.arange(rows))
             else:
                 outputs = self._forward("act", inputs)
-        return outputs | {"version": np.full(rows, self.version)}
+        outputs["version"] = np.full(rows, self.version)
+        return outputs
 
     def answer(self, questions: Questions) -> Nest:
         """What a method of the model gives for those rows."""
@@ -127,12 +125,13 @@ class Inference:
         self._use(questions.version)
         seeded, before = name in self._random_methods, seeds.torch_state(self.device)
 
-        def run(each: Pass) -> Nest:
+        def run(each: Pass, inputs: dict[str, Nest]) -> Nest:
             if seeded:
                 seeds.seed_torch(hash(each.key), self.device)
-            return self._padded(name, take(questions.inputs, each.rows), each.size, each.positions)
+            return self._padded(name, inputs, each.size, each.positions)
 
-        outputs = run_passes(blocks.for_questions(questions.envs, questions.counts, seeded), run)
+        passes = blocks.for_questions(questions.envs, questions.counts, seeded)
+        outputs = run_passes(passes, questions.inputs, run)
         if seeded or torch.equal(before, seeds.torch_state(self.device)):
             return outputs
         self._random_methods.add(name)  # It has drawn random numbers, so its passes need seeds.
@@ -154,13 +153,12 @@ class Inference:
         if self._seeds:
             seeds.seed_torch(next(self._seeds[purpose]), self.device)
 
-    def _act_at(self, moment: Moment, inputs: dict[str, Nest], each: Pass) -> dict[str, Nest]:
+    def _act_at(self, each: Pass, inputs: dict[str, Nest], moment: Moment) -> dict[str, Nest]:
         """torch is seeded from the block and the moment, so any model draws the same for a row."""
-        (ticket, count), inputs = moment, take(inputs, each.rows)
         if self._cold:  # The first call is eager, which rounds and draws differently.
             self._cold = False
             self._act_padded(inputs, each.size, each.positions[:0])
-        seeds.seed_torch(hash((*each.key, ticket.turn, count)), self.device)
+        seeds.seed_torch(hash(each.key + moment[1:]), self.device)
         if each.positions.tolist() == list(range(each.size)):
             return self._forward("act", inputs)
         return self._act_padded(inputs, each.size, each.positions)
