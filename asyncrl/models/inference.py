@@ -22,7 +22,7 @@ Weights = dict[str, torch.Tensor]
 Method = Callable[[Batch], Nest]
 
 Moment = tuple[int, int, int]
-"""When a Loop of a repeatable run acts: its ticket's version and turn, and its acts with that ticket.
+"""When a Loop of a repeatable run acts: its ticket's version and turn, and its count of acts.
 
 It is a plain tuple because one is made at every step."""
 
