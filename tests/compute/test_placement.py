@@ -119,6 +119,7 @@ def measure(folder):
         run = train_case(case, folder / f"run{number}", device="counting", inference="server")
         weights = sum(x.abs().sum().item() for x in asyncrl.load(run).model.parameters())
         yield name, calls | {"weights": weights}
+    calls = {"update": [], "act": []}  # Or the next run would add to those of the last case.
     yield "tensors", list(measure_tensors(device, folder / "tensors"))
 
 
