@@ -60,6 +60,12 @@ def with_fields(options: Any, **fields: object) -> Any:
     return options
 
 
+def has_views(tensor: Any) -> bool:
+    """Whether another tensor uses the same memory. The storage object here is one user itself."""
+    storage = tensor.untyped_storage()
+    return pkgutil.resolve_name("torch._C:_storage_Use_Count")(storage._cdata) > 2
+
+
 def mark_static(placeholder: Any) -> None:
     """What `mark_static_address(tensor, guard=False)` does, for an input of a traced graph."""
     placeholder.meta.setdefault("tensor_dict", {})["_dynamo_static_input_type"] = "unguarded"

@@ -27,6 +27,8 @@ class Ticket(NamedTuple):
     turn: int | None = None
     """How many fragments the Loop has filled before. Only a repeatable run counts them, and there
     every action comes from exactly `version`."""
+    taker: int = 0
+    """The learner's rank or the replay shard that the fragment goes to, if they take their own."""
 
 
 @record
@@ -51,6 +53,11 @@ class Label(NamedTuple):
     """The version on its ticket."""
     episodes: list[Episode]
     """The episodes that ended in the fragment."""
+    turn: int | None = None
+    taker: int = 0
+    """The actor copies these two from the ticket."""
+    key: int = 0
+    """The number under which its taker holds it."""
 
 
 @record

@@ -8,11 +8,12 @@ import torch
 
 from asyncrl import seeds
 from asyncrl.actors.fragment_sender import FragmentSender
-from asyncrl.actors.publication import Subscription
+from asyncrl.actors.publication import Follower, Subscription
 from asyncrl.actors.runner import LoopRunner, SavedStates
 from asyncrl.actors.spec import ActorSpec
 from asyncrl.compute.precision import cpu_has_bf16
 from asyncrl.models.inference import Acting, Inference
+from asyncrl.replay.schedule import Schedule
 from asyncrl.rpc import Handle, Remote, remote
 from asyncrl.rpc.tasks import together
 from asyncrl.runs.faults import Faults
@@ -26,9 +27,16 @@ class Actor(Remote):
     envs: range
     """The number in the run of each Loop's first env."""
     seed: int
-    learner: Handle
+    outlet: Handle
+    """The part on this machine that has the publications: the learner, or a relay."""
     collector: Handle
-    """The part that fragments go to: the learner, or a replay server."""
+    """The part that issues tickets: the learner, or a replay server."""
+    depots: dict[int, Handle]
+    """By a ticket's `taker`, the parts that take fragments. Any other goes to the collector."""
+    schedule: Schedule | None
+    """Only a repeatable run has one."""
+    is_paced: bool
+    """Whether a Loop waits for the version on its ticket."""
     servers: dict[str, Handle]
     """The model server of each policy. There are none with local inference."""
     acting: dict[str, Acting]
@@ -41,7 +49,7 @@ class Actor(Remote):
 
     def __post_init__(self) -> None:
         self._ready = asyncio.Event()
-        self._version = -1
+        self._follower, self._version = Follower(self.outlet), -1
 
     async def main(self) -> None:
         torch.set_num_threads(1)
@@ -52,10 +60,11 @@ class Actor(Remote):
         sender = FragmentSender(
             self.name, self.collector, buffers, runner.clients, runner.tally, runner.stopwatch
         )
+        sender.depots, sender.is_paced = self.depots, self.is_paced
         self._runner, self._sender = runner, sender
         try:
             await runner.open(self.seed, sender)
-            await self._receive()  # The envs need the changes so far before their wrappers' state.
+            await self._receive(0)  # The envs need the changes before their wrappers' state.
             await runner.load(self.saved)
             self._ready.set()
             loops = map(runner.train, range(len(self.envs)))
@@ -75,15 +84,21 @@ class Actor(Remote):
         return Inference(self.spec.models[policy].build(), acting)
 
     async def _follow(self) -> NoReturn:
+        """Fetch only the versions that this actor's Loops will use."""
+        first = self.envs.start // self.envs.step
+        loops = range(first, first + len(self.envs))
         while True:
-            await self._receive()
+            if self.schedule:
+                await self._receive(self.schedule.next_version(self._version + 1, loops))
+            else:
+                await self._receive(await self._sender.lacking_version())
 
-    async def _receive(self) -> None:
-        """Take in the next version. Loops whose tickets name it can then start."""
+    async def _receive(self, least: int) -> None:
+        """Take in that version, or a newer one. Loops whose tickets name it can then start."""
         runner, policies = self._runner, [] if self.servers else list(self.spec.models)
         opponents = runner.opponents.held()  # Or one might go while the learner leaves it out.
-        wanted = Subscription(self._version, policies, list(opponents), len(runner.changes))
-        news = await self.learner.publication(wanted)
+        wanted = Subscription(least, policies, list(opponents), len(runner.changes))
+        news = await self._follower.next(wanted)
         for client in runner.clients.values():
             await client.receive(news)
         runner.opponents.receive(news, self.acting)

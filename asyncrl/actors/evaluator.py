@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 
 from asyncrl import seeds
-from asyncrl.actors.publication import Publication
+from asyncrl.actors.publication import Follower, Publication
 from asyncrl.actors.runner import LoopRunner, SavedStates
 from asyncrl.actors.spec import ActorSpec
 from asyncrl.actors.video import Video
@@ -19,11 +19,13 @@ from asyncrl.envs import info
 from asyncrl.launch.part import Part
 from asyncrl.launch.private import with_private
 from asyncrl.models.generator import Generator
-from asyncrl.models.inference import Acting, Inference, Weights
+from asyncrl.models.inference import Acting, Inference
 from asyncrl.models.model import ModelSpec
+from asyncrl.models.shared_weights import read_weights
 from asyncrl.records import Episode
-from asyncrl.rpc import Remote, remote
+from asyncrl.rpc import Handle, Remote, remote
 from asyncrl.rpc.codec import record
+from asyncrl.rpc.shared import SharedFile
 from asyncrl.rpc.tasks import together, until_done
 from asyncrl.runs.faults import Faults
 from asyncrl.settings import setting
@@ -82,6 +84,8 @@ class Evaluator(Remote):
     seed: int
     services: list[Part]
     faults: Faults | None
+    learner: Handle
+    """The part that has the files of the weights, unless this process has them."""
     device: str = "cpu"
     threads: int = 1
 
@@ -104,6 +108,9 @@ class Evaluator(Remote):
     @remote(in_flight=1)
     async def evaluate(self, subject: Subject, video: str | None = None) -> dict[str, Any]:
         """The services are copies, so that training never sees what an evaluation does to them."""
+        subject = subject._replace(
+            policies=await Follower(self.learner).with_files(subject.policies)
+        )
         for policy, inference in self._inferences.items():
             seed = seeds.derive(self._seed, policy)
             await self._load(inference, subject.policies.weights[policy], seed)
@@ -114,7 +121,7 @@ class Evaluator(Remote):
     def _build(self, model: ModelSpec) -> Any:
         return Inference(model.build(), self._acting)
 
-    async def _load(self, inference: Any, weights: Weights, seed: int) -> None:
+    async def _load(self, inference: Any, weights: SharedFile, seed: int) -> None:
         inference.load(0, weights)
         inference.seed_passes(seed)
 
@@ -227,6 +234,6 @@ class TextEvaluator(Evaluator):
         torch.set_num_threads(self.threads)
         return Generator(model, self.device, self.config.deterministic)
 
-    async def _load(self, inference: Generator, weights: Weights, seed: int) -> None:
-        await inference.load(weights)
+    async def _load(self, inference: Generator, weights: SharedFile, seed: int) -> None:
+        await inference.load(read_weights(weights))
         torch.manual_seed(seed)

@@ -28,6 +28,11 @@ _DISMISSED = "The learner had heard nothing from this actor, and has given its p
 class FragmentSender:
     """Whatever the Loops ask for or finish in one pass of the event loop goes in one message."""
 
+    depots: Mapping[int, Handle] = {}
+    """By a ticket's `taker`, the parts that take fragments. Any other goes to the collector."""
+    is_paced = True
+    """If false, a Loop starts with the weights that are here, while newer ones are fetched."""
+
     def __init__(
         self,
         name: str,
@@ -45,7 +50,11 @@ class FragmentSender:
         for policy, buffer in buffers.items():
             clients[policy].record = functools.partial(self._record, buffer)
         self._loop = asyncio.get_running_loop()
-        self._version = -1
+        self._version = self._newest = -1
+        """The version that the actor has, and the newest that a Loop's ticket has named."""
+        self._lacking = asyncio.Event()
+        self._in_use: defaultdict[int, deque[Ticket]] = defaultdict(deque)
+        """By Loop, the tickets whose fragments have yet to be shipped."""
         self._spare: defaultdict[int, deque[Ticket]] = defaultdict(deque)
         """By Loop, the tickets that were issued ahead of time."""
         self._unissued: deque[tuple[int, asyncio.Future[Ticket] | None]] = deque()
@@ -54,8 +63,8 @@ class FragmentSender:
         """The tickets whose version has yet to arrive."""
         self._asked = asyncio.Event()
         self._started = self._stopped = False
-        self._contents: list[Any] = []
-        self._labels: list[Label] = []
+        self._full: dict[int, tuple[list[Any], list[Label]]] = {}
+        """By taker, the contents and the labels of the fragments that go in the next message."""
         self._failure: asyncio.Future[NoReturn] = self._loop.create_future()
 
     async def run(self, on_lease: bool) -> None:
@@ -80,7 +89,7 @@ class FragmentSender:
             raise asyncio.CancelledError
         future = self._loop.create_future()
         if spare := self._spare[loop]:
-            self._release(spare.popleft(), future)
+            self._use_spare(loop, future)
             if len(spare) == _FEW_TICKETS:
                 self._request(loop, None)
         else:
@@ -95,6 +104,13 @@ class FragmentSender:
         finally:
             self._stopwatch.wait("waiting", -1)
 
+    async def lacking_version(self) -> int:
+        """Wait until a Loop's ticket names a version that the actor lacks."""
+        while self._newest <= self._version:
+            self._lacking.clear()
+            await self._lacking.wait()
+        return self._newest
+
     def reach(self, version: int) -> None:
         """The actor now has all that was published with that version."""
         self._version, early, self._early = version, self._early, []
@@ -103,14 +119,24 @@ class FragmentSender:
 
     def ship(self, contents: Sequence[Any], label: Label) -> None:
         """Send a full fragment soon. The buffer's `remove` makes its steps from `contents`."""
-        if not self._labels:
+        if not self._full:
             self._loop.call_soon(self._send)
-        self._contents += contents
-        self._labels.append(label)
+        version, turn, taker = self._in_use[label.loop].popleft()
+        all_contents, labels = self._full.setdefault(taker, ([], []))
+        all_contents += contents
+        version = label.version if self.is_paced else version
+        labels.append(Label(label.loop, version, label.episodes, turn, taker))
 
     def _request(self, loop: int, future: asyncio.Future[Ticket] | None) -> None:
         self._unissued.append((loop, future))
         self._asked.set()
+
+    def _use_spare(self, loop: int, future: asyncio.Future[Ticket]) -> None:
+        self._in_use[loop].append(ticket := self._spare[loop].popleft())
+        if ticket.version > self._newest:
+            self._newest = ticket.version
+            self._lacking.set()
+        self._release(ticket if self.is_paced else ticket._replace(version=self._version), future)
 
     def _release(self, ticket: Ticket, future: asyncio.Future[Ticket]) -> None:
         if ticket.version > self._version:
@@ -136,22 +162,27 @@ class FragmentSender:
                 loop, future = self._unissued.popleft()
                 self._spare[loop] += tickets
                 if future:
-                    self._release(self._spare[loop].popleft(), future)
+                    self._use_spare(loop, future)
             if not self._unissued:
                 self._asked.clear()
 
     def _send(self) -> None:
-        if not self._labels:
+        if not self._full:
             return
-        began = perf_counter()
-        contents, labels, self._contents, self._labels = self._contents, self._labels, [], []
+        began, full, self._full = perf_counter(), self._full, {}
         try:
-            steps, seconds = self._first.remove(contents), self._stopwatch.read()
+            seconds = self._stopwatch.read()
             seconds["compiling"] = sum(x.compile_seconds for x in self._clients.values())
             seconds["inference"] = max(seconds.get("inference", 0) - seconds["compiling"], 0)
-            shipment = Shipment(map_nest(lend, steps), labels, self._tally.take(), seconds)
-            # Admission bounds these calls, so nothing need wait for their answers.
-            self._collector.start("put", self._who, shipment).add_done_callback(self._on_reply)
+            for taker, (contents, labels) in full.items():
+                steps = map_nest(lend, self._first.remove(contents))
+                arguments = self._who, Shipment(steps, labels, self._tally.take(), seconds)
+                # Admission bounds these calls, so nothing need wait for their answers.
+                if depot := self.depots.get(taker):
+                    reply = depot.put.start(*arguments)
+                else:
+                    reply = self._collector.start("put", *arguments)
+                reply.add_done_callback(self._on_reply)
         except Exception as error:
             self._fail(error)
         self._stopwatch.seconds["rpc"] += perf_counter() - began

@@ -11,7 +11,7 @@ from typing import NoReturn, TypeVar
 import numpy as np
 import torch
 
-from asyncrl.actors.publication import Publication, Subscription
+from asyncrl.actors.publication import Follower, Publication, Subscription
 from asyncrl.compute import devices
 from asyncrl.compute.transfers import upload_aside
 from asyncrl.data import Nest, concatenate, leaves, length, take
@@ -19,6 +19,7 @@ from asyncrl.models.chat_template import Message
 from asyncrl.models.generator import Generator, Turn
 from asyncrl.models.inference import Acting, Inference, Moment, Questions
 from asyncrl.models.model import ModelSpec
+from asyncrl.models.shared_weights import read_weights
 from asyncrl.rpc import Handle, Remote, remote
 from asyncrl.rpc.codec import record
 from asyncrl.rpc.tracebacks import describe
@@ -56,18 +57,18 @@ class ModelServer(Remote):
     """The requests that arrive during one forward pass make up the next one."""
 
     def __init__(
-        self, model: ModelSpec, learner: Handle, acting: Acting, threads: int, seed: int
+        self, model: ModelSpec, outlet: Handle, acting: Acting, threads: int, seed: int
     ) -> None:
         devices.select(device := torch.device(acting.device))
         torch.set_num_threads(threads)
         torch.manual_seed(seed)
-        self._learner, self._policy, self._device = learner, model.policy, device
+        self._follower, self._policy, self._device = Follower(outlet), model.policy, device
         self._version, self._loaded = -1, asyncio.Event()
         self._build(model, acting)
 
     async def main(self) -> NoReturn:
         while True:
-            news = await self._learner.publication(Subscription(self._version, [self._policy]))
+            news = await self._follower.next(Subscription(self._version + 1, [self._policy]))
             await self._load(news)
             self._version = news.version
             self._loaded.set()
@@ -98,9 +99,9 @@ class ModelServer(Remote):
         self._inference = Inference(model.build(), acting)
 
     async def _load(self, news: Publication) -> None:
-        weights = news.weights[self._policy]
+        weights: Nest = news.weights[self._policy]
         if self._device.type != "cpu":  # Forward passes go on meanwhile.
-            weights = await asyncio.to_thread(upload_aside, weights, self._device)
+            weights = await asyncio.to_thread(upload_aside, read_weights(weights), self._device)
         await offload(self._inference.receive, news.version, weights, news.oldest)
 
     def _act(self, requests: list[ActRequest]) -> Nest:
@@ -127,7 +128,7 @@ class LanguageServer(ModelServer):
         self._generator = Generator(model, acting.device)
 
     async def _load(self, news: Publication) -> None:
-        await self._generator.load(news.weights[self._policy])
+        await self._generator.load(read_weights(news.weights[self._policy]))
 
 
 def _merged(

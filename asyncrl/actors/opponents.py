@@ -8,7 +8,8 @@ from asyncrl import seeds
 from asyncrl.actors.inference_client import InferenceClient
 from asyncrl.actors.publication import Publication
 from asyncrl.actors.spec import ActorSpec
-from asyncrl.models.inference import Acting, Inference, Weights
+from asyncrl.models.inference import Acting, Inference
+from asyncrl.rpc.shared import SharedFile
 
 
 @dataclasses.dataclass
@@ -51,7 +52,7 @@ class Opponents:
         self._pools = kept | {news.version: pool}
 
     def _build(
-        self, name: str, like: str, acting: Acting, version: int, weights: Weights
+        self, name: str, like: str, acting: Acting, version: int, weights: SharedFile
     ) -> Opponent:
         spec, model, blocks = self._spec, self._spec.models[like], acting.blocks
         blocks = blocks and blocks._replace(seed=seeds.derive(blocks.seed, name))

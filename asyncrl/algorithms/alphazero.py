@@ -149,7 +149,9 @@ class AlphaZero(OffPolicyLearner[C, M]):
         )
         gamma: float = setting(1.0, "Games are not discounted, so it must be 1.", ge=1, le=1)
         lr: float = setting(1e-3, "Learning rate.", ge=0)
-        updates_per_step: float = setting(1 / 32, "Optimiser steps per move.", gt=0, le=10_000)
+        updates_per_step: float | None = setting(
+            1 / 32, "Optimiser steps per move.", gt=0, le=10_000
+        )
         rollout: int = setting(32, "Moves of one env in a fragment.", ge=1)
         train_every: int = setting(4096, "Moves per round of updates and new weights.", ge=1)
         max_lag: int | None = setting(

@@ -89,7 +89,9 @@ class DQN(OffPolicyLearner[C, M]):
         lr: float = setting(5e-4, "Learning rate.", ge=0)
         batch_size: int = setting(64, "Transitions, or sequences, per optimiser step.", ge=1)
         max_grad_norm: float | None = setting(10.0, "Gradients are clipped to it.", gt=0)
-        updates_per_step: float = setting(0.25, "Optimiser steps per env step.", gt=0, le=10_000)
+        updates_per_step: float | None = setting(
+            0.25, "Optimiser steps per env step.", gt=0, le=10_000
+        )
         train_every: int = setting(64, "Env steps per round of updates and new weights.", ge=1)
         n_step: int = setting(3, "Rewards in a target, before its bootstrap.", ge=1, le=1000)
         tau: float = setting(1.0, "How far the target network moves; 1 copies.", gt=0, le=1)

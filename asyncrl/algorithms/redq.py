@@ -21,7 +21,9 @@ class REDQ(SAC[C]):
     class Config(SAC.Config):
         critics: int = setting(10, "Critics in the ensemble.", ge=1, le=1000)
         subset: int = setting(2, "Critics drawn for each target, which is their least.", ge=1)
-        updates_per_step: float = setting(20.0, "Optimiser steps per env step.", gt=0, le=10_000)
+        updates_per_step: float | None = setting(
+            20.0, "Optimiser steps per env step.", gt=0, le=10_000
+        )
         train_every: int = setting(8, "Env steps per round of updates and new weights.", ge=1)
         policy_delay: int = setting(20, "Steps of the critics for each of the actor.", ge=1)
 

@@ -16,12 +16,12 @@ from asyncrl.runs import Run, snapshot
 from asyncrl.runs.folder import mark_failed
 from asyncrl.training.display import Display
 from asyncrl.training.session import Session
-from asyncrl.training.wiring import job_of_actors, job_of_node
+from asyncrl.training.wiring import job_of_node
 
 
 def main(folder: Path, kind: str) -> None:
     """Run this node's parts. `kind` is `run`, or `actors` for a job that has only actors."""
-    node, nodes = slurm.own_node()
+    node, _ = slurm.own_node()
     follows = kind == "run" and node > 0
     run = Run(folder)
     snapshot.use_code(folder / "code")
@@ -36,8 +36,7 @@ def main(folder: Path, kind: str) -> None:
             signal.signal(number, lambda *_: warned.set())
         try:
             if kind == "actors":
-                numbers = range(node, run.config["actors"]["processes"], nodes)
-                serve_node(run, launcher, lambda attempt: job_of_actors(attempt, numbers))
+                serve_node(run, launcher, lambda x: job_of_node(x, x.plan.nodes + node))
             elif follows:
                 serve_node(run, launcher, lambda attempt: job_of_node(attempt, node), warned.is_set)
             else:

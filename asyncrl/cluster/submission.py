@@ -99,7 +99,7 @@ def _kinds(plan: Plan) -> dict[str, Request]:
     served = config.inference == "server" or (
         config.inference == "auto" and (on_gpu or config.model_servers > 1)
     )
-    servers = len(config.services) + config.replay.server
+    servers = len(config.services) + plan.layout().shards
     servers += config.model_servers * len(plan.spec.models) if served and actors else 0
     ranks = -(-config.learners.count // own.nodes)
     if (config.device != "auto" or gpus) and gpus < ranks and config.device != "cpu":

@@ -9,11 +9,13 @@ from typing import Any, NamedTuple
 
 from asyncrl import seeds
 from asyncrl.actors.spec import ActorSpec
+from asyncrl.config.layout import Layout
 from asyncrl.config.schema import Config
 from asyncrl.learners import Learner
 from asyncrl.models.blocks import Blocks
 from asyncrl.models.inference import Acting
 from asyncrl.replay import memory
+from asyncrl.replay.admission import ONE_TAKER, Takers
 from asyncrl.replay.schedule import Schedule
 from asyncrl.spaces import blank
 
@@ -46,6 +48,8 @@ class Plan:
     """Whether the batches come from `algo.dataset`."""
     steps_in_learner: bool
     """Whether the learner runs the Loop itself, because the env gives tensors."""
+    can_split: bool
+    """Whether only shipped code sees a round before it is shared out among the learner's ranks."""
     inference: str
     device: str
     precision: str
@@ -83,13 +87,49 @@ class Plan:
     @property
     def lead(self) -> int:
         """The rounds that actors may be ahead. By default, each Loop may have two fragments out."""
-        enough = math.ceil(2 * self.env_count / self.width / self.fragments_per_batch)
+        enough = math.ceil(2 * self.loops / self.fragments_per_batch)
         return enough if self.config.algo.max_lag is None else self.config.algo.max_lag
+
+    @property
+    def loops(self) -> int:
+        return self.env_count // self.width
+
+    @property
+    def is_paced(self) -> bool:
+        """Whether the actors and the learner keep to a ratio of updates to steps."""
+        return getattr(self.config.algo, "updates_per_step", 1) is not None
+
+    @property
+    def splits_rounds(self) -> bool:
+        """Whether each rank takes its own fragments. Their shares must be nearly equal for that."""
+        each, over = divmod(self.fragments_per_batch, ranks := self.config.learners.count)
+        return self.can_split and self.has_actors and ranks > 1 and (not over or each >= 8)
+
+    @property
+    def takers(self) -> Takers:
+        if (shards := self.config.replay.shards) > 1:
+            return Takers(shards, self.loops, by_loop=True)
+        ranks = self.config.learners.count
+        return Takers(ranks, self.fragments_per_batch) if self.splits_rounds else ONE_TAKER
+
+    def capacity_of(self, shard: int) -> int:
+        """A shard's share of replay is its share of the Loops, so that all keep steps as long."""
+        shards, loops = self.config.replay.shards, self.loops
+        start, end = (-(-x * loops // shards) for x in (shard, shard + 1))
+        return self.capacity * (end - start) // loops
+
+    def layout(self) -> Layout:
+        config, served = self.config, self.inference == "server" and self.has_actors
+        actor_nodes = config.slurm.actor_nodes if self.actors_apart else 0
+        actors = config.actors.processes if self.has_actors else 0
+        return Layout(
+            config, self.nodes, actor_nodes, actors, list(self.spec.models) if served else []
+        )
 
     def schedule(self, first_version: int) -> Schedule | None:
         if self.unrepeatable or not self.has_actors:
             return None
-        loops, lag = self.env_count // self.width, self.lead
+        loops, lag = self.loops, self.lead
         if not self.off_policy:
             # A schedule always has its whole lag, which harms learning. This much lets every
             # Loop fill a fragment while the ones before are trained.

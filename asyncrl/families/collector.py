@@ -3,10 +3,11 @@
 import asyncio
 from typing import Any, NoReturn
 
+from asyncrl.config.plan import Plan
 from asyncrl.families.source import Setup
 from asyncrl.launch.launcher import silence_limit
 from asyncrl.records import Round, Seconds, Sender, Shipment, Ticket
-from asyncrl.replay.admission import Admission, FirstCome
+from asyncrl.replay.admission import Admission, FirstCome, Unpaced
 from asyncrl.replay.fragments import Fragment, FragmentFormat
 from asyncrl.replay.schedule import InTurn
 from asyncrl.rpc import Handle, Remote, remote
@@ -25,13 +26,8 @@ class Collector(Remote):
 
     def __init__(self, setup: Setup, fragments: FragmentFormat) -> None:
         plan, self._format = setup.plan, fragments
-        patient, schedule = plan.spec.bounds_lag, plan.schedule(setup.version)
-        self._admission: Admission = (
-            InTurn(schedule, plan.width)
-            if schedule
-            else FirstCome(plan.fragments_per_batch, plan.lead, setup.version, patient)
-        )
-        self._loops = schedule.loops if schedule else None
+        self._admission = _admission_for(plan, setup.version)
+        self._loops = None if plan.unrepeatable else plan.loops
         self._lease = min(silence_limit(plan.spec.timeout) or _LEASE_SECONDS, _LEASE_SECONDS)
         self._members: dict[str, Sender] = {}
         """The process that is now each actor. Any other has been replaced."""
@@ -68,15 +64,17 @@ class Collector(Remote):
         is_member = self._members.get(sender.actor) == sender
         return await self._admission.admit(loops, sender.actor) if is_member else []
 
-    async def put(self, sender: Sender, shipment: Shipment) -> None:
+    async def put(self, sender: Sender, shipment: Shipment) -> bool:
+        """False means that the fragments are refused, because others now have their tickets."""
         if self._members.get(sender.actor) != sender:
-            return
+            return False
         fragments = self._format.unpack(shipment)
         self._admission.put(fragments, sender.actor)
         self._tally.merge(shipment.metrics, "loop/")
         self._actor_seconds[sender.actor] = shipment.seconds
         if not self._loops:
             await self._keep(fragments)
+        return True
 
     @remote
     async def wait_for_start(self) -> None:
@@ -89,7 +87,7 @@ class Collector(Remote):
         if loops := self._loops:
             for start in range(0, len(fragments), loops):
                 await self._keep(fragments[start : start + loops])
-        taken = self._format.join(fragments)
+        taken = await self._join(fragments) if fragments else Round({}, 0)
         taken.episodes = [episode for x in fragments for episode in x.label.episodes]
         taken.metrics, taken.actor_seconds = self._tally.take(), self._actor_seconds
         self._show(fragments, taken)
@@ -98,6 +96,15 @@ class Collector(Remote):
     @remote
     async def advance(self) -> None:
         self._admission.advance()
+
+    @remote
+    async def let_go(self, most: int) -> None:
+        """End the pacing of a run that has no ratio of updates to steps."""
+        assert isinstance(self._admission, Unpaced)
+        self._admission.let_go(most)
+
+    async def _join(self, fragments: list[Fragment]) -> Round:
+        return self._format.join(fragments)
 
     async def _keep(self, fragments: list[Fragment]) -> None:
         """A subclass with replay stores the fragments here."""
@@ -125,6 +132,13 @@ class Collector(Remote):
         if expiry := self._expiries.pop(actor, None):
             expiry.cancel()
         self._admission.dismiss(actor)
+
+
+def _admission_for(plan: Plan, version: int) -> Admission:
+    if schedule := plan.schedule(version):
+        return InTurn(schedule, plan.width, plan.takers)
+    kind = FirstCome if plan.is_paced else Unpaced
+    return kind(plan.fragments_per_batch, plan.lead, version, plan.spec.bounds_lag, plan.takers)
 
 
 class LeaseKeeper(Remote):

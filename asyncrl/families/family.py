@@ -19,7 +19,8 @@ from asyncrl.envs.backends import EnvRequest
 from asyncrl.envs.changes import ChangeLog
 from asyncrl.envs.source import EnvSource
 from asyncrl.errors import ConfigError
-from asyncrl.families import collector, source, tensor_collector
+from asyncrl.families import collector, source, split, tensor_collector
+from asyncrl.learners import Learner
 from asyncrl.learners.own_state import parts_of
 from asyncrl.rpc import Handle
 from asyncrl.rpc.remote import has_state
@@ -92,8 +93,14 @@ class Family:
         }
         return next((reason for reason, holds in reasons.items() if holds), None)
 
+    def can_split(self, algorithm: type[Learner]) -> bool:
+        """Whether fragments may go straight to the learner's ranks, so that none sees them all."""
+        usual = self.Source is source.LoopSource and self.Collector is collector.Collector
+        return usual and algorithm.shard_axis is Learner.shard_axis
+
     def make_collector(self, setup: source.Setup) -> collector.Collector:
-        return self.Collector(setup, self.runner(setup.plan.spec.source).format)
+        kind = split.SplitCollector if setup.plan.splits_rounds else self.Collector
+        return kind(setup, self.runner(setup.plan.spec.source).format)
 
     def make_source(
         self,
@@ -120,7 +127,7 @@ class Family:
             attributes["_collector"] = self.TensorCollector(setup, learner, saved, changes)
         elif self.has_loops:
             attributes["_collector"] = server or self.make_collector(setup)
-        made: Any = construct(self.Source, attributes)
+        made: Any = construct(split.SplitSource if plan.splits_rounds else self.Source, attributes)
         if has_state(self.Source):
             made._saver, load = made.state_dict, made.load_state_dict
         elif home_of(self.Source) != "asyncrl":

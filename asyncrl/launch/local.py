@@ -6,6 +6,7 @@ import shutil
 import sys
 import tempfile
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from asyncrl.launch.child import PartSpec
@@ -40,6 +41,7 @@ class LocalLauncher:
             contextlib.closing(Supervisor(self._forkserver, job)) as supervisor,
         ):
             network = job.network or Network(Path(sockets), transport=job.transport)
+            network = replace(network, sockets=Path(sockets), neighbours=frozenset(pickles))
             surroundings = network, job.timeout, list(sys.path), Path.cwd(), dict(os.environ)
             for name, part in pickles.items():
                 supervisor.start(PartSpec(name, part, *surroundings))

@@ -31,6 +31,9 @@ class Network:
     interface: str | None = None
     timeout: float | None = None
     transport: str = "zeromq"
+    sockets: Path | None = None
+    neighbours: frozenset[str] = frozenset()
+    """With `tcp`, the parts on this machine, whose sockets are in that private folder."""
 
     def open(self) -> Transport:
         if self.transport == "moolib":
@@ -39,5 +42,7 @@ class Network:
             host = own_address(self.interface) if self.tcp else "127.0.0.1"
             return Moolib(self.folder, host, self.timeout)
         if self.tcp:
-            return CurveZeroMQ(self.folder, self.interface, self.timeout)
+            return CurveZeroMQ(
+                self.folder, self.interface, self.timeout, self.sockets, self.neighbours
+            )
         return ZeroMQ(self.folder)

@@ -30,6 +30,9 @@ class SlurmConfig:
     )
     setup: list[str] = setting([], "Shell lines that run first, as in ['module load cuda'].")
     options: dict[str, Any] = setting({}, "More options for sbatch, as in +slurm.options.qos=low.")
+    pin: dict[str, Any] = setting(
+        {}, "The node, from 0, of a server, a shard or a service: +slurm.pin.services.NAME=1."
+    )
     actor_partition: str | None = setting(None, "Put the actors there, in a job with no GPUs.")
     actor_nodes: int = setting(1, "The nodes of that job.", ge=1)
     actor_options: dict[str, Any] = setting({}, "Its own options, such as `mem` or `constraint`.")
@@ -93,6 +96,8 @@ def program_settings(values: Mapping[str, object], launcher: str) -> SlurmConfig
     """The checked settings of a Program, which has no actors, no trials and no checkpoints."""
     config = build(SlurmConfig, values, "slurm")
     for key in values:
+        if key == "pin":
+            raise ConfigError("slurm.pin is for training. For a Program, call program.pin.")
         if key.startswith("actor_") or key == "max_parallel":
             raise ConfigError(f"slurm.{key} is for training, and not for a Program. Remove it.")
     if "requeue" in config.options:

@@ -36,7 +36,7 @@ from asyncrl.learners.optimizers import (
     step_scheduled,
 )
 from asyncrl.learners.own_state import OwnState
-from asyncrl.learners.running_return import RunningReturn
+from asyncrl.learners.running_return import REWARD_FIELDS, RunningReturn
 from asyncrl.learners.solo import Solo, size_of
 from asyncrl.models import ActorCritic, Model
 from asyncrl.models.modes import in_mode
@@ -107,6 +107,8 @@ class Learner(Generic[C, M]):
     services: Mapping[str, Any] = Services()
     """The handles of the run's Remotes. A call blocks, and gives its result with no `await`."""
     _scales_rewards = False
+    _measures_updates = True
+    """Whether the normalisers learn from the batches of `update`."""
     _inner_names: frozenset[str] = frozenset()
     """The attributes that are not a subclass's own."""
 
@@ -405,10 +407,6 @@ class Learner(Generic[C, M]):
             raise ValueError(f"There is no module {key!r}. {suggest(key, self.modules)}")
         return key
 
-    def _unseen(self, given: dict[str, Batch]) -> dict[str, Batch]:
-        """The steps of an update that the normalisers have yet to learn from."""
-        return self._ranks.whole(given)
-
     def _with_bonus(self, model: M, batch: Batch) -> Batch:
         if not has_bonus(type(self)):
             return batch
@@ -469,16 +467,14 @@ class Learner(Generic[C, M]):
     def _update(self, given: dict[str, Batch], abort: Callable[[], bool]) -> None:
         ranks = self._ranks
         with torch.no_grad(), self._in_precision():
-            raw, given = given, {k: self._with_bonus(x, b) for k, x, b in self._each(given)}
-            unseen = {
-                key: given[key] if batch is raw.get(key) else self._with_bonus(model, batch)
-                for key, model, batch in self._each(self._unseen(raw))
-                if key not in self.frozen
-            }
+            given = {key: self._with_bonus(model, x) for key, model, x in self._each(given)}
+        unseen = {key: batch for key, batch in given.items() if key not in self.frozen}
         with ranks.pooling(self):
             with torch.no_grad(), self._in_precision():
-                for _, model, batch in self._each(unseen):
-                    self._measure_rewards(model, batch)
+                measures = self._measures_updates and self._scales_rewards
+                for shard in ranks.gather(unseen, REWARD_FIELDS) if measures else ():
+                    for _, model, batch in self._each(shard):
+                        self._measure_rewards(model, batch)
                 ranks.copy_buffers(self.modules)
                 ranks.agree(given, self.modules, abort=False)
                 prepared = {
@@ -491,9 +487,11 @@ class Learner(Generic[C, M]):
             for _, model, batch in self._each(prepared):
                 self.finish(model, batch)
             # Only now, so that a batch is read with the same statistics in all of its epochs.
-            for _, model, batch in self._each(unseen):
-                self._measure_observations(model, batch)
-            ranks.copy_buffers(self.modules)
+            for _ in ranks.in_turn(self.modules) if self._measures_updates else ():
+                for _, model, batch in self._each(unseen):
+                    self._measure_observations(model, batch)
+            if not self._measures_updates:
+                ranks.copy_buffers(self.modules)
             ranks.copy_buffers({key: x.networks for key, x in self._auxiliaries.items()})
         self._own_attributes().load_pending()
         ranks.equalize(self)

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 from typing_extensions import TypeVar
 
-from asyncrl.data import FIRST_STEP, Batch
+from asyncrl.compute.transfers import upload_batch
+from asyncrl.data import FIRST_STEP, Batch, Nest
 from asyncrl.learners.solo import size_of
 from asyncrl.learners.td import TDLearner
 from asyncrl.models import Model, OffPolicyModel
@@ -30,7 +31,12 @@ class OffPolicyLearner(TDLearner[C, M]):
 
     @dataclass
     class Config(TDLearner.Config):
-        updates_per_step: float = setting(1.0, "Optimiser steps per env step.", gt=0, le=10_000)
+        updates_per_step: float | None = setting(
+            1.0,
+            "Optimiser steps per env step. With null, neither side waits for the other.",
+            gt=0,
+            le=10_000,
+        )
         learning_starts: int = setting(1000, "Steps in replay before the first update.", ge=0)
         random_steps: int | None = setting(
             None,
@@ -49,7 +55,7 @@ class OffPolicyLearner(TDLearner[C, M]):
         "model": {"hidden": [256, 256], "activation": "relu"},
         "actors": {"loops": 4},
     }
-    _scales_rewards = True
+    _scales_rewards, _measures_updates = True, False
 
     @torch.no_grad()
     def observe(self, steps: Batch | Mapping[str, Batch]) -> None:
@@ -60,6 +66,13 @@ class OffPolicyLearner(TDLearner[C, M]):
                 scaled = self.config.normalize_reward
                 self._measure_rewards(model, self._with_bonus(model, batch) if scaled else batch)
                 model.env_steps += size_of(batch)
+
+    @torch.no_grad()
+    def _observe_some(self, obs: Mapping[str, Nest]) -> None:
+        """Take rows of observations into the normalisers, where `observe` was given none."""
+        for key, model, rows in self._each({k: Batch(obs=x) for k, x in obs.items()}):
+            if key not in self.frozen:
+                self._measure_observations(model, upload_batch(rows, self.device))
 
     def joint_loss(self, batches: dict[str, Batch]) -> Tensor:
         return super().joint_loss({key: self.remember(key, x) for key, x in batches.items()})
@@ -99,6 +112,3 @@ class OffPolicyLearner(TDLearner[C, M]):
         if FIRST_STEP in batch:
             scaled[FIRST_STEP] = dict(super()._scale_rewards(model, Batch(batch[FIRST_STEP])))
         return scaled
-
-    def _unseen(self, given: dict[str, Batch]) -> dict[str, Batch]:
-        return {}

@@ -5,7 +5,7 @@ import numpy as np
 from asyncrl.compute.transfers import on_host
 from asyncrl.data import Batch
 
-_FIELDS = "reward", "terminated", "truncated", "valid", "env"
+REWARD_FIELDS = "reward", "terminated", "truncated", "valid", "env"
 
 
 class RunningReturn:
@@ -17,7 +17,7 @@ class RunningReturn:
 
     def __call__(self, batch: Batch) -> np.ndarray:
         """The sum at each valid step. A column continues from the last column of its `env`."""
-        batch = Batch({key: on_host(batch[key]).numpy() for key in _FIELDS if key in batch})
+        batch = Batch({key: on_host(batch[key]).numpy() for key in REWARD_FIELDS if key in batch})
         own = batch.reward.astype(np.float64)
         carry = self.gamma * ~(batch.terminated | batch.truncated)
         if "valid" in batch:

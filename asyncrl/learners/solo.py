@@ -2,6 +2,7 @@
 answers them for a Learner that trains alone, and a group replaces it with a subclass."""
 
 import contextlib
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import torch
@@ -19,9 +20,13 @@ def size_of(batch: Batch) -> int:
 
 
 class Solo:
-    def whole(self, own: dict[str, Batch]) -> dict[str, Batch]:
-        """The batches that the normalisers learn from. In a group, only the first rank has any."""
-        return own
+    def gather(self, own: dict[str, Batch], fields: Collection[str]) -> list[dict[str, Batch]]:
+        """On the first rank, every rank's batches with at least these fields. Elsewhere, none."""
+        return [own]
+
+    def in_turn(self, modules: dict[str, Any]) -> Iterator[None]:
+        """Yield once on each rank, in their order. Each hands its modules' buffers to the rest."""
+        yield
 
     def agree(self, own: dict[str, Batch], modules: dict[str, Any], abort: bool) -> list[str]:
         """The ids of the modules that some rank has a batch for. Empty if some rank aborts."""

@@ -16,9 +16,10 @@ from asyncrl.compute.transfers import download, upload, upload_together, wait_fo
 from asyncrl.data import Batch, Nest, leaves, length, map_nest, take
 from asyncrl.models.blocks import Blocks, Pass, run_passes
 from asyncrl.models.model import Model
+from asyncrl.models.shared_weights import Weights, load_shared
 from asyncrl.rpc.codec import record
+from asyncrl.rpc.shared import SharedFile
 
-Weights = dict[str, torch.Tensor]
 Method = Callable[[Batch], Nest]
 
 Moment = tuple[int, int, int]
@@ -58,7 +59,7 @@ class Inference:
         self.model = model.to(acting.device).eval()
         self.version = -1
         """The version of the weights that the model has now."""
-        self._versions: dict[int, Weights] = {}
+        self._versions: dict[int, Weights | SharedFile] = {}
         """In a repeatable run, all the versions that Loops may still ask for."""
         self._acting, self.device = acting, torch.device(acting.device)
         step = Compiled(self._act_step, "The act step", lambda: [model])
@@ -74,18 +75,21 @@ class Inference:
     def compile_seconds(self) -> float:
         return self._compiled.seconds if self._compiled else 0.0
 
-    def load(self, version: int, weights: Weights) -> None:
+    def load(self, version: int, weights: Weights | SharedFile) -> None:
         with devices.using(self.device, self._acting.precision):
-            self.model.load_state_dict(map_nest(lambda x: upload(x, self.device), weights))
+            if isinstance(weights, SharedFile):
+                load_shared(self.model, weights)
+            else:
+                self.model.load_state_dict(map_nest(lambda x: upload(x, self.device), weights))
             wait_for(self.device)  # Another stream may then take the memory of these weights.
         self.version, self._spare_env = version, None
 
-    def receive(self, version: int, weights: Weights, oldest: int) -> None:
+    def receive(self, version: int, weights: Weights | SharedFile, oldest: int) -> None:
         """Take newly published weights. No Loop will ask for a version before the `oldest`."""
         if self._acting.blocks:
             kept = {key: x for key, x in self._versions.items() if key >= oldest}
             self._versions = kept | {version: weights}
-        else:
+        if not self._acting.blocks or self.version < 0:  # The first load frees the model's own.
             self.load(version, weights)
 
     def seed_passes(self, seed: int) -> None:

@@ -142,6 +142,12 @@ def objection_to_repeating(config: Config, source: EnvSource) -> str | None:
             "repeatable=true fixes which envs fill each batch, so no machine can join. Remove it "
             "or network.listen."
         )
+    unpaced = getattr(config.algo, "updates_per_step", 1) is None
+    if config.repeatable is True and unpaced:
+        raise ConfigError(
+            "With algo.updates_per_step=null, the clock decides how many updates a step gets, so "
+            "the run cannot repeat. Give a ratio, or remove repeatable=true."
+        )
     if config.repeatable != "auto":
         return None if config.repeatable else "repeatable=false"
     slurm = config.launcher == "slurm" and (config.slurm.nodes > 1 or config.slurm.actor_partition)
@@ -149,6 +155,7 @@ def objection_to_repeating(config: Config, source: EnvSource) -> str | None:
         "its replies are batched as they come": source.text,
         "its envs are async": source.is_async,
         "its envs are threaded": config.env.threads,
+        "it has no ratio of updates to steps": unpaced,
         "machines can join it": config.network.listen or slurm,
     }
     return next((reason for reason, holds in reasons.items() if holds), None)
@@ -167,7 +174,7 @@ def choose_block(size: Size, acts_on_gpu: bool) -> int:
 
 def _updates_per_step(algo: Learner.Config) -> float:
     if isinstance(algo, OffPolicyLearner.Config):
-        return algo.updates_per_step
+        return algo.updates_per_step or 1  # With no ratio, nothing is known beforehand.
     if isinstance(algo, OnPolicyLearner.Config):
         return algo.epochs / min(algo.minibatch_size, algo.batch_size)
     return 1 / algo.batch_size

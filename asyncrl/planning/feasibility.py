@@ -1,8 +1,10 @@
 """Refuses a plan whose learner could not be fed, and notes what its user might not expect."""
 
+from collections import Counter
 from typing import Any
 
 from asyncrl.config.dataset import open_dataset
+from asyncrl.config.layout import REPLAY, numbered
 from asyncrl.config.plan import Plan
 from asyncrl.config.sampling import make_sampler
 from asyncrl.config.schema import RETURN
@@ -58,6 +60,7 @@ def check_feasible(plan: Plan, here: bool) -> None:
     if limit and not spec.source.text:
         sizes.check_arrays(plan, limit)
     note_idle_settings(plan)
+    plan.layout().parts_on(0)  # It refuses a pin that names no part or no node.
     if plan.offline:
         _check_dataset(plan, limit)
     if not plan.has_loops:
@@ -127,7 +130,22 @@ def _check_replay(plan: Plan, limit: int | None) -> None:
             f"algo.learning_starts={algo.learning_starts:,} steps can never be in a buffer of "
             f"replay.capacity={capacity:,}. Lower the first or raise the second."
         )
+    if not plan.is_paced and algo.max_lag is not None:
+        raise ConfigError(
+            f"algo.max_lag={algo.max_lag} makes actors wait for the learner, and "
+            "algo.updates_per_step=null says that they do not. Set algo.max_lag=null."
+        )
     width = plan.width * max(map(plan.spec.seats, plan.spec.models))
+    if (shards := config.replay.shards) > plan.loops:
+        raise ConfigError(
+            f"replay.shards={shards} needs a Loop for each, but the run has {plan.loops}. Lower "
+            f"it, or raise actors.{'groups' if plan.width > 1 else 'loops'} or actors.processes."
+        )
+    if shards > 1 and (least := plan.loops * algo.rollout * width) > capacity:
+        raise ConfigError(
+            f"With replay.shards, replay.capacity={capacity:,} must hold a fragment of every "
+            f"Loop. Raise it to {least:,} or more."
+        )
     if (ahead := (plan.lead + 1) * plan.fragments_per_batch * algo.rollout * width) > capacity:
         raise ConfigError(
             f"Actors may be {ahead:,} steps ahead, which would overwrite steps before their turn "
@@ -137,7 +155,11 @@ def _check_replay(plan: Plan, limit: int | None) -> None:
     advice = " If observations are stacks, let env.frame_stack make them."
     advice *= plan.sees_images and not plan.stacks_frames
     if limit:
-        memory.check_fits(capacity, plan.step_bytes, "replay.capacity", limit, advice)
+        layout = plan.layout()
+        on_node = Counter[int]()
+        for shard in range(shards):
+            on_node[layout.node_of.get(numbered(REPLAY, shard), 0)] += plan.capacity_of(shard)
+        memory.check_fits(max(on_node.values()), plan.step_bytes, "replay.capacity", limit, advice)
     if has_bonus(plan.algorithm) and algo.n_step > 1:
         raise ConfigError("reward_bonus is added once to each transition. Set algo.n_step=1.")
     for policy in plan.spec.trained if config.replay.sampler else ():

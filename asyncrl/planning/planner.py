@@ -17,6 +17,7 @@ from asyncrl.actors.spec import ActorSpec
 from asyncrl.actors.video import check_can_write
 from asyncrl.config.defaults import set_recurrent_defaults
 from asyncrl.config.hindsight import plan_hindsight
+from asyncrl.config.layout import service_name
 from asyncrl.config.plan import Plan
 from asyncrl.config.policies import choose_players
 from asyncrl.config.schema import ActorsConfig, Config, parse, unparse
@@ -196,6 +197,7 @@ def _lay_out(
         has_loops=family.has_loops,
         offline=issubclass(family.Source, DatasetSource),
         steps_in_learner=in_learner,
+        can_split=family.can_split(algorithm),
         inference=inference,
         device=device,
         precision=precision,
@@ -326,10 +328,6 @@ def _choose_width(loops: int, most: int, source: EnvSource) -> int:
         return 1
     groups = max(n for n in range(1, min(most, loops) + 1) if not loops % n)
     return source.fixed_width or loops // groups
-
-
-def service_name(name: str) -> str:
-    return f"services.{name}"
 
 
 def build_quietly(model: ModelSpec) -> Model:

@@ -9,10 +9,11 @@ from typing import Any
 
 from asyncrl import seeds
 from asyncrl.actors.evaluator import Evaluator, Subject
-from asyncrl.actors.publication import Publication
+from asyncrl.actors.publication import Outlet, Publication
 from asyncrl.actors.runner import SavedStates
 from asyncrl.actors.video import check_can_write
 from asyncrl.config.compose import replace_env
+from asyncrl.config.layout import EVALUATOR, LEARNER, service_name
 from asyncrl.config.overrides import Override, apply
 from asyncrl.config.plan import Plan
 from asyncrl.config.trust import check_trained, config_of
@@ -21,8 +22,9 @@ from asyncrl.errors import ConfigError
 from asyncrl.families import family_of
 from asyncrl.launch.part import Part
 from asyncrl.launch.program import Program
+from asyncrl.models.shared_weights import write_weights
 from asyncrl.planning.eval_env import overlay
-from asyncrl.planning.planner import make_plan, service_name
+from asyncrl.planning.planner import make_plan
 from asyncrl.policy import lineage
 from asyncrl.policy.weights import check_fits, find_origins, swapped_policies, weights_of
 from asyncrl.rpc import Handle, Remote, alarms
@@ -34,7 +36,7 @@ from asyncrl.runs.files import PathLike, absolute
 from asyncrl.runs.record import Kind
 from asyncrl.settings import Target
 
-EVALUATION, EVALUATOR = "evaluation", "evaluator"
+EVALUATION = "evaluation"
 
 
 class Evaluation:
@@ -133,9 +135,10 @@ def _build(target: Target, services: dict[str, Handle]) -> Remote:
 
 
 def subject_of(saved: Checkpoint) -> Subject:
-    """What an evaluator needs of a checkpoint."""
+    """What an evaluator needs of a checkpoint. Keep it until the evaluator has answered."""
+    files = {name: write_weights(weights) for name, weights in weights_of(saved).items()}
     return Subject(
-        Publication(0, 0, weights_of(saved), saved.get("opponents", {}), []),
+        Publication(0, 0, files, saved.get("opponents", {}), []),
         SavedStates(saved.get("loops", {}), saved.get("wrappers", {})),
         {service_name(key): state for key, state in saved["services"].items()},
     )
@@ -146,4 +149,5 @@ def evaluator_part(plan: Plan, faults: Faults | None) -> Part:
     cls, device, threads = family.evaluator(plan)
     services = [service_part(plan, key, {}) for key in config.services]
     arguments = spec, family.runner(spec.source), config.eval, plan.env_count, config.seed
-    return Part(EVALUATOR, cls, (*arguments, services, faults, device, threads), {}, served=True)
+    others = services, faults, Handle(LEARNER, Outlet), device, threads
+    return Part(EVALUATOR, cls, (*arguments, *others), {}, served=True)

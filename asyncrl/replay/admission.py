@@ -8,10 +8,11 @@ An admission policy issues tickets, and decides which fragments make up each bat
     admission.advance()                             # once the new weights are published
 
 Batch number `b` is trained from the weights of version `b`, and gives version `b + 1`.
-`FirstCome` is here, and `InTurn`, the policy of repeatable runs, is in schedule.py.
+`FirstCome` and `Unpaced` are here. `InTurn`, the policy of repeatable runs, is in schedule.py.
 """
 
 import asyncio
+import itertools
 from collections import Counter, defaultdict, deque
 from typing import NamedTuple, Protocol
 
@@ -34,8 +35,24 @@ class Admission(Protocol):
         """Take back the tickets of an actor that has gone. A waiting `admit` of its gets none."""
 
 
+class Takers(NamedTuple):
+    """Says which of the learner's ranks, or which shard of replay, takes each fragment."""
+
+    parts: int
+    period: int
+    """Each taker gets an equal run out of so many fragments, or out of so many Loops."""
+    by_loop: bool = False
+
+    def of(self, number: int, loop: int) -> int:
+        """The taker of a fragment, given its number among the run's tickets and its Loop."""
+        return (loop if self.by_loop else number) % self.period * self.parts // self.period
+
+
+ONE_TAKER = Takers(1, 1)
+
+
 class _Request(NamedTuple):
-    wanted: int
+    loops: list[int]
     actor: str
     grant: asyncio.Future[list[list[Ticket]]]
 
@@ -48,7 +65,15 @@ class FirstCome:
     due. Unless the policy is `patient`, a batch does not wait, and only the lead is bounded.
     """
 
-    def __init__(self, per_batch: int, max_lag: int, version: int = 0, patient: bool = True):
+    def __init__(
+        self,
+        per_batch: int,
+        max_lag: int,
+        version: int = 0,
+        patient: bool = True,
+        takers: Takers = ONE_TAKER,
+    ) -> None:
+        self._takers, self._numbers = takers, itertools.count()
         self.version = self._batch_number = version
         self._per_batch, self._max_lag, self._patient = per_batch, max_lag, patient
         self._places = per_batch * (max_lag + 1)
@@ -62,7 +87,7 @@ class FirstCome:
 
     async def admit(self, loops: list[int], actor: str) -> list[list[Ticket]]:
         grant = asyncio.get_running_loop().create_future()
-        self._requests.append(_Request(len(loops), actor, grant))
+        self._requests.append(_Request(loops, actor, grant))
         self._grant()
         return await grant
 
@@ -111,13 +136,39 @@ class FirstCome:
         """Share the free places evenly. An actor that gets too few asks again, at the back."""
         while self._places and self._requests:
             share = -(-self._places // len(self._requests))
-            wanted, actor, grant = self._requests.popleft()
+            loops, actor, grant = self._requests.popleft()
             if not grant.done():
-                count = min(wanted, share)
+                count = min(len(loops), share)
                 self._places -= count
                 self._untrained[self.version] += count
                 self._out[actor][self.version] += count
-                grant.set_result([[Ticket(self.version)]] * count)
+                takers = (self._takers.of(next(self._numbers), loop) for loop in loops[:count])
+                grant.set_result([[Ticket(self.version, None, taker)] for taker in takers])
+
+
+class Unpaced(FirstCome):
+    """After `let_go`, neither side waits: a batch is whichever fragments have come, if any."""
+
+    _most: int | None = None
+
+    def let_go(self, most: int) -> None:
+        """Loops then wait only while so many fragments are being filled or have yet to be taken."""
+        self._most = max(most, self._per_batch * (self._max_lag + 1))
+
+    async def get(self) -> list[Fragment]:
+        if self._most is None:
+            return await super().get()
+        batch, self._ready = sorted(self._ready, key=lambda x: x.label.version), []
+        self._untrained -= _by_version(batch)
+        self._places = self._most - self._untrained.total()
+        self._grant()
+        return batch
+
+    def advance(self) -> None:
+        if self._most is None:
+            super().advance()
+        else:
+            self.version += 1
 
 
 def _by_version(fragments: list[Fragment]) -> Counter[int]:

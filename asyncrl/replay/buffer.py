@@ -48,11 +48,19 @@ class Buffer:
         tree = 2 * self._tree.weights.nbytes if self._tree else 0
         return tree + (self._storage.nbytes if self._storage else 0)
 
+    @property
+    def mass(self) -> float:
+        """The sum of `priority ** alpha` over all steps, which is their number if `alpha` is 0."""
+        return self._tree.total if self._tree else len(self)
+
     def clear(self) -> None:
         self._storage: Storage | None = None
         self._tree: SumTree | None = None
         self._episodes: Episodes | None = None
-        self._greatest = 1.0
+        self.greatest_priority = 1.0
+        """The priority that a new step gets."""
+        self.least_chance = math.inf
+        """The least `priority ** alpha` that has been drawn since this was last set."""
 
     def insert(self, steps: Mapping[str, Nest]) -> None:
         """Add `[time, batch]` steps. A column continues the last one with its `env`, or index."""
@@ -86,6 +94,7 @@ class Buffer:
             slots = self._tree.find(self._random.random(count) * self._tree.total)
             chances = self._tree.weights[slots].reshape(shape)
             weight = (chances.min(-1, keepdims=True) / chances) ** beta
+            self.least_chance = min(self.least_chance, float(chances.min()))
         else:
             slots, weight = self._random.integers(len(self), size=count), np.ones(shape)
         return self._storage.ids(slots).reshape(shape), weight.astype(np.float32)
@@ -135,7 +144,7 @@ class Buffer:
         if self._tree and self._storage:
             slots = self._storage.slots(ids)
             kept = priorities[slots >= 0].clip(_LEAST_PRIORITY)
-            self._greatest = kept.max(initial=self._greatest)
+            self.greatest_priority = float(kept.max(initial=self.greatest_priority))
             self._tree.set(slots[slots >= 0], kept**self._alpha)
 
     def state_dict(self, count: int | None = None) -> dict[str, Nest]:
@@ -177,7 +186,7 @@ class Buffer:
     def _count(self, slots: np.ndarray) -> None:
         self.inserted += len(slots)
         if self._tree:
-            self._tree.set(slots, self._greatest**self._alpha)
+            self._tree.set(slots, self.greatest_priority**self._alpha)
 
     def _new_storage(self, step: dict[str, Nest]) -> Storage:
         self._tree = SumTree(self.capacity) if self._alpha else None

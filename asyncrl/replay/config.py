@@ -18,4 +18,10 @@ class ReplayConfig:
     sampler: Any = setting(None, "What makes minibatches: `_target_`, and its arguments.")
     prefetch: int = setting(8, "Minibatches sampled at once, ahead of their use.", ge=1, le=1024)
     server: bool = setting(False, "Keep it in a process of its own, not the learner's.")
+    shards: int = setting(
+        1,
+        "Split it among so many processes, on any nodes. Each takes some of the Loops.",
+        ge=1,
+        le=1024,
+    )
     save: bool = setting(True, "Keep its contents in the run folder, for `resume`.")

@@ -6,7 +6,7 @@ values of `next_obs` are sent. The same goes for `next_action_mask`.
 """
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -38,6 +38,10 @@ class FragmentFormat:
             Fragment(label, batch, range(i * width, (i + 1) * width), finals)
             for i, label in enumerate(shipment.labels)
         ]
+
+    def outline(self, steps: Nest, fields: Collection[str]) -> Nest:
+        """A shipment's steps with no arrays but those of these fields. They unpack as before."""
+        return {name: x if name in fields else {} for name, x in steps.items()}
 
     def join(self, fragments: list[Fragment]) -> Round:
         """A round with the fragments' batches, the count of their steps, and their versions."""

@@ -4,7 +4,7 @@ Such a fragment has a part for each policy. A part is rows, agent after agent, w
 of those runs of rows.
 """
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -25,6 +25,13 @@ class RaggedSteps(NamedTuple):
 class RaggedFormat(FragmentFormat):
     def unpack(self, shipment: Shipment) -> list[Fragment]:
         return list(map(Fragment, shipment.labels, shipment.steps))
+
+    def outline(self, steps: Nest, fields: Collection[str]) -> Nest:
+        outline, fields = super().outline, {*fields, "lengths"}
+        return [
+            RaggedSteps(count, {policy: outline(rows, fields) for policy, rows in parts.items()})
+            for count, parts in steps
+        ]
 
     def join(self, fragments: list[Fragment]) -> Round:
         """Each policy that has steps in any of the fragments gets a batch."""

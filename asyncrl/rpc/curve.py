@@ -2,7 +2,7 @@
 The key and each listener's address are files in a folder that all the machines share."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
 
 import zmq
@@ -24,11 +24,20 @@ def make_key(folder: Path) -> None:
 class CurveZeroMQ(ZeroMQ):
     """Serves only clients that have the key, which anyone who can read `folder` has.
 
-    A link that is silent for `timeout` seconds counts as lost.
+    A link that is silent for `timeout` seconds counts as lost. The `neighbours` are on this
+    machine, and are reached without encryption, through sockets in the private folder `sockets`.
     """
 
-    def __init__(self, folder: Path, interface: str | None, timeout: float | None) -> None:
-        super().__init__(folder)
+    def __init__(
+        self,
+        folder: Path,
+        interface: str | None,
+        timeout: float | None,
+        sockets: Path | None = None,
+        neighbours: Collection[str] = (),
+    ) -> None:
+        super().__init__(sockets or folder)
+        self._neighbours = neighbours
         self._directory, self._interface, self._timeout = Directory(folder), interface, timeout
         self._secret = (self._directory.look_up(_KEY) or "").encode()
         self._public = zmq.curve_public(self._secret)
@@ -38,6 +47,8 @@ class CurveZeroMQ(ZeroMQ):
         self._guard = Pump(guard, self._check_key)
 
     def connect(self, name: str, on_reply: Send, on_lost: Callable[[], None]) -> Connection:
+        if name in self._neighbours:
+            return super().connect(name, on_reply, on_lost)
         return _Seeker(self, name, on_reply, on_lost)
 
     def close(self) -> None:
@@ -45,14 +56,15 @@ class CurveZeroMQ(ZeroMQ):
         super().close()
 
     def _bind(self, socket: zmq.Socket, name: str) -> None:
-        socket.curve_server = True
+        if name in self._neighbours:  # First, because a bind takes the options that are set then.
+            super()._bind(socket, name)
+        self._secure(socket).curve_server = True
         socket.bind(f"tcp://{own_address(self._interface)}:*")
         self._directory.publish(name, socket.getsockopt_string(zmq.LAST_ENDPOINT))
 
-    def _socket(self, kind: int) -> zmq.Socket:
-        socket = super()._socket(kind)
+    def _secure(self, socket: zmq.Socket) -> zmq.Socket:
         socket.curve_secretkey, socket.curve_publickey = self._secret, self._public
-        if kind == zmq.DEALER:
+        if socket.type == zmq.DEALER:
             socket.curve_serverkey = self._public
         socket.maxmsgsize, socket.reconnect_ivl = MOST_BYTES, 100
         if self._timeout:
@@ -94,7 +106,10 @@ class _Seeker:
         address = self._transport._directory.look_up(self._name)
         if address and address != self._address:
             self.close()
-            socket, self._address = self._transport._socket(zmq.DEALER), address
+            socket, self._address = (
+                self._transport._secure(self._transport._socket(zmq.DEALER)),
+                address,
+            )
             self._dealer = Dealer(socket, address, self._on_reply, self._lost, self._greeted)
         self._timer = asyncio.get_running_loop().call_later(_LOOK_SECONDS, self._look)
 

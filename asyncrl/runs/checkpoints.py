@@ -5,7 +5,6 @@ GPU. A numpy array is stored as a dict with its bytes in a tensor.
 """
 
 import contextlib
-import io
 import re
 import zipfile
 from collections.abc import Callable
@@ -40,12 +39,16 @@ class Checkpoints:
     def save_best(self, checkpoint: Checkpoint) -> None:
         self.save_as(checkpoint, "best")
 
-    def save_as(self, checkpoint: Checkpoint, name: str) -> None:
+    def save_as(self, checkpoint: Checkpoint, *names: str) -> None:
         self._folder.mkdir(exist_ok=True)
-        content = io.BytesIO()  # torch would report a full disk as a broken archive.
-        torch.save(_convert(checkpoint, _storing()) | {"format": FORMAT}, content)
-        with replacing(self.path_of(name)) as file:
-            file.write(content.getbuffer())
+        content = _convert(checkpoint, _storing(copies=False)) | {"format": FORMAT}
+        for name in names:
+            with replacing(self.path_of(name)) as file:
+                try:
+                    torch.save(content, file)
+                except RuntimeError as error:  # torch reports a full disk as a broken archive.
+                    is_disk = isinstance(cause := error.__context__, OSError)
+                    raise cause if cause and is_disk else error from None
 
     def path_of(self, name: str) -> Path:
         return self._folder / f"{name}.pt"
@@ -113,7 +116,7 @@ def read(path: Path) -> Checkpoint:
 
 def snapshot(state: _State) -> _State:
     """Copy a state to the CPU, so that further training does not change the copy."""
-    return _convert(_convert(state, _storing()), _restored)
+    return _convert(_convert(state, _storing(copies=True)), _restored)
 
 
 def _convert(value: object, leaf: Callable[[object], object]) -> Any:
@@ -132,17 +135,21 @@ def _key(value: object) -> object:
     return value.item() if isinstance(value, np.generic) else _storable(value)
 
 
-def _storing() -> Callable[[object], object]:
-    """Make a `_storable` that copies a tensor once, even if the tensor has several names."""
-    copies: dict[tuple[object, ...], object] = {}
+def _storing(copies: bool) -> Callable[[object], object]:
+    """Make a `_storable` that copies a tensor once, even if the tensor has several names.
+
+    Without `copies`, a tensor on the CPU stays as it is, unless it is a part of a larger one.
+    """
+    stored: dict[tuple[object, ...], object] = {}
 
     def store(x: object) -> object:
         if not isinstance(x, torch.Tensor) or x.layout is not torch.strided:
             return _storable(x)
         place = x.device, x.data_ptr() or id(x), x.dtype, x.shape, x.stride()
-        if place not in copies:
-            copies[place] = _storable(x)
-        return copies[place]
+        if place not in stored:
+            stays = not copies and x.is_cpu and x.nbytes == x.untyped_storage().nbytes()
+            stored[place] = x.detach() if stays else _storable(x)
+        return stored[place]
 
     return store
 

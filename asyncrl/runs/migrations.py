@@ -17,6 +17,7 @@ _ADDED: dict[str, dict[str, object]] = {
         "model.lora_alpha": 32.0,
         "model.lora_rank": 16,
         "replay.her": False,
+        "replay.shards": 1,
         "stop.metric": "return_mean",
         "stop.mode": "max",
     },

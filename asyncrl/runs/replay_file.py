@@ -1,7 +1,8 @@
 """Saves the replay buffer beside a run's checkpoints, and reads it back when the run resumes.
 
 Each save adds a file in `replay/` with only the new steps, so that no save takes long. The index,
-`replay.npz`, lists those files, oldest first, and holds the priorities.
+`replay.npz`, lists those files, oldest first, and holds the priorities. Each of `N` shards has
+files of that form in `replay/shards-N/NUMBER/`.
 """
 
 import shutil
@@ -39,7 +40,12 @@ class Part(msgspec.Struct, omit_defaults=True):
 class ReplayFiles:
     """The files for resuming at `env_steps` with `config`. None changes before `commit`."""
 
-    def __init__(self, run: Path, config: dict[str, Any], env_steps: int) -> None:
+    def __init__(self, run: Path, config: dict[str, Any], env_steps: int, shard: int = 0) -> None:
+        others = (run / NAME).exists() or any((run / FOLDER).glob("shards-*"))
+        self._folders = [run / FOLDER]
+        if (shards := config["replay"].get("shards", 1)) > 1:
+            run = run / FOLDER / f"shards-{shards}" / str(shard)
+            self._folders += [run.parent, run, run / FOLDER]
         self._run, self._sources = run, _sources(config)
         self._parts: list[Part] = []
         self._listed: list[Part] = []
@@ -52,7 +58,9 @@ class ReplayFiles:
         """The reason, if none of the saved steps can be used."""
         if not (run / NAME).exists():
             hint = "" if config["replay"]["save"] else ", as replay.save=true would have done"
-            self.objection = f"none was saved{hint}"
+            self.objection = "none was saved" + (
+                f" with replay.shards={shards}" if others else hint
+            )
             return
         index = migrate_replay(_read(run / NAME, arrays=False), NAME)
         saved = msgspec.convert(index["parts"], list[Part])
@@ -131,7 +139,8 @@ class ReplayFiles:
         return priorities[len(priorities) - newest :][kept[len(kept) - newest :]]
 
     def add(self, state: Mapping[str, object], steps: dict[str, int]) -> None:
-        (self._run / FOLDER).mkdir(exist_ok=True)
+        for folder in self._folders:  # Never the run's own, which may have been moved.
+            folder.mkdir(exist_ok=True)
         _write(self._run / (name := f"{FOLDER}/{uuid.uuid4().hex[:16]}.npz"), {}, state)
         self._parts.append(Part(name, steps, env_steps=None))
 

@@ -1,4 +1,7 @@
-"""Checkpoints and periodic evaluation, which go on beside the learner's updates."""
+"""Checkpoints and periodic evaluation, which go on beside the learner's updates.
+
+States are copied on the Learner's thread and written on another, so actors get tickets meanwhile.
+"""
 
 import asyncio
 import contextlib
@@ -12,12 +15,12 @@ from asyncrl.actors.runner import SavedStates
 from asyncrl.config.plan import Plan
 from asyncrl.errors import Unavailable
 from asyncrl.families.source import Source
-from asyncrl.launch.heartbeat import excused
 from asyncrl.learners import Learner, LearnerGroup
 from asyncrl.policy.evaluation import subject_of
 from asyncrl.policy.weights import weights_of
 from asyncrl.rpc import Handle
 from asyncrl.rpc.tasks import persistently, together
+from asyncrl.rpc.worker import Worker, offload
 from asyncrl.runs.checkpoints import Checkpoint, Checkpoints, snapshot
 from asyncrl.training.callbacks import CallbackRunner
 from asyncrl.training.opponents import list_copies, list_opponents
@@ -64,7 +67,7 @@ class Checkpointer:
     ) -> None:
         self._callbacks, self._on_evaluation = callbacks, on_evaluation
         self._states = {key: saved.get(key, {}) for key in ("services", "loops", "wrappers")}
-        self._repeatable = not plan.unrepeatable
+        self._repeatable, self._has_actors = not plan.unrepeatable, plan.has_actors
         self._evaluation_began = asyncio.Event()
         self._distant = plan.actors_apart or plan.nodes > 1
         self._source = source
@@ -80,6 +83,9 @@ class Checkpointer:
                 k: model_spec.spaces.to_plain() for k, model_spec in models.items()
             }
         self._folder, self._checkpoints = folder, Checkpoints(folder)
+        self._disk = Worker(threaded=plan.config.launcher != "inline")
+        """It writes one file at a time, and finishes one even if its caller is cancelled."""
+        self._copying: asyncio.Future[Checkpoint] | None = None
         self._to_save: asyncio.Queue[Checkpoint] = asyncio.Queue()
         self._to_evaluate: asyncio.Queue[Checkpoint] = asyncio.Queue()
         self._saving = self._evaluating = False
@@ -88,18 +94,18 @@ class Checkpointer:
     async def run(self) -> None:
         await together(self._keep_saving(), self._keep_evaluating())
 
-    def start_what_is_due(self, long_batch: bool = False) -> None:
+    async def start_what_is_due(self, long_batch: bool = False) -> None:
         """Call it between updates. A stop cannot wait for a long batch, so it needs a copy."""
         progress = self._progress
         due = progress.seconds - self._saved_at >= self._config.checkpoint.seconds
         if (due or not progress.env_steps) and not self._saving:
             self._saving, self._saved_at = True, progress.seconds
-            self._to_save.put_nowait(self._snapshot())
+            self._to_save.put_nowait(await self._snapshot())
         if self._evaluation_is_due() and (self._repeatable or not self._evaluating):
-            self._start_evaluation()
+            await self._start_evaluation()
         stale = not self.has_copy_at(progress.env_steps)
         if stale and (long_batch or perf_counter() >= self._fallback_due):
-            self._snapshot()
+            await self._snapshot()
 
     def has_copy_at(self, env_steps: int) -> bool:
         """Whether `save_earlier` would go back to that step."""
@@ -113,7 +119,7 @@ class Checkpointer:
     async def evaluate_if_due(self) -> bool:
         """If an evaluation is due, start it and wait for its result."""
         if due := self._evaluation_is_due():
-            self._start_evaluation()
+            await self._start_evaluation()
             await self._to_evaluate.join()
         return due
 
@@ -126,10 +132,8 @@ class Checkpointer:
             if score != progress.best_score and reaches(score, progress.best_score, config.mode):
                 progress.best_score, names = score, [*names, "best"]
         if names:
-            checkpoint = await self._mark_and_complete(self._snapshot())
-            with excused():
-                for name in dict.fromkeys(names):
-                    self._checkpoints.save_as(checkpoint, name)
+            checkpoint = await self._mark_and_complete(await self._snapshot())
+            await self._disk.run(self._checkpoints.save_as, checkpoint, *dict.fromkeys(names))
 
     async def finish(self) -> bool:
         """Save, and evaluate the final weights. False if they need no evaluation."""
@@ -137,12 +141,12 @@ class Checkpointer:
         await self.save()
         await self._to_evaluate.join()
         if due := bool(self._peers.evaluator) and self._evaluated_at != self._progress.env_steps:
-            self._start_evaluation()
+            await self._start_evaluation()
             await self._to_evaluate.join()
         return due
 
     async def save(self) -> None:
-        await self._save(self._snapshot(), last=True)
+        await self._save(await self._snapshot(last=True), last=True)
 
     async def save_earlier(self) -> None:
         """Save the state from before the batch in hand, so that none counts as partly trained."""
@@ -154,25 +158,37 @@ class Checkpointer:
         every = self._config.eval.every
         return bool(every and self._progress.env_steps // every > self._evaluated_at // every)
 
-    def _start_evaluation(self) -> None:
+    async def _start_evaluation(self) -> None:
         self._evaluating, self._evaluated_at = True, self._progress.env_steps
-        self._to_evaluate.put_nowait(self._snapshot())
+        self._to_evaluate.put_nowait(await self._snapshot())
 
-    def _snapshot(self) -> Checkpoint:
-        began = perf_counter()
-        state = {"progress": vars(self._progress), "learner": self._learner.state_dict()}
+    async def _snapshot(self, last: bool = False) -> Checkpoint:
+        """It is taken on this thread if no actor needs it: at the end, or if there are none."""
+        if self._copying:  # Its caller may have been cancelled.
+            await asyncio.wait([self._copying])
+        began, self._fallback, self._copying = perf_counter(), {}, None
+        own = snapshot({"progress": vars(self._progress)} | self._source._snapshot())
+        if last or not self._has_actors:
+            self._fallback = self._copy() | own
+        else:
+            self._copying = asyncio.ensure_future(offload(self._copy))
+            self._fallback = await asyncio.shield(self._copying) | own
+        pause = (perf_counter() - began) / _FALLBACK_SHARE
+        self._fallback_due, self._copying = began + max(pause, _SECONDS_PER_FALLBACK), None
+        return self._fallback
+
+    def _copy(self) -> Checkpoint:
+        state = {"learner": self._learner.state_dict()}
         if self._callbacks:
             state["callbacks"] = self._callbacks.state_dict()
-        self._fallback = self._constant | snapshot(state | self._source._snapshot())
-        if added := list_opponents(self._spec, self._learner.modules, weights_of(self._fallback)):
+        copy: Checkpoint = self._constant | snapshot(state)
+        if added := list_opponents(self._spec, self._learner.modules, weights_of(copy)):
             spaces = self._constant["policies"]
             policies = spaces | {name: spaces[like] for name, (like, _) in added.items()}
-            self._fallback |= {"opponents": added, "policies": policies}
+            copy |= {"opponents": added, "policies": policies}
         elif len(modules := self._learner.modules) > len(self._spec.models):
-            self._fallback["copies"] = list_copies(self._spec, modules)
-        pause = (perf_counter() - began) / _FALLBACK_SHARE
-        self._fallback_due = began + max(pause, _SECONDS_PER_FALLBACK)
-        return self._fallback
+            copy["copies"] = list_copies(self._spec, modules)
+        return copy
 
     async def _complete(self, checkpoint: Checkpoint, seconds: float | None = None) -> Checkpoint:
         """A part that is dead, or silent for `seconds`, keeps the state that it last gave."""
@@ -211,8 +227,7 @@ class Checkpointer:
 
     async def _save(self, checkpoint: Checkpoint, last: bool = False) -> None:
         checkpoint = await self._complete(checkpoint, _LAST_SECONDS if last else None)
-        with excused():
-            self._checkpoints.save(checkpoint, self._config.checkpoint.keep)
+        await self._disk.run(self._checkpoints.save, checkpoint, self._config.checkpoint.keep)
         await self._source._save_files(checkpoint["progress"]["env_steps"], periodic=True)
 
     async def _keep_saving(self) -> None:
@@ -232,7 +247,9 @@ class Checkpointer:
             )
             assert self._peers.evaluator
             evaluate = self._peers.evaluator.evaluate
-            result = await persistently(evaluate, subject_of(checkpoint), video)
+            result = await persistently(
+                evaluate, await self._disk.run(subject_of, checkpoint), video
+            )
             figures = {k: x for k, x in result.items() if k.startswith(("return_", "length_"))}
             figures = result["metrics"] | figures | {"env_steps": steps}
             figures = {f"eval/{name}": value for name, value in figures.items()}
@@ -240,6 +257,6 @@ class Checkpointer:
             score, mode = figures.get(self._config.checkpoint.metric), self._config.checkpoint.mode
             if reaches(score, self._progress.best_score, mode):
                 self._progress.best_score = checkpoint["progress"]["best_score"] = score
-                self._checkpoints.save_best(checkpoint)
+                await self._disk.run(self._checkpoints.save_best, checkpoint)
             self._evaluating = False
             self._to_evaluate.task_done()

@@ -6,7 +6,7 @@ from torch import nn
 
 from asyncrl.actors.publication import Listing
 from asyncrl.actors.spec import ActorSpec
-from asyncrl.models.inference import Weights
+from asyncrl.models.shared_weights import Weights
 from asyncrl.runs import digests
 
 

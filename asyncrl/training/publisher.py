@@ -4,51 +4,61 @@ import asyncio
 from typing import NamedTuple
 
 from asyncrl.actors.publication import Listing, Publication, Subscription
-from asyncrl.actors.spec import ActorSpec
-from asyncrl.data import map_nest
+from asyncrl.config.plan import Plan
 from asyncrl.envs.changes import ChangeLog
 from asyncrl.learners import Learner
-from asyncrl.models.inference import Weights
-from asyncrl.replay.schedule import Schedule
-from asyncrl.rpc.codec import lend
+from asyncrl.models.shared_weights import write_weights
+from asyncrl.rpc.shared import SharedFile
 from asyncrl.runs import digests
 from asyncrl.training.opponents import list_opponents
 
 
 class Version(NamedTuple):
-    weights: dict[str, Weights]
-    """The weights of each module, by its id."""
+    number: int
     digest: str
+    weights: dict[str, SharedFile]
+    """The weights of each policy and opponent, by its id. It is empty if no Loop will use them."""
     opponents: Listing
 
 
-def take_version(spec: ActorSpec, learner: Learner) -> Version:
-    """Copy the Learner's weights once, so that the event loop copies nothing for those who ask."""
-    weights = learner.get_weights()
-    lent = {id(x): lend(x) for each in weights.values() for x in each.values()}
-    opponents = list_opponents(spec, learner.modules, weights)
-    return Version(map_nest(lambda x: lent[id(x)], weights), digests.of(weights), opponents)
-
-
 class Publisher:
-    """It keeps the latest version, and with a schedule also those that Loops have yet to use."""
+    """It keeps the latest version, or with a schedule those that Loops have yet to use."""
 
-    def __init__(self, schedule: Schedule | None, changes: ChangeLog) -> None:
-        self._schedule, self._changes = schedule, changes
+    def __init__(self, plan: Plan, first_version: int, changes: ChangeLog) -> None:
+        self._plan, self._schedule, self._changes = plan, plan.schedule(first_version), changes
         self._versions: dict[int, Version] = {}
+        self._opponents: dict[tuple[str, str], SharedFile] = {}
+        """By id and digest. An opponent keeps its file, so no machine is sent it twice."""
         self._published = asyncio.Event()
 
-    def publish(self, number: int, version: Version) -> None:
+    def prepare(self, number: int, learner: Learner) -> Version:
+        """Hash and copy the Learner's weights. Call this on the Learner's thread."""
+        spec, schedule, weights = self._plan.spec, self._schedule, learner.get_weights()
+        digest = digests.of(weights)
+        if not self._plan.has_actors or (schedule and schedule.next_version(number) != number):
+            return Version(number, digest, {}, {})
+        listing = list_opponents(spec, learner.modules, weights)
+        self._opponents = {
+            (name, own): self._opponents.get((name, own)) or write_weights(weights[name])
+            for name, (_, own) in listing.items()
+        }
+        files = {name: write_weights(weights[name]) for name in spec.models}
+        files |= {name: file for (name, _), file in self._opponents.items()}
+        return Version(number, digest, files, listing)
+
+    def publish(self, version: Version) -> None:
+        number = version.number
         oldest = self._schedule.oldest_in_use(number) if self._schedule else number
-        kept = {key: x for key, x in self._versions.items() if key >= oldest}
-        self._versions = kept | {number: version}
-        self._published.set()
-        self._published.clear()
+        self._versions = {key: x for key, x in self._versions.items() if key >= oldest}
+        if version.weights:
+            self._versions[number] = version
+            self._published.set()
+            self._published.clear()
 
     async def next(self, wanted: Subscription) -> Publication:
-        while not (newer := [number for number in self._versions if number > wanted.version]):
+        while not (found := [x for x in self._versions.values() if x.number >= wanted.least]):
             await self._published.wait()
-        weights, _, opponents = self._versions[newer[0]]
+        number, _, weights, opponents = found[0]
         names = list(wanted.policies)
         if wanted.opponents is not None:
             names += [
@@ -56,4 +66,4 @@ class Publisher:
             ]
         changes = [] if wanted.changes is None else self._changes[wanted.changes :]
         chosen = {name: weights[name] for name in names}
-        return Publication(newer[0], min(self._versions), chosen, opponents, changes)
+        return Publication(number, min(self._versions), chosen, opponents, changes)

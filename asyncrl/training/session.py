@@ -229,11 +229,16 @@ class Session:
 
 def _replay_note(run: Run, session: Session) -> str:
     plan, steps = session.plan, session.saved["progress"]["env_steps"]
-    files = replay_file.ReplayFiles(run.dir, plan.values, steps)
-    files.check()
-    if reason := files.objection:
+    shards = range(plan.config.replay.shards)
+    each = [replay_file.ReplayFiles(run.dir, plan.values, steps, shard) for shard in shards]
+    for files in each:
+        files.check()
+    if all(files.objection for files in each):
+        reason = each[0].objection
         return f"Replay refills for {plan.config.algo.learning_starts:,} steps first: {reason}."
-    return f"The replay buffer starts from {replay_file.NAME}."
+    empty = (f" Shard {i} starts empty: {x.objection}." for i, x in enumerate(each) if x.objection)
+    source = f"its {len(each)} shards' files" if each[1:] else replay_file.NAME
+    return f"The replay buffer starts from {source}.{''.join(empty)}"
 
 
 @contextlib.contextmanager

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from asyncrl import seeds
-from asyncrl.actors.publication import Publication, Subscription
+from asyncrl.actors.publication import Outlet, Publication, Subscription
 from asyncrl.compute import devices, threads
 from asyncrl.data import DEFAULT_MODULE, Batch
 from asyncrl.errors import ConfigError, Unavailable
@@ -20,7 +20,7 @@ from asyncrl.families.source import run_seeded
 from asyncrl.learners import LearnerGroup
 from asyncrl.models import OffPolicyModel
 from asyncrl.records import Round
-from asyncrl.rpc import Remote, remote
+from asyncrl.rpc import remote
 from asyncrl.rpc.tasks import cancel, until_done
 from asyncrl.rpc.worker import offload
 from asyncrl.runs import checkpoints, digests
@@ -31,7 +31,7 @@ from asyncrl.training.attempt import Attempt
 from asyncrl.training.callbacks import CallbackRunner
 from asyncrl.training.checkpointer import Checkpointer, Peers
 from asyncrl.training.metrics_logger import MetricsLogger
-from asyncrl.training.publisher import Publisher, Version, take_version
+from asyncrl.training.publisher import Publisher, Version
 from asyncrl.training.settings_guard import SettingsGuard
 from asyncrl.training.watcher import MetricWatcher
 
@@ -54,10 +54,11 @@ def _check_round(taken: object) -> None:
         )
 
 
-class Trainer(Remote):
+class Trainer(Outlet):
     """`_train` is the loop of a run. Updates and callbacks run on this part's worker thread."""
 
     def __init__(self, attempt: Attempt, peers: Peers) -> None:
+        super().__init__()
         plan, folder, progress = attempt.plan, attempt.run, attempt.progress
         config, self._setup = plan.config, attempt.setup()
         torch.set_num_threads(plan.threads)
@@ -86,7 +87,7 @@ class Trainer(Remote):
         self._logger = MetricsLogger(folder, plan, progress)
         parts = peers, self._source, self._learner, progress, saved, callbacks
         self._checkpointer = Checkpointer(plan, folder, *parts, self._add_evaluation)
-        self._publisher = Publisher(plan.schedule(progress.version), callbacks.changes)
+        self._publisher = Publisher(plan, progress.version, callbacks.changes)
         self._compiling, self._precision = plan.compiling, plan.precision
         self._aborted = threading.Event()
         self._folder, self._stopping = folder, False
@@ -95,7 +96,7 @@ class Trainer(Remote):
         self._steps_before, self._batch_seconds = progress.env_steps, 0.0
         """The env steps before the batch or the hook in hand, and how long the last batch took."""
         self._lap_began = 0.0
-        self._publish(take_version(plan.spec, self._learner))
+        self._publish(self._prepare_version())
 
     async def main(self) -> None:
         threads.use_one_in_this_thread()
@@ -156,8 +157,7 @@ class Trainer(Remote):
         source: Any = self._source
         return await source._collector.collector(method, *args)
 
-    @remote
-    async def publication(self, wanted: Subscription) -> Publication:
+    async def _next_publication(self, wanted: Subscription) -> Publication:
         return await self._publisher.next(wanted)
 
     async def _run_source(self) -> None:
@@ -166,7 +166,7 @@ class Trainer(Remote):
 
     async def _train(self) -> str:
         progress, callbacks = self._progress, self._callbacks
-        self._checkpointer.start_what_is_due()
+        await self._checkpointer.start_what_is_due()
         self._log(callbacks.tally)
         await self._checkpointer.keep()
         await offload(devices.select, self._device)
@@ -175,7 +175,7 @@ class Trainer(Remote):
         while not (reason := callbacks.stopped_by or progress.reason_to_stop(self._stop)):
             self._logger.write_if_due()
             self._settings.check_ranges()
-            self._checkpointer.start_what_is_due(self._expects_long_batch())
+            await self._checkpointer.start_what_is_due(self._expects_long_batch())
             await self._checkpointer.let_evaluation_keep_up()
             self._lap("logging")
             try:
@@ -279,7 +279,7 @@ class Trainer(Remote):
         self._count(taken)
         if self._callbacks:
             await self._call("on_batch")
-        self._publish(await offload(take_version, self._spec, self._learner))
+        self._publish(await offload(self._prepare_version))
         self._lap("update")
 
     def _tell_models(self, env_steps: int) -> None:
@@ -298,11 +298,14 @@ class Trainer(Remote):
         self._logger.cuda_graphs = learner.replays_cuda_graphs()
         self._discount("update", seconds)
 
+    def _prepare_version(self) -> Version:
+        version = self._publisher.prepare(self._progress.version, self._learner)
+        digests.append(self._folder, self._progress.updates, version.digest)
+        return version
+
     def _publish(self, version: Version) -> None:
-        progress = self._progress
-        self._publisher.publish(progress.version, version)
-        progress.weights_digest, self._callbacks.version = version.digest, progress.version + 1
-        digests.append(self._folder, progress.updates, version.digest)
+        self._publisher.publish(version)
+        self._progress.weights_digest, self._callbacks.version = version.digest, version.number + 1
 
     def _seconds_left(self) -> float | None:
         if not (self._stop.seconds and self._source._can_be_cut_short()):

@@ -1,33 +1,38 @@
 """A training run as a `Program`: which parts each machine has, and how a dead one is replaced.
 
-Node 0 has the learner, the evaluator and every server. The learner's other ranks fill the nodes in
-order, and the actors are dealt out round them. The algorithm's `Family` supplies the classes.
+The plan's `Layout` says where each part goes, and the algorithm's `Family` supplies the classes.
 """
 
 import contextlib
 import functools
-import os
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from pathlib import Path
 
 import torch
 
 from asyncrl import seeds
 from asyncrl.actors.actor import Actor
 from asyncrl.actors.evaluator import Evaluator
+from asyncrl.actors.publication import Relay
 from asyncrl.actors.runner import SavedStates
 from asyncrl.compute import devices
-from asyncrl.config.schema import NetworkConfig
+from asyncrl.config.layout import (
+    EVALUATOR,
+    LEARNER,
+    MODEL_SERVER,
+    REPLAY,
+    actor_name,
+    numbered,
+    service_name,
+)
 from asyncrl.families import family_of
 from asyncrl.families.collector import LeaseKeeper
+from asyncrl.families.depot import Depot
+from asyncrl.families.shards import ReplayShard
 from asyncrl.launch.launcher import STOP_GRACE, Job
 from asyncrl.launch.part import Part
 from asyncrl.launch.program import Program
-from asyncrl.learners import LearnerGroup
-from asyncrl.planning.planner import service_name
-from asyncrl.policy.evaluation import EVALUATOR, evaluator_part, service_part
-from asyncrl.rpc import Handle, Remote
+from asyncrl.policy.evaluation import evaluator_part, service_part
+from asyncrl.rpc import Handle
 from asyncrl.rpc.remote import has_state
 from asyncrl.rpc.worker import Worker, WorkerInTurns
 from asyncrl.runs import checkpoints
@@ -35,9 +40,8 @@ from asyncrl.runs.checkpoints import Checkpoint, Checkpoints
 from asyncrl.runs.faults import count_faults
 from asyncrl.training.attempt import Attempt, Restart
 from asyncrl.training.checkpointer import Peers
+from asyncrl.training.rank import Rank
 from asyncrl.training.trainer import Trainer
-
-LEARNER, REPLAY = "learner", "replay"
 
 
 def job_of_node(attempt: Attempt, node: int, saved: Checkpoint | None = None) -> Job:
@@ -47,7 +51,7 @@ def job_of_node(attempt: Attempt, node: int, saved: Checkpoint | None = None) ->
 
 def job_of_actors(attempt: Attempt, numbers: Sequence[int]) -> Job:
     """A job with only these actors, for a machine that joins the run."""
-    return _job(attempt, lambda wiring: wiring.add_actors(numbers, on_another_machine=True), None)
+    return _job(attempt, lambda wiring: wiring.add_guests(numbers), None)
 
 
 def _job(attempt: Attempt, add: Callable[["_Wiring"], None], saved: Checkpoint | None) -> Job:
@@ -90,57 +94,67 @@ class _Wiring:
     def __init__(self, attempt: Attempt, saved: Checkpoint, seed: int) -> None:
         self.program = Program()
         self._attempt, self._plan, self._saved, self._seed = attempt, attempt.plan, saved, seed
-        plan, config, self._family = (
-            attempt.plan,
-            attempt.plan.config,
-            family_of(attempt.plan.algorithm),
-        )
-        self._learner = Handle(LEARNER, Trainer)
-        self._replay = Handle(REPLAY, self._family.Collector) if config.replay.server else None
-        served = plan.inference == "server" and plan.has_actors
-        self._servers = list(plan.spec.models) * config.model_servers if served else []
-        """The policy of each model server."""
-        self._actors = range(config.actors.processes if plan.has_actors else 0)
+        plan = attempt.plan
+        self._family, self._layout = family_of(plan.algorithm), plan.layout()
+        self._format = self._family.runner(plan.spec.source).format
+        self._learner = self._outlet = Handle(LEARNER, Trainer)
+        """The outlet is where this machine's parts get their publications."""
+        has_server = self._layout.shards == 1
+        self._replay = Handle(REPLAY, self._family.Collector) if has_server else None
+        """A replay server that is not sharded also has the collector."""
 
     def add_node(self, node: int) -> None:
-        plan, config, program = self._plan, self._plan.config, self.program
-        if not node:
-            for key in config.services:
-                program.add(service_part(plan, key, self._saved))
-            for number in range(len(self._servers)):
-                self._add_model_server(number)
-            if self._replay:
-                fragments = self._family.runner(plan.spec.source).format
-                program.serve(REPLAY, self._family.Collector, self._attempt.setup(), fragments)
-        if not plan.actors_apart:
-            self.add_actors(self._actors[(node - 1) % plan.nodes :: plan.nodes], bool(node))
-        if config.eval.every and not node:
-            program.add(evaluator_part(plan, self._attempt.faults))
-        for rank in range(1, config.learners.count):
-            if rank // plan.learners_per_node == node:
-                folder = self._attempt.folder / "ranks"
-                program.serve(
-                    f"{LEARNER}-{rank}", _Rank, folder, rank, plan.threads, config.network
-                )
+        plan, config, layout = self._plan, self._plan.config, self._layout
+        here = set(layout.parts_on(node))
+        actors = [x for x in range(layout.actors) if actor_name(x) in here]
+        servers = [x for x in range(len(layout.servers)) if numbered(MODEL_SERVER, x) in here]
+        if node and (actors or servers):
+            self._outlet = self.program.serve(f"relay-{node}", Relay, self._learner)
+        for key in config.services:
+            if service_name(key) in here:
+                self.program.add(service_part(plan, key, self._saved))
+        ranks = [x for x in range(config.learners.count) if numbered(LEARNER, x) in here]
+        for place, number in enumerate(servers, len(ranks)):
+            self._add_model_server(number, devices.deal(plan.device, place), len(servers))
+        for shard in range(layout.shards):
+            if numbered(REPLAY, shard) in here:
+                self._add_shard(shard)
+        self._add_actors(actors, on_another_machine=bool(node))
+        if EVALUATOR in here:
+            self.program.add(evaluator_part(plan, self._attempt.faults))
+        for rank in filter(None, ranks):
+            arguments = self._attempt.setup(), self._format, self._learner
+            folder = self._attempt.folder / "ranks"
+            self.program.serve(numbered(LEARNER, rank), Rank, *arguments, folder, rank)
         if not node:
             self._add_learner()
 
-    def add_actors(self, numbers: Sequence[int], on_another_machine: bool) -> None:
-        plan, collector = self._plan, self._replay or self._learner
+    def add_guests(self, numbers: Sequence[int]) -> None:
+        self._outlet = self.program.serve(f"relay-guest-{min(numbers)}", Relay, self._learner)
+        self._add_actors(numbers, on_another_machine=True)
+
+    def _add_actors(self, numbers: Sequence[int], on_another_machine: bool) -> None:
+        plan, collector, server = self._plan, self._replay or self._learner, self._family.Server
+        takers = range(plan.takers.parts)
+        kind, takers = (REPLAY, takers) if plan.takers.by_loop else (LEARNER, takers[1:])
+        depots = {x: Handle(numbered(kind, x), Depot) for x in takers}
         for number in numbers:
             first = number * plan.envs_per_actor
             envs = range(first, first + plan.envs_per_actor, plan.width)
             self.program.serve(
-                f"actor-{number}",
+                actor_name(number),
                 Actor,
-                name=f"actor-{number}",
+                name=actor_name(number),
                 spec=plan.spec,
                 runner_class=self._family.runner(plan.spec.source),
                 envs=envs,
                 seed=self._seed,
-                learner=self._learner,
+                outlet=self._outlet,
                 collector=collector,
-                servers=self._servers_of(number),
+                depots=depots,
+                schedule=plan.schedule(self._attempt.progress.version),
+                is_paced=plan.is_paced,
+                servers={k: Handle(x, server) for k, x in self._layout.servers_of(number).items()},
                 acting={x: plan.acting(x, self._attempt.seed) for x in plan.spec.models},
                 groups=plan.groups,
                 saved=self._states_of(envs),
@@ -149,15 +163,24 @@ class _Wiring:
                 on_lease=on_another_machine and bool(plan.unrepeatable),
             )
         if on_another_machine and numbers:
-            names = [f"actor-{number}" for number in numbers]
+            names = list(map(actor_name, numbers))
             self.program.serve(f"lease-{min(numbers)}", LeaseKeeper, collector, names)
+
+    def _add_shard(self, shard: int) -> None:
+        arguments = self._attempt.setup(), self._format
+        if self._replay:
+            self.program.serve(REPLAY, self._family.Collector, *arguments)
+        else:
+            self.program.serve(
+                numbered(REPLAY, shard), ReplayShard, *arguments, self._learner, shard
+            )
 
     def _add_learner(self) -> None:
         plan, config = self._plan, self._plan.config
         saving = has_state(plan.spec.loop.cls) or plan.spec.source.stateful
         peers = Peers(
             {k: plan.spec.services[k] for k, x in config.services.items() if has_state(x.cls)},
-            [Handle(f"actor-{number}", Actor) for number in self._actors if saving],
+            [Handle(actor_name(x), Actor) for x in range(self._layout.actors) if saving],
             Handle(EVALUATOR, Evaluator) if config.eval.every else None,
             self._replay,
         )
@@ -171,21 +194,18 @@ class _Wiring:
                 Worker if config.learners.count > 1 else in_turns
             )
 
-    def _add_model_server(self, number: int) -> None:
-        plan, policy = self._plan, self._servers[number]
-        threads = max(plan.threads // plan.config.model_servers, 1) if plan.device == "cpu" else 1
-        device = devices.deal(plan.device, plan.learners_per_node + number)
-        acting, name = plan.acting(policy, self._attempt.seed, device), _server_name(number)
-        arguments = plan.spec.models[policy], self._learner, acting, threads, self._seed + number
+    def _add_model_server(self, number: int, device: str, on_this_node: int) -> None:
+        plan, policy, name = (
+            self._plan,
+            self._layout.servers[number],
+            numbered(MODEL_SERVER, number),
+        )
+        sharing = -(-on_this_node // len(plan.spec.models))
+        threads = max(plan.threads // sharing, 1) if plan.device == "cpu" else 1
+        acting = plan.acting(policy, self._attempt.seed, device)
+        arguments = plan.spec.models[policy], self._outlet, acting, threads, self._seed + number
         self.program.serve(name, self._family.Server, *arguments)
         self.program.parts[name].timeout = plan.spec.timeout
-
-    def _servers_of(self, actor: int) -> dict[str, Handle]:
-        """An actor always has the same servers, because they keep its envs' exploration noise."""
-        policies = len(self._plan.spec.models)
-        first = actor % self._plan.config.model_servers * policies
-        own = enumerate(self._servers[first : first + policies], first)
-        return {policy: Handle(_server_name(number), self._family.Server) for number, policy in own}
 
     def _states_of(self, envs: range) -> SavedStates:
         """New envs have no state of their own, so their wrappers get that of any other env."""
@@ -194,27 +214,6 @@ class _Wiring:
             {i: x[i] for i in envs if i in x} for x in (self._saved.get("loops", {}), learned)
         )
         return SavedStates(loops, wrappers or dict(list(learned.items())[:1]))
-
-
-@dataclass
-class _Rank(Remote):
-    """A rank of the learner other than the first."""
-
-    folder: Path
-    rank: int
-    threads: int
-    network: NetworkConfig
-
-    async def main(self) -> None:
-        torch.set_num_threads(self.threads)
-        os.environ.update(self.network.environment())
-        # It has a thread of its own even inline, because it blocks until rank 0 calls.
-        with contextlib.closing(Worker()) as worker:
-            await worker.run(LearnerGroup.follow, self.folder, self.rank)
-
-
-def _server_name(number: int) -> str:
-    return f"model-server-{number}" if number else "model-server"
 
 
 def _keeping_torch_generator() -> contextlib.AbstractContextManager[None]:

@@ -78,11 +78,11 @@ def test_in_turn_a_replacement_gets_the_tickets_that_a_dead_actor_did_not_use():
     async def scenario():
         admission = InTurn(Schedule(loops=2, per_batch=2, max_lag=1, first_version=5), 1)
         first, second = await admission.admit([0, 1], "actor")
-        admission.put([Fragment(Label(1, second[0].version, []), "b")], "actor")
+        admission.put([Fragment(Label(1, second[0].version, [], 0), "b")], "actor")
         admission.dismiss("actor")
         again = await admission.admit([0, 1], "actor")
         assert again[0] == first and again[1][:-1] == second[1:]
-        admission.put([Fragment(Label(0, first[0].version, []), "a")], "actor")
+        admission.put([Fragment(Label(0, first[0].version, [], 0), "a")], "actor")
         return first[:3], [fragment.steps for fragment in await admission.get()]
 
     assert asyncio.run(scenario()) == ([Ticket(5, 0), Ticket(5, 1), Ticket(6, 2)], ["a", "b"])

@@ -1,12 +1,13 @@
 """What a Learner agrees on with the other ranks of its group, if it has any."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from asyncrl.compute.transfers import on_host
 from asyncrl.data import OVER_RANKS, Batch
 from asyncrl.learners.distributed.equality import Equalizer
 from asyncrl.learners.distributed.link import Link
@@ -17,14 +18,24 @@ class Ranks(Solo):
     """Every rank makes the same collective calls in the same order, whatever data it has."""
 
     def __init__(self, link: Link, equalize: bool) -> None:
-        self.unsharded: dict[str, Batch] = {}
         self._equalizer = Equalizer(link) if equalize else None
         self._link = link
         self._shares: dict[str | None, float] = {}
         self._everywhere: set[str | None] = set()
 
-    def whole(self, own: dict[str, Batch]) -> dict[str, Batch]:
-        return self.unsharded
+    def gather(self, own: dict[str, Batch], fields: Collection[str]) -> list[dict[str, Batch]]:
+        if self._link.rank:
+            chosen = {k: {x: on_host(own[k][x]) for x in fields if x in own[k]} for k in own}
+            self._link.send(0, chosen)
+            return []
+        others = map(self._link.receive, range(1, self._link.count))
+        return [own, *({key: Batch(x) for key, x in each.items()} for each in others)]
+
+    def in_turn(self, modules: dict[str, Any]) -> Iterator[None]:
+        for rank in range(self._link.count):
+            if rank == self._link.rank:
+                yield
+            self.copy_buffers(modules, rank)
 
     def agree(self, own: dict[str, Batch], modules: dict[str, Any], abort: bool) -> list[str]:
         sizes = {key: size_of(own[key]) if key in own else 0 for key in modules}
@@ -77,10 +88,12 @@ class Ranks(Solo):
         if self._equalizer:
             self._equalizer.note_call(learner)
 
-    def copy_buffers(self, modules: dict[str, Any]) -> None:
+    def copy_buffers(self, modules: dict[str, Any], source: int = 0) -> None:
         buffers = [buffer for model in modules.values() for buffer in model.buffers()]
         if buffers:
-            flat = self._link.broadcast(torch.cat([x.reshape(-1).double() for x in buffers]))
+            flat = self._link.broadcast(
+                torch.cat([x.reshape(-1).double() for x in buffers]), source
+            )
             sizes = [buffer.numel() for buffer in buffers]
             for buffer, values in zip(buffers, flat.split(sizes), strict=True):
                 buffer.copy_(values.view(buffer.shape))

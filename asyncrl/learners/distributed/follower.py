@@ -14,7 +14,7 @@ import cloudpickle
 import torch
 
 from asyncrl.compute import devices
-from asyncrl.data import Batch
+from asyncrl.data import Batch, leaves
 from asyncrl.errors import Unavailable
 from asyncrl.learners.distributed.collectives import Ranks
 from asyncrl.learners.distributed.link import Link
@@ -23,6 +23,9 @@ from asyncrl.rpc.tracebacks import describe
 from asyncrl.runs.files import PathLike, replacing
 
 POLL = 0.02
+
+ShardOf = Callable[[Any], dict[str, Batch]]
+"""Gives a rank's batches by module id, from what rank 0 has sent in their place."""
 
 
 class GroupSpec(NamedTuple):
@@ -57,7 +60,7 @@ def fetch(path: Path) -> Any:
     return torch.load(path, map_location="cpu", weights_only=False)
 
 
-def follow(folder: PathLike, rank: int) -> None:
+def follow(folder: PathLike, rank: int, shard_of: ShardOf = lambda sent: sent) -> None:
     """Do as the first rank says until it closes the group. Any other end is reported to it."""
     folder, link = Path(folder), None
     folder.mkdir(0o700, parents=True, exist_ok=True)
@@ -75,7 +78,7 @@ def follow(folder: PathLike, rank: int) -> None:
         link = spec.connect(folder, rank)
         learner._ranks = ranks = Ranks(link, spec.equalize)
         while True:
-            link.send(0, _obey(learner, ranks, folder, *link.receive(0, patient=True)))
+            link.send(0, _obey(learner, ranks, folder, shard_of, *link.receive(0, patient=True)))
     except Exception as error:
         lost = isinstance(error, Unavailable)
         if lost and _closed(folder):
@@ -88,17 +91,35 @@ def follow(folder: PathLike, rank: int) -> None:
             link.close(orderly=(folder / "orderly").exists())
 
 
-def _obey(learner: Learner, ranks: Ranks, folder: Path, method: str | None, payload: Any) -> Any:
+def _obey(
+    learner: Learner,
+    ranks: Ranks,
+    folder: Path,
+    shard_of: ShardOf,
+    method: str | None,
+    payload: Any,
+) -> Any:
     """Do what rank 0 asks. With no method, only take on what has changed on rank 0."""
     if method is None:
         return ranks.equalize(learner)
     if method == "update":
-        shard, learner.progress = payload
+        shard, is_named, learner.progress = payload
+        shard = shard_of(shard) if is_named else {key: Batch(x) for key, x in shard.items()}
         ranks.equalize(learner)
-        return learner.update(as_given({key: Batch(batch) for key, batch in shard.items()}))
+        return train_on(learner, shard)
     result = getattr(learner, method)(*fetch(folder / "arguments") if payload else ())
     ranks.note_call(learner)
     return result
+
+
+def train_on(
+    learner: Learner, shard: dict[str, Batch], *abort: Callable[[], bool]
+) -> tuple[dict[str, float], dict[str, int]]:
+    """One rank's part of an update. It gives the metrics, and the shard's size by module id."""
+    sizes = {}
+    for key, batch in shard.items():
+        sizes[key] = next(leaves(batch.get("reward", batch)))[1].shape[learner.shard_axis(batch)]
+    return learner.update(as_given(shard), *abort), sizes
 
 
 def _wait_for(path: Path) -> None:

@@ -11,7 +11,7 @@ import tempfile
 import time
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from pathlib import Path
 from typing import Any
@@ -20,11 +20,11 @@ import torch
 from torch import nn
 
 from asyncrl.compute import devices
-from asyncrl.data import Batch, concatenate, leaves, take
+from asyncrl.data import DEFAULT_MODULE, Batch, concatenate, leaves, take
 from asyncrl.errors import ConfigError, PartFailed, Unavailable
 from asyncrl.learners.distributed import follower
 from asyncrl.learners.distributed.collectives import Ranks
-from asyncrl.learners.learner import Learner, as_given
+from asyncrl.learners.learner import Learner
 from asyncrl.runs.files import PathLike
 
 _REPORT_SECONDS = 2.0
@@ -34,6 +34,15 @@ _SHUTDOWN_SECONDS = 10.0
 _FOLLOW = "import sys, asyncrl; asyncrl.LearnerGroup.follow(sys.argv[1], int(sys.argv[2]))"
 
 Batches = Batch | Mapping[str, Batch]
+
+
+class Shards(dict[str, Batch]):
+    """The batches of rank 0, for an update whose other ranks already hold their own."""
+
+    def __init__(self, own: Batches, names: Sequence[object]) -> None:
+        """Each other rank finds its batches by giving its entry of `names` to its `shard_of`."""
+        super().__init__({DEFAULT_MODULE: own} if isinstance(own, Batch) else own)
+        self.names = names
 
 
 class _Lost(PartFailed, Unavailable):
@@ -256,34 +265,32 @@ class LearnerGroup:
         self, batches: Batches, abort: Callable[[], bool]
     ) -> Callable[[], dict[str, float]]:
         """A batch that is refused is refused here, and the group goes on."""
-        whole = {key: Batch(x) for key, x in self.learner._by_id(batches).items()}
-        return functools.partial(self._update, whole, *self._shard(whole), self.progress, abort)
+        shards: list[Any]
+        if is_named := isinstance(batches, Shards):
+            shards = [self.learner._by_id(batches), *batches.names]
+        else:
+            shards = self._shard({k: Batch(x) for k, x in self.learner._by_id(batches).items()})
+        return functools.partial(self._update, shards, is_named, self.progress, abort)
 
     def _update(
-        self,
-        whole: dict[str, Batch],
-        shards: list[dict[str, Batch]],
-        sizes: list[dict[str, int]],
-        progress: float,
-        abort: Callable[[], bool],
+        self, shards: list[Any], is_named: bool, progress: float, abort: Callable[[], bool]
     ) -> dict[str, float]:
-        self.learner.progress, self._ranks.unsharded = progress, self.learner._tensors(whole)
+        self.learner.progress = progress
         with self._together():
             for rank in range(1, self.count):
-                self._links[0].send(rank, ("update", (shards[rank], progress)))
+                self._links[0].send(rank, ("update", (shards[rank], is_named, progress)))
             self._ranks.equalize(self.learner)
-            results = [self.learner.update(as_given(shards[0]), abort), *self._replies()]
+            results = [follower.train_on(self.learner, shards[0], abort), *self._replies()]
         found = defaultdict(list)
-        for metrics, size in zip(results, sizes, strict=True):
+        for metrics, size in results:
             for name, value in metrics.items():
                 prefix = name.partition("/")[0]
                 found[name].append((value, size.get(prefix, sum(size.values())) or 1e-30))
         return {name: statistics.fmean(*zip(*x, strict=True)) for name, x in found.items()}
 
-    def _shard(self, whole: dict[str, Batch]) -> tuple[list[Any], list[Any]]:
-        """Each rank's batches and their sizes, by module id. It may have none of some."""
+    def _shard(self, whole: dict[str, Batch]) -> list[dict[str, Batch]]:
+        """Each rank's batches by module id. It may have none of some."""
         shards: list[dict[str, Batch]] = [{} for _ in range(self.count)]
-        sizes: list[dict[str, int]] = [{} for _ in range(self.count)]
         for key, batch in whole.items():
             axis = self.learner.shard_axis(batch)
             extents = {path: x.shape[axis : axis + 1] for path, x in leaves(batch, "batch")}
@@ -292,10 +299,10 @@ class LearnerGroup:
             (extent,) = extents.popitem()[1]
             edges = [-(-extent * rank // self.count) for rank in range(self.count + 1)]
             for rank in range(self.count):
-                if size := edges[rank + 1] - edges[rank]:
+                if edges[rank + 1] > edges[rank]:
                     index = (*[slice(None)] * axis, slice(edges[rank], edges[rank + 1]))
-                    shards[rank][key], sizes[rank][key] = Batch(take(batch, index)), size
-        return shards, sizes
+                    shards[rank][key] = Batch(take(batch, index))
+        return shards
 
     def _spawn(self, rank: int) -> subprocess.Popen[bytes]:
         threads = str(max(torch.get_num_threads() // self.count, 1))

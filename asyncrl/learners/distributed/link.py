@@ -50,9 +50,11 @@ class Link:
         """Replace the tensor with its sum over all ranks."""
         return self._collective("allreduce", tensor)
 
-    def broadcast(self, tensor: Tensor) -> Tensor:
-        """Replace the tensor with that of rank 0."""
-        return self._collective("broadcast", tensor)
+    def broadcast(self, tensor: Tensor, source: int) -> Tensor:
+        """Replace the tensor with that of the rank `source`."""
+        options = torch.distributed.distributed_c10d.BroadcastOptions()
+        options.rootRank = source
+        return self._collective("broadcast", tensor, options)
 
     def send(self, rank: int, value: object) -> None:
         buffers: list[codec.Buffer] = []
@@ -77,12 +79,11 @@ class Link:
         if group := self._groups.pop("cuda", None):
             (group.shutdown if orderly else group.abort)()
 
-    def _collective(self, name: str, tensor: Tensor) -> Tensor:
+    def _collective(self, name: str, tensor: Tensor, *options: object) -> Tensor:
         """Without a time-out, NCCL's `wait` returns at once and never raises."""
         carried = tensor if tensor.is_cuda else tensor.cpu()
-        _finish(
-            lambda: getattr(self._groups[carried.device.type], name)([carried]).wait(self._limit)
-        )
+        start = getattr(self._groups[carried.device.type], name)
+        _finish(lambda: start([carried], *options).wait(self._limit))
         return tensor if carried is tensor else tensor.copy_(carried)
 
     def _transfer(self, way: str, tensor: Tensor, rank: int, *timeout: timedelta) -> None:
