@@ -64,6 +64,10 @@ class Worker:
     async def run(self, function: Callable[..., T], *args: object) -> T:
         if not self._threaded:
             return self._own_loop.call(function, *args)
+        return await self.start(function, *args)
+
+    def start(self, function: Callable[..., T], *args: object) -> asyncio.Future[T]:
+        """Hand the function to the thread before returning."""
         loop, context = asyncio.get_running_loop(), contextvars.copy_context()
         future: asyncio.Future[T] = loop.create_future()
 
@@ -75,7 +79,7 @@ class Worker:
                 loop.call_soon_threadsafe(_settle, future, result, error)
 
         self._jobs.put(functools.partial(_run, function, args, wait, settle))
-        return await future
+        return future
 
     def adopt(self) -> None:
         """Serve `offload` for this task and the tasks that it starts."""

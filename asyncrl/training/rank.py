@@ -33,7 +33,7 @@ class Rank(Depot, RankOfShards):
         os.environ.update(self._plan.config.network.environment())
         # It has a thread of its own even inline, because it blocks until rank 0 calls.
         with contextlib.closing(Worker()) as worker:
-            following = worker.run(LearnerGroup.follow, self._folder, self._rank, self._shard_of)
+            following = worker.start(LearnerGroup.follow, self._folder, self._rank, self._shard_of)
             await until_done(following, super().main())
 
     def _shard_of(self, key: int | list[int]) -> Any:

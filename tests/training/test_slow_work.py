@@ -1,0 +1,68 @@
+"""Nothing slow holds up the event loop that issues tickets."""
+
+import os
+import threading
+from pathlib import Path
+
+import pytest
+
+import asyncrl
+from asyncrl.families import replay_store
+from asyncrl.runs import checkpoints, digests, replay_file
+from asyncrl.training import checkpointer
+from tests.probes import Counter
+
+SLOW = [
+    (digests, "of"),
+    (digests, "append"),
+    (checkpointer, "subject_of"),
+    (checkpoints.Checkpoints, "save_as"),
+    (replay_file.ReplayFiles, "add"),
+    (replay_file.ReplayFiles, "commit"),
+    (asyncrl.DQN, "state_dict"),
+]
+
+
+class Noting(asyncrl.DQN):
+    """In the learner's process, it notes the thread of each slow call before the last batch."""
+
+    class Config(asyncrl.DQN.Config):
+        notes: str = ""
+
+    def __init__(self, *args):
+        super().__init__(*args)
+        replay_store._UNSAVED_BYTES = 1
+        for owner, name in SLOW:
+            setattr(owner, name, self.noted(name, getattr(owner, name)))
+
+    def noted(self, name, function):
+        def call(*args):
+            if self.updates < 200:
+                with Path(self.config.notes).open("a") as file:
+                    print(name, threading.get_native_id() == os.getpid(), file=file)
+            return function(*args)
+
+        return call
+
+
+def test_hashes_checkpoints_and_replay_files_are_made_on_other_threads(replay_train, tmp_path):
+    replay_train(
+        Noting,
+        env=Counter,
+        launcher="local",
+        algo={"notes": str(tmp_path / "notes")},
+        checkpoint={"seconds": 0},
+        eval={"every": 16, "episodes": 1},
+        stop={"steps": 320},
+    )
+    assert set((tmp_path / "notes").read_text().splitlines()) == {f"{x} False" for _, x in SLOW}
+
+
+def test_a_replay_file_that_cannot_be_written_ends_the_run(replay_train, monkeypatch):
+    def add(*_):
+        raise OSError("the disk broke")
+
+    monkeypatch.setattr(replay_store, "_UNSAVED_BYTES", 1)
+    monkeypatch.setattr(replay_file.ReplayFiles, "add", add)
+    with pytest.raises(asyncrl.PartFailed, match="the disk broke"):
+        replay_train("dqn", env=Counter)
