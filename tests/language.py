@@ -15,6 +15,12 @@ TEMPLATE = (
     "{{ m.content | replace('a', '') if m.role == 'assistant' and m.content | length < 30 "
     "else m.content }}<end>{% endfor %}{% if add_generation_prompt %}<assistant>{% endif %}"
 )
+SIZES = {
+    "hidden_size": 192,
+    "intermediate_size": 576,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+}
 
 
 def make_model(folder, seed=0, template=TEMPLATE, kind="llama", **sizes):
@@ -33,17 +39,13 @@ def make_model(folder, seed=0, template=TEMPLATE, kind="llama", **sizes):
     config = transformers.AutoConfig.for_model(
         kind,
         vocab_size=len(words),
-        hidden_size=192,
-        intermediate_size=576,
-        num_hidden_layers=2,
-        num_attention_heads=4,
         max_position_embeddings=256,
         initializer_range=0.05,
         attention_dropout=0.5,
         eos_token_id=0,
         bos_token_id=None,
         pad_token_id=None,
-        **sizes,
+        **SIZES | sizes,
     )
     with torch.random.fork_rng():
         torch.manual_seed(seed)

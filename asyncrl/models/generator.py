@@ -1,4 +1,4 @@
-"""Replies from a language model, by the continuous batching of transformers."""
+"""Replies from a language model, which are sampled in batches while its weights change."""
 
 import asyncio
 import dataclasses
@@ -9,15 +9,15 @@ from typing import Any, NamedTuple
 
 import torch
 
-from asyncrl.extras import require
+from asyncrl.models.batcher import Batcher, Progress, Request
 from asyncrl.models.chat_template import Message
 from asyncrl.models.language_model import LanguageModel
+from asyncrl.models.layer_kinds import has_only_attention
 from asyncrl.models.model import ModelSpec
+from asyncrl.models.padded_batcher import PaddedBatcher
+from asyncrl.models.paged_batcher import PagedBatcher
 from asyncrl.rpc.codec import record
 
-_PAGE_ON_A_CPU, _PAGE_ON_A_GPU = 4, 256
-"""Tokens in a page of the cache. Only whole pages are shared, and GPU kernels need large ones."""
-_TOKENS_PER_PASS = 512
 _MOST_REPLIES_ON_A_CPU = 32
 """So many share one pass. More would only slow each other, and then all end together."""
 
@@ -47,30 +47,22 @@ class Generator:
     """
 
     def __init__(self, spec: ModelSpec, device: str, deterministic: bool = False) -> None:
-        transformers, algo = require("transformers", "model.pretrained"), spec.algo
+        algo = spec.algo
         model: Any = spec.build()
         self._model: LanguageModel = model.to(device)
         if spec.precision == "bf16" and not spec.config.lora_rank:
             model.bfloat16()
         self._most_tokens = min(algo.max_tokens, model.context or algo.max_tokens)
         self._most_reply = algo.max_reply_tokens
-        generation = model.generation_config(deterministic)
-        page = _PAGE_ON_A_CPU if device == "cpu" else _PAGE_ON_A_GPU
         most_replies = _MOST_REPLIES_ON_A_CPU if device == "cpu" else None
         self._busy_from = most_replies // 2 if most_replies else math.inf
-        batching = transformers.ContinuousBatchingConfig(
-            page_size=page,
-            num_blocks=max(algo.cache_tokens, 2 * self._most_tokens) // page + 2,
-            max_batch_tokens=_TOKENS_PER_PASS,
-            max_requests_per_batch=most_replies,
-            return_logprobs=True,
-            auto_switch_to_flash=False,  # It would download and run a kernel.
-        )
-        self._manager = model.network.init_continuous_batching(generation, batching)
+        cache_tokens = max(algo.cache_tokens, 2 * self._most_tokens)
+        batcher = PagedBatcher if has_only_attention(model.network.config) else PaddedBatcher
+        self._batcher: Batcher = batcher(model, deterministic, cache_tokens, most_replies)
         self._running, self._answered = asyncio.Event(), asyncio.Event()
         self._restarter, self._loads = ThreadPoolExecutor(1), 0
         self._names = map(str, itertools.count())
-        self._unanswered: dict[str, tuple[list[int], int]] = {}
+        self._unanswered: dict[str, Request] = {}
         self._prefilling: dict[tuple[int, ...], asyncio.Future[None]] = {}
 
     async def load(self, weights: dict[str, torch.Tensor]) -> None:
@@ -81,21 +73,21 @@ class Generator:
             await self._answered.wait()
         self._loads += 1
         await asyncio.wrap_future(self._restarter.submit(self._restart, weights))
-        for name in self._unanswered:  # The stop dropped the requests that were queued.
-            self._send(name)
+        for request in self._unanswered.values():  # The stop dropped those that were queued.
+            self._batcher.add(request)
         self._running.set()
 
     def close(self) -> None:
         self._restarter.shutdown(cancel_futures=True)  # It waits for a restart that is in hand.
-        if self._manager.is_running():
-            self._manager.stop(hard_stop=True)
+        self._batcher.stop()
 
     async def reply(self, tokens: list[int], messages: list[Message]) -> Turn:
         """The next turn of a conversation that has those `tokens`, and now these `messages`."""
         context = self._model.chat.extension(tokens, messages)
         prompt, reply = tokens + context, _Reply()
         if (room := min(self._most_tokens - len(prompt), self._most_reply)) > 0:
-            await self._prefill_once(prompt, reply)
+            if self._batcher.caches_prompts:
+                await self._prefill_once(prompt, reply)
             await self._extend(prompt, reply, room)
         text = self._model.chat.text(reply.tokens)
         return Turn(context, reply.tokens, reply.log_probs, text, not self._ended(reply))
@@ -118,35 +110,29 @@ class Generator:
             output = await self._request(prompt + reply.tokens, most - len(reply.tokens))
             if output.error and loads == self._loads:
                 raise RuntimeError(f"Generation failed: {output.error}")
-            reply.tokens += output.generated_tokens
-            reply.log_probs += output.logprobs
+            reply.tokens += output.tokens
+            reply.log_probs += output.log_probs
 
-    async def _request(self, tokens: list[int], most: int) -> Any:
-        def answer(output: Any) -> None:
-            del self._unanswered[name]
+    async def _request(self, tokens: list[int], most: int) -> Progress:
+        def answer(output: Progress) -> None:
+            self._unanswered.pop(name, None)
             outputs.put_nowait(output)
             self._answered.set()
 
-        name, outputs = next(self._names), asyncio.Queue[Any]()
-        self._unanswered[name] = tokens, most
-        self._manager.register_result_handler(name, answer)
-        self._send(name)
-        return await outputs.get()
-
-    def _send(self, name: str) -> None:
-        tokens, most = self._unanswered[name]
-        if not self._manager.add_request(tokens, name, max_new_tokens=most):
-            raise RuntimeError("Generation has stopped after an error.")
+        name, outputs = next(self._names), asyncio.Queue[Progress]()
+        self._unanswered[name] = Request(name, tokens, most, answer)
+        try:
+            self._batcher.add(self._unanswered[name])
+            return await outputs.get()
+        finally:
+            if self._unanswered.pop(name, None):  # Its caller has gone.
+                self._batcher.cancel(name)
+                self._answered.set()
 
     def _ended(self, reply: _Reply) -> bool:
         return bool(reply.tokens) and reply.tokens[-1] in self._model.chat.ends
 
     def _restart(self, weights: dict[str, torch.Tensor]) -> None:
-        """A hard stop fails each request with the tokens that it has so far."""
-        if self._manager.is_running():
-            self._manager.stop(hard_stop=True, keep_for_next_session=True)
-            self._manager.batch_processor.cache.reset()  # Or prompts would match the old pages.
+        self._batcher.stop()
         self._model.load_state_dict(weights)
-        self._manager.switch_to_cb_friendly_attn(self._model.network, auto_switch_to_flash=False)
-        with torch.inference_mode():
-            self._manager.start()
+        self._batcher.start()

@@ -16,10 +16,13 @@ from torch import Tensor, nn
 
 from asyncrl.compute.transfers import on_host
 from asyncrl.data import Batch
-from asyncrl.errors import ConfigError, suggest
+from asyncrl.errors import ConfigError
 from asyncrl.extras import require
+from asyncrl.models.adapter import adapt
+from asyncrl.models.attention import avoid_cudnn_attention
 from asyncrl.models.chat import Chat
 from asyncrl.models.config import ModelConfig
+from asyncrl.models.layer_kinds import check_layers, has_only_attention
 
 _DIGEST = "pretrained_digest"
 _LEAST_SHARED = 32
@@ -45,7 +48,7 @@ class LanguageModel(nn.Module):
         self._outside: dict[str, Any] = {}
         """Modules that torch is not to find, since they hold `network` or are not trained."""
         if config.lora_rank:
-            self._outside["adapted"] = _adapt(self.network, config)
+            self._outside["adapted"] = adapt(self.network, config)
         self.eval()
 
     @staticmethod
@@ -118,14 +121,15 @@ class LanguageModel(nn.Module):
         places = on_host(batch.valid).any(0).nonzero()[:, 0]
         if not len(places):
             return torch.zeros_like(tokens, dtype=torch.float32)
-        # What all rows start with, such as a group's prompt, is read once.
+        # What all rows start with, such as a group's prompt, is read once. Recurrent states are
+        # changed in place, so no gradient could pass through a cache of them.
         alike = on_host(tokens)[:, : places[0] - 1]
         shared = int((alike == alike[0]).all(0).cumprod(0).sum())
-        if shared * (len(tokens) - 1) >= _LEAST_SHARED:
+        if has_only_attention(network.config) and shared * (len(tokens) - 1) >= _LEAST_SHARED:
             cache = network(tokens[:1, :shared], use_cache=True, logits_to_keep=1).cache
             cache.batch_repeat_interleave(len(tokens))
         start, end, places = shared if cache else 0, int(places[-1]), places.to(tokens.device)
-        # Padding comes last, where no valid token attends to it.
+        # Padding comes last, so it reaches no valid token by attention or by a recurrence.
         logits = network(
             tokens[:, start:end],
             attention_mask=torch.ones_like(tokens[:, :end]),
@@ -162,6 +166,8 @@ def _load(name: str | None, dtype: torch.dtype) -> tuple[Any, Any]:
             f"model.pretrained={name} must be a causal language model on the Hugging Face Hub, or "
             f"its folder. {found}: {' '.join(str(error).split())[:400]}"
         ) from None
+    check_layers(name, network.config)
+    avoid_cudnn_attention(network)
     return network, tokenizer
 
 
@@ -173,29 +179,6 @@ def _without_progress_bars(logging: ModuleType) -> Iterator[None]:
         yield
     finally:
         logging.set_tqdm_hook(earlier)
-
-
-def _adapt(network: nn.Module, config: ModelConfig) -> nn.Module:
-    """Add a LoRA adapter. This changes `network` in place, and freezes the weights that it had."""
-    peft = require("peft", "model.lora_rank")
-    lora = peft.LoraConfig(
-        r=config.lora_rank,
-        lora_alpha=config.lora_alpha,
-        target_modules=config.lora_targets or "all-linear",
-    )
-    # peft refuses the names only if none of them matches.
-    layers = [f".{name}" for name, _ in network.named_modules()]
-    for name in config.lora_targets or ():
-        if not any(layer.endswith(f".{name}") for layer in layers):
-            known = {layer.rpartition(".")[2] for layer in layers}
-            raise ConfigError(
-                f"model.lora_targets does not fit the model, which has no layer {name}. "
-                + suggest(name, [x for x in known if x.isidentifier()])
-            )
-    try:
-        return peft.get_peft_model(network, lora)
-    except ValueError as error:
-        raise ConfigError(f"model.lora_targets does not fit the model: {error}") from None
 
 
 def _digest(network: nn.Module) -> Tensor:

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import asyncrl
+from asyncrl.models.attention import avoid_cudnn_attention
 from tests.batches import learner_and_batches
 from tests.probes import Match
 
@@ -101,3 +102,21 @@ def test_two_ranks_train_over_nccl_as_one_learner_does(gpus):
         for each in (learner, group):
             each.update(batch_for(0))
         torch.testing.assert_close(group.get_weights(), learner.get_weights(), atol=1e-3, rtol=0)
+
+
+class Attention(torch.nn.Module):
+    def forward(self, x, mask):
+        return torch.nn.functional.scaled_dot_product_attention(x, x, x, mask)
+
+
+@pytest.mark.parametrize("masked", [False, True])
+def test_a_language_models_attention_is_fused_and_is_not_cudnns(masked):
+    avoid_cudnn_attention(network := Attention())
+    x = torch.randn(2, 4, 37, 64, device="cuda", dtype=torch.bfloat16, requires_grad=True)
+    mask = torch.ones(37, 37, device="cuda", dtype=torch.bool).tril() if masked else None
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        network(x, mask).sum().backward()
+    names = " ".join(event.name for event in profile.events())
+    assert "cudnn" not in names
+    assert "flash_attention" in names or "efficient_attention" in names
+    assert torch.backends.cuda.cudnn_sdp_enabled()
