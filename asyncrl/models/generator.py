@@ -86,14 +86,15 @@ class Generator:
         context = self._model.chat.extension(tokens, messages)
         prompt, reply = tokens + context, _Reply()
         if (room := min(self._most_tokens - len(prompt), self._most_reply)) > 0:
-            if self._batcher.caches_prompts:
-                await self._prefill_once(prompt, reply)
+            await self._prefill_once(prompt, reply)
             await self._extend(prompt, reply, room)
         text = self._model.chat.text(reply.tokens)
         return Turn(context, reply.tokens, reply.log_probs, text, not self._ended(reply))
 
     async def _prefill_once(self, prompt: list[int], reply: _Reply) -> None:
         """A group's prompts come together. The first is prefilled, and the rest find it cached."""
+        if not self._batcher.caches_prompts:
+            return
         if first := self._prefilling.get(key := tuple(prompt)):
             return await asyncio.shield(first)
         self._prefilling[key] = asyncio.get_running_loop().create_future()
