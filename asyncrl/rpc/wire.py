@@ -2,6 +2,7 @@
 alone, followed by their arrays' buffers. Clients and servers both write and read it."""
 
 import asyncio
+from dataclasses import dataclass
 
 import msgspec
 
@@ -15,6 +16,18 @@ MOST_BYTES = 2**31
 """The limit on one call's arguments, and on its result."""
 
 _decode = msgspec.msgpack.Decoder(list[Entry]).decode
+
+
+@dataclass
+class Traffic:
+    """The bytes of the messages that have been sent and received, without a transport's own."""
+
+    sent: int = 0
+    received: int = 0
+
+
+traffic = Traffic()
+"""The totals of this process."""
 
 
 class Outbox:
@@ -41,6 +54,7 @@ class Outbox:
         if self._entries:
             message = [msgspec.msgpack.encode(self._entries), *self._buffers]
             self._entries, self._buffers = [], []
+            traffic.sent += sum(map(len, message))
             self._send(message)
 
     def flush_soon(self) -> None:
@@ -51,4 +65,5 @@ class Outbox:
 
 def read(message: Message) -> tuple[list[Entry], Message]:
     """A message's entries, and the buffers to decode their payloads with."""
+    traffic.received += sum(map(len, message))
     return _decode(message[0]), message[1:]
