@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from asyncrl.rpc import batching, codec, wire
+from asyncrl.rpc import batching, codec, meter, wire
 from asyncrl.rpc.remote import remote_methods
 from asyncrl.rpc.tracebacks import describe
 from asyncrl.rpc.transport import Message, Send, Transport
@@ -36,7 +36,7 @@ class Server:
         self._tasks: set[asyncio.Task[None]] = set()
         self._loop = asyncio.get_running_loop()
         self._context = contextvars.copy_context()
-        self._failure = failure
+        self._failure, self._meter = failure, meter.current()
         self._is_async = functools.lru_cache(inspect.iscoroutinefunction)
         self._listener = transport.listen(name, self._on_request)
 
@@ -57,6 +57,7 @@ class Server:
             try:
                 args, kwargs = codec.decode(payload, buffers)
                 self._accept(method, _Call(number, outbox, (tuple(args), kwargs)))
+                self._meter.calls += 1
             except Exception as error:
                 outbox.add(number, describe(error), None)
         outbox.flush()
@@ -89,7 +90,7 @@ class Server:
         del self._rows[method]
 
     async def _answer(self, method: str, calls: list[_Call]) -> None:
-        answered = 0
+        answered, began = 0, self._meter.begin_answer(method)
         try:
             if self._specs[method].batch is None:
                 results = [await self._invoke(method, *calls[0].arguments)]
@@ -110,6 +111,7 @@ class Server:
                 self._failure.set_exception(exit)
         for call in calls:
             call.outbox.flush()
+        self._meter.end_answer(method, len(calls), began)
 
     async def _invoke(self, method: str, args: Any, kwargs: Any) -> Any:
         function = getattr(self._target, method)
