@@ -13,7 +13,7 @@ from collections.abc import Callable, Coroutine
 from typing import Any, TypeVar
 
 from asyncrl.internals import outside_task, running_loop, set_running_loop
-from asyncrl.rpc import alarms
+from asyncrl.rpc import alarms, meter
 
 T = TypeVar("T")
 
@@ -139,7 +139,7 @@ class WorkerInTurns(Worker):
 
 async def offload(function: Callable[..., T], *args: object) -> T:
     """Run `function` on the current part's worker. Cancelling this does not stop the function."""
-    return await _current.get().run(function, *args)
+    return await _current.get().run(meter.current().timed(function), *args)
 
 
 def wait_for(
