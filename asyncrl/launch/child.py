@@ -2,6 +2,7 @@
 
 Orders arrive as a `PartSpec`, then "cancel", then "exit". Reports go back as ("done", result),
 ("cancelled", None), ("failed", (kind, message)) or ("beat", whether_silence_is_excused).
+While the job is watched, a `Question` may arrive too, and ("reply", Reply) goes back.
 """
 
 import asyncio
@@ -27,7 +28,9 @@ from asyncrl.launch import heartbeat
 from asyncrl.launch.launcher import Failure
 from asyncrl.launch.network import Network
 from asyncrl.launch.part import Host, Stuck, failed
+from asyncrl.launch.probe import Probe, Question
 from asyncrl.rpc.client import Client
+from asyncrl.rpc.meter import Meter
 
 _M_ARENA_MAX = -8  # From glibc's malloc.h.
 
@@ -125,7 +128,10 @@ async def _run(spec: PartSpec, control: Connection, reporter: _Reporter) -> None
     def listen() -> None:
         with contextlib.suppress(EOFError, OSError):
             while True:
-                loop.call_soon_threadsafe(orders.put_nowait, control.recv())
+                if not isinstance(order := control.recv(), Question):
+                    loop.call_soon_threadsafe(orders.put_nowait, order)
+                else:
+                    probe.ask(order)
         loop.call_soon_threadsafe(orders.put_nowait, "orphaned")
 
     def report(future: asyncio.Future[Any]) -> None:
@@ -138,9 +144,10 @@ async def _run(spec: PartSpec, control: Connection, reporter: _Reporter) -> None
                 reporter.fail(error)
 
     cancelled = False
+    probe = Probe(meter := Meter(), functools.partial(reporter.send, "reply"))
     threading.Thread(target=listen, daemon=True).start()
     with Client(transport):
-        host = Host(cloudpickle.loads(spec.part), transport, threaded=True)
+        host = Host(cloudpickle.loads(spec.part), transport, threaded=True, meter=meter)
         if spec.timeout:
             heartbeat.start(functools.partial(reporter.send, "beat"), spec.timeout)
         host.work.add_done_callback(report)

@@ -2,12 +2,16 @@
 
 import asyncio
 import contextlib
+import functools
+import os
 from typing import Any
 
 import uvloop
 
 from asyncrl.launch.launcher import FAILURE_GRACE, STOP_GRACE, TICK, Interrupt, Job
 from asyncrl.launch.part import Host, failed, stop_order
+from asyncrl.launch.probe import Probe, Question
+from asyncrl.launch.responder import Responder
 from asyncrl.rpc.client import Client
 from asyncrl.rpc.transport import InProcess
 from asyncrl.rpc.worker import OwnLoop
@@ -25,8 +29,18 @@ class InlineLauncher:
 
 async def _run(job: Job, interrupt: Interrupt) -> dict[str, object]:
     transport = InProcess()
-    with Client(transport):
+    probes: list[Probe] = []
+
+    def ask(question: Question) -> None:
+        for probe in probes:
+            probe.ask(question)
+
+    pids = {part.name: os.getpid() for part in job.parts}
+    responder = Responder(pids.copy, ask)
+    with Client(transport), responder.serving(job.watch, pids):
         hosts = {part.name: Host(part, transport, threaded=False) for part in job.parts}
+        for name, host in hosts.items():
+            probes.append(Probe(host.meter, functools.partial(responder.hear, name)))
         errors: list[tuple[str, BaseException]] = []
         stopping = False
         over = asyncio.Event()

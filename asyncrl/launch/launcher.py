@@ -68,6 +68,8 @@ class Job:
     """The job is over when these parts have returned."""
     logs: Path | None = None
     """A folder for a copy of what each process prints."""
+    watch: Path | None = None
+    """A folder through which others can ask how the parts are doing. See readings.py."""
     on_tick: Callable[[], None] = lambda: None
     recover: Callable[[str, str], Part] = _give_up
     """Given a dead part's name and what happened, it gives a replacement or raises `PartFailed`."""

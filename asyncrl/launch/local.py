@@ -38,6 +38,7 @@ class LocalLauncher:
             Interrupt() as interrupt,
             tempfile.TemporaryDirectory(prefix="", dir=self._folder) as sockets,
             contextlib.closing(Supervisor(self._forkserver, job)) as supervisor,
+            supervisor.responder.serving(job.watch, pickles),
         ):
             network = job.network or Network(Path(sockets), transport=job.transport)
             surroundings = network, job.timeout, list(sys.path), Path.cwd(), dict(os.environ)

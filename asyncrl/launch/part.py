@@ -1,7 +1,6 @@
 """One part of a program, and how it runs inside whichever event loop a launcher gives it."""
 
 import asyncio
-import functools
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -9,6 +8,7 @@ from typing import Any
 
 from asyncrl.errors import PartFailed
 from asyncrl.launch.heartbeat import excused, is_excused
+from asyncrl.rpc.meter import Meter
 from asyncrl.rpc.server import Server
 from asyncrl.rpc.tasks import cancel, together
 from asyncrl.rpc.tracebacks import describe
@@ -47,10 +47,13 @@ class Stuck(TimeoutError):
 class Host:
     """Runs a part. A served object goes on answering after its `main` ends, until `close`."""
 
-    def __init__(self, part: Part, transport: Transport, *, threaded: bool) -> None:
+    def __init__(
+        self, part: Part, transport: Transport, *, threaded: bool, meter: Meter | None = None
+    ) -> None:
         self._part, self._transport = part, transport
         self._worker = Worker() if threaded else part.inline_worker()
         self._server: Server | None = None
+        self.meter = meter or Meter()
         self.failure: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         """Fails if the served object tries to end its process, or hangs."""
         self.work: Task = asyncio.create_task(self._work())
@@ -78,6 +81,7 @@ class Host:
 
     async def _work(self) -> Any:
         self._worker.adopt()
+        self.meter.adopt()
         (result,) = await together(self._serve() if self._part.served else self._call())
         return result
 
@@ -87,9 +91,13 @@ class Host:
 
     async def _serve(self) -> Any:
         part = self._part
+
+        def build() -> Any:
+            self.meter.adopt()
+            return part.target(*part.args, **part.kwargs)
+
         # On the worker, like its plain methods: sqlite and OpenGL objects are tied to a thread.
         with excused():
-            build = functools.partial(part.target, *part.args, **part.kwargs)
             target = await self._worker.run(build)
             if part.state is not None:
                 await self._worker.run(target.load_state_dict, part.state)

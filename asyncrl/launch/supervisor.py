@@ -7,6 +7,7 @@ import os
 import signal
 import sys
 import time
+from collections import deque
 from collections.abc import Callable
 from multiprocessing import Pipe
 from multiprocessing.connection import wait
@@ -29,9 +30,13 @@ from asyncrl.launch.launcher import (
 )
 from asyncrl.launch.output import Output
 from asyncrl.launch.part import Part, stop_order
+from asyncrl.launch.probe import Question
+from asyncrl.launch.responder import Responder
 
 _CAUSE_SECONDS = 1.5
 """How long a part that lost a peer waits for that peer's own failure to explain it."""
+_MOST_UNREAD = 8
+"""A part that reads no questions gets no more than this, or its pipe would fill and block."""
 
 
 def pickled(part: Part) -> bytes:
@@ -60,6 +65,8 @@ class _Child:
         self.working = self.alive = self.excused = True
         self.abandoned = False
         self.silence = 0.0
+        self.unread = 0
+        """The questions that it has yet to read."""
         self.lost: tuple[float, str] | None = None
         """When it said that it had lost a peer, and its message."""
         self.successor: Part | None = None
@@ -86,6 +93,8 @@ class Supervisor:
         self._outcome = job.outcome = Outcome()
         self._stopping = self._exiting = False
         self._looked = time.monotonic()
+        self._questions: deque[Question] = deque()
+        self.responder = Responder(self._pids, self._questions.append)
 
     def start(self, spec: PartSpec) -> None:
         self._children[spec.name] = _Child(spec, self._forkserver, self._job)
@@ -115,6 +124,17 @@ class Supervisor:
         self._wait(lambda: not any(child.alive for child in self._children.values()), self._kill)
         for child in self._children.values():
             child.close()
+
+    def _pids(self) -> dict[str, int | None]:
+        return {name: child.pid for name, child in self._children.copy().items()}
+
+    def _pass_on_questions(self) -> None:
+        while self._questions:
+            question = self._questions.popleft()
+            for child in self._children.values():
+                if child.pid and child.unread < _MOST_UNREAD:
+                    child.unread += 1
+                    child.order(question)
 
     def _stop(self) -> None:
         self._stopping = True
@@ -171,6 +191,7 @@ class Supervisor:
                 if source in ready:
                     read()
             self._look()
+            self._pass_on_questions()
             (each_turn or self._job.on_tick)()
 
     def _look(self) -> None:
@@ -204,6 +225,11 @@ class Supervisor:
                 kind, value = child.control.recv()
                 if kind == "beat":
                     child.silence, child.excused = 0.0, value
+                    continue
+                if kind == "reply":
+                    if value.place:
+                        child.unread -= 1
+                    self.responder.hear(child.spec.name, value)
                     continue
                 child.working = False
                 if kind == "done":
