@@ -15,6 +15,11 @@ import yaml
 from asyncrl.errors import ConfigError
 from asyncrl.runs.files import FORMAT, absolute, replacing, write_json
 
+LIVE = ".live"
+"""The folder of a live run that has a folder for its current attempt."""
+WATCH = "watch"
+"""The folder of an attempt through which `asyncrl top` and `asyncrl trace` ask its launchers."""
+
 
 def write_config(folder: Path, config: Mapping[str, object]) -> None:
     with replacing(folder / "config.yaml") as file:

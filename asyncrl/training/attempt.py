@@ -15,9 +15,8 @@ from asyncrl.launch.network import Network
 from asyncrl.policy.weights import Origin
 from asyncrl.runs import checkpoints
 from asyncrl.runs.faults import Faults
+from asyncrl.runs.folder import LIVE
 from asyncrl.training.progress import Progress
-
-LIVE = ".live"
 
 
 class Restart(PartFailed):
