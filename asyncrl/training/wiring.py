@@ -33,6 +33,7 @@ from asyncrl.rpc.worker import Worker, WorkerInTurns
 from asyncrl.runs import checkpoints
 from asyncrl.runs.checkpoints import Checkpoint, Checkpoints
 from asyncrl.runs.faults import count_faults
+from asyncrl.runs.folder import WATCH
 from asyncrl.training.attempt import Attempt, Restart
 from asyncrl.training.checkpointer import Peers
 from asyncrl.training.trainer import Trainer
@@ -74,6 +75,7 @@ def _job(attempt: Attempt, add: Callable[["_Wiring"], None], saved: Checkpoint |
     job = program(saved, attempt.seed).job(plan.config.transport)
     job.logs, job.recover, job.orphan_seconds = attempt.run / "logs", recover, STOP_GRACE
     job.timeout, job.network = plan.spec.timeout, attempt.network
+    job.watch = attempt.folder / WATCH
     job.spins = plan.spins and plan.nodes == 1 and LEARNER in job.leads
     return job
 
