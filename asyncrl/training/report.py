@@ -5,6 +5,7 @@ from typing import Any
 from asyncrl import cpu
 from asyncrl.config.plan import Plan
 from asyncrl.envs.info import PREFIX
+from asyncrl.training.limits import find_limit
 
 _LABELS = {
     "actors": {
@@ -16,8 +17,6 @@ _LABELS = {
     },
     "learner": {"update": "updates", "logging": "logging", "waiting": "waiting for actors"},
 }
-_IDLE = 0.2
-"""A side that waits for less than this share of its time is kept busy."""
 
 
 def closing_report(summary: dict[str, Any], plan: Plan) -> str:
@@ -46,7 +45,8 @@ def closing_report(summary: dict[str, Any], plan: Plan) -> str:
         for side, labels in _LABELS.items():
             shares = (f"{label} {time[side].get(stage, 0):.0%}" for stage, label in labels.items())
             lines.append(f"  {side:8}{', '.join(shares)}")
-        lines.append("Limited by {}. {}".format(*diagnose(time, plan)))
+        possible = verdicts(plan)
+        lines.append(possible[find_limit(time["learner"], time["actors"], possible)])
     return "\n".join(lines)
 
 
@@ -69,43 +69,75 @@ def from_info(metrics: dict[str, Any]) -> str:
     return f" Mean {', '.join(each)}." if each else ""
 
 
-def diagnose(time: dict[str, dict[str, float]], plan: Plan) -> tuple[str, str]:
-    """The limiting stage, and the settings that would ease it."""
-    config, actors = plan.config, dict(time["actors"])
-    if plan.waits_for_evaluations and time["learner"].get("logging", 0) > 0.5:
-        return "evaluations, which it waits for", "Raise eval.every, or lower eval.episodes."
-    if plan.steps_in_learner and time["learner"].get("waiting", 0) > 0.5:
-        return "stepping the env", "Raise actors.loops, so that each step serves more envs."
-    if config.launcher == "inline" and not plan.steps_in_learner:
-        return "launcher=inline, whose parts take turns", "For speed, use launcher=local."
-    if time["learner"].get("waiting", 0) < _IDLE or plan.steps_in_learner:
-        gpu = ", or use device=cuda" if plan.device == "cpu" else ""
-        if plan.off_policy:
-            return "the learner", f"Lower algo.updates_per_step or algo.batch_size{gpu}."
-        if plan.spec.source.text:
-            return "the learner", f"Shorten the conversations{gpu}."
-        fewer = "Lower algo.epochs or raise" if getattr(config.algo, "epochs", 1) > 1 else "Raise"
-        return "the learner", f"{fewer} algo.minibatch_size{gpu}."
+def verdicts(plan: Plan) -> dict[str, str]:
+    """For each thing that can limit this run, sentences that name it and say what to change.
+
+    `find_limit` chooses among them. They are plain text, so that a watcher needs no `Plan`.
+    """
+    found = {"learner": ("the learner", _for_the_learner(plan))}
+    if plan.waits_for_evaluations:
+        remedy = "Raise eval.every, or lower eval.episodes."
+        found["evaluations"] = "evaluations, which it waits for", remedy
+    if plan.steps_in_learner:
+        remedy = "Raise actors.loops, so that each step serves more envs."
+        found["stepping"] = "stepping the env", remedy
+    elif plan.config.launcher == "inline":
+        found["inline"] = (
+            "launcher=inline, whose parts take turns",
+            "For speed, use launcher=local.",
+        )
+    elif not plan.has_actors:
+        found["source"] = "the source of its batches", "Make the Source's take faster."
+    else:
+        found |= _for_text() if plan.spec.source.text else _for_actors(plan)
+    return {limit: f"Limited by {name}. {remedy}" for limit, (name, remedy) in found.items()}
+
+
+def _for_the_learner(plan: Plan) -> str:
+    gpu = ", or use device=cuda" if plan.device == "cpu" else ""
+    if plan.offline:
+        return f"Lower algo.batch_size{gpu}."
+    if plan.off_policy:
+        return f"Lower algo.updates_per_step or algo.batch_size{gpu}."
     if plan.spec.source.text:
-        if actors.get("inference", 0) > actors.get("env", 0) + actors.get("loop", 0):
-            return "generation", "Lower algo.max_reply_tokens, or give the model server a GPU."
-        return "the env", "For more episodes at once, raise algo.max_lag and actors.loops."
-    if actors.pop("waiting", 0) > _IDLE:
-        if plan.off_policy and config.algo.max_lag is None:
-            return "the hand-overs between rounds", "Raise algo.train_every."
+        return f"Shorten the conversations{gpu}."
+    fewer = "Lower algo.epochs or raise" if getattr(plan.config.algo, "epochs", 1) > 1 else "Raise"
+    return f"{fewer} algo.minibatch_size{gpu}."
+
+
+def _for_text() -> dict[str, tuple[str, str]]:
+    return {
+        "generation": (
+            "generation",
+            "Lower algo.max_reply_tokens, or give the model server a GPU.",
+        ),
+        "env": ("the env", "For more episodes at once, raise algo.max_lag and actors.loops."),
+    }
+
+
+def _for_actors(plan: Plan) -> dict[str, tuple[str, str]]:
+    config = plan.config
+    if plan.off_policy and config.algo.max_lag is None:
+        waiting = "the hand-overs between rounds", "Raise algo.train_every."
+    else:
         freely = "" if plan.unrepeatable or plan.off_policy else ", with repeatable=false"
-        return "the lag bound: each side waits for the other", f"Raise algo.max_lag{freely}."
-    more = f"Raise actors.processes (now {config.actors.processes}, on {cpu.cores()} CPUs)."
-    if config.actors.processes >= cpu.cores():
+        waiting = "the lag bound: each side waits for the other", f"Raise algo.max_lag{freely}."
+    if config.launcher == "slurm":  # The learner's CPUs say nothing of those that actors have.
+        more = f"Raise actors.processes (now {config.actors.processes})."
+    elif config.actors.processes >= cpu.cores():
         more = "Every CPU has an actor, so raising actors.processes needs more CPUs."
+    else:
+        more = f"Raise actors.processes (now {config.actors.processes}, on {cpu.cores()} CPUs)."
     batch = "Raise actors.loops, so that each forward pass serves more."
     local = plan.inference == "local"
     spare = config.model_servers < config.actors.processes
     servers = f" Or raise model_servers (now {config.model_servers})." * spare
-    advice = {
+    return {
+        "waiting": waiting,
         "env": ("the env", f"{more} If it waits on I/O: env.threads=true and more actors.loops."),
-        "inference": ("inference", f"{batch} {more}" if local else batch + servers),
+        "inference": (
+            ("inference", f"{batch} {more}") if local else ("the model server", batch + servers)
+        ),
         "rpc": ("RPC", batch if local else f"Use inference=local.{servers}"),
         "loop": ("Loop code and services" if config.loop else "storing steps", more),
     }
-    return advice[max(actors, key=actors.__getitem__)]
