@@ -1,19 +1,27 @@
-"""What the learner writes about its run: rows of metrics, and the summary."""
+"""What the learner writes about its run: rows of metrics, and the summary. It also gives the
+learner's figures to watchers."""
 
+import contextlib
 from collections import Counter, defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
+from time import perf_counter
 from typing import Any
 
 import numpy as np
 
 from asyncrl.config.plan import Plan
 from asyncrl.config.schema import EVAL_RETURN
+from asyncrl.rpc import meter
+from asyncrl.rpc.meter import Recording
 from asyncrl.runs.faults import count_faults
 from asyncrl.runs.folder import write_summary
 from asyncrl.runs.metrics import MetricsFile
 from asyncrl.tally import Tally
 from asyncrl.training.progress import Progress
+from asyncrl.training.report import verdicts
+
+_NEXT_STAGE = {"logging": "waiting", "waiting": "update", "update": "logging"}
 
 
 class MetricsLogger:
@@ -33,10 +41,23 @@ class MetricsLogger:
         self.compiled = self.cuda_graphs = False
         self.compile_seconds = {"update": 0.0, "waiting": 0.0}
         """The learner's time counts as `update`, and the actors' as the learner's `waiting`."""
+        self._lap: tuple[str, float] | None = None
+        """The stage that the learner is in, and when it began."""
+        self._meter = meter.current()
+        self._meter.notes |= verdicts(plan)
+        self._meter.report(self._figures)
+        self._meter.tracers.append(self._tracing)
+
+    def add_lap(self, stage: str, began: float, ended: float) -> None:
+        """The learner has finished that stage, and begins the next."""
+        self.learner_seconds[stage] += ended - began
+        self._meter.span("stage", stage, began, ended)
+        self._lap = _NEXT_STAGE[stage], ended
 
     def add_lags(self, lags: np.ndarray) -> None:
         self.batch.add("policy_lag", lags)
         self._longest_lag = max(self._longest_lag, int(lags.max()))
+        self._meter.counts.update(lag_sum=int(lags.sum()), lag_count=lags.size)
 
     def add_evaluation(self, figures: dict[str, float]) -> None:
         self._evaluations.append({name: float(x) for name, x in figures.items()})
@@ -61,6 +82,23 @@ class MetricsLogger:
         summary |= {"compiled": self.compiled, "compile_seconds": compiling}
         summary["cuda_graphs"] = self.cuda_graphs
         write_summary(self._folder, summary)
+
+    def _figures(self) -> dict[str, float]:
+        progress, seconds = self._progress, self.learner_seconds.copy()
+        if self._lap:
+            stage, began = self._lap
+            seconds[stage] += perf_counter() - began
+        counts = {"steps": progress.env_steps, "updates": progress.updates}
+        return (
+            {f"seconds/{x}": seconds[x] for x in seconds} | counts | {"version": progress.version}
+        )
+
+    @contextlib.contextmanager
+    def _tracing(self, recording: Recording) -> Iterator[None]:
+        """Add the stage that is unfinished when a trace ends."""
+        yield
+        if self._lap:
+            recording.add("stage", *self._lap, perf_counter())
 
     def _write_rows(self, compiling: float, last: bool) -> None:
         """With no new steps, only evaluations and the end of the run make a row."""
