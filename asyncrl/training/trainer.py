@@ -328,5 +328,5 @@ class Trainer(Remote):
     def _lap(self, stage: str) -> None:
         """Count the time since the last call as spent on that stage."""
         began, self._lap_began = self._lap_began, perf_counter()
-        self._logger.learner_seconds[stage] += self._lap_began - began
+        self._logger.add_lap(stage, began, self._lap_began)
         self._progress.seconds += self._lap_began - began
