@@ -58,6 +58,7 @@ class Actor(Remote):
             await self._receive()  # The envs need the changes so far before their wrappers' state.
             await runner.load(self.saved)
             self._ready.set()
+            runner.stopwatch.show_to_watchers(self._figures)
             loops = map(runner.train, range(len(self.envs)))
             await together(sender.run(self.on_lease), self._follow(), *loops)
         finally:
@@ -67,6 +68,10 @@ class Actor(Remote):
     async def saved_states(self) -> SavedStates:
         await self._ready.wait()
         return self._runner.saved_states()
+
+    def _figures(self) -> dict[str, float]:
+        steps = sum(stepper.steps for stepper in self._runner.steppers) * self.envs.step
+        return {"steps": steps, "version": self._version}
 
     def _inference(self, policy: str) -> Inference:
         acting = self.acting[policy]
