@@ -19,7 +19,7 @@ from asyncrl.models.chat_template import Message
 from asyncrl.models.generator import Generator, Turn
 from asyncrl.models.inference import Acting, Inference, Moment, Questions
 from asyncrl.models.model import ModelSpec
-from asyncrl.rpc import Handle, Remote, remote
+from asyncrl.rpc import Handle, Remote, meter, remote
 from asyncrl.rpc.codec import record
 from asyncrl.rpc.tracebacks import describe
 from asyncrl.rpc.worker import offload
@@ -63,6 +63,7 @@ class ModelServer(Remote):
         torch.manual_seed(seed)
         self._learner, self._policy, self._device = learner, model.policy, device
         self._version, self._loaded = -1, asyncio.Event()
+        meter.current().report(lambda: {"version": self._version})
         self._build(model, acting)
 
     async def main(self) -> NoReturn:
