@@ -9,7 +9,7 @@ from asyncrl.records import Round, Seconds, Sender, Shipment, Ticket
 from asyncrl.replay.admission import Admission, FirstCome
 from asyncrl.replay.fragments import Fragment, FragmentFormat
 from asyncrl.replay.schedule import InTurn
-from asyncrl.rpc import Handle, Remote, remote
+from asyncrl.rpc import Handle, Remote, meter, remote
 from asyncrl.rpc.tasks import persistently
 from asyncrl.tally import Tally
 
@@ -36,7 +36,7 @@ class Collector(Remote):
         self._members: dict[str, Sender] = {}
         """The process that is now each actor. Any other has been replaced."""
         self._expiries: dict[str, asyncio.TimerHandle] = {}
-        self._tally = Tally()
+        self._tally, self._counts = Tally(), meter.current().counts
         self._actor_seconds: dict[str, Seconds] = {}
         self._started = asyncio.Event()
 
@@ -73,6 +73,7 @@ class Collector(Remote):
             return
         fragments = self._format.unpack(shipment)
         self._admission.put(fragments, sender.actor)
+        self._counts["fragments"] += len(fragments)
         self._tally.merge(shipment.metrics, "loop/")
         self._actor_seconds[sender.actor] = shipment.seconds
         if not self._loops:
@@ -85,6 +86,7 @@ class Collector(Remote):
     @remote
     async def take(self) -> Round:
         fragments = await self._admission.get()
+        self._counts["fragments"] -= len(fragments)
         # A repeatable run keeps fragments only now, in order, and with no env twice in one call.
         if loops := self._loops:
             for start in range(0, len(fragments), loops):
