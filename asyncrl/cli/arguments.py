@@ -2,6 +2,7 @@
 quick."""
 
 import argparse
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -145,6 +146,24 @@ def _cluster(add_command: AddCommand) -> None:
         command.add_argument("-f", "--follow", action="store_true", help="go on until the jobs end")
 
 
+def _watching(add_command: AddCommand) -> None:
+    def seconds(text: str) -> float:
+        if not 0 < float(text) < math.inf:
+            raise argparse.ArgumentTypeError(f"{text} is not a number above 0")
+        return float(text)
+
+    top = add_command("top", help="show each part of a live run, and what limits the run")
+    top.add_argument("--once", action="store_true", help="print one view, and exit")
+    top.add_argument("--json", action="store_true", help="print one view as JSON, and exit")
+    top.add_argument("--all", action="store_true", help="give each part a row, however many")
+    trace = add_command("trace", help="record a live run's parts as a trace for Perfetto")
+    trace.add_argument("--to", metavar="FILE", help="default: trace-DATE-TIME.json")
+    for command, default, what in (top, 5, "take the rates over"), (trace, 3, "record"):
+        command.add_argument("run", help=_RUN)
+        help = f"how long to {what}; default: {default}"
+        command.add_argument("--seconds", type=seconds, default=default, metavar="N", help=help)
+
+
 def _add_grouping(command: argparse.ArgumentParser) -> None:
     keys: Any = {"type": lambda x: x.split(","), "action": "extend", "default": []}
     command.add_argument("--by", metavar="KEY,KEY", help="group by just these settings", **keys)
@@ -232,4 +251,5 @@ _MODULES = {
     "sharing": _sharing,
     "repos": _repos,
     "cluster": _cluster,
+    "watching": _watching,
 }

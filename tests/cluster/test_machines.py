@@ -1,11 +1,14 @@
 """What needs root's namespaces, and no SLURM: a second machine, and a disk that fills."""
 
+import json
 import signal
+import statistics
 
 import pytest
 
 import asyncrl
 from tests.machines import two_machines
+from tests.slowed import TRAIN, make_slow, spans_of
 
 pytestmark = [pytest.mark.cluster, pytest.mark.timeout(400)]
 
@@ -46,3 +49,27 @@ def test_a_full_disk_is_named_and_earlier_checkpoints_stay_whole(shell, tmp_path
     error = shell("unshare", "--mount", "sh", "-c", script).stderr
     assert "No space left on device" in error and "Earlier checkpoints are whole" in error
     assert asyncrl.evaluate(tmp_path / "run", 1)["env_steps"] > 0
+
+
+def test_a_trace_lines_up_machines_whose_clocks_differ(shell, tmp_path):
+    make_slow(tmp_path, "model")
+    with two_machines() as (here, there, _):
+        head = shell.start(*here, *TRAIN.split(), "network.listen=true", "network.interface=link")
+        shell.wait_until((tmp_path / "run/metrics.jsonl").exists)
+        other = "unshare", "--uts", "--time", "--monotonic=86400", "--fork", "--kill-child"
+        guest = shell.start(*there, *other, "sh", "-c", "hostname far && exec asyncrl join run")
+
+        def has_joined():
+            view = json.loads(shell("asyncrl", "top", "run", "--json", "--seconds=1").stdout)
+            return any(x["host"] == "far" and x["steps_per_second"] for x in view["parts"])
+
+        shell.wait_until(has_joined, 120)
+        shell("asyncrl", "trace", "run", "--to=trace.json")
+        head.send_signal(signal.SIGINT)
+        assert (head.wait(), guest.wait()) == (130, 0)
+    spans = spans_of(tmp_path / "trace.json")
+    # A wait ends soon after a forward pass, which takes 40 ms, and never before it.
+    passes = [end for _, end in spans["model-server", "thread", "act"]]
+    waits = spans["actor-3", "wait for model server", "wait for model server"]
+    delays = [min((end - x for x in passes), key=abs) for _, end in waits[:-1]]
+    assert -1000 < statistics.median(delays) < 15_000
