@@ -39,6 +39,7 @@ class LocalLauncher:
             Interrupt() as interrupt,
             tempfile.TemporaryDirectory(prefix="", dir=self._folder) as sockets,
             contextlib.closing(Supervisor(self._forkserver, job)) as supervisor,
+            supervisor.responder.serving(job.watch, pickles),
         ):
             network = job.network or Network(Path(sockets), transport=job.transport)
             network = replace(network, sockets=Path(sockets), neighbours=frozenset(pickles))
