@@ -8,6 +8,7 @@ import torch
 
 from asyncrl import seeds
 from asyncrl.actors.fragment_sender import FragmentSender
+from asyncrl.actors.inference_client import ServerInference
 from asyncrl.actors.publication import Follower, Subscription
 from asyncrl.actors.runner import LoopRunner, SavedStates
 from asyncrl.actors.spec import ActorSpec
@@ -39,6 +40,8 @@ class Actor(Remote):
     """Whether a Loop waits for the version on its ticket."""
     servers: dict[str, Handle]
     """The model server of each policy. There are none with local inference."""
+    near: set[str]
+    """The policies whose servers are on this machine."""
     acting: dict[str, Acting]
     """How each policy's model would run here."""
     groups: int
@@ -64,6 +67,9 @@ class Actor(Remote):
         self._runner, self._sender = runner, sender
         try:
             await runner.open(self.seed, sender)
+            for policy in self.near:
+                if isinstance(client := runner.clients[policy], ServerInference):
+                    await client.share_observations()
             await self._receive(0)  # The envs need the changes before their wrappers' state.
             await runner.load(self.saved)
             self._ready.set()

@@ -7,6 +7,7 @@ action. All the slots that ask in one pass of the event loop are then served tog
 
 import asyncio
 import functools
+import mmap
 from collections.abc import Callable
 from time import perf_counter
 from typing import Any, NamedTuple
@@ -18,14 +19,16 @@ from asyncrl.actors.model_server import ActRequest, Reply
 from asyncrl.actors.publication import Publication
 from asyncrl.actors.questions import QuestionQueue
 from asyncrl.actors.rollout_buffer import Index
+from asyncrl.actors.shared_rows import make_shared, naming_rows
 from asyncrl.actors.spec import ActorSpec
 from asyncrl.actors.stopwatch import Stopwatch
-from asyncrl.data import Nest, Step, assign, leaves, length, take
+from asyncrl.data import Nest, Step, assign, leaves, length, map_nest, take
 from asyncrl.envs import masks
 from asyncrl.envs.contract import Breach, check_castable
 from asyncrl.errors import EnvError, RemoteError, Unavailable
 from asyncrl.models.inference import Inference, Moment, Questions
 from asyncrl.rpc import Handle
+from asyncrl.rpc.shared import CAN_SHARE
 from asyncrl.rpc.tasks import persistently
 from asyncrl.spaces import blank, in_use, unstack
 
@@ -314,6 +317,19 @@ class ServerInference(InferenceClient):
     def __init__(self, server: Handle, group_size: int, *args: Any) -> None:
         super().__init__(*args)
         self._server, self._full = server, group_size
+        self._shared: Nest = None
+
+    async def share_observations(self) -> None:
+        """Keep large observations where the server, which is on this machine, can read them."""
+        shared = make_shared(self._obs) if CAN_SHARE else None
+        arrays = [x for _, x in leaves(shared) if x]
+        if arrays and await persistently(self._server.can_read, arrays):
+            self._shared = shared
+            self._obs = self._inputs["obs"] = map_nest(
+                lambda own, x: own.over(own.file.map(mmap.ACCESS_WRITE)) if own else x,
+                shared,
+                self._obs,
+            )
 
     async def receive(self, news: Publication) -> None:
         await persistently(self._server.wait_for, news.version)
@@ -330,9 +346,13 @@ class ServerInference(InferenceClient):
         return asyncio.ensure_future(ask())
 
     def _submit(self, forward: _Pass) -> None:
-        began = perf_counter()
+        began, request = perf_counter(), forward.request
+        if self._shared:
+            rows = np.arange(len(self._numbers))[forward.slots]
+            obs = naming_rows(self._shared, request.inputs["obs"], rows)
+            request = ActRequest(request.inputs | {"obs": obs}, request.moment, request.numbers)
         # A Loop has one request at a time, which bounds these calls.
-        reply = self._server.act.start(forward.request)
+        reply = self._server.act.start(request)
         reply.add_done_callback(functools.partial(self._on_reply, forward, began))
         self._stopwatch.seconds["rpc"] += perf_counter() - began
         self._stopwatch.wait("inference", self._loops_in(forward))

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 from asyncrl.actors.publication import Follower, Publication, Subscription
+from asyncrl.actors.shared_rows import RowReader, SharedRows
 from asyncrl.compute import devices
 from asyncrl.compute.transfers import upload_aside
 from asyncrl.data import Nest, concatenate, leaves, length, take
@@ -22,6 +23,7 @@ from asyncrl.models.model import ModelSpec
 from asyncrl.models.shared_weights import read_weights
 from asyncrl.rpc import Handle, Remote, meter, remote
 from asyncrl.rpc.codec import record
+from asyncrl.rpc.shared import Gone
 from asyncrl.rpc.tracebacks import describe
 from asyncrl.rpc.worker import offload
 
@@ -65,6 +67,7 @@ class ModelServer(Remote):
         self._follower, self._policy, self._device = Follower(outlet), model.policy, device
         self._version, self._loaded = -1, asyncio.Event()
         meter.current().report(lambda: {"version": self._version})
+        self._rows = RowReader()
         self._build(model, acting)
 
     async def main(self) -> NoReturn:
@@ -81,11 +84,18 @@ class ModelServer(Remote):
         while self._version < version:
             await self._loaded.wait()
 
+    @remote
+    def can_read(self, arrays: list[SharedRows]) -> bool:
+        """Whether requests may name rows of these arrays, in place of holding them."""
+        with contextlib.suppress(Gone):
+            return all(self._rows.open(x).size for x in arrays)
+        return False
+
     @remote(batch=_MOST_REQUESTS)
     async def act(self, requests: list[ActRequest]) -> list[Reply]:
         # Actors call `wait_for` first, but this server may have replaced the one that they asked.
         await self.wait_for(max(x.moment[0] if x.moment else 0 for x in requests))
-        replies = await offload(_merged, requests, lambda x: x.moment, self._act)
+        replies = await offload(_merged, requests, self._read_rows, self._act)
         for request, reply in zip(requests, replies, strict=True):
             reply.seconds = perf_counter() - request.arrived
             reply.compile_seconds = self._inference.compile_seconds
@@ -104,6 +114,11 @@ class ModelServer(Remote):
         if self._device.type != "cpu":  # Forward passes go on meanwhile.
             weights = await asyncio.to_thread(upload_aside, read_weights(weights), self._device)
         await offload(self._inference.receive, news.version, weights, news.oldest)
+
+    def _read_rows(self, request: ActRequest) -> Hashable:
+        """Fill in the request's observations, and give the key by which requests are merged."""
+        request.inputs["obs"] = self._rows.read(request.inputs["obs"])
+        return request.moment
 
     def _act(self, requests: list[ActRequest]) -> Nest:
         inputs, numbers = _joined([(x.inputs, x.numbers) for x in requests])
@@ -138,7 +153,10 @@ def _merged(
     """Run the requests that have one key together, and give each request its rows."""
     replies, groups = [Reply() for _ in requests], defaultdict(list)
     for request, reply in zip(requests, replies, strict=True):
-        groups[key(request)].append((request, reply))
+        try:
+            groups[key(request)].append((request, reply))
+        except Gone as error:  # Its actor has died, which must not spoil the others' requests.
+            reply.error = describe(error)
     for group in groups.values():
         try:
             outputs, start = run([request for request, _ in group]), 0

@@ -5,6 +5,7 @@ The file has the length of a header, then the header, and then the tensors' byte
 
 import itertools
 import math
+import mmap
 from typing import NamedTuple
 
 import msgspec
@@ -54,7 +55,7 @@ def write_weights(weights: Weights) -> SharedFile:
 
 def read_weights(file: SharedFile) -> Weights:
     """Tensors over the file's own pages. Changing one changes it for this caller alone."""
-    pages = file.map(private=True)
+    pages = file.map(mmap.ACCESS_COPY)
     end = _LENGTH_BYTES + int.from_bytes(pages[:_LENGTH_BYTES])
     entries, tensors = _decode(pages[_LENGTH_BYTES:end]), {}
     for dtype, shape, stride, offset in set(entries.values()):

@@ -26,6 +26,7 @@ CAN_SHARE = hasattr(os, "memfd_create")
 
 _CHUNK_BYTES = 4 << 20
 _CHUNKS_IN_FLIGHT = 4
+_NOT_THERE = FileNotFoundError, PermissionError, ProcessLookupError
 
 ReadChunk = Callable[[str, int], Awaitable[np.ndarray | None]]
 """A remote method that gives what `read_chunk` does in the process that has the file."""
@@ -81,23 +82,26 @@ class SharedFile:
             written = os.pwrite(self.fd, rest, offset)
             rest, offset = rest[written:], offset + written
 
-    def map(self, private: bool) -> mmap.mmap:
-        """What is written to a `private` map is seen by nobody else."""
-        access = mmap.ACCESS_COPY if private else mmap.ACCESS_WRITE
+    def map(self, access: int) -> mmap.mmap:
+        """With `mmap.ACCESS_COPY`, what is written to the map is seen by nobody else."""
         return mmap.mmap(self.fd, self.size, access=access)
 
     def here(self) -> "SharedFile | None":
         """The file itself, if this process or another on this machine still has it."""
         if held := _held.get(self.key):
             return held
-        with contextlib.suppress(FileNotFoundError, PermissionError, ProcessLookupError):
-            # The path may be another file's by now, or may become so between these calls.
-            if self._is_at(self.path):
-                file = self._of(
-                    os.open(self.path, os.O_RDONLY | os.O_NONBLOCK), self.key, self.size
-                )
-                return file.offer() if self._is_at(file.path) else None
+        with contextlib.suppress(*_NOT_THERE):
+            if self.is_at_its_path():
+                fd = os.open(self.path, os.O_RDONLY | os.O_NONBLOCK)
+                file = self._of(fd, self.key, self.size)
+                # The path may have become another file's since the look before.
+                return file.offer() if file.is_at_its_path() else None
         return None
+
+    def is_at_its_path(self) -> bool:
+        with contextlib.suppress(*_NOT_THERE):
+            return bool(self.path) and self.key in Path(self.path).readlink().name
+        return False
 
     async def copied(self, read: ReadChunk) -> "SharedFile":
         """This process's copy of the file. However many tasks ask, the bytes come only once."""
@@ -107,9 +111,6 @@ class SharedFile:
             _copying[self.key] = task = asyncio.create_task(self._copy(read))
             task.add_done_callback(lambda _: _copying.pop(self.key))
         return await asyncio.shield(_copying[self.key])
-
-    def _is_at(self, path: str) -> bool:
-        return bool(path) and self.key in Path(path).readlink().name
 
     async def _copy(self, read: ReadChunk) -> "SharedFile":
         copy, offsets = self.create(self.size, self.key), iter(range(0, self.size, _CHUNK_BYTES))

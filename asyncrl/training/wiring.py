@@ -143,6 +143,8 @@ class _Wiring:
         for number in numbers:
             first = number * plan.envs_per_actor
             envs = range(first, first + plan.envs_per_actor, plan.width)
+            servers, node_of = self._layout.servers_of(number), self._layout.node_of
+            node = node_of.get(actor_name(number))
             self.program.serve(
                 actor_name(number),
                 Actor,
@@ -156,7 +158,8 @@ class _Wiring:
                 depots=depots,
                 schedule=plan.schedule(self._attempt.progress.version),
                 is_paced=plan.is_paced,
-                servers={k: Handle(x, server) for k, x in self._layout.servers_of(number).items()},
+                servers={k: Handle(x, server) for k, x in servers.items()},
+                near={policy for policy, x in servers.items() if node_of[x] == node},
                 acting={x: plan.acting(x, self._attempt.seed) for x in plan.spec.models},
                 groups=plan.groups,
                 saved=self._states_of(envs),

@@ -3,6 +3,7 @@
 import asyncio
 import dataclasses
 import gc
+import mmap
 import os
 import subprocess
 import sys
@@ -48,7 +49,7 @@ def run(work):
 def test_a_process_of_the_same_machine_opens_the_file_and_keeps_it_after_its_owner():
     async def work(owner):
         file = (await owner.name()).here()
-        return await owner.drop(), file.map(private=True)[:] == CONTENT
+        return await owner.drop(), file.map(mmap.ACCESS_READ)[:] == CONTENT
 
     assert run(work) == (0, True)
 
@@ -58,7 +59,7 @@ def test_a_copy_is_fetched_in_chunks_once_however_many_tasks_ask():
         name = await owner.name()
         first, second = await asyncio.gather(*(name.copied(owner.read_chunk) for _ in "ab"))
         assert first is second is await name.copied(owner.read_chunk)
-        return await owner.drop(), first.map(private=True)[:] == CONTENT
+        return await owner.drop(), first.map(mmap.ACCESS_READ)[:] == CONTENT
 
     assert run(work) == (3, True)
 
