@@ -12,7 +12,7 @@ Times in requests and answers are by the clock of the file system, which all mac
 import os
 import uuid
 from pathlib import Path
-from time import perf_counter
+from time import perf_counter, sleep
 from typing import Literal
 
 import msgspec
@@ -24,6 +24,9 @@ LOOK_SECONDS = 0.25
 
 PATIENCE = 2.0
 """The seconds that a part's event loop gets to give its figures."""
+
+_CLOCK_SECONDS, _LONGEST_TICK = 0.05, 1.1
+"""How long clocks are compared, and how long if the file system's has yet to tick."""
 
 State = Literal["running", "starting", "blocked", "stopped", "silent", "dead", "unreachable"]
 """A `blocked` part's event loop did not answer, though its process did. A `silent` part's process
@@ -93,15 +96,16 @@ def write(path: Path, content: object) -> None:
     partial.replace(path)
 
 
-def clock_offset(path: Path, seconds: float = 0.0) -> float:
+def clock_offset(path: Path) -> float:
     """What to add to `perf_counter` for the file system's time. It is found by touching `path`.
 
-    A file's time can be a few milliseconds old when it is set, and takes a while to come back. So
-    each try gives too little, and the most that the tries of so many `seconds` give is the best.
+    A file system's clock moves in ticks, of up to a second, and its time takes a while to come
+    back. So each try gives too little, and the best try is the first after a tick.
     """
-    offsets: list[float] = []
-    deadline = perf_counter() + seconds
-    while not offsets or perf_counter() < deadline:
+    began, times, offsets = perf_counter(), set[float](), list[float]()
+    while perf_counter() < began + (_CLOCK_SECONDS if len(times) > 1 else _LONGEST_TICK):
         os.utime(path)
-        offsets.append(path.stat().st_mtime - perf_counter())
+        times.add(now := path.stat().st_mtime)
+        offsets.append(now - perf_counter())
+        sleep(0.0005)
     return max(offsets)

@@ -10,7 +10,6 @@ import os
 import socket
 import threading
 import uuid
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from time import perf_counter
@@ -22,8 +21,10 @@ from asyncrl.launch import readings
 from asyncrl.launch.probe import Question, Reply
 from asyncrl.launch.readings import Figures, Reading, Request, Roll, Usage, Window
 
-_CLOCK_SECONDS = 0.03
-"""How long the clock is compared for a trace. It covers several ticks of a file system's clock."""
+_OFFSET_SECONDS = 30.0
+"""How long one comparison of this machine's clock with the file system's is used."""
+_MEMORY_SHARE = 0.05
+"""Measuring memory walks through a process's pages, so it gets only this share of the time."""
 
 
 class Responder:
@@ -38,6 +39,8 @@ class Responder:
         self._replies: dict[int, dict[str, Reply]] = {}
         """The latest reply of each part to each question that is open."""
         self._heard = threading.Condition()
+        self._offset = self._offset_due = self._memory_due = 0.0
+        self._memory: dict[int | None, int] = {}
 
     def hear(self, part: str, reply: Reply) -> None:
         with self._heard:
@@ -52,7 +55,7 @@ class Responder:
             yield
             return
         roll, closed = folder / f"{self._id}.roll", threading.Event()
-        with contextlib.suppress(FileNotFoundError):  # The job ended as this machine came to it.
+        with contextlib.suppress(OSError):  # The job may have ended as this machine came to it.
             folder.mkdir(exist_ok=True)
             readings.write(roll, Roll(self._host, list(parts)))
         thread = threading.Thread(target=self._look, args=(roll, closed), daemon=True)
@@ -76,7 +79,10 @@ class Responder:
     def _answer(self, path: Path, roll: Path) -> None:
         with contextlib.suppress(OSError):  # The watcher has left, or the job has ended.
             trace = msgspec.msgpack.decode(path.read_bytes(), type=Request).trace
-            offset = readings.clock_offset(roll, _CLOCK_SECONDS if trace else 0)
+            if perf_counter() > self._offset_due:
+                self._offset = readings.clock_offset(roll)
+                self._offset_due = perf_counter() + _OFFSET_SECONDS
+            offset = self._offset
             if trace:
                 trace = Window(trace.start - offset, trace.end - offset, trace.most_spans)
             answer = self._read_parts(trace)
@@ -90,7 +96,7 @@ class Responder:
         replies = self._replies[number] = {}
         self._ask(Question(number, trace))
         deadline = max(perf_counter(), trace.end if trace else 0) + readings.PATIENCE
-        usages = {} if trace else _usages(pids)
+        usages = {} if trace else self._usages(pids)
         found = {x: Reading(x, self._host, _state_of(pid), pid) for x, pid in pids.items()}
         expected = [name for name, reading in found.items() if reading.state == "silent"]
 
@@ -109,6 +115,23 @@ class Responder:
                 reading.state, reading.place = "blocked", reply.place
         return list(found.values())
 
+    def _usages(self, pids: Mapping[str, int | None]) -> dict[str, Usage]:
+        groups, usages = _processes_of(set(pids.values())), {}
+        for name, pid in pids.items():
+            with contextlib.suppress(psutil.Error, KeyError):
+                # User and system time, and the same for children that have ended.
+                usages[name] = Usage(
+                    perf_counter(), sum(sum(x.cpu_times()[:4]) for x in groups[pid])
+                )
+        if (began := perf_counter()) > self._memory_due or groups.keys() - self._memory.keys():
+            for pid, processes in groups.items():
+                with contextlib.suppress(psutil.Error, AttributeError):  # Only Linux has `pss`.
+                    self._memory[pid] = sum(x.memory_full_info().pss for x in processes)
+            self._memory_due = began + (perf_counter() - began) / _MEMORY_SHARE
+        for name, usage in usages.items():
+            usage.memory_bytes = self._memory.get(pids[name])
+        return usages
+
 
 def _state_of(pid: int | None) -> readings.State:
     """The state of a part from which nothing has been heard."""
@@ -120,27 +143,19 @@ def _state_of(pid: int | None) -> readings.State:
         return "dead"
 
 
-def _usages(pids: Mapping[str, int | None]) -> dict[str, Usage]:
-    """A part leads a process group, which has the processes of its envs too.
+def _processes_of(pids: set[int | None]) -> dict[int | None, list[psutil.Process]]:
+    """Each part leads a process group, which also has the processes that the part has started.
 
     Parts that run in the launcher itself have the launcher's process and its descendants.
     """
-    groups: defaultdict[int | None, list[psutil.Process]] = defaultdict(list)
+    if os.getpid() in pids:
+        return {os.getpid(): [psutil.Process(), *psutil.Process().children(recursive=True)]}
+    groups: dict[int | None, list[psutil.Process]] = {}
     for pid in psutil.pids():
         with contextlib.suppress(OSError, psutil.Error):
-            if (leader := os.getpgid(pid)) in pids.values():
-                groups[leader].append(psutil.Process(pid))
-    if os.getpid() in pids.values():
-        groups[os.getpid()] = [psutil.Process(), *psutil.Process().children(recursive=True)]
-    usages: dict[int | None, Usage] = {}
-    for group, processes in groups.items():
-        with contextlib.suppress(psutil.Error):
-            # User and system time, and the same for children that have ended.
-            usages[group] = Usage(perf_counter(), sum(sum(x.cpu_times()[:4]) for x in processes))
-    for group, usage in usages.items():  # Last, because it takes milliseconds for each process.
-        with contextlib.suppress(psutil.Error, AttributeError):  # Only Linux has `pss`.
-            usage.memory_bytes = sum(x.memory_full_info().pss for x in groups[group])
-    return {x: msgspec.structs.replace(usages[pid]) for x, pid in pids.items() if pid in usages}
+            if (leader := os.getpgid(pid)) in pids:
+                groups.setdefault(leader, []).append(psutil.Process(pid))
+    return groups
 
 
 def _shift(reading: Reading, offset: float) -> None:

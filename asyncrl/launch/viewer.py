@@ -1,8 +1,10 @@
 """A watcher's side of a job's `watch` folder: it posts a request, and gathers the answers."""
 
 import contextlib
+import errno
 import time
 import uuid
+from collections.abc import Iterator
 from pathlib import Path
 
 import msgspec
@@ -29,23 +31,21 @@ class Viewer:
         self._unreachable: set[str] = set()
 
     def read(self) -> list[Reading]:
-        try:
+        with _unless_gone():
             return self._ask(Request(), 0)
-        except FileNotFoundError:
-            return []
+        return []
 
     def trace(self, seconds: float) -> tuple[list[Reading], Window]:
         """The readings have the spans of the window."""
         window = Window(0, 0, 0)
-        try:
-            parts = sum(len(roll.parts) for roll in self._rolls().values())
+        with _unless_gone():
+            parts = len(self.read())  # This also has each launcher compare its clock beforehand.
             (clock := self.folder / uuid.uuid4().hex).touch()
-            start = clock.stat().st_mtime + _NOTICE_SECONDS
+            start = readings.clock_offset(clock) + time.perf_counter() + _NOTICE_SECONDS
             clock.unlink()
             window = Window(start, start + seconds, _MOST_SPANS // max(parts, 1))
             return self._ask(Request(window), _NOTICE_SECONDS + seconds), window
-        except FileNotFoundError:
-            return [], window
+        return [], window
 
     def _ask(self, request: Request, seconds: float) -> list[Reading]:
         name, rolls = uuid.uuid4().hex, self._rolls()
@@ -80,5 +80,18 @@ class Viewer:
             time.sleep(_POLL_SECONDS)
 
     def _rolls(self) -> dict[str, Roll]:
-        paths = self.folder.glob("*.roll")
-        return {x.stem: msgspec.msgpack.decode(x.read_bytes(), type=Roll) for x in paths}
+        rolls = {}
+        for path in self.folder.glob("*.roll"):
+            with _unless_gone():
+                rolls[path.stem] = msgspec.msgpack.decode(path.read_bytes(), type=Roll)
+        return rolls
+
+
+@contextlib.contextmanager
+def _unless_gone() -> Iterator[None]:
+    """Leave the block if a file has been removed, on this machine or on another."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in (errno.ENOENT, errno.ESTALE):
+            raise

@@ -3,13 +3,14 @@
 import asyncio
 import concurrent.futures
 import contextlib
+import os
 import time
 
 import numpy as np
 import pytest
 
 import asyncrl
-from asyncrl.launch import chrome_trace
+from asyncrl.launch import chrome_trace, readings
 from asyncrl.launch.program import open_launcher
 from asyncrl.launch.readings import Figures, Reading, Window
 from asyncrl.launch.viewer import Viewer
@@ -78,6 +79,14 @@ def test_a_part_gives_generic_figures_its_own_and_its_spans(launcher, tmp_path):
 
     (path := tmp_path / "trace.json").write_bytes(chrome_trace.encode(traced, window))
     assert set(spans_of(path)) == {("sink", "thread", "take"), ("sink", "calls", "call take")}
+
+
+def test_the_clock_of_a_file_system_is_found_though_it_keeps_whole_seconds(tmp_path, monkeypatch):
+    (path := tmp_path / "file").touch()
+    ahead, utime = 1234.567, os.utime
+    monkeypatch.setattr(os, "utime", lambda x: utime(x, (0, int(time.perf_counter() + ahead))))
+    offsets = (readings.clock_offset(path) for _ in range(20))  # A busy machine can miss a tick.
+    assert any(ahead - 0.02 < offset <= ahead for offset in offsets)
 
 
 def test_brief_spans_are_merged_and_a_full_recording_says_where_it_ends(tmp_path):
