@@ -45,7 +45,9 @@ def run_top(arguments: Namespace) -> None:
         print(msgspec.json.encode(view).decode())
     else:
         console = Console(width=None if sys.stdout.isatty() else 120)
-        console.print(draw(view, os.path.relpath(run.dir), console.width, arguments.all))
+        with console.capture() as drawn:
+            console.print(draw(view, os.path.relpath(run.dir), console.width, arguments.all))
+        print(*(line.rstrip() for line in drawn.get().splitlines()), sep="\n")
 
 
 def run_trace(arguments: Namespace) -> None:
@@ -86,7 +88,9 @@ def look(run: Run, seconds: float) -> Overview:
 def _follow(run: Run, seconds: float, every_part: bool) -> None:
     """Draw the run until it ends or Ctrl-C is pressed. It waits through queues and restarts."""
     name, has_been_live = os.path.relpath(run.dir), False
-    with contextlib.suppress(KeyboardInterrupt), Live(auto_refresh=False) as live:
+    live = Live(Text(f"Asking the parts of {name}..."), auto_refresh=False)
+    with contextlib.suppress(KeyboardInterrupt), live:
+        live.refresh()
         while True:
             try:
                 for view in _overviews(run, seconds):
@@ -98,6 +102,7 @@ def _follow(run: Run, seconds: float, every_part: bool) -> None:
                 time.sleep(_SECONDS_PER_SQUEUE if jobs.ids(run.dir) else _REFRESH_SECONDS)
             except ConfigError as reason:
                 if not has_been_live:
+                    live.update(Text())
                     raise
                 return live.update(Text(str(reason)), refresh=True)
 

@@ -96,7 +96,7 @@ def overview(history: Sequence[Sequence[Reading]], restarts: Mapping[str, int]) 
             part.cpu = cpu_seconds / (now.usage.time - used.time)
         if in_one_process and now.name != _LEARNER:
             part.cpu = part.memory_bytes = None
-        if now.figures and (first := next((x.figures for x in before if x.figures), None)):
+        if now.figures and (first := _first_comparable(before, now.figures)):
             changes[now.name] = _Change(first, now.figures)
             _add_rates(part, changes[now.name], cpu_is_own=not in_one_process)
     if learner := changes.get(_LEARNER):
@@ -133,6 +133,13 @@ def trouble(part: PartView | Reading) -> str:
         "dead": f"{name} has died.",
         "unreachable": f"{name} cannot be asked, because its launcher on {host} does not answer.",
     }[part.state]
+
+
+def _first_comparable(before: Sequence[Reading], last: Figures) -> Figures | None:
+    """A part has no version among its figures until it has been built, and no other count."""
+    is_built = "version" in last.own
+    figures = (reading.figures for reading in before if reading.figures)
+    return next((x for x in figures if ("version" in x.own) == is_built), None)
 
 
 def _describe(now: Reading, restarts: int) -> PartView:
@@ -185,13 +192,12 @@ def _judge(parts: Mapping[str, PartView], learner: _Change | None) -> tuple[str,
     """What limits the run, and the sentences that say so."""
     unwell = [part for part in parts.values() if part.state not in ("running", "starting")]
     if not (learner and parts[_LEARNER].shares):
-        if not unwell:
-            return "starting", "The run is starting, and has yet to train."
-        cause = min(unwell, key=lambda part: part.name != _LEARNER)
-        return cause.name, trouble(cause)
+        return _without_figures(unwell)
     verdicts, lead = learner.last.notes, parts[_LEARNER]
     actors = [part for part in parts.values() if part.is_actor and part.shares]
     limit = find_limit(lead.shares, mean_shares(actors), verdicts)
+    if limit == "env" and not actors:
+        return _without_figures(unwell)
     batches = learner.of("version")
     if unwell and not batches and limit != "learner":
         return unwell[0].name, f"The learner is getting no steps. {trouble(unwell[0])}"
@@ -216,6 +222,14 @@ def _judge(parts: Mapping[str, PartView], learner: _Change | None) -> tuple[str,
             "so this may hold for only one phase of a batch. Raise --seconds."
         )
     return limit, verdict
+
+
+def _without_figures(unwell: Sequence[PartView]) -> tuple[str, str]:
+    """The verdict if the learner, or all of the actors that it waits for, gave no stages."""
+    if not unwell:
+        return "starting", "The run's parts are starting."
+    cause = min(unwell, key=lambda part: part.name != _LEARNER)
+    return cause.name, trouble(cause)
 
 
 def _full_server(parts: Mapping[str, PartView]) -> PartView | None:

@@ -30,6 +30,7 @@ class LiveRun:
         self.process = shell.start(*TRAIN.split(), *words.split())
         shell.wait_until((shell.folder / "run/metrics.jsonl").exists)
         self.run = asyncrl.Run(shell.folder / "run")
+        shell.wait_until(lambda: self.run.metrics)  # Its first batch needs every part.
 
     def wait_for(self, condition):
         """The first overview of which that holds. `self.parts` then has its parts by name."""
@@ -219,6 +220,13 @@ def test_256_actors_fit_on_one_screen(hosts, row):
     assert any(line.startswith("slowest: 77") and "400" in line for line in lines)
     assert "replay-1 node1 900 calls 3 90% 200 MB 0 busy 90%" in lines
     assert rendered(view, every_part=True).count("actor-") == 256
+
+
+def test_actors_that_are_still_being_built_give_no_verdict():
+    first, last = large_run(8, 1), large_run(8, 3)
+    for actor in first[-256:]:
+        actor.figures.own = {}
+    assert overview([first, last], {}).limit == "starting"
 
 
 def test_the_lag_of_an_actor_does_not_depend_on_when_its_host_was_read():
