@@ -97,6 +97,7 @@ nav:
       - faults.md
       - cluster.md
       - speed.md
+      - watching.md
       - gpu.md
       - repeating.md
       - sizing.md
