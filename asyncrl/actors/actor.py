@@ -13,6 +13,7 @@ from asyncrl.actors.publication import Follower, Subscription
 from asyncrl.actors.runner import LoopRunner, SavedStates
 from asyncrl.actors.spec import ActorSpec
 from asyncrl.compute.precision import cpu_has_bf16
+from asyncrl.models.encoders import awaiting_weights
 from asyncrl.models.inference import Acting, Inference
 from asyncrl.replay.schedule import Schedule
 from asyncrl.rpc import Handle, Remote, remote
@@ -92,7 +93,8 @@ class Actor(Remote):
         acting = self.acting[policy]
         if not cpu_has_bf16():  # This may be another machine than the learner's.
             acting = acting._replace(precision="float32")
-        return Inference(self.spec.models[policy].build(), acting)
+        with awaiting_weights():
+            return Inference(self.spec.models[policy].build(), acting)
 
     async def _follow(self) -> NoReturn:
         """Fetch only the versions that this actor's Loops will use."""

@@ -1,8 +1,11 @@
 """Networks from preprocessed observations to a vector of features. `Model.make_encoder` builds an
 `Encoder`, or an `OwnEncoder` around the user's network if `model.encoder` is set."""
 
+import contextlib
+import contextvars
 import itertools
 import math
+from collections.abc import Iterator
 from typing import Any, TypeVar
 
 import torch
@@ -18,10 +21,24 @@ from asyncrl.spaces import as_nest
 
 Layer = TypeVar("Layer", nn.Linear, nn.Conv2d)
 
+_awaits_weights = contextvars.ContextVar("awaits_weights", default=False)
+
+
+@contextlib.contextmanager
+def awaiting_weights() -> Iterator[None]:
+    """For building a model whose weights will be loaded. It skips orthogonal initialisation,
+    which takes a tenth of a second and 20 MB for each copy of the Nature CNN."""
+    token = _awaits_weights.set(True)
+    try:
+        yield
+    finally:
+        _awaits_weights.reset(token)
+
 
 def initialised(layer: Layer, gain: float = math.sqrt(2)) -> Layer:
     """Give a layer orthogonal weights and a bias of 0, as PPO's published results assume."""
-    nn.init.orthogonal_(layer.weight, gain)
+    if not _awaits_weights.get():
+        nn.init.orthogonal_(layer.weight, gain)
     nn.init.zeros_(layer.bias)  # type: ignore[arg-type]
     return layer
 

@@ -132,3 +132,12 @@ def test_an_idle_actor_of_any_other_run_is_sent_nothing(train, monkeypatch):
     train(env=Counter, loop=Stalling, repeatable=False, actors={"processes": 2, "loops": 1})
     idle, busy = sorted(received.values(), key=len)
     assert idle == [0] and len(busy) > 1
+
+
+def test_actors_do_not_initialise_the_weights_that_they_are_about_to_be_sent(train, monkeypatch):
+    calls, orthogonal = [], torch.nn.init.orthogonal_
+    monkeypatch.setattr(torch.nn.init, "orthogonal_", lambda *x: calls.append(orthogonal(*x)))
+    train(env=Counter, actors={"processes": 1, "loops": 4})
+    with_one = len(calls)
+    train(env=Counter, actors={"processes": 4, "loops": 1})
+    assert len(calls) == 2 * with_one > 0
