@@ -9,6 +9,7 @@ A run's name is its algorithm, its actors and its hosts, and then any further se
 
 import argparse
 import contextlib
+import dataclasses
 import fnmatch
 import os
 import re
@@ -28,15 +29,13 @@ from hosts import INTERFACE, Host, Traffic, make_hosts
 from scale_cases import BATCH, CASES, RATE, ROLLOUT, Case, Cost, Link, Result
 
 import asyncrl
-from asyncrl.launch.readings import Reading
+from asyncrl.launch.readings import Figures, Reading
 from asyncrl.launch.viewer import Viewer
 from asyncrl.runs.folder import LIVE, WATCH
 
 HERE = Path(__file__).resolve().parent
 PATIENCE = 300
 """The seconds that a run may take to start, or to train on its next batches."""
-SETTLING = 0.3 * BATCH / RATE
-"""So long after a batch, the hosts have its weights and the next update has yet to begin."""
 MANY = re.compile(r"(actor|relay|lease|launcher|forkserver)-")
 """The kinds of process of which only the busiest is kept."""
 
@@ -46,21 +45,17 @@ class Thread(NamedTuple):
     seconds: float
 
 
-class Clocks(NamedTuple):
-    """The CPU time of a run just after a batch."""
+class Totals(NamedTuple):
+    """What a run has used so far, read in the pause between two of the learner's batches."""
 
-    steps: int
-    training_seconds: float
+    metrics: dict[str, float]
+    parts: dict[str, Figures]
+    interfaces: list[Traffic]
     threads: dict[int, dict[int, Thread]]
     """By the id of the process, and then by that of the thread."""
     machine_seconds: float
-
-
-class Counters(NamedTuple):
-    """The bytes of a run, as its parts and its hosts' interfaces have counted them."""
-
-    interfaces: list[Traffic]
-    parts: dict[str, Reading]
+    """The CPU time of every program on the machine."""
+    time: float
 
 
 class LiveRun:
@@ -86,24 +81,26 @@ class LiveRun:
         finally:
             self._stop()
 
-    def after(self, batches: int) -> dict[str, float]:
-        """Wait for so many more batches, each of which has a row of metrics, and give the last."""
+    def totals_after(self, batches: int) -> Totals:
+        """Wait for so many more batches, each of which has a row of metrics."""
         rows = len(self._rows()) + batches
         self._wait_until(lambda: len(self._rows()) >= rows)
-        time.sleep(SETTLING)
-        return msgspec.json.decode(self._rows()[-1])
-
-    def clocks(self, row: dict[str, float]) -> Clocks:
+        # Unlike `read`, a trace spends no CPU time on measuring memory. It begins after most of a
+        # second, by which time the hosts have the batch's weights.
+        readings, _ = self.viewer().trace(0.01)
+        if silent := [x.name for x in readings if not x.figures]:
+            raise RuntimeError(f"{silent[0]} did not give its figures. Is the machine overloaded?")
+        metrics = msgspec.json.decode(self._rows()[-1])
+        interfaces = [host.traffic() for host in self._hosts]
         family = [psutil.Process(x.pid) for x in self.launchers]
         family += [child for x in family for child in x.children(recursive=True)]
         threads, cores = {x.pid: _threads(x.pid) for x in family}, psutil.cpu_times()
         busy = cores.user + cores.nice + cores.system + cores.irq + cores.softirq
-        return Clocks(int(row["env_steps"]), row["seconds"], threads, busy)
+        parts = {x.name: x.figures for x in readings}
+        return Totals(metrics, parts, interfaces, threads, busy, time.monotonic())
 
-    def counters(self) -> Counters:
-        interfaces = [host.traffic() for host in self._hosts]
-        (folder,) = (self._folder / "run" / LIVE).glob(f"*/{WATCH}")
-        return Counters(interfaces, {x.name: x for x in Viewer(folder).read()})
+    def viewer(self) -> Viewer:
+        return Viewer(next((self._folder / "run" / LIVE).glob(f"*/{WATCH}")))
 
     def _rows(self) -> list[bytes]:
         path = self._folder / "run/metrics.jsonl"
@@ -140,37 +137,35 @@ class LiveRun:
 
 
 def measure(case: Case, seconds: float) -> Result:
-    """The clocks are read between the counters, because asking for counters costs CPU time."""
     began = time.monotonic()
     with tempfile.TemporaryDirectory() as name, make_hosts(case.hosts) as hosts:
         delayed = all(host.delay(0.5) for host in hosts)
         run = LiveRun(case, hosts, folder := Path(name))
         with run.running():
-            run.after(max(case.actors * ROLLOUT // BATCH, 1))  # Every actor has sent a fragment.
-            first = run.counters()
-            start, warm_up = run.clocks(run.after(1)), time.monotonic() - began
-            end = run.clocks(row := run.after(round(seconds * RATE / BATCH)))
-            timed, last = time.monotonic() - began - warm_up, run.counters()
+            time.sleep(ROLLOUT * case.sleep)  # The last actor to start fills its first fragment.
+            start, end = run.totals_after(1), run.totals_after(round(seconds * RATE / BATCH))
+            readings = run.viewer().read()
         if restarts := asyncrl.Run(folder / "run").summary["restarts"]:
             raise RuntimeError(f"{case.name} had {restarts} restarts, which spoil its figures.")
-        weights = asyncrl.load(folder / "run", trust=True).model.state_dict().values()
-    names = {x.pid: f"launcher-{i}" for i, x in enumerate(run.launchers)}
-    names |= {x.pid: name for name, x in last.parts.items()}
-    costs = {names.get(pid, f"forkserver-{pid}"): _cost(pid, start, end) for pid in end.threads}
-    _add_bytes(costs, first, last)
-    steps, cpu = end.steps - start.steps, sum(x.cpu for x in costs.values())
+        weights = asyncrl.load(folder / "run").model.state_dict().values()
+    steps, timed = end.metrics["env_steps"] - start.metrics["env_steps"], end.time - start.time
+    by_pid = {pid: _cost(pid, start, end, steps) for pid in end.threads}
+    cpu = sum(x.cpu for x in by_pid.values())
+    costs = {x.name: _with_messages(by_pid.pop(x.pid), x, start, end, steps) for x in readings}
+    costs |= {f"launcher-{x.pid}": by_pid.pop(x.pid) for x in run.launchers}
+    costs |= {f"forkserver-{pid}": cost for pid, cost in by_pid.items()}
     return Result(
         machine=shell.machine(),
         load=max(end.machine_seconds - start.machine_seconds - cpu * steps / 1e6, 0) / timed,
         delayed=delayed,
-        warm_up=warm_up,
+        warm_up=start.time - began,
         seconds=timed,
-        steps_per_second=steps / (end.training_seconds - start.training_seconds),
-        return_mean=row["return_mean"],
+        steps_per_second=steps / (end.metrics["seconds"] - start.metrics["seconds"]),
+        return_mean=end.metrics["return_mean"],
         model_bytes=sum(x.nbytes for x in weights),
         cpu=cpu,
         costs=_busiest_of_each_kind(costs),
-        links=_links(hosts, first, last),
+        links=_links(hosts, readings, start, end, versions=steps / BATCH),
     )
 
 
@@ -184,46 +179,44 @@ def _threads(pid: int) -> dict[int, Thread]:
     return found
 
 
-def _cost(pid: int, start: Clocks, end: Clocks) -> Cost:
-    before, threads = start.threads.get(pid, {}), end.threads[pid]
-    used = {
-        key: (x.seconds - before.get(key, Thread("", 0)).seconds) * 1e6 / (end.steps - start.steps)
-        for key, x in threads.items()
-    }
+def _cost(pid: int, start: Totals, end: Totals, steps: float) -> Cost:
+    before, threads = (
+        {k: x.seconds for k, x in start.threads.get(pid, {}).items()},
+        end.threads[pid],
+    )
+    used = {key: (x.seconds - before.get(key, 0)) * 1e6 / steps for key, x in threads.items()}
     cpu, event_loop = sum(used.values()), used.pop(pid, 0)
     network = sum(used.pop(key) for key, x in threads.items() if x.name.startswith("ZMQ"))
     return Cost(cpu, event_loop, network, work=max(used.values(), default=0))
 
 
-def _add_bytes(costs: dict[str, Cost], first: Counters, last: Counters) -> None:
-    steps = _learner_gain("steps", first, last)
-    for name, reading in last.parts.items():
-        before, after, cost = first.parts[name].figures, reading.figures, costs[name]
-        if not (before and after and reading.usage):
-            raise RuntimeError(f"{name} did not give its figures. Is the machine overloaded?")
-        cost.received = (after.received_bytes - before.received_bytes) / steps
-        cost.sent = (after.sent_bytes - before.sent_bytes) / steps
-        cost.megabytes = reading.usage.memory_bytes / 1e6
+def _with_messages(cost: Cost, part: Reading, start: Totals, end: Totals, steps: float) -> Cost:
+    before, after = start.parts[part.name], end.parts[part.name]
+    return dataclasses.replace(
+        cost,
+        calls=(after.calls - before.calls) / steps,
+        received=(after.received_bytes - before.received_bytes) / steps,
+        sent=(after.sent_bytes - before.sent_bytes) / steps,
+        megabytes=((part.usage and part.usage.memory_bytes) or 0) / 1e6,
+    )
 
 
-def _links(hosts: list[Host], first: Counters, last: Counters) -> list[Link]:
-    versions, relayed = _learner_gain("version", first, last), {}
-    for name, x in last.parts.items():
-        if name.startswith("relay-"):
-            relayed[x.host] = x.figures.received_bytes - first.parts[name].figures.received_bytes
+def _links(
+    hosts: list[Host], readings: list[Reading], start: Totals, end: Totals, versions: float
+) -> list[Link]:
+    relayed = {
+        x.host: end.parts[x.name].received_bytes - start.parts[x.name].received_bytes
+        for x in readings
+        if x.name.startswith("relay-")
+    }
     return [
         Link(
             received=(after.received - before.received) / versions,
             sent=(after.sent - before.sent) / versions,
             relayed=relayed.get(host.name, 0) / versions,
         )
-        for host, before, after in zip(hosts, first.interfaces, last.interfaces, strict=True)
+        for host, before, after in zip(hosts, start.interfaces, end.interfaces, strict=True)
     ]
-
-
-def _learner_gain(figure: str, first: Counters, last: Counters) -> float:
-    before, after = (x.parts["learner"].figures.own[figure] for x in (first, last))
-    return after - before
 
 
 def _busiest_of_each_kind(costs: dict[str, Cost]) -> dict[str, Cost]:
@@ -253,7 +246,9 @@ def main() -> None:
             results[case.name] = result = measure(case, arguments.seconds)
             arguments.to.write_bytes(msgspec.json.encode(results) + b"\n")
             rate, seconds = result.steps_per_second / RATE, time.monotonic() - began
-            print(f"{case.name}: {rate:.0%} of the ideal rate. It took {seconds:.0f} s.", flush=True)
+            print(
+                f"{case.name}: {rate:.0%} of the ideal rate. It took {seconds:.0f} s.", flush=True
+            )
 
 
 if __name__ == "__main__":

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 RATE = 256
 """The steps a second that the envs of every run allow. Their sleep grows with the actors."""
-BATCH, ROLLOUT = 512, 4
+BATCH, ROLLOUT = 1024, 4
 """The steps for each version of the weights, and the steps in a fragment."""
 SAMPLES_PER_STEP = 2
 """How often DQN trains on a step."""
@@ -12,14 +12,14 @@ ACTORS, HOSTS = (16, 64, 256), (1, 2, 8)
 
 SHARED = f"""
     env.factory=scale_env.SleepingPixels actors.loops=1 algo.rollout={ROLLOUT}
-    algo.max_lag=4 algo.lr=2.5e-4 model.hidden=[512] model.activation=relu learners.threads=1
+    algo.max_lag=3 algo.lr=2.5e-4 model.hidden=[] precision=float32 learners.threads=1
     device=cpu stop.steps=1e9 run.log_seconds=0.01 network.listen=true
 """
 ALGORITHMS = {
     "ppo": f"algo.batch_size={BATCH} algo.minibatch_size=256 algo.epochs=4",
     "dqn": f"""
         algo.train_every={BATCH} algo.batch_size=128 algo.updates_per_step={SAMPLES_PER_STEP / 128}
-        algo.learning_starts={BATCH} algo.epsilon_steps={4 * BATCH} replay.prioritized=true
+        algo.learning_starts=512 algo.epsilon_steps={2 * BATCH} replay.prioritized=true
     """,
 }
 
@@ -65,6 +65,8 @@ class Cost:
     """The part that is in ZeroMQ's threads, which encrypt."""
     work: float
     """The part that is in its busiest other thread: a learner's updates, or a server's passes."""
+    calls: float = 0.0
+    """The calls that it answered."""
     received: float = 0.0
     """The bytes of its messages, from its own host too."""
     sent: float = 0.0
