@@ -14,6 +14,7 @@ from asyncrl.actors.runner import LoopRunner, SavedStates
 from asyncrl.actors.spec import ActorSpec
 from asyncrl.compute.precision import cpu_has_bf16
 from asyncrl.models.inference import Acting, Inference
+from asyncrl.models.shared_weights import free_weights
 from asyncrl.replay.schedule import Schedule
 from asyncrl.rpc import Handle, Remote, remote
 from asyncrl.rpc.tasks import together
@@ -92,7 +93,10 @@ class Actor(Remote):
         acting = self.acting[policy]
         if not cpu_has_bf16():  # This may be another machine than the learner's.
             acting = acting._replace(precision="float32")
-        return Inference(self.spec.models[policy].build(), acting)
+        free_weights(
+            model := self.spec.models[policy].build()
+        )  # The learner may be long in coming.
+        return Inference(model, acting)
 
     async def _follow(self) -> NoReturn:
         """Fetch only the versions that this actor's Loops will use."""

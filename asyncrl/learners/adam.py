@@ -1,7 +1,7 @@
 """The Adam optimiser that Learners use by default. It is not a `torch.optim.Optimizer`, whose
 constructor spends seconds importing dynamo, and whose step cannot be part of a compiled graph."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -23,8 +23,11 @@ class Adam:
         self.param_groups: Groups = [{"params": self._parameters, "lr": lr}]
         self._rate = torch.full((), lr, device=device)  # A tensor changes without a new graph.
         self._eps, self._betas = eps, (momentum, 0.999)
-        self._means = [torch.zeros_like(p) for p in self._parameters]
-        self._squares = [torch.zeros_like(p) for p in self._parameters]
+        self._means = [p.new_zeros(()) for p in self._parameters]
+        self._squares = [p.new_zeros(()) for p in self._parameters]
+        self._idle = list(range(len(self._parameters)))
+        """The parameters that have always been frozen. Each of their moments is a single 0."""
+        self._make_moments(lambda i: self._parameters[i].requires_grad)
         self._steps = torch.zeros(len(self._parameters), device=device)
         self._each_step = list(self._steps)
 
@@ -35,9 +38,14 @@ class Adam:
     @torch.no_grad()
     def step(self) -> None:
         used = [i for i, parameter in enumerate(self._parameters) if parameter.grad is not None]
-        (self._step_in_graph if torch.compiler.is_compiling() else self._step_fused)(used)
+        if torch.compiler.is_compiling():
+            self._step_in_graph(used)
+        else:
+            self._make_moments(lambda i: self._parameters[i].grad is not None)
+            self._step_fused(used)
 
     def zero_grad(self) -> None:
+        self._make_moments(lambda i: self._parameters[i].requires_grad)  # Before a compiled step.
         for parameter in self._parameters:
             parameter.grad = None
 
@@ -46,9 +54,16 @@ class Adam:
 
     def load_state_dict(self, state: dict[str, Nest]) -> None:
         self.param_groups[0]["lr"] = state.get("lr", self.param_groups[0]["lr"])
+        self._make_moments(lambda i: any(x.ndim for x in state["exp_avg"][i : i + 1]))
         for name, tensors in self._moments().items():
             for tensor, saved in zip(tensors, state[name], strict=True):
                 tensor.copy_(saved)
+
+    def _make_moments(self, is_needed: Callable[[int], bool]) -> None:
+        for i in list(filter(is_needed, self._idle)):
+            self._means[i] = torch.zeros_like(self._parameters[i])
+            self._squares[i] = torch.zeros_like(self._parameters[i])
+            self._idle.remove(i)
 
     def _moments(self) -> dict[str, list[Tensor]]:
         return {"exp_avg": self._means, "exp_avg_sq": self._squares, "step": self._each_step}

@@ -356,6 +356,12 @@ class Learner(Generic[C, M]):
                 self.freeze_module(key, frozen)
         self.updates = state["updates"]
 
+    def _weights_to_read(self) -> dict[str, dict[str, Tensor]]:
+        """What `get_weights` gives, but not copied if they are on the CPU already."""
+        if self.device.type != "cpu" or type(self).get_weights is not Learner.get_weights:
+            return self.get_weights()
+        return {key: model.state_dict(keep_vars=True) for key, model in self.modules.items()}
+
     def _attach(self, key: str, model: M) -> None:
         earlier, self.module_id = self.module_id, key
         made = self.make_optimizer(model.to(self.device))

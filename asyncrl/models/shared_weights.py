@@ -6,6 +6,7 @@ The file has the length of a header, then the header, and then the tensors' byte
 import itertools
 import math
 import mmap
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import msgspec
@@ -38,6 +39,7 @@ def write_weights(weights: Weights) -> SharedFile:
     """Put tensors that are on the CPU into a new file."""
     entries, contents, size = dict[int, _Entry](), {}, 0
     for key, tensor in {id(x): x for x in weights.values()}.items():
+        tensor = tensor.detach()
         if not tensor.is_contiguous():  # A copy has no gaps, and keeps an order like channels_last.
             tensor = tensor.clone()
         dtype = str(tensor.dtype).removeprefix("torch.")
@@ -71,12 +73,26 @@ def load_shared(model: nn.Module, file: SharedFile) -> None:
     A tensor of which the model keeps a view is copied into, since the view would not follow.
     """
     weights = read_weights(file)
-    large = {name: x for name, x in weights.items() if x.nbytes >= _LEAST_SHARED_BYTES}
-    owned = itertools.chain(model.named_parameters(), model.named_buffers()) if large else ()
-    for name, own in owned:
-        if name in large and _form(own) == _form(large[name]) and not has_views(own):
-            own.data = large[name]
+    for name, own in _replaceable(model) if file.size >= _LEAST_SHARED_BYTES else ():
+        if name in weights and _form(own) == _form(weights[name]):
+            own.data = weights[name]
     model.load_state_dict(weights)  # torch does not copy a tensor onto itself.
+
+
+def free_weights(model: nn.Module) -> None:
+    """Give back the memory of what `load_shared` will replace. Until then, those tensors are 0."""
+    loads_all = type(model).load_state_dict is nn.Module.load_state_dict
+    saved = list(model.state_dict()) if loads_all else []
+    for name, own in _replaceable(model):
+        if name in saved and own.is_contiguous():
+            untouched = mmap.mmap(-1, own.nbytes, access=mmap.ACCESS_COPY)
+            own.data = torch.frombuffer(untouched, dtype=own.dtype).view(own.shape)
+
+
+def _replaceable(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
+    for name, own in itertools.chain(model.named_parameters(), model.named_buffers()):
+        if own.nbytes >= _LEAST_SHARED_BYTES and not has_views(own):
+            yield name, own
 
 
 def _form(tensor: Tensor) -> object:

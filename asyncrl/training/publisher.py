@@ -33,7 +33,7 @@ class Publisher:
 
     def prepare(self, number: int, learner: Learner) -> Version:
         """Hash and copy the Learner's weights. Call this on the Learner's thread."""
-        spec, schedule, weights = self._plan.spec, self._schedule, learner.get_weights()
+        spec, schedule, weights = self._plan.spec, self._schedule, learner._weights_to_read()
         digest = digests.of(weights)
         if not self._plan.has_actors or (schedule and schedule.next_version(number) != number):
             return Version(number, digest, {}, {})

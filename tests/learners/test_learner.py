@@ -127,3 +127,22 @@ def test_a_joint_loss_can_use_a_frozen_module_which_keeps_its_weights_and_statis
     restored = Distilling({"teacher": model(), "student": model()})
     restored.load_state_dict(learner.state_dict())
     assert restored.frozen == {"teacher"}
+
+
+@pytest.mark.parametrize("resumed", [False, True])
+def test_a_frozen_parameter_has_no_moments_until_it_learns_as_under_torchs_adam(resumed):
+    from asyncrl.learners.adam import Adam
+
+    ours, theirs = ([torch.ones(50, requires_grad=bool(i)) for i in range(2)] for _ in range(2))
+    adam, reference = Adam(ours, 0.1), torch.optim.Adam(theirs, 0.1, eps=1e-5)
+    for step in range(6):
+        for parameters, optimizer in (ours, adam), (theirs, reference):
+            parameters[0].requires_grad_(2 <= step != 4)
+            optimizer.zero_grad()
+            sum(x.square().sum() for x in parameters).backward()
+            optimizer.step()
+        state = adam.state_dict()
+        assert state["exp_avg"][0].numel() == (50 if step >= 2 else 1)
+        if resumed:
+            (adam := Adam(ours, 0.1)).load_state_dict(state)
+    torch.testing.assert_close(ours, theirs)

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 import asyncrl
-from asyncrl.models.shared_weights import load_shared, read_weights, write_weights
+from asyncrl.models.shared_weights import free_weights, load_shared, read_weights, write_weights
 from tests.probes import Counter
 
 
@@ -44,6 +44,13 @@ def test_a_view_that_a_model_keeps_of_its_weight_follows_every_load():
         if value == 1:
             kept = model.weight.detach().t()  # As a model may on its first forward pass.
         assert kept.eq(value).all() and model.weight.eq(value).all() and model.bias.eq(value).all()
+
+
+def test_freeing_keeps_what_a_load_would_not_bring_back():
+    model = nn.Linear(256, 256)
+    model.register_buffer("constant", torch.ones(100_000), persistent=False)
+    free_weights(model)
+    assert not model.weight.any() and model.constant.all()
 
 
 def test_a_models_own_loading_still_runs():
