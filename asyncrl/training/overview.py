@@ -205,10 +205,12 @@ def _judge(parts: Mapping[str, PartView], learner: _Change | None) -> tuple[str,
     waits_for_a_call = limit == "learner" and (lead.busy or 0) < 0.5
     if (limit in ("loop", "waiting") or waits_for_a_call) and (server := _full_server(parts)):
         limit = server.name
-        verdict = (
-            f"Limited by {limit}, which is busy {server.busy:.0%} of the time. Make its methods "
-            "faster, call it less often, or have it answer many calls at once."
+        advice = (
+            "Make its methods faster, call it less often, or have it answer many calls at once."
         )
+        if limit.startswith("replay"):
+            advice = "Raise replay.shards."
+        verdict = f"Limited by {limit}, which is busy {server.busy:.0%} of the time. {advice}"
     elif limit == "waiting" and (slow := _straggler(actors)):
         limit, stage = slow.name, max(slow.shares, key=slow.shares.__getitem__)
         verdict = (
