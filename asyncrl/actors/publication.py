@@ -5,6 +5,7 @@ a version has the same of each on any layout. Weights are in shared memory, and 
 only the names of their files.
 """
 
+import asyncio
 import contextlib
 import time
 import uuid
@@ -107,7 +108,10 @@ class Follower:
 
 
 class Relay(Outlet):
-    """The outlet of a machine other than the learner's. Each file crosses the network once."""
+    """The outlet of a machine other than the learner's.
+
+    Each file crosses the network once, and so does a subscription that many parts here make.
+    """
 
     def __init__(self, learner: Handle) -> None:
         super().__init__()
@@ -115,9 +119,24 @@ class Relay(Outlet):
         self._kept: dict[tuple[int, str], SharedFile] = {}
         """By version and id, the files that the parts here may yet ask for."""
         self._opponents: dict[str, SharedFile] = {}
+        self._asking: dict[str, asyncio.Task[Publication]] = {}
+        self._answers: dict[str, Publication] = {}
+        """Both are by the text of the subscription."""
 
     async def _next_publication(self, wanted: Subscription) -> Publication:
+        if not wanted.least:  # A part that starts needs all the changes that have been made by now.
+            return await self._ask_learner(wanted)
+        if news := self._answers.get(key := repr(wanted)):
+            return news
+        if key not in self._asking:
+            self._asking[key] = task = asyncio.create_task(self._ask_learner(wanted))
+            task.add_done_callback(lambda _: self._asking.pop(key))
+        return await asyncio.shield(self._asking[key])
+
+    async def _ask_learner(self, wanted: Subscription) -> Publication:
         news = await self._learner.next(wanted)
+        self._answers = {key: x for key, x in self._answers.items() if x.version >= news.oldest}
+        self._answers[repr(wanted)] = news
         self._kept |= {(news.version, name): file for name, file in news.weights.items()}
         self._kept = {key: file for key, file in self._kept.items() if key[0] >= news.oldest}
         known = self._opponents | news.weights

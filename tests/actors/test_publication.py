@@ -22,7 +22,7 @@ class Hasty(Outlet):
 
     def __init__(self, keeps):
         super().__init__()
-        self.keeps, self.chunks = keeps, 0
+        self.keeps, self.chunks, self.asked = keeps, 0, 0
         self.publish(0)
 
     def publish(self, version):
@@ -32,6 +32,9 @@ class Hasty(Outlet):
         )
 
     async def _next_publication(self, wanted):
+        self.asked += 1
+        if wanted.least > self.version:
+            self.publish(wanted.least)
         news = Publication(self.version, self.version, {"default": self.file}, {}, [])
         if not self.keeps:
             self.publish(self.version + 1)
@@ -44,7 +47,7 @@ class Hasty(Outlet):
     @asyncrl.remote
     async def counts(self):
         gc.collect()
-        return self.chunks, len(shared._held)
+        return self.chunks, len(shared._held), self.asked
 
 
 async def follow(outlet, times):
@@ -65,6 +68,21 @@ def test_a_version_crosses_to_a_machine_once_however_many_parts_there_want_it():
     learner = program.serve("learner", Hasty, keeps=True)
     program.spawn("work", work, program.serve("relay", Relay, learner), learner, replicas=4)
     assert program.run("local")["work"] == [3] * 4  # Its 8 MiB and its header.
+
+
+def test_the_learner_is_asked_for_a_version_once_however_many_parts_of_a_machine_want_it():
+    async def work(relay, learner):
+        seen = []
+        for least in 1, 1, 2, 2, 1:
+            wanted = Subscription(least, ["default"])
+            each = await asyncio.gather(*(Follower(relay).next(wanted) for _ in range(4)))
+            seen.append(({x.version for x in each}, (await learner.counts())[2]))
+        return seen
+
+    program = asyncrl.Program()
+    learner = program.serve("learner", Hasty, keeps=True)
+    program.spawn("work", work, program.serve("relay", Relay, learner), learner)
+    assert program.run("inline")["work"] == [[({1}, 1), ({1}, 1), ({2}, 2), ({2}, 2), ({2}, 3)]]
 
 
 @pytest.mark.parametrize("relayed", [False, True])
