@@ -1,6 +1,7 @@
 """Where actors get their tickets and hand in fragments, and where the learner takes its rounds."""
 
 import asyncio
+import time
 from typing import Any, NoReturn
 
 from asyncrl.config.plan import Plan
@@ -31,7 +32,8 @@ class Collector(Remote):
         self._lease = min(silence_limit(plan.spec.timeout) or _LEASE_SECONDS, _LEASE_SECONDS)
         self._members: dict[str, Sender] = {}
         """The process that is now each actor. Any other has been replaced."""
-        self._expiries: dict[str, asyncio.TimerHandle] = {}
+        self._renewed: dict[str, float] = {}
+        """When each lease was last renewed."""
         self._tally, self._counts = Tally(), meter.current().counts
         self._actor_seconds: dict[str, Seconds] = {}
         self._started = asyncio.Event()
@@ -48,11 +50,11 @@ class Collector(Remote):
             self._dismiss(sender.actor)
         self._members[sender.actor] = sender
         if on_lease:
-            self._renew(sender.actor)
+            self._renewed[sender.actor] = time.monotonic()
+            self._watch_lease(sender)
 
     async def stay(self, actors: list[str]) -> None:
-        for actor in self._expiries.keys() & actors:
-            self._renew(actor)
+        self._renewed |= dict.fromkeys(self._renewed.keys() & actors, time.monotonic())
 
     async def leave(self, sender: Sender) -> None:
         if self._members.get(sender.actor) == sender:
@@ -114,25 +116,22 @@ class Collector(Remote):
     def _show(self, fragments: list[Fragment], taken: Round) -> None:
         """A subclass may look at a round here, or trim it."""
 
-    def _renew(self, actor: str) -> None:
-        if expiry := self._expiries.get(actor):
-            expiry.cancel()
-        loop = asyncio.get_running_loop()
-        self._expiries[actor] = loop.call_later(self._lease, self._expire, actor)
-
-    def _expire(self, actor: str) -> None:
-        def unless_renewed(expiry: asyncio.TimerHandle = self._expiries[actor]) -> None:
-            if self._expiries.get(actor) is expiry:
-                print(f"{actor} has gone silent, so the run goes on without it.", flush=True)
-                self._dismiss(actor)
-
-        # This process may have been the slow one, with the actor's calls still unread.
-        asyncio.get_running_loop().call_later(1, unless_renewed)
+    def _watch_lease(self, sender: Sender, was_overdue: bool = False) -> None:
+        if self._members.get(sender.actor) != sender:
+            return
+        left = self._renewed[sender.actor] + self._lease - time.monotonic()
+        if left > 0:
+            asyncio.get_running_loop().call_later(left, self._watch_lease, sender)
+        elif not was_overdue:
+            # This process may have been the slow one, with the actor's calls still unread.
+            asyncio.get_running_loop().call_later(1, self._watch_lease, sender, True)
+        else:
+            print(f"{sender.actor} has gone silent, so the run goes on without it.", flush=True)
+            self._dismiss(sender.actor)
 
     def _dismiss(self, actor: str) -> None:
         del self._members[actor]
-        if expiry := self._expiries.pop(actor, None):
-            expiry.cancel()
+        self._renewed.pop(actor, None)
         self._admission.dismiss(actor)
 
 
