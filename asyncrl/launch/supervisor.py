@@ -4,13 +4,13 @@ import contextlib
 import dataclasses
 import functools
 import os
+import select
 import signal
 import sys
 import time
 from collections import deque
 from collections.abc import Callable
 from multiprocessing import Pipe
-from multiprocessing.connection import wait
 
 import cloudpickle
 import psutil
@@ -186,7 +186,10 @@ class Supervisor:
                 if not child.control.closed:
                     sources[child.control.fileno()] = functools.partial(self._hear, child)
             sources[self._forkserver.events.fileno()] = self._hear_forkserver
-            ready = wait(list(sources), TICK)
+            poller = select.poll()  # A selector takes milliseconds to make for hundreds of parts.
+            for source in sources:
+                poller.register(source, select.POLLIN)
+            ready = dict(poller.poll(TICK * 1000))
             for source, read in sources.items():
                 if source in ready:
                     read()
