@@ -26,7 +26,7 @@ import msgspec
 import psutil
 import shell
 from hosts import INTERFACE, Host, Traffic, make_hosts
-from scale_cases import BATCH, CASES, RATE, ROLLOUT, Case, Cost, Link, Result
+from scale_cases import ACTORS, BATCH, CASES, RATE, ROLLOUT, STEADY, Case, Cost, Link, Result
 
 import asyncrl
 from asyncrl.launch.readings import Figures, Reading
@@ -36,6 +36,7 @@ from asyncrl.runs.folder import LIVE, WATCH
 HERE = Path(__file__).resolve().parent
 PATIENCE = 300
 """The seconds that a run may take to start, or to train on its next batches."""
+ATTEMPTS = 4
 MANY = re.compile(r"(actor|relay|lease|launcher|forkserver)-")
 """The kinds of process of which only the busiest is kept."""
 
@@ -82,14 +83,24 @@ class LiveRun:
             self._stop()
 
     def totals_after(self, batches: int) -> Totals:
-        """Wait for so many more batches, each of which has a row of metrics."""
+        """If a part is too slow to give its figures, this takes them a batch later."""
+        for attempt in range(ATTEMPTS):
+            if totals := self._totals_after(1 if attempt else batches):
+                return totals
+        raise RuntimeError(f"The parts of {self._case.name} do not give their figures in time.")
+
+    def viewer(self) -> Viewer:
+        return Viewer(next((self._folder / "run" / LIVE).glob(f"*/{WATCH}")))
+
+    def _totals_after(self, batches: int) -> Totals | None:
+        """Each batch has a row of metrics."""
         rows = len(self._rows()) + batches
         self._wait_until(lambda: len(self._rows()) >= rows)
         # Unlike `read`, a trace spends no CPU time on measuring memory. It begins after most of a
         # second, by which time the hosts have the batch's weights.
         readings, _ = self.viewer().trace(0.01)
-        if silent := [x.name for x in readings if not x.figures]:
-            raise RuntimeError(f"{silent[0]} did not give its figures. Is the machine overloaded?")
+        if not all(x.figures for x in readings):
+            return None
         metrics = msgspec.json.decode(self._rows()[-1])
         interfaces = [host.traffic() for host in self._hosts]
         family = [psutil.Process(x.pid) for x in self.launchers]
@@ -98,9 +109,6 @@ class LiveRun:
         busy = cores.user + cores.nice + cores.system + cores.irq + cores.softirq
         parts = {x.name: x.figures for x in readings}
         return Totals(metrics, parts, interfaces, threads, busy, time.monotonic())
-
-    def viewer(self) -> Viewer:
-        return Viewer(next((self._folder / "run" / LIVE).glob(f"*/{WATCH}")))
 
     def _rows(self) -> list[bytes]:
         path = self._folder / "run/metrics.jsonl"
@@ -143,7 +151,7 @@ def measure(case: Case, seconds: float) -> Result:
         run = LiveRun(case, hosts, folder := Path(name))
         with run.running():
             time.sleep(ROLLOUT * case.sleep)  # The last actor to start fills its first fragment.
-            start, end = run.totals_after(1), run.totals_after(round(seconds * RATE / BATCH))
+            start, end = _steady_window(run, round(seconds * RATE / BATCH))
             readings = run.viewer().read()
         if restarts := asyncrl.Run(folder / "run").summary["restarts"]:
             raise RuntimeError(f"{case.name} had {restarts} restarts, which spoil its figures.")
@@ -161,12 +169,29 @@ def measure(case: Case, seconds: float) -> Result:
         warm_up=start.time - began,
         seconds=timed,
         steps_per_second=steps / (end.metrics["seconds"] - start.metrics["seconds"]),
+        collected=_collected(start, end),
         return_mean=end.metrics["return_mean"],
         model_bytes=sum(x.nbytes for x in weights),
         cpu=cpu,
         costs=_busiest_of_each_kind(costs),
         links=_links(hosts, readings, start, end, versions=steps / BATCH),
     )
+
+
+def _steady_window(run: LiveRun, batches: int) -> tuple[Totals, Totals]:
+    """A queue that fills or drains would distort both the rate and the costs for each step."""
+    end = run.totals_after(1)
+    for _ in range(ATTEMPTS):
+        start, end = end, run.totals_after(batches)
+        if abs(_collected(start, end) - 1) <= STEADY:
+            break
+    return start, end
+
+
+def _collected(start: Totals, end: Totals) -> float:
+    actors = [name for name in end.parts if name.startswith("actor-")]
+    steps = sum(end.parts[x].own["steps"] - start.parts[x].own["steps"] for x in actors)
+    return steps / (end.metrics["env_steps"] - start.metrics["env_steps"])
 
 
 def _threads(pid: int) -> dict[int, Thread]:
@@ -229,11 +254,13 @@ def _busiest_of_each_kind(costs: dict[str, Cost]) -> dict[str, Cost]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("patterns", nargs="*", default=["*"])
-    parser.add_argument("--seconds", type=float, default=12, help="how long each run is timed")
+    parser.add_argument("--seconds", type=float, default=8, help="how long each run is timed")
     parser.add_argument("--to", type=Path, default=HERE.parents[1] / "docs/sizing.json")
     arguments = parser.parse_args()
-    if arguments.seconds < BATCH / RATE:
-        parser.error(f"--seconds must cover a batch, which takes {BATCH / RATE:g} s.")
+    if arguments.seconds <= 0 or arguments.seconds % (period := max(ACTORS) * ROLLOUT / RATE):
+        parser.error(
+            f"--seconds must be a multiple of {period:g}, the time of the slowest fragment."
+        )
     names = [case.name for case in CASES]
     for pattern in arguments.patterns:
         if not fnmatch.filter(names, pattern):

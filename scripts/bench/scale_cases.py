@@ -2,24 +2,26 @@
 
 from dataclasses import dataclass, field
 
-RATE = 256
+RATE = 128
 """The steps a second that the envs of every run allow. Their sleep grows with the actors."""
-BATCH, ROLLOUT = 1024, 4
+BATCH, ROLLOUT = 512, 4
 """The steps for each version of the weights, and the steps in a fragment."""
 SAMPLES_PER_STEP = 2
 """How often DQN trains on a step."""
+STEADY = 0.05
+"""In a steady window, the steps that were taken and trained on differ by at most this share."""
 ACTORS, HOSTS = (16, 64, 256), (1, 2, 8)
 
 SHARED = f"""
     env.factory=scale_env.SleepingPixels actors.loops=1 algo.rollout={ROLLOUT}
-    algo.max_lag=3 algo.lr=2.5e-4 model.hidden=[] precision=float32 learners.threads=1
+    algo.max_lag=4 algo.lr=2.5e-4 model.hidden=[] precision=float32 learners.threads=1
     device=cpu stop.steps=1e9 run.log_seconds=0.01 network.listen=true
 """
 ALGORITHMS = {
     "ppo": f"algo.batch_size={BATCH} algo.minibatch_size=256 algo.epochs=4",
     "dqn": f"""
         algo.train_every={BATCH} algo.batch_size=128 algo.updates_per_step={SAMPLES_PER_STEP / 128}
-        algo.learning_starts=512 algo.epsilon_steps={2 * BATCH} replay.prioritized=true
+        algo.learning_starts=256 algo.epsilon_steps={2 * BATCH} replay.prioritized=true
     """,
 }
 
@@ -95,6 +97,8 @@ class Result:
     warm_up: float
     seconds: float
     steps_per_second: float
+    collected: float
+    """The steps that the actors took, for each that the learner trained on."""
     return_mean: float
     model_bytes: int
     cpu: float
