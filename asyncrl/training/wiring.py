@@ -140,6 +140,10 @@ class _Wiring:
         takers = range(plan.takers.parts)
         kind, takers = (REPLAY, takers) if plan.takers.by_loop else (LEARNER, takers[1:])
         depots = {x: Handle(numbered(kind, x), Depot) for x in takers}
+        if on_another_machine and numbers:
+            # It starts first, or the first actors' leases could run out while the rest start.
+            names = list(map(actor_name, numbers))
+            self.program.serve(f"lease-{min(numbers)}", LeaseKeeper, collector, names)
         for number in numbers:
             first = number * plan.envs_per_actor
             envs = range(first, first + plan.envs_per_actor, plan.width)
@@ -167,9 +171,6 @@ class _Wiring:
                 # In a repeatable run, no other actor could fill its fragments.
                 on_lease=on_another_machine and bool(plan.unrepeatable),
             )
-        if on_another_machine and numbers:
-            names = list(map(actor_name, numbers))
-            self.program.serve(f"lease-{min(numbers)}", LeaseKeeper, collector, names)
 
     def _add_shard(self, shard: int) -> None:
         arguments = self._attempt.setup(), self._format
