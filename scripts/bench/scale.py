@@ -31,12 +31,14 @@ from scale_cases import ACTORS, BATCH, CASES, RATE, ROLLOUT, STEADY, Case, Cost,
 import asyncrl
 from asyncrl.launch.readings import Figures, Reading
 from asyncrl.launch.viewer import Viewer
+from asyncrl.runs.faults import count_faults
 from asyncrl.runs.folder import LIVE, WATCH
 
 HERE = Path(__file__).resolve().parent
 PATIENCE = 300
 """The seconds that a run may take to start, or to train on its next batches."""
-ATTEMPTS = 4
+ATTEMPTS, WINDOWS = 4, 2
+"""How often the parts are asked for their figures, and how often a run is timed, at most."""
 MANY = re.compile(r"(actor|relay|lease|launcher|forkserver)-")
 """The kinds of process of which only the busiest is kept."""
 
@@ -56,6 +58,7 @@ class Totals(NamedTuple):
     """By the id of the process, and then by that of the thread."""
     machine_seconds: float
     """The CPU time of every program on the machine."""
+    faults: int
     time: float
 
 
@@ -92,6 +95,9 @@ class LiveRun:
     def viewer(self) -> Viewer:
         return Viewer(next((self._folder / "run" / LIVE).glob(f"*/{WATCH}")))
 
+    def output(self) -> str:
+        return (self._folder / "output").read_text()[-4000:]
+
     def _totals_after(self, batches: int) -> Totals | None:
         """Each batch has a row of metrics."""
         rows = len(self._rows()) + batches
@@ -108,7 +114,8 @@ class LiveRun:
         threads, cores = {x.pid: _threads(x.pid) for x in family}, psutil.cpu_times()
         busy = cores.user + cores.nice + cores.system + cores.irq + cores.softirq
         parts = {x.name: x.figures for x in readings}
-        return Totals(metrics, parts, interfaces, threads, busy, time.monotonic())
+        faults = count_faults(self._folder / "run")
+        return Totals(metrics, parts, interfaces, threads, busy, faults, time.monotonic())
 
     def _rows(self) -> list[bytes]:
         path = self._folder / "run/metrics.jsonl"
@@ -131,8 +138,7 @@ class LiveRun:
         deadline = time.monotonic() + PATIENCE
         while not condition():
             if time.monotonic() > deadline or any(x.poll() is not None for x in self.launchers):
-                output = (self._folder / "output").read_text()[-4000:]
-                raise RuntimeError(f"{self._case.name} has stalled or ended:\n{output}")
+                raise RuntimeError(f"{self._case.name} has stalled or ended:\n{self.output()}")
             time.sleep(0.05)
 
     def _stop(self) -> None:
@@ -153,8 +159,10 @@ def measure(case: Case, seconds: float) -> Result:
             time.sleep(ROLLOUT * case.sleep)  # The last actor to start fills its first fragment.
             start, end = _steady_window(run, round(seconds * RATE / BATCH))
             readings = run.viewer().read()
-        if restarts := asyncrl.Run(folder / "run").summary["restarts"]:
-            raise RuntimeError(f"{case.name} had {restarts} restarts, which spoil its figures.")
+        if end.faults:
+            print(f"{case.name} had {end.faults} faults:\n{run.output()}", file=sys.stderr)
+        if end.faults > start.faults:
+            raise RuntimeError("A fault came while the run was timed, and spoils its figures.")
         weights = asyncrl.load(folder / "run").model.state_dict().values()
     steps, timed = end.metrics["env_steps"] - start.metrics["env_steps"], end.time - start.time
     by_pid = {pid: _cost(pid, start, end, steps) for pid in end.threads}
@@ -181,7 +189,7 @@ def measure(case: Case, seconds: float) -> Result:
 def _steady_window(run: LiveRun, batches: int) -> tuple[Totals, Totals]:
     """A queue that fills or drains would distort both the rate and the costs for each step."""
     end = run.totals_after(1)
-    for _ in range(ATTEMPTS):
+    for _ in range(WINDOWS):
         start, end = end, run.totals_after(batches)
         if abs(_collected(start, end) - 1) <= STEADY:
             break
@@ -190,7 +198,9 @@ def _steady_window(run: LiveRun, batches: int) -> tuple[Totals, Totals]:
 
 def _collected(start: Totals, end: Totals) -> float:
     actors = [name for name in end.parts if name.startswith("actor-")]
-    steps = sum(end.parts[x].own["steps"] - start.parts[x].own["steps"] for x in actors)
+    steps = sum(
+        end.parts[x].own.get("steps", 0) - start.parts[x].own.get("steps", 0) for x in actors
+    )
     return steps / (end.metrics["env_steps"] - start.metrics["env_steps"])
 
 

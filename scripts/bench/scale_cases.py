@@ -6,6 +6,8 @@ RATE = 128
 """The steps a second that the envs of every run allow. Their sleep grows with the actors."""
 BATCH, ROLLOUT = 512, 4
 """The steps for each version of the weights, and the steps in a fragment."""
+LONG_ROLLOUT = 32
+"""One run has such fragments, which tells the cost of a fragment from that of a step."""
 SAMPLES_PER_STEP = 2
 """How often DQN trains on a step."""
 STEADY = 0.05
@@ -52,7 +54,8 @@ GRID = [Case(x, actors, hosts) for x in ALGORITHMS for hosts in HOSTS for actors
 RANKS = Case("ppo", 64, 8, "learners.count=2")
 SHARDS = Case("dqn", 64, 8, "replay.shards=4")
 SERVERS = Case("ppo", 64, 1, "model_servers=2")
-CASES = [*GRID, RANKS, SHARDS, SERVERS]
+LONG = Case("ppo", 16, 1, f"algo.rollout={LONG_ROLLOUT}")
+CASES = sorted([*GRID, RANKS, SHARDS, SERVERS, LONG], key=lambda case: -case.hosts)
 
 
 @dataclass
