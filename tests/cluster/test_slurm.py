@@ -17,7 +17,7 @@ from tests import language
 pytestmark = [pytest.mark.cluster, pytest.mark.timeout(600)]
 
 ENV = """
-import pathlib, time, asyncrl
+import os, pathlib, time, asyncrl, gymnasium, numpy as np
 from gymnasium.envs.classic_control import CartPoleEnv
 
 class Pole(CartPoleEnv):
@@ -42,6 +42,37 @@ class Picky(CartPoleEnv):
         if self.fuss and pathlib.Path("broken").exists():
             raise OSError("the simulator is down")
         return super().reset(**kwargs)
+
+class Match(gymnasium.Env):
+    observation_space = gymnasium.spaces.Box(0, 1, (4,))
+    action_space = gymnasium.spaces.Discrete(4)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.shown = np.eye(4, dtype=np.float32)[self.np_random.integers(4)]
+        return self.shown, {}
+
+    def step(self, action):
+        return self.shown, float(self.shown[action]), True, False, {}
+
+class Tab(asyncrl.Remote):
+    def __init__(self):
+        self.calls = [0]  # One count for each start.
+
+    @asyncrl.remote
+    def add(self):
+        self.calls[-1] += 1
+
+    def state_dict(self):
+        return self.calls
+
+    def load_state_dict(self, state):
+        self.calls = [*state, 0]
+
+class Calling(asyncrl.Loop):
+    async def run_episode(self):
+        await self.services["tab"].add()
+        await super().run_episode()
 """
 
 
@@ -300,3 +331,55 @@ def test_replay_is_checked_against_the_memory_that_the_job_gets(cluster):
     run, _ = submit(cluster, f"{words} +slurm.options.mem-per-cpu=100")
     cluster.wait_until(lambda: not queue(), 200)
     assert "there are 0.2 GB" in (run.dir / "logs/error.log").read_text()
+
+
+ON_EACH_NODE = "learners.count=2 inference=server model_servers=2 actors.processes=2"
+SHARDED = "algo=dqn replay.shards=2 replay.prioritized=true algo.learning_starts=256"
+SHARDED += " algo.updates_per_step=0.125 algo.batch_size=32 model.hidden=[16]"
+
+
+def parts_by_node(shell):
+    """The names of the live run's parts, by the node that SLURM has started each on."""
+    nodes = {}
+    for part in json.loads(shell("asyncrl", "top", "run", "--json").stdout)["parts"]:
+        node = psutil.Process(part["pid"]).environ()["SLURM_PROCID"]
+        nodes.setdefault(int(node), set()).add(part["name"])
+    return nodes
+
+
+def test_a_run_with_every_kind_of_part_on_each_node_learns_and_outlives_a_preemption(cluster):
+    words = f"{ON_EACH_NODE} {SHARDED} env=own.Match algo.lr=0.01 slurm.nodes=2 slurm.cpus=8"
+    words += " loop=own.Calling services.tab=own.Tab +slurm.pin.services.tab=1 run.log_seconds=0"
+    run, _ = submit(cluster, words)
+    wait_for_steps(cluster, run, 1000)
+    nodes = parts_by_node(cluster)
+    assert nodes[0] == {"learner", "model-server", "replay", "actor-0"}
+    assert nodes[1] > {"learner-1", "model-server-1", "replay-1", "actor-1", "services.tab"}
+    cluster("sbatch", "--partition=urgent", "--nodes=2", "--output=/dev/null", "--wrap=true")
+    cluster.wait_until(lambda: run.summary["status"] == "interrupted", 100)
+    saved = run.summary["env_steps"]
+    wait_for_steps(cluster, run, saved + 500)
+    cluster("asyncrl", "cancel", "run")
+    cluster.wait_until(lambda: not queue())
+    logs, summary = cluster("asyncrl", "logs", "run").stdout, run.summary
+    assert f"Going on from step {saved:,}" in logs and "starts from its 2 shards' files" in logs
+    # With an empty replay, the second start would have had no updates for 256 steps.
+    assert summary["updates"] == (summary["env_steps"] - 256) // 8 and not summary["restarts"]
+    last = checkpoints.read(checkpoints.Checkpoints(run.dir).find())
+    before, after = last["services"]["tab"]
+    assert before >= saved and after >= 500
+    scoring = "import asyncrl; print(asyncrl.evaluate('run', 40)['return_mean'])"
+    assert cluster("python", "-c", scoring).stdout.split()[-1] == "1.0"
+
+
+@pytest.mark.parametrize(
+    "algo", [SHARDED, "algo.batch_size=256 algo.rollout=16"], ids=["dqn", "ppo"]
+)
+def test_one_seed_gives_the_same_weights_on_two_nodes_as_on_one_machine(cluster, tmp_path, algo):
+    words = f"{ON_EACH_NODE} {algo} actors.loops=4 stop.steps=1024 repeatable=true seed=3"
+    run, _ = submit(cluster, f"{words} slurm.nodes=2")
+    assert "run: finished" in cluster("asyncrl", "logs", "run", "--follow").stdout
+    cluster("asyncrl", "train", "env=own.Pole", "run.dir=here", "compile=false", *words.split())
+    here = asyncrl.Run(tmp_path / "here").summary
+    assert here["updates"] and here["updates"] == run.summary["updates"]
+    assert here["weights_digest"] == run.summary["weights_digest"]
