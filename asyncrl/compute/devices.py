@@ -28,9 +28,14 @@ def check_name(device: str) -> None:
         raise ConfigError(f"device={device} is not a valid choice. Use auto, cpu, cuda or cuda:N.")
 
 
-def deal(device: str, number: int) -> str:
-    """The device for process `number`. Processes take the GPUs in turn, unless `device` is one."""
-    return device if device == "cpu" or ":" in device else f"{device}:{number % count_of(device)}"
+def deal(device: str, number: int, gpus: int | None = None) -> str:
+    """The device for process `number`. Processes take the GPUs in turn, unless `device` is one.
+
+    `gpus` is how many there are, if that is on another machine.
+    """
+    if device == "cpu" or ":" in device:
+        return device
+    return f"{device}:{number % (gpus or count_of(device))}"
 
 
 def select(device: torch.device) -> None:

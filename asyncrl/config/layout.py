@@ -70,6 +70,31 @@ class Layout:
     def parts_on(self, node: int) -> list[str]:
         return [name for name, own in self.node_of.items() if own == node]
 
+    @cached_property
+    def nodes_that_act(self) -> set[int]:
+        """The nodes that need the weights: those of the model servers, or else of the actors."""
+        servers = [numbered(MODEL_SERVER, x) for x in range(len(self.servers))]
+        return {self.node_of[name] for name in servers or map(actor_name, range(self.actors))}
+
+    def relay_on(self, node: int) -> str | None:
+        """The part from which a node's actors and servers get what the learner publishes."""
+        has_followers = node in self.nodes_that_act or node in self._nodes_of_actors
+        return f"relay-{node}" if node and has_followers else None
+
+    def turn_of(self, name: str) -> int:
+        """The number by which a rank, a model server or the evaluator is dealt a GPU.
+
+        A rank's is its own number. On each node, the servers take the numbers after that of the
+        node's last rank, and then the evaluator, so none shares a GPU while another is free.
+        """
+        ranks = [numbered(LEARNER, x) for x in range(self.config.learners.count)]
+        if name in ranks:
+            return ranks.index(name)
+        node = self.node_of.get(name, 0)
+        first = max((i + 1 for i, x in enumerate(ranks) if self.node_of[x] == node), default=0)
+        servers = [numbered(MODEL_SERVER, x) for x in range(len(self.servers))]
+        return first + [*(x for x in servers if self.node_of[x] == node), EVALUATOR].index(name)
+
     def servers_of(self, actor: int) -> dict[str, str]:
         """The name of the actor's server for each policy. One on its own node is preferred.
 
@@ -81,6 +106,10 @@ class Layout:
             names = [name for name in names if self.node_of[name] == node] or names
             chosen[policy] = names[actor % len(names)]
         return chosen
+
+    @cached_property
+    def _nodes_of_actors(self) -> set[int]:
+        return {self.node_of[actor_name(x)] for x in range(self.actors)}
 
     def _pins(self, movable: Mapping[str, int]) -> dict[str, int]:
         pins = dict(_flat(self.config.slurm.pin)) if self.config.launcher == "slurm" else {}

@@ -7,6 +7,7 @@ from asyncrl.actors.model_server import LanguageServer
 from asyncrl.actors.runner import LoopRunner
 from asyncrl.actors.runners import TextRunner
 from asyncrl.compute import devices
+from asyncrl.config.layout import EVALUATOR
 from asyncrl.config.plan import Plan
 from asyncrl.envs.source import EnvSource
 from asyncrl.families.collector import Collector
@@ -48,5 +49,5 @@ class LanguageFamily(OnPolicyFamily):
         return TextRunner
 
     def evaluator(self, plan: Plan) -> tuple[type[Evaluator], str, int]:
-        device = devices.deal(plan.device, plan.learners_per_node + plan.config.model_servers)
+        device = devices.deal(plan.device, plan.layout().turn_of(EVALUATOR))
         return TextEvaluator, device, plan.threads

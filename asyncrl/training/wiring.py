@@ -110,14 +110,15 @@ class _Wiring:
         here = set(layout.parts_on(node))
         actors = [x for x in range(layout.actors) if actor_name(x) in here]
         servers = [x for x in range(len(layout.servers)) if numbered(MODEL_SERVER, x) in here]
-        if node and (actors or servers):
-            self._outlet = self.program.serve(f"relay-{node}", Relay, self._learner)
+        if relay := layout.relay_on(node):
+            self._outlet = self.program.serve(relay, Relay, self._learner)
         for key in config.services:
             if service_name(key) in here:
                 self.program.add(service_part(plan, key, self._saved))
         ranks = [x for x in range(config.learners.count) if numbered(LEARNER, x) in here]
-        for place, number in enumerate(servers, len(ranks)):
-            self._add_model_server(number, devices.deal(plan.device, place), len(servers))
+        for number in servers:
+            device = devices.deal(plan.device, layout.turn_of(numbered(MODEL_SERVER, number)))
+            self._add_model_server(number, device, len(servers))
         for shard in range(layout.shards):
             if numbered(REPLAY, shard) in here:
                 self._add_shard(shard)
