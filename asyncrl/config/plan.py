@@ -26,6 +26,17 @@ class Compiling(NamedTuple):
     acting: bool
 
 
+class WeightBytes(NamedTuple):
+    """The size of one policy's model."""
+
+    published: int
+    """What the learner sends to the parts that act."""
+    trained: int
+    """The parameters that get gradients."""
+    unpublished: int
+    """What each part loads for itself, such as the model under a LoRA adapter."""
+
+
 @dataclass
 class Plan:
     algorithm: type[Learner]
@@ -36,6 +47,8 @@ class Plan:
     values: dict[str, Any]
     """The content of config.yaml. Only the process that was given the classes can name them."""
     name: str
+    weights: dict[str, WeightBytes]
+    """By policy."""
     width: int
     """The envs in each Loop."""
     groups: int

@@ -73,6 +73,13 @@ def choose_device(wanted: str, parameters: int, learners: int, allotted: bool = 
     return wanted
 
 
+def expect_device(wanted: str, allotted: bool) -> str:
+    """The device that a SLURM job should get, for a plan that is made before it is submitted."""
+    if wanted == "auto":
+        return "cuda" if allotted else "cpu"
+    return wanted
+
+
 def choose_precision(config: Config, device: str, size: Size) -> str:
     if size.text and device != "cpu" and config.precision == "auto":
         return "bf16"
@@ -127,7 +134,7 @@ def choose_compiling(
         return never
     training, acting = (_ON_A_GPU if x else _ON_A_CPU for x in (trains_on_gpu, acts_on_gpu))
     steps, seconds = stop.steps or math.inf, stop.seconds or math.inf
-    if steps * _updates_per_step(config.algo) < training.updates or seconds < training.seconds:
+    if steps * updates_per_step(config.algo) < training.updates or seconds < training.seconds:
         return never
     if stop.score is not None:  # It may end at any time, so it first has to last.
         return Compiling(training.updates, acts_on_gpu)
@@ -172,7 +179,8 @@ def choose_block(size: Size, acts_on_gpu: bool) -> int:
     return 16 if large else 64
 
 
-def _updates_per_step(algo: Learner.Config) -> float:
+def updates_per_step(algo: Learner.Config) -> float:
+    """The optimiser steps for each env step."""
     if isinstance(algo, OffPolicyLearner.Config):
         return algo.updates_per_step or 1  # With no ratio, nothing is known beforehand.
     if isinstance(algo, OnPolicyLearner.Config):

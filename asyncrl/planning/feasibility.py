@@ -1,10 +1,8 @@
 """Refuses a plan whose learner could not be fed, and notes what its user might not expect."""
 
-from collections import Counter
 from typing import Any
 
 from asyncrl.config.dataset import open_dataset
-from asyncrl.config.layout import REPLAY, numbered
 from asyncrl.config.plan import Plan
 from asyncrl.config.sampling import make_sampler
 from asyncrl.config.schema import RETURN
@@ -25,7 +23,10 @@ _LARGEST_USUAL_BATCH = 10_000_000
 
 
 def check_feasible(plan: Plan, here: bool) -> None:
-    """If the run is not to be `here`, the memory that it has is what its job asks for."""
+    """If the run is not to be `here`, the memory that it has is what its job asks for.
+
+    Whether the parts fit on that job's nodes is checked as it is submitted.
+    """
     config, spec = plan.config, plan.spec
     if config.launcher != "slurm" and config.slurm.dry_run:
         raise ConfigError("slurm.dry_run needs launcher=slurm. To see the settings, use --cfg.")
@@ -56,9 +57,7 @@ def check_feasible(plan: Plan, here: bool) -> None:
         _check_batch(plan, limit)
         plan.notes += notes_on_loose_arrays(spec.model)
     if here:
-        sizes.check_processes(plan)
-    if limit and not spec.source.text:
-        sizes.check_arrays(plan, limit)
+        sizes.check_this_machine(plan)
     note_idle_settings(plan)
     plan.layout().parts_on(0)  # It refuses a pin that names no part or no node.
     if plan.offline:
@@ -73,7 +72,7 @@ def check_feasible(plan: Plan, here: bool) -> None:
             f"actors.processes={config.actors.processes}. Lower the first or raise the second."
         )
     if plan.off_policy:
-        _check_replay(plan, limit)
+        _check_replay(plan)
     size = plan.fragments_per_batch * plan.spec.rollout * plan.width
     if size != (wanted := getattr(config.algo, plan.round_key)):
         envs = f" from {plan.width} envs" if plan.width > 1 else ""
@@ -123,7 +122,7 @@ def _check_dataset(plan: Plan, limit: int | None) -> None:
     plan.notes.append(f"{dataset.total_steps:,} steps in {dataset.total_episodes:,} episodes.")
 
 
-def _check_replay(plan: Plan, limit: int | None) -> None:
+def _check_replay(plan: Plan) -> None:
     config, algo, capacity = plan.config, plan.config.algo, plan.capacity
     if algo.learning_starts > capacity:
         raise ConfigError(
@@ -152,14 +151,6 @@ def _check_replay(plan: Plan, limit: int | None) -> None:
             f"in replay.capacity={capacity:,}. Raise that, or lower algo.max_lag or "
             "algo.train_every."
         )
-    advice = " If observations are stacks, let env.frame_stack make them."
-    advice *= plan.sees_images and not plan.stacks_frames
-    if limit:
-        layout = plan.layout()
-        on_node = Counter[int]()
-        for shard in range(shards):
-            on_node[layout.node_of.get(numbered(REPLAY, shard), 0)] += plan.capacity_of(shard)
-        memory.check_fits(max(on_node.values()), plan.step_bytes, "replay.capacity", limit, advice)
     if has_bonus(plan.algorithm) and algo.n_step > 1:
         raise ConfigError("reward_bonus is added once to each transition. Set algo.n_step=1.")
     for policy in plan.spec.trained if config.replay.sampler else ():

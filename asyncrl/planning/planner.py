@@ -18,7 +18,7 @@ from asyncrl.actors.video import check_can_write
 from asyncrl.config.defaults import set_recurrent_defaults
 from asyncrl.config.hindsight import plan_hindsight
 from asyncrl.config.layout import service_name
-from asyncrl.config.plan import Plan
+from asyncrl.config.plan import Plan, WeightBytes
 from asyncrl.config.policies import choose_players
 from asyncrl.config.schema import ActorsConfig, Config, parse, unparse
 from asyncrl.envs.config import EnvConfig
@@ -43,6 +43,7 @@ from asyncrl.planning.auto import (
     choose_precision,
     choose_spread,
     choose_threads,
+    expect_device,
     objection_to_repeating,
 )
 from asyncrl.planning.eval_env import check_alike, overlay
@@ -50,7 +51,7 @@ from asyncrl.planning.feasibility import check_feasible
 from asyncrl.planning.language import check_language
 from asyncrl.planning.metrics import check_metrics
 from asyncrl.planning.openspiel import check_players, seat_opponent
-from asyncrl.planning.sizes import check_model_fits
+from asyncrl.planning.sizes import check_model_fits, weight_bytes
 from asyncrl.replay.hindsight import GOALS, Hindsight
 from asyncrl.rpc import Handle
 from asyncrl.settings import Target
@@ -80,7 +81,7 @@ def _make_plan(values: Mapping[str, Any], home: Path, for_training: bool, in_job
     packer = plan_hindsight(config, values["algo"], source, spaces) if for_training else None
     source.notes += set_recurrent_defaults(config, values["algo"])
     players = choose_players(config.policies, source.agents, source.name)
-    models, parameters = {}, 0
+    models, weights, parameters = {}, {}, 0
     for policy, agents in players.items():
         own, owner = (spaces[agents[0]], f"{agents[0]} of ") if agents else (spaces, "")
         _check_actions(algorithm, own.action, owner + source.name)
@@ -94,6 +95,7 @@ def _make_plan(values: Mapping[str, Any], home: Path, for_training: bool, in_job
         models[policy] = model_spec._replace(
             policy=policy, state_size=model.state_size, starts_trained=given
         )
+        weights[policy] = weight_bytes(model)
         parameters = max(parameters, sum(parameter.numel() for parameter in model.parameters()))
     named = config.policies if isinstance(config.policies, dict) else {}
     inline = config.launcher == "inline"
@@ -116,7 +118,7 @@ def _make_plan(values: Mapping[str, Any], home: Path, for_training: bool, in_job
         info_packer=packer,
     )
     size = Size(parameters, spec.sees_images, source.text)
-    plan = _lay_out(algorithm, config, spec, size, for_training, in_job)
+    plan = _lay_out(algorithm, config, spec, size, weights, for_training, in_job)
     if config.eval.env or config.eval.opponent is not None:
         plan.eval_spec = _eval_spec(algorithm, config, spec, spaces, home)
     if for_training:
@@ -130,6 +132,7 @@ def _lay_out(
     config: Config,
     spec: ActorSpec,
     size: Size,
+    weights: dict[str, WeightBytes],
     for_training: bool,
     in_job: bool,
 ) -> Plan:
@@ -144,6 +147,8 @@ def _lay_out(
         notes.append(f"The env's tensors go through numpy and actors, because of {objection}.")
     wanted = source.tensors if in_learner and config.device == "auto" else config.device
     device = choose_device(str(wanted), size.parameters, count, allotted) if here else "cpu"
+    if for_training and not here:
+        device = expect_device(config.device, config.slurm.gpus_per_node > 0)
     if source.text and not for_training:  # Unlike other models, it is evaluated on any GPU.
         device = choose_device("cpu" if config.device == "cpu" else "auto", size.parameters, 1)
     if allotted and device == "cpu" and config.device == "auto":
@@ -190,6 +195,7 @@ def _lay_out(
         eval_spec=spec,
         values=written,
         name=config.run.name or f"{algorithm.__name__.lower()}-{source.name}",
+        weights=weights,
         width=width,
         groups=groups,
         envs_per_actor=envs_per_actor,

@@ -25,12 +25,11 @@ def step_bytes(obs: Nest, others: Nest, stacked: bool) -> int:
     return size
 
 
-def check_fits(capacity: int, each: int, key: str, limit: int, advice: str = "") -> None:
+def check_fits(capacity: int, each: int, key: str, limit: int) -> None:
     if (needed := capacity * each) > limit:
         raise ConfigError(
             f"{key}={capacity:,} needs {needed / 1e9:,.1f} GB, at {each:,} bytes a step, but there "
             f"are {limit / 1e9:,.1f} GB of memory. Lower it to well under {limit // each:,}."
-            + advice
         )
 
 

@@ -220,7 +220,7 @@ def test_one_seed_gives_the_same_weights(replay_train):
         ("sac", {"algo": {"updates_per_step": 0}}, "must be more than 0"),
         ("sac", {"replay": {"capacity": 20}}, "learning_starts=32 steps can never be in"),
         ("sac", {"replay": {"capacity": 40}}, "Actors may be 48 steps ahead"),
-        ("sac", {"replay": {"capacity": 10**12}}, r"needs 9\d,000\.0 GB.*there are [\d.,]+ GB"),
+        ("sac", {"replay": {"capacity": 10**12}}, r"least 9\d,000\.0 GB.*there are [\d.,]+ GB"),
         ("crossq", {"model": {"recurrent": True}}, "needs model.recurrent=false"),
         ("ppo", {"replay": {"capacity": 1000}}, "on-policy.*Remove replay.capacity"),
     ],
