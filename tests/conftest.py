@@ -31,6 +31,9 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("seeded")
 
 torch.set_num_threads(1)
+# A dry run calls sinfo. With no settings, SLURM's commands reach no cluster but the tests' own.
+if "slurm-" not in os.environ.get("SLURM_CONF", ""):
+    os.environ["SLURM_CONF"] = os.devnull
 # A background job ignores Ctrl-C, and the commands that the tests interrupt would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 

@@ -2,17 +2,16 @@
 
 import functools
 import shlex
-import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import NamedTuple
 
-from asyncrl.cluster import node
+from asyncrl.cluster import dry_run, node
+from asyncrl.cluster.resources import Request, check_fits, requests_of
 from asyncrl.config.plan import Plan
 from asyncrl.data import leaves
 from asyncrl.errors import ConfigError
 from asyncrl.launch import slurm
-from asyncrl.launch.slurm_config import SlurmConfig
+from asyncrl.planning.footprint import nodes_of
 from asyncrl.runs import Run, jobs, snapshot
 from asyncrl.runs.checkpoints import Checkpoints
 from asyncrl.runs.files import absolute
@@ -24,37 +23,28 @@ from asyncrl.training.session import Session
 Say = Callable[[str], None]
 
 
-class Request(NamedTuple):
-    """What one kind of job asks SLURM for."""
-
-    name: str
-    cpus: int
-    settings: SlurmConfig
-
-    def parameters(self, kind: str, runs: list[Path]) -> dict[str, object]:
-        """If a task dies, all start again in the same job, as long as `lost_node` exits with 0."""
-        judge = [sys.executable, "-P", "-m", "asyncrl.cluster.lost_node", kind, *map(str, runs)]
-        again = f'srun() {{ until command srun "$@"; do {shlex.join(judge)} || return; done; }}'
-        setup = [*self.settings.setup, again]
-        return self.settings.parameters(self.name, self.cpus) | {"setup": setup}
-
-
 def check_submission(sessions: Sequence[Session], root: Path | None) -> dict[str, Request]:
     """The request of each kind of job, once SLURM accepts them. A dry run gives none."""
     plan = sessions[0].plan
-    kinds = _kinds(plan)
+    kinds = requests_of(plan)
     for session in sessions:
         _check_importable(session.plan.values)
         if session.folder is None and session.plan.config.run.dir:
             check_unused(absolute(session.plan.config.run.dir))
         if session.plan.config.slurm != plan.config.slurm:
             raise ConfigError("The trials of an array share their slurm settings. Sweep others.")
-        for kind, request in _kinds(session.plan).items():
+        for kind, request in requests_of(session.plan).items():
             kinds[kind] = max(kinds[kind], request, key=lambda x: x.cpus)
     logs = root or sessions[0].folder or absolute(plan.config.run.dir or "runs/NEW")
     examples = [x.parameters(kind, [logs]) for kind, x in kinds.items()]
     scripts = [slurm.batch_script(logs / "slurm", x, len(sessions)) for x in examples]
-    return kinds if slurm.check(scripts, plan.config.slurm.dry_run) else {}
+    if is_dry := plan.config.slurm.dry_run:
+        print(*scripts, sep="\n")
+    _check_room([session.plan for session in sessions], kinds)
+    if is_dry:
+        return {}
+    slurm.check(scripts)
+    return kinds
 
 
 def submit(sessions: Sequence[Session], say: Say, root: Path | None = None) -> list[Run]:
@@ -89,27 +79,19 @@ def submit(sessions: Sequence[Session], say: Say, root: Path | None = None) -> l
     return runs
 
 
-def _kinds(plan: Plan) -> dict[str, Request]:
-    """The request of the run's job, and of the actors' job if they have their own."""
-    config, own = plan.config, plan.config.slurm
-    actors = config.actors.processes * plan.has_actors
-    beside = 0 if plan.actors_apart else -(-actors // own.nodes)
-    gpus = own.gpus_per_node
-    on_gpu = gpus and config.device != "cpu"
-    served = config.inference == "server" or (
-        config.inference == "auto" and (on_gpu or config.model_servers > 1)
-    )
-    servers = len(config.services) + plan.layout().shards
-    servers += config.model_servers * len(plan.spec.models) if served and actors else 0
-    ranks = -(-config.learners.count // own.nodes)
-    if (config.device != "auto" or gpus) and gpus < ranks and config.device != "cpu":
-        raise ConfigError(f"{ranks} learners on a node need a GPU each. Set slurm.gpus={ranks}.")
-    cpus = own.cpus or beside + servers + ranks * (config.learners.threads or 1)
-    kinds = {"run": Request(plan.name, cpus, own)}
-    if plan.actors_apart:
-        name, cpus = f"{plan.name}-actors", -(-actors // own.actor_nodes)
-        kinds["actors"] = Request(name, cpus, own.for_actors())
-    return kinds
+def _check_room(plans: Sequence[Plan], kinds: dict[str, Request]) -> None:
+    """A dry run first shows the plan of the trial that needs the most memory."""
+    partitions = {kind: slurm.partition_of(x.settings) for kind, x in kinds.items()}
+    trials = [
+        (plan, [(request, partitions[kind]) for kind, request in requests_of(plan).items()])
+        for plan in plans
+    ]
+    if plans[0].config.slurm.dry_run:
+        largest = max(trials, key=lambda x: max(y.usual_bytes for y in nodes_of(x[0])))
+        print(dry_run.describe(*largest), flush=True)
+    for plan, requests in trials:
+        for request, partition in requests:
+            check_fits(plan, request, partition)
 
 
 def _check_importable(values: object) -> None:

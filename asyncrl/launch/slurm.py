@@ -11,9 +11,11 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from types import ModuleType
+from typing import NamedTuple
 
 from asyncrl.errors import ConfigError
 from asyncrl.internals import sbatch_script
+from asyncrl.launch.slurm_config import SlurmConfig, gpus_in
 
 _TRIES = 4
 _SECONDS_PER_TRY = 30
@@ -21,6 +23,21 @@ _OF_AN_ALLOCATION = re.compile(
     r"(SLURM|SLURMD|SRUN|PMI|PMIX)_.*|SUBMITIT_(EXECUTOR|FOLDER)|(CUDA|ROCR)_VISIBLE_DEVICES"
 )
 _OF_THE_CLUSTER = "SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_CLUSTERS", "SLURM_JWT"
+_NODE_LINE = re.compile(r"^(\S+) (\S+) (\d+) (\d+) (\S+)", re.MULTILINE)
+_UNSET_MEMORY = "1"
+"""What SLURM lists for a node whose memory its administrator has not given."""
+
+
+class NodeSize(NamedTuple):
+    cpus: int
+    memory_bytes: int
+    """It is 0 if SLURM does not know."""
+    gpus: int
+
+
+class Partition(NamedTuple):
+    name: str
+    nodes: list[NodeSize]
 
 
 class NoAnswer(ConfigError):
@@ -77,11 +94,25 @@ def submit(
         raise _rejected(str(error)) from None
 
 
-def check(scripts: list[str], dry_run: bool) -> bool:
-    """Have SLURM judge jobs without queueing them. A dry run prints them, and gives False."""
-    if dry_run:
-        print(*scripts, sep="\n")
-        return False
+def partition_of(settings: SlurmConfig) -> Partition | None:
+    """The partition that a job would go to, or None if SLURM does not list its nodes."""
+    options = settings.sbatch_options()
+    if "clusters" in options:
+        return None
+    name = os.environ.get("SBATCH_PARTITION") or options.get("partition") or settings.partition
+    chosen = f"--partition={name}" if name else "--all"
+    listed = _call("sinfo", "--noheader", "--Node", chosen, "--format=%N %P %c %m %G").stdout
+    nodes, own = {}, name
+    for node, partition, cpus, mebibytes, gres in _NODE_LINE.findall(listed):
+        if name or partition.endswith("*"):  # The star marks the default.
+            own = name or partition.removesuffix("*")
+            memory = int(mebibytes) << 20 if mebibytes != _UNSET_MEMORY else 0
+            nodes[node] = NodeSize(int(cpus), memory, gpus_in(re.sub(r"\(.*?\)", "", gres)))
+    return Partition(str(own), list(nodes.values())) if nodes else None
+
+
+def check(scripts: list[str]) -> None:
+    """Have SLURM judge jobs without queueing them."""
     if not shutil.which("sbatch"):
         raise ConfigError(
             "launcher=slurm needs sbatch, which is not on the PATH. Submit from a login node, or "
@@ -92,7 +123,6 @@ def check(scripts: list[str], dry_run: bool) -> bool:
             result = _call("sbatch", "--test-only", stdin=script, timeout=None)
         if result.returncode:
             raise _rejected(result.stderr)
-    return True
 
 
 def state(job: str) -> str | None:

@@ -37,14 +37,13 @@ class SlurmConfig:
     actor_nodes: int = setting(1, "The nodes of that job.", ge=1)
     actor_options: dict[str, Any] = setting({}, "Its own options, such as `mem` or `constraint`.")
     max_parallel: int = setting(16, "Trials of a sweep that run at once.", ge=1)
-    dry_run: bool = setting(False, "Print the batch script, and submit nothing.")
+    dry_run: bool = setting(False, "Print the batch script and the plan, and submit nothing.")
 
     @property
     def gpus_per_node(self) -> int:
         """The GPUs of a node, whether `gpus` or an option of sbatch asks for them."""
-        options = self._options()
-        kinds = [x.split(":") for x in options.get("gres", "").split(",")]
-        counts = [int(x[-1]) if x[-1].isdigit() else 1 for x in kinds if x[0].endswith("gpu")]
+        options = self.sbatch_options()
+        counts = [gpus_in(options.get("gres", ""))]
         for key, nodes in {"gpus-per-node": 1, "gpus-per-task": 1, "gpus": self.nodes}.items():
             counts += [
                 int(x) // nodes for x in re.findall(r"(?:^|[:,])(\d+)(?=,|$)", options.get(key, ""))
@@ -54,7 +53,7 @@ class SlurmConfig:
     @property
     def memory_bytes(self) -> int | None:
         """The memory of a node, if the settings give it."""
-        if found := re.fullmatch(r"(\d+)([KMGT]?)B?", self._options().get("mem", "").upper()):
+        if found := re.fullmatch(r"(\d+)([KMGT]?)B?", self.sbatch_options().get("mem", "").upper()):
             return int(found[1]) * 1024 ** ("KMGT".index(found[2] or "M") + 1) or None
         return (self.memory_gb and round(self.memory_gb * 1024**3)) or None
 
@@ -63,7 +62,8 @@ class SlurmConfig:
         own = dataclasses.replace(self, partition=self.actor_partition, nodes=self.actor_nodes)
         return dataclasses.replace(own, gpus=0, memory_gb=None, options=shared | self.actor_options)
 
-    def _options(self) -> dict[str, str]:
+    def sbatch_options(self) -> dict[str, str]:
+        """`options`, with the names and the values as sbatch gets them."""
         return {key.replace("_", "-"): str(x) for key, x in self.options.items()}
 
     def parameters(self, name: str, cpus: int, requeue: bool = True) -> dict[str, object]:
@@ -90,6 +90,12 @@ class SlurmConfig:
             if key != "setup" and "\n" in f"{key}{value}":
                 raise ConfigError(f"slurm's {key}={value!r} has a line break. Remove it.")
         return {key: value for key, value in parameters.items() if value is not None}
+
+
+def gpus_in(gres: str) -> int:
+    """The GPUs in a list of generic resources, such as `nvme:1,gpu:a100:2`."""
+    kinds = [x.split(":") for x in gres.split(",")]
+    return sum(int(x[-1]) if x[-1].isdigit() else 1 for x in kinds if x[0].endswith("gpu"))
 
 
 def program_settings(values: Mapping[str, object], launcher: str) -> SlurmConfig:

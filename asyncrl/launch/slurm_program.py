@@ -52,8 +52,11 @@ def run_on_slurm(
     parameters = config.parameters("asyncrl-program", cpus, requeue=False)
     if not (folder.is_dir() and os.access(folder, os.W_OK)):
         raise ConfigError(f"Cannot write in {folder}. Pass a folder that the nodes see as folder=.")
-    if not slurm.check([slurm.batch_script(folder, parameters, 1)], config.dry_run):
+    script = slurm.batch_script(folder, parameters, 1)
+    if config.dry_run:
+        print(script)
         return {}
+    slurm.check([script])
     files = tempfile.TemporaryDirectory(prefix=".asyncrl-", dir=folder, ignore_cleanup_errors=True)
     with Interrupt(), files as private:
         meeting = Meeting(Path(private, "meeting"))

@@ -383,3 +383,14 @@ def test_one_seed_gives_the_same_weights_on_two_nodes_as_on_one_machine(cluster,
     here = asyncrl.Run(tmp_path / "here").summary
     assert here["updates"] and here["updates"] == run.summary["updates"]
     assert here["weights_digest"] == run.summary["weights_digest"]
+
+
+def test_a_plan_is_checked_against_the_nodes_that_slurm_lists(cluster, tmp_path):
+    def refusal(words):
+        command = f"asyncrl train env=own.Pole run.dir=run launcher=slurm {words}"
+        return cluster(*command.split(), code=2).stderr
+
+    error = refusal("algo=dqn replay.capacity=2e8")
+    assert "there are 16.8 GB" in error and "No node of the partition main has more" in error
+    assert "the partition cpu can give 0" in refusal("slurm.partition=cpu slurm.gpus=1")
+    assert not (tmp_path / "run").exists() and not queue()
