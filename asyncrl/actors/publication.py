@@ -59,7 +59,7 @@ class Outlet(Remote):
     def __init__(self) -> None:
         self._loans: dict[str, tuple[float, Publication]] = {}
 
-    @remote
+    @remote(in_flight=100_000)  # A relay makes one for each part of its machine, and they wait.
     async def publication(
         self, wanted: Subscription, returned: Sequence[str] = ()
     ) -> tuple[Publication, str]:

@@ -8,6 +8,7 @@ from typing import Any
 from asyncrl.config.schema import Config
 from asyncrl.data import DEFAULT_MODULE, Batch
 from asyncrl.envs.changes import ChangeLog
+from asyncrl.errors import ConfigError
 from asyncrl.families import collector
 from asyncrl.families.family import Family
 from asyncrl.families.replay_store import ReplayStore
@@ -39,6 +40,10 @@ class ReplayCollector(collector.Collector, ReplayStore):
     async def _keep(self, fragments: list[Fragment]) -> None:
         async with self._sampling:
             await self._insert(self._format.blocks(fragments))
+
+    async def _join(self, fragments: list[Fragment]) -> Round:
+        async with self._sampling:  # A slow disk may have held up the insertion of these fragments.
+            return await super()._join(fragments)
 
     def _show(self, fragments: list[Fragment], taken: Round) -> None:
         for batch in () if self._needs_next_obs else taken.batches.values():
@@ -116,7 +121,8 @@ class ReplaySource(LoopSource):
             await self._collector.let_go(int(steps / (plan.spec.rollout * plan.width)))
 
     def _observe(self, round: Round) -> None:
-        self.learner.observe(round.batches)
+        if round.batches:
+            self.learner.observe(round.batches)
         if isinstance(round, ShardedRound):
             self.learner._observe_some(round.images)
 
@@ -162,6 +168,11 @@ class OffPolicyFamily(Family):
 
     Source, Collector, TensorCollector = ReplaySource, ReplayCollector, TensorReplayCollector
     off_policy, round_key = True, "train_every"
+
+    def check(self, algorithm: str, config: Config) -> None:
+        super().check(algorithm, config)
+        if config.replay.shards > 1 and self.Collector is not ReplayCollector:
+            raise ConfigError(f"{algorithm}.Family has its own Collector. Set replay.shards=1.")
 
     def make_collector(self, setup: Setup) -> collector.Collector:
         if setup.plan.config.replay.shards == 1:

@@ -226,7 +226,8 @@ class ShardCollector(Collector):
                 images.setdefault(policy, []).extend(each)
         joined = self._format.join(fragments)
         for batch in joined.batches.values() if self._outline else ():
-            for name in [name for name in batch if name not in (self._outline or ())]:
+            # An empty `action_mask` stays, since the run notes which policies have masks.
+            for name in batch.keys() - {*(self._outline or ()), "action_mask"}:
                 del batch[name]
         images = {k: x for k, each in images.items() if length(x := concatenate(each))}
         return ShardedRound(**vars(joined), images=images)

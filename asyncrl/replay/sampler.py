@@ -102,7 +102,10 @@ class WithDataset(Sampler):
         self._warned = False
 
     def sample(self, size: int) -> Batch:
-        if not (count := round(size * self.share)):
+        count = round(size * self.share)
+        if size != self.algo.batch_size:  # A shard's few rows must have the share on average.
+            count = int(size * self.share + self.np_random.random())
+        if not count:
             return super().sample(size)
         recorded = self.dataset.sample(count)
         recorded.id[:] = -1

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import inspect
 from collections.abc import Awaitable, Callable
 from typing import Any
 
@@ -18,6 +19,8 @@ async def together(*work: Awaitable[Any]) -> list[Any]:
         return await asyncio.gather(*tasks)
     finally:
         await cancel(*tasks)
+        for each in filter(inspect.iscoroutine, work):
+            each.close()  # Python would warn of one that was cancelled before it began.
 
 
 async def until_done(work: Awaitable[Any], *beside: Awaitable[Any]) -> Any:

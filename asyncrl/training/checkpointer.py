@@ -125,14 +125,16 @@ class Checkpointer:
 
     async def keep(self) -> None:
         """Save what callbacks have asked for, and the best so far by a metric of training."""
-        names, self._callbacks.to_save = self._callbacks.to_save, []
+        names = self._callbacks.to_save
         progress, config = self._progress, self._config.checkpoint
         if not config.metric.startswith("eval/"):
             score = progress.value_of(config.metric, self._config.stop.window)
             if score != progress.best_score and reaches(score, progress.best_score, config.mode):
-                progress.best_score, names = score, [*names, "best"]
+                progress.best_score = score
+                names.append("best")
         if names:
             checkpoint = await self._mark_and_complete(await self._snapshot())
+            self._callbacks.to_save = []  # Only now, since a stop may have cancelled the copy.
             await self._disk.run(self._checkpoints.save_as, checkpoint, *dict.fromkeys(names))
 
     async def finish(self) -> bool:

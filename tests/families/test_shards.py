@@ -9,11 +9,12 @@ from gymnasium.spaces import Box, Discrete
 import asyncrl
 from asyncrl import ConfigError
 from asyncrl.data import Batch, concatenate
+from asyncrl.replay import Buffer
 from asyncrl.replay.draws import Draw
 from tests.families.test_split import arrived  # noqa: F401 - A fixture.
 from tests.games import Comings
 from tests.goal_envs import Walk
-from tests.probes import Counter, Match, Pixels
+from tests.probes import Counter, Masked, Match, Pixels
 
 
 class Numbered(gymnasium.Env):
@@ -156,6 +157,25 @@ def test_a_resumed_run_has_every_shards_steps_and_sampler(replay_train, capsys):
     asyncrl.resume(run, stop={"steps": 256}, replay={"shards": 4})
     assert "none was saved with replay.shards=4" in capsys.readouterr().out
     assert (run.dir / "replay/shards-2/1/replay.npz").exists()
+
+
+def test_the_saved_policy_knows_that_it_was_trained_with_masks(replay_train):
+    run = replay_train("dqn", env=Masked, replay={"shards": 2}, algo={"updates_per_step": 0.1})
+    assert torch.load(run.dir / "checkpoints/step-000000128.pt")["progress"]["masked"] == [
+        "default"
+    ]
+
+
+def test_a_datasets_share_of_a_shards_few_rows_is_right_on_average():
+    sampler = asyncrl.WithDataset.__new__(asyncrl.WithDataset)
+    sampler.share, sampler.algo = 0.05, asyncrl.DQN.Config(batch_size=64)
+    sampler.np_random, sampler.replay = np.random.default_rng(0), Buffer(1)
+    ones, no = np.ones((1, 1)), np.zeros((1, 1), bool)
+    step = dict.fromkeys(["obs", "next_obs", "action", "reward"], ones)
+    sampler.replay.insert(step | {"terminated": no, "truncated": no})
+    sampler.dataset = sampler.replay
+    ids = np.concatenate([sampler.sample(4).id for _ in range(1000)])
+    assert len(ids) == 4000 and (ids < 0).mean() == pytest.approx(0.05, abs=0.01)
 
 
 class Doubling(asyncrl.Sampler):

@@ -21,6 +21,12 @@ class Slow(asyncrl.DQN):
         return super().update(*args)
 
 
+class Observing(asyncrl.DQN):
+    def observe(self, steps):
+        assert steps.reward.size
+        super().observe(steps)
+
+
 class Sleepy(Counter):
     async def step(self, action):
         await asyncio.sleep(0.1)
@@ -39,7 +45,7 @@ def test_actors_run_ahead_of_a_slow_learner_and_the_ratio_is_logged(replay_train
 
 def test_the_learner_runs_ahead_of_slow_actors(replay_train):
     settings = {"launcher": "local", "actors": {"loops": 1}, "stop": {"steps": 40}}
-    run = replay_train("dqn", env=Sleepy, algo=FREE | {"learning_starts": 0}, **settings)
+    run = replay_train(Observing, env=Sleepy, algo=FREE | {"learning_starts": 0}, **settings)
     assert run.summary["updates"] > 16 * 10  # There were only 10 fragments.
     logged = [row["updates_per_step"] for row in run.metrics]
     steps = [0] + [row["env_steps"] for row in run.metrics]

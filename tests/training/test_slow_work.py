@@ -1,9 +1,13 @@
 """Nothing slow holds up the event loop that issues tickets."""
 
 import os
+import signal
 import threading
+import time
 from pathlib import Path
 
+import numpy as np
+import psutil
 import pytest
 
 import asyncrl
@@ -56,6 +60,54 @@ def test_hashes_checkpoints_and_replay_files_are_made_on_other_threads(replay_tr
         stop={"steps": 320},
     )
     assert set((tmp_path / "notes").read_text().splitlines()) == {f"{x} False" for _, x in SLOW}
+
+
+class OnASlowDisk(asyncrl.DQN):
+    def __init__(self, *args):
+        super().__init__(*args)
+        replay_store._UNSAVED_BYTES, add = 1, replay_file.ReplayFiles.add
+        replay_file.ReplayFiles.add = lambda *args: (time.sleep(0.03), add(*args))
+
+
+class Measuring(asyncrl.Sampler):
+    def sample(self, size):
+        return asyncrl.Batch(super().sample(size), held=np.full(size, len(self.replay)))
+
+
+class Checking(OnASlowDisk):
+    def loss(self, model, batch):
+        assert batch.held.min() >= model.env_steps
+        return super().loss(model, batch)
+
+
+def test_a_slow_disk_holds_up_the_run_so_that_counted_steps_are_in_replay(replay_train):
+    settings = {"launcher": "local", "repeatable": False, "replay": {"sampler": Measuring}}
+    run = replay_train(
+        Checking, env=Counter, algo={"updates_per_step": 0.1}, stop={"steps": 400}, **settings
+    )
+    assert run.summary["updates"] == 36
+
+
+class Interrupted(asyncrl.Callback):
+    """It asks for a checkpoint, and the run is stopped while the state is copied for it."""
+
+    def on_batch(self, metrics):
+        self.save("mine")
+        self.is_asking = True
+
+    def state_dict(self):
+        if vars(self).pop("is_asking", False):
+            os.kill(psutil.Process().parent().ppid(), signal.SIGINT)
+            time.sleep(1)
+
+    def load_state_dict(self, state):
+        pass
+
+
+def test_a_stop_during_the_copy_loses_no_checkpoint_that_a_callback_asked_for(shell, tmp_path):
+    words = f"train env=cartpole callbacks={__name__}.Interrupted run.dir=run"
+    shell("asyncrl", *words.split(), code=130)
+    assert (tmp_path / "run/checkpoints/mine.pt").exists()
 
 
 def test_a_replay_file_that_cannot_be_written_ends_the_run(replay_train, monkeypatch):
