@@ -14,7 +14,10 @@ from asyncrl.launch.slurm import NodeSize, Partition
 from asyncrl.planning.footprint import nodes_of
 from asyncrl.planning.planner import make_plan
 from asyncrl.planning.traffic import traffic_of
-from tests.probes import Pixels
+from tests.algorithms.test_bc import demonstrate
+from tests.games import Comings
+from tests.language import Lookup
+from tests.probes import Match, Pixels
 
 GB = 10**9
 
@@ -171,3 +174,22 @@ def test_a_real_submission_is_refused_too_and_a_dry_run_first_shows_its_plan(tmp
             asyncrl.train("ppo", **settings, actors={"processes": 64}, slurm=slurm)
         assert ("64 actors" in capsys.readouterr().out) == dry_run
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("kind", ["agents", "offline", "language"])
+def test_every_family_has_a_plan(kind, request, tmp_path, monkeypatch, capsys):
+    if kind == "agents":
+        algo, settings = "dqn", {"env": Comings, "policies": "separate", "inference": "server"}
+    elif kind == "offline":
+        monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path))
+        demonstrate("match/any-v0", Match(), lambda obs: 5)
+        algo, settings = "bc", {"env": Match, "algo": {"dataset": "match/any-v0"}}
+    else:
+        model = {"pretrained": str(request.getfixturevalue("tiny")), "lora_rank": 2}
+        algo, settings = "grpo", {"env": Lookup, "model": model}
+        settings["algo"] = {"max_reply_tokens": 1}
+    slurm = {"nodes": 2, "gpus": 2, "dry_run": True}
+    asyncrl.train(algo, **settings, launcher="slurm", learners={"count": 2}, slurm=slurm)
+    shown = capsys.readouterr().out
+    assert re.search(r"learner-1 .* on cuda:1", shown) and "gradients" in shown
+    assert ("model" in shown.partition("Node 0")[2].partition("Node 1")[0]) == (kind != "offline")
