@@ -124,7 +124,7 @@ class ReplaySource(LoopSource):
         if round.batches:
             self.learner.observe(round.batches)
         if isinstance(round, ShardedRound):
-            self.learner._observe_some(round.images)
+            self.learner._observe_some(round.few_obs)
 
     async def _next(self) -> Any:
         return await (self._fetched.get() if self._runs_ahead else anext(self._stream))

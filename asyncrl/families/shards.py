@@ -31,8 +31,9 @@ from asyncrl.rpc import Handle, Remote, remote
 from asyncrl.rpc.codec import lend, record
 from asyncrl.rpc.tasks import together
 
-_STEPS_PER_IMAGE, _MOST_IMAGES = 16, 32
-"""A shard sends the learner so few of a round's images, for the observations' statistics."""
+_LARGE_STEP_BYTES = 2048
+_ONE_IN, _MOST_CHOSEN = 16, 32
+"""Of images and other large observations, the learner gets so few for the normaliser."""
 
 
 @record
@@ -54,8 +55,8 @@ class Order(NamedTuple):
 
 @dataclass
 class ShardedRound(Round):
-    images: dict[str, Nest] = field(default_factory=dict)
-    """By policy, a few of the observations, if they are images and `batches` has none."""
+    few_obs: dict[str, Nest] = field(default_factory=dict)
+    """By policy, a few of the observations, if they are large and `batches` has none."""
 
 
 class ReplayShard(Depot, ReplayStore):
@@ -67,7 +68,7 @@ class ReplayShard(Depot, ReplayStore):
         Depot.__init__(self, fragments, learner, outline_for(setup.plan))
         ReplayStore.__init__(self, setup, shard)
         self._shard, self._shards = shard, setup.plan.config.replay.shards
-        self._sends_images = self._outline == OUTLINE
+        self._sends_a_few = self._outline == OUTLINE
         self._random = np.random.default_rng(seeds.derive(setup.seed, "images", shard))
         self._pieces: dict[tuple[int, int], dict[str, Batch]] = {}
         """By the key of their order and by rank, the rows that have yet to be fetched."""
@@ -80,16 +81,16 @@ class ReplayShard(Depot, ReplayStore):
     async def keep(
         self, keys: list[int], greatest: dict[str, float]
     ) -> tuple[dict[str, Stock], dict[str, list[Nest]]]:
-        """Insert those fragments. It gives the new stock, and any images for the learner."""
+        """Insert those fragments. It gives the new stock, and any observations for the learner."""
         for policy, priority in greatest.items():
             self._buffers[policy].greatest_priority = priority
-        images: dict[str, list[Nest]] = {}
+        few_obs: dict[str, list[Nest]] = {}
         for fragments in _with_no_loop_twice(self._remove(keys)):
             blocks = list(self._format.blocks(fragments))
             await self._insert(blocks)
-            for policy, block in blocks if self._sends_images else ():
-                images.setdefault(policy, []).append(self._few_of(block))
-        return await self.stock(), {key: x[-_MOST_IMAGES:] for key, x in images.items()}
+            for policy, block in blocks if self._sends_a_few else ():
+                few_obs.setdefault(policy, []).append(self._few_of(block))
+        return await self.stock(), {key: x[-_MOST_CHOSEN:] for key, x in few_obs.items()}
 
     @remote
     async def draw(self, key: int, draws: dict[str, Draw], beta: float) -> dict[str, list[float]]:
@@ -135,7 +136,7 @@ class ReplayShard(Depot, ReplayStore):
 
     def _few_of(self, block: Batch) -> Nest:
         times, columns = np.nonzero(block.get("valid", np.ones(block.reward.shape, bool)))
-        count = min(math.ceil(len(times) / _STEPS_PER_IMAGE), _MOST_IMAGES)
+        count = min(math.ceil(len(times) / _ONE_IN), _MOST_CHOSEN)
         chosen = self._random.choice(len(times), count, replace=False)
         return take(block.obs, (times[chosen], columns[chosen]))
 
@@ -219,18 +220,18 @@ class ShardCollector(Collector):
         for fragment in fragments:
             keys.setdefault(fragment.label.taker, []).append(fragment.label.key)
         replies = await together(*(self._shards[k].keep(x, greatest) for k, x in keys.items()))
-        images: dict[str, list[Nest]] = {}
+        few_obs: dict[str, list[Nest]] = {}
         for shard, (stock, own) in zip(keys, replies, strict=True):
             self._stocks[shard] = stock
             for policy, each in own.items():
-                images.setdefault(policy, []).extend(each)
+                few_obs.setdefault(policy, []).extend(each)
         joined = self._format.join(fragments)
         for batch in joined.batches.values() if self._outline else ():
             # An empty `action_mask` stays, since the run notes which policies have masks.
             for name in batch.keys() - {*(self._outline or ()), "action_mask"}:
                 del batch[name]
-        images = {k: x for k, each in images.items() if length(x := concatenate(each))}
-        return ShardedRound(**vars(joined), images=images)
+        few_obs = {k: x for k, each in few_obs.items() if length(x := concatenate(each))}
+        return ShardedRound(**vars(joined), few_obs=few_obs)
 
 
 def shards_of(plan: Plan) -> list[Handle]:
@@ -243,7 +244,8 @@ def outline_for(plan: Plan) -> tuple[str, ...] | None:
     needs_bonus = has_bonus(algorithm) and plan.config.algo.normalize_reward
     if needs_bonus or algorithm.observe is not OffPolicyLearner.observe or algorithm.Family:
         return None
-    return OUTLINE if plan.sees_images else (*OUTLINE, "obs")
+    are_large = plan.sees_images or plan.step_bytes > _LARGE_STEP_BYTES
+    return OUTLINE if are_large else (*OUTLINE, "obs")
 
 
 def _with_no_loop_twice(fragments: Sequence[Fragment]) -> Iterator[list[Fragment]]:

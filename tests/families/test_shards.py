@@ -119,8 +119,16 @@ def test_one_seed_gives_the_same_weights_on_any_layout(replay_train, case):
     assert one.summary["weights_digest"] == two.summary["weights_digest"]
 
 
-def test_the_learner_gets_a_few_images_for_its_statistics_and_no_fragments(replay_train, arrived):  # noqa: F811
-    run = replay_train("dqn", env=Pixels, replay={"shards": 2}, algo={"updates_per_step": 0.1})
+class Wide(Counter):
+    observation_space = Box(0, 255, (1000,), np.float32)
+
+    def obs(self):
+        return self.np_random.integers(256, size=1000).astype(np.float32)
+
+
+@pytest.mark.parametrize("env", [Pixels, Wide])
+def test_the_learner_gets_only_a_few_large_observations(replay_train, arrived, env):  # noqa: F811
+    run = replay_train("dqn", env=env, replay={"shards": 2}, algo={"updates_per_step": 0.1})
     assert max(size for _, size in arrived) < 200
     mean = asyncrl.load(run).model.state_dict()["preprocess.parts.0.moments.mean"]
     assert mean.mean().item() == pytest.approx(127.5, abs=3)
