@@ -1,5 +1,6 @@
 """Algorithms as a user would extend them: each adds a term to the loss, and logs it."""
 
+import time
 from typing import Any
 
 from torch import Tensor
@@ -7,6 +8,7 @@ from torch import Tensor
 import asyncrl
 
 WEIGHT = 1e-3
+PASS_SECONDS = 0.005
 
 
 class PenalisedPPO(asyncrl.PPO):
@@ -16,6 +18,22 @@ class PenalisedPPO(asyncrl.PPO):
         penalty = batch.mean(outputs.features.square().mean(-1))
         self.log("feature_penalty", penalty)
         return super().objective(outputs, batch) + WEIGHT * penalty
+
+
+class SleepingModel(asyncrl.ActorCritic):
+    """A forward pass of acting leaves the core free for a while, as one on a device would."""
+
+    def act(self, inputs: asyncrl.Batch, deterministic: bool) -> dict[str, Any]:
+        time.sleep(PASS_SECONDS)
+        return super().act(inputs, deterministic)
+
+
+class SleepingPPO(asyncrl.PPO):
+    Model = SleepingModel
+
+
+class PenalisedSleepingPPO(PenalisedPPO):
+    Model = SleepingModel
 
 
 class PenalisedSAC(asyncrl.SAC):

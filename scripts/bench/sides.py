@@ -29,6 +29,8 @@ PEERS = {
     "TRL": "trl",
     "LeanRL": "leanrl",
     "OpenSpiel": "openspiel",
+    "RLtools": "rltools",
+    "Rejax": "rejax",
 }
 _COMPILING = 300
 """Seconds that asyncrl gets beyond a workload's time-out."""
