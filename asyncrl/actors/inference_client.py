@@ -206,8 +206,8 @@ class InferenceClient:
     def _flush(self) -> None:
         requests = [request for request in self._requests if not request[2].cancelled()]
         self._requests = []
-        if requests and self.moments:
-            first = min(self.moments[slot] for _, slot, _ in requests)
+        if self.moments and len(found := {self.moments[slot] for _, slot, _ in requests}) > 1:
+            first = min(found)
             self._requests = [x for x in requests if self.moments[x[1]] != first]
             requests = [x for x in requests if self.moments[x[1]] == first]
         if requests:

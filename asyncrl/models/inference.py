@@ -177,6 +177,9 @@ class Inference:
         """A pass of `size` rows, with the inputs at `positions`. Only the inputs are uploaded."""
         sources = np.zeros(size, int)
         sources[positions] = np.arange(len(positions))
+        if self.device.type == "cpu":  # numpy picks rows in a fraction of torch's time.
+            padded = map_nest(lambda x: x.take(sources, 0), inputs)
+            return take(self._forward(name, padded | whole), positions)
         return take(self._forward(name, inputs, sources, **whole), positions)
 
     def _forward(

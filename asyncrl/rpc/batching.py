@@ -6,15 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from asyncrl.data import Nest, leaves, map_nest
+from asyncrl.data import Nest, leaves, map_nest, take
 
 
-def layout(row: Nest) -> tuple[Any, ...]:
+def layout(row: Nest) -> Nest:
     """Rows are stacked only if this is equal, so that one odd row cannot spoil the others."""
-    return tuple(
-        (path, type(x), getattr(x, "dtype", None), len(x) if type(x) is list else _shape(x))
-        for path, x in leaves(row)
-    )
+    return map_nest(_layout_of_leaf, row)
 
 
 def stack_rows(rows: Sequence[Nest]) -> Nest:
@@ -33,7 +30,12 @@ def split_rows(result: Nest, count: int) -> list[Nest]:
                 f"A batched method must return one row per call, but for {count} calls its "
                 f"{path} has {found} rows. Return an array or list with the batch axis first."
             )
-    return [map_nest(lambda leaf, i=i: leaf[i], result) for i in range(count)]
+    return [take(result, i) for i in range(count)]
+
+
+def _layout_of_leaf(leaf: Any) -> list[object]:
+    size = len(leaf) if type(leaf) is list else _shape(leaf)
+    return [type(leaf), getattr(leaf, "dtype", None), size]
 
 
 def _shape(value: Any) -> tuple[int, ...]:

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 import msgspec
 import numpy as np
+from numpy import ndarray  # Read for every value, and numpy's attributes are slow to look up.
 
 Buffer = Any
 """Anything with the buffer protocol."""
@@ -25,6 +26,7 @@ _RECORDS: dict[str, type] = {}
 T = TypeVar("T", bound=type)
 
 _encode, _decode = msgspec.msgpack.encode, msgspec.msgpack.decode
+_decode_array = msgspec.msgpack.Decoder(tuple[str, list[int], int | bytearray]).decode
 _dtype_named = functools.lru_cache(np.dtype)
 _Ext = msgspec.msgpack.Ext
 
@@ -69,28 +71,29 @@ def decode(header: Buffer, buffers: Sequence[Buffer]) -> Any:
 
 
 def _pack(value: Any, buffers: list[Buffer]) -> Any:
-    if type(value) in _PLAIN:
+    if (kind := type(value)) in _PLAIN:
         return value
-    if type(value) is int:
+    if kind is int:
         return value if -(2**63) <= value < 2**64 else _Ext(_BIG_INT, hex(value).encode())
-    if fields := _FIELDS.get(type(value)):
+    if isinstance(value, ndarray):
+        return _pack_array(_ARRAY, value, buffers)
+    if fields := _FIELDS.get(kind):
         values = [_pack(getattr(value, name), buffers) for name in fields]
-        return _Ext(_RECORD, _encode((type(value).__name__, values)))
+        return _Ext(_RECORD, _encode((kind.__name__, values)))
     if isinstance(value, list):
         return [_pack(x, buffers) for x in value]
-    if isinstance(value, np.ndarray):
-        return _pack_array(_ARRAY, value, buffers)
     if isinstance(value, dict):
         if not value:  # As most calls' keywords are.
             return {}
-        if all(type(key) is str for key in value):
+        if set(map(type, value)) == {str}:
             return {key: _pack(x, buffers) for key, x in value.items()}
         return _Ext(_PAIRS, encode([list(pair) for pair in value.items()], buffers))
-    if isinstance(value, tuple | set | frozenset):
-        return _Ext(_TUPLE if isinstance(value, tuple) else _SET, encode(list(value), buffers))
+    if isinstance(value, (tuple, set, frozenset)):
+        items = [_pack(x, buffers) for x in value]
+        return _Ext(_TUPLE if isinstance(value, tuple) else _SET, _encode(items))
     if isinstance(value, np.generic):
         return _pack_array(_SCALAR, np.asarray(value), buffers)
-    if type(value) is _Lent:
+    if kind is _Lent:
         if not any(buffer is value.bytes for buffer in buffers):
             buffers.append(value.bytes)
         place = next(i for i, buffer in enumerate(buffers) if buffer is value.bytes)
@@ -98,7 +101,7 @@ def _pack(value: Any, buffers: list[Buffer]) -> Any:
     if _is_tensor(value):
         return _pack_array(*_as_array(value), buffers)
     raise TypeError(
-        f"A {type(value).__name__} cannot be sent over RPC. Send arrays, tensors, numbers, text, "
+        f"A {kind.__name__} cannot be sent over RPC. Send arrays, tensors, numbers, text, "
         "bytes and None, alone or in lists, tuples, sets and dicts."
     )
 
@@ -138,11 +141,12 @@ def _unpack(buffers: Sequence[Buffer], code: int, data: memoryview) -> Any:
         return _CONTAINERS[code](decode(data, buffers))
     if code == _BIG_INT:
         return int(bytes(data), 16)
-    dtype, shape, content = _decode(data)
-    memory = buffers[content] if isinstance(content, int) else content
-    array: np.ndarray = np.ndarray(shape, _dtype_named(dtype), memory)
-    if not array.flags.behaved:  # Writable and aligned.
-        array = array.copy()
+    dtype, shape, content = _decode_array(data)
+    if isinstance(content, bytearray):
+        array: ndarray = ndarray(shape, _dtype_named(dtype), content)
+    else:
+        array = ndarray(shape, _dtype_named(dtype), buffers[content])
+        array = array if array.flags.behaved else array.copy()  # Writable and aligned.
     if code in (_TENSOR, _BF16):
         import torch
 

@@ -32,7 +32,7 @@ class Server:
     ) -> None:
         self._target = target
         self._specs = remote_methods(type(target))
-        self._rows: dict[str, deque[tuple[Any, _Call]]] = {}
+        self._rows: dict[str, deque[_Call]] = {}
         self._tasks: set[asyncio.Task[None]] = set()
         self._loop = asyncio.get_running_loop()
         self._context = contextvars.copy_context()
@@ -66,11 +66,10 @@ class Server:
         if limit is None:
             self._start(self._answer(method, [call]))
             return
-        row = batching.layout(call.arguments), call
         if method not in self._rows:
             self._rows[method] = deque()
             self._start(self._answer_batches(method, limit))
-        self._rows[method].append(row)
+        self._rows[method].append(call)
 
     def _start(self, work: Coroutine[Any, Any, None]) -> None:
         task = self._loop.create_task(work, context=self._context.copy())
@@ -81,10 +80,10 @@ class Server:
         """A batch goes at once. What arrives while it runs is the next one."""
         rows = self._rows[method]
         while rows:
-            layout = rows[0][0]
-            calls: list[_Call] = []
-            while rows and len(calls) < limit and rows[0][0] == layout:
-                calls.append(rows.popleft()[1])
+            calls = [rows.popleft()]
+            layout = batching.layout(calls[0].arguments) if rows else None
+            while rows and len(calls) < limit and batching.layout(rows[0].arguments) == layout:
+                calls.append(rows.popleft())
             await self._answer(method, calls)
         del self._rows[method]
 
