@@ -1,5 +1,8 @@
-"""A pass of the CPU compiler that sends large float32 matrix products to oneDNN. torch gives them
-to MKL, which runs at half of oneDNN's speed on processors that are not Intel's."""
+"""A pass of the CPU compiler for the float32 matrix products that MKL is slow at.
+
+torch gives every product to MKL. On processors that are not Intel's, MKL runs a large product at
+half of oneDNN's speed, and a narrow one up to five times slower than its transpose.
+"""
 
 from typing import Any
 
@@ -11,6 +14,8 @@ from asyncrl.internals import CustomGraphPass, hash_of_files, onednn_linear
 
 _LEAST_WORK = 2**22
 """The fewest multiplications in a product for which oneDNN repays the time it takes to start."""
+_MOST_NARROW_COLUMNS = 32
+_ROW_MAJOR = torch.contiguous_format
 
 aten = torch.ops.aten
 
@@ -36,6 +41,14 @@ def gains_by_onednn() -> bool:
 
 class ProductsInOneDnn(CustomGraphPass):
     def __call__(self, graph: fx.Graph) -> None:
+        for node in list(filter(_is_narrow_product, graph.nodes)):
+            with graph.inserting_before(node):
+                left, right = (_call(graph, aten.permute.default, x, [1, 0]) for x in node.args)
+                result = _call(graph, aten.mm.default, right, left)
+                result = _call(graph, aten.permute.default, result, [1, 0])
+                result = _call(graph, aten.clone.default, result, memory_format=_ROW_MAJOR)
+            node.replace_all_uses_with(result)
+            graph.erase_node(node)
         for node in list(filter(_is_large_product, graph.nodes)):
             *biases, left, right = node.args
             with graph.inserting_before(node):
@@ -49,6 +62,18 @@ class ProductsInOneDnn(CustomGraphPass):
         return hash_of_files((__file__,))
 
 
+def _is_narrow_product(node: fx.Node) -> bool:
+    """Whether it is like the gradient of a layer with few inputs: tall, from a transposed left."""
+    if node.target is not aten.mm.default:
+        return False
+    operand: Any = node.args[0]
+    left, (rows, columns) = operand.meta["val"], node.meta["val"].shape
+    if not all(isinstance(x, int) for x in (rows, columns, left.stride(0))):
+        return False
+    narrow = 1 < columns < min(rows, _MOST_NARROW_COLUMNS)
+    return narrow and left.stride(0) == 1 and left.dtype == torch.float32
+
+
 def _is_large_product(node: fx.Node) -> bool:
     products = aten.mm.default, aten.addmm.default, aten.bmm.default, aten.baddbmm.default
     if node.target not in products or node.kwargs:
@@ -59,7 +84,7 @@ def _is_large_product(node: fx.Node) -> bool:
     return result.dtype == torch.float32 and isinstance(work, int) and work >= _LEAST_WORK
 
 
-def _call(graph: fx.Graph, operator: Any, *args: Any) -> fx.Node:
-    node = graph.call_function(operator, args)
-    node.meta["val"] = operator(*(x.meta["val"] for x in args))
+def _call(graph: fx.Graph, operator: Any, *args: Any, **kwargs: Any) -> fx.Node:
+    node = graph.call_function(operator, args, kwargs)
+    node.meta["val"] = operator(*fx.map_arg(args, lambda x: x.meta["val"]), **kwargs)
     return node
