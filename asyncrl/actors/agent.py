@@ -9,6 +9,7 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy import ndarray  # Read at every step, and numpy's attributes are slow to look up.
 
 from asyncrl.actors.call_order import CallOrder
 from asyncrl.actors.fragment_sender import FragmentSender
@@ -126,7 +127,7 @@ class AgentCore(CallOrder):
 
 def fingerprint(action: Nest) -> object:
     """Equal for equal actions, and not changed with the action if that is changed in place."""
-    if type(action) is np.ndarray:
+    if type(action) is ndarray:
         return action.tolist()
     if isinstance(action, dict | tuple):
         return {path: np.asarray(leaf).tolist() for path, leaf in leaves(action)}

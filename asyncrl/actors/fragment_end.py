@@ -73,4 +73,9 @@ class FragmentEnd:
     def _differ(self, first: Nest, second: Nest) -> bool:
         if self._rows is not None:
             first, second = take(first, self._rows), take(second, self._rows)
-        return not all(same for _, same in leaves(map_nest(np.array_equal, first, second)))
+        return not all(same for _, same in leaves(map_nest(_equal, first, second)))
+
+
+def _equal(first: np.ndarray, second: np.ndarray) -> bool:
+    """Comparing bytes is quicker for small arrays, and nearly always gives the answer."""
+    return first.tobytes() == second.tobytes() or np.array_equal(first, second)

@@ -5,7 +5,7 @@ import contextlib
 import copy
 import itertools
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Coroutine, Mapping
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -139,11 +139,10 @@ class LoopRunner:
             state = copy.deepcopy(saved.wrappers.get(env, other))
             await stepper.load_wrappers(state, self._wrappers_learn)
 
-    async def train(self, number: int) -> None:
-        """Run one of the Loops for ever."""
-        agent = self.agents[number]
-        await agent.prepare()
-        await self.play(number, lambda: agent.stored, "agent.observe or agent.store", for_ever=True)
+    def train(self, number: int) -> Coroutine[None, None, None]:
+        """Await it to run one of the Loops for ever. A frame of its own would slow every step."""
+        agent, lacking = self.agents[number], "agent.observe or agent.store"
+        return self.play(number, lambda: agent.stored, lacking, for_ever=True)
 
     async def close(self) -> None:
         """Close every env, even if some raise."""
@@ -158,6 +157,8 @@ class LoopRunner:
     ) -> None:
         """Run a Loop's episodes until `progress` changes. `lacking` names the call that does so."""
         loop, stepper, before, idle = self.loops[number], self.steppers[number], progress(), 0
+        if for_ever:
+            await self.agents[number].prepare()
         while idle < _MOST_IDLE_EPISODES:
             try:
                 with contextlib.suppress(Broken):  # Its cause is `stepper.failure`.

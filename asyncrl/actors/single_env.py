@@ -3,6 +3,7 @@
 Both run at every step of every env, so they avoid calls and objects where they can.
 """
 
+import asyncio
 import copy
 import functools
 from collections.abc import Mapping
@@ -13,6 +14,7 @@ from typing import Any
 import numpy as np
 from gymnasium.spaces import Discrete
 from gymnasium.utils.env_checker import data_equivalence
+from numpy import ndarray  # Read at every step, and numpy's attributes are slow to look up.
 
 from asyncrl.actors.agent import AgentCore, fingerprint
 from asyncrl.actors.fragment_end import FragmentEnd
@@ -42,31 +44,34 @@ class SingleAgent(AgentCore):
             self._rewards = self._buffer.steps["reward"][:, self._slot]
             self._end = FragmentEnd(self._buffer, self._slot)
 
-    async def _act(self, step: Step) -> Nest:
-        self._client.set_inputs(self._slot, step)
-        if self._acted is not None:
-            self._acted = None  # This `act` overwrites its row, even if it is then cancelled.
-            self._count_unobserved()
-            if self._sender:
-                self._end.looks_ahead = True
-                self._overtaken |= self.stepped
-            elif self.stepped and not self._observes:
-                self._client.commit(self._slot)
-        self.stepped = False
-        if self._t == self._rollout:
-            self._close_fragment(step)
-        if self._ticket is None or self._t == self._rollout - 1:
-            await self._hold_ticket()
-        if self._moment:
-            self._client.moments[self._slot] = self._take_moment(self._moment)
-        while pending := self._client.join_next_pass(self._slot, self._t):
-            await pending
-            if pending.error:
-                raise pending.error
-            if (action := pending.actions.get(self._slot)) is not None:
-                break
-        else:
-            action = await self._client.request(self._slot, self._t)
+    async def act(self, step: Step) -> Nest:
+        """It takes its own turn, since a second coroutine would cost a call and a resumption."""
+        if self._busy:
+            await self._wait_for_turn()
+        self._busy, client, slot = True, self._client, self._slot
+        try:
+            client.set_inputs(slot, step)
+            if self._acted is not None:
+                self._drop_unobserved_act()
+            self.stepped = False
+            if self._t == self._rollout:
+                self._close_fragment(step)
+            if self._ticket is None or self._t == self._rollout - 1:
+                await self._hold_ticket()
+            if self._moment:
+                client.moments[slot] = self._take_moment(self._moment)
+            while pending := client.join_next_pass(slot, self._t):
+                await pending
+                if (action := pending.actions.get(slot)) is not None:
+                    break
+                if pending.error:
+                    raise pending.error
+            else:
+                action = await client.request(slot, self._t)
+        finally:
+            self._busy = False
+            if self._turn:
+                self._turn.set()
         self.issued = action if type(action) is int else fingerprint(action)
         self._acted = step
         return action
@@ -122,6 +127,16 @@ class SingleAgent(AgentCore):
         if self._latest is not None:
             self._end_episode(self._latest._replace(truncated=True))
 
+    def _drop_unobserved_act(self) -> None:
+        """A new `act` overwrites the last one's row, even if it is then cancelled."""
+        self._acted = None
+        self._count_unobserved()
+        if self._sender:
+            self._end.looks_ahead = True
+            self._overtaken |= self.stepped
+        elif self.stepped and not self._observes:
+            self._client.commit(self._slot)
+
     def _close_early(self) -> None:
         if not self._end.needs_next_act:
             self._close_fragment(None)
@@ -154,9 +169,11 @@ class SingleAgent(AgentCore):
 class SingleStepper(Stepper[SingleAgent]):
     async def open(self, request: EnvRequest) -> None:
         await super().open(request)
+        self._running_loop = asyncio.get_running_loop()
         self._read_obs = contract.reader(self._spaces.observation, "obs")
         self._adjusts = request.render or self._clip or self._life_terminal or self._scale != 1
         space: Any = self._spaces.action
+        self._action_dtype = space.dtype
         as_numpy = self._source.backend.prefers_numpy and isinstance(space, Discrete)
         self._choices = list(np.arange(space.n)) if as_numpy else []
         self._return, self._length, self._lives = 0.0, 0, 0
@@ -183,13 +200,13 @@ class SingleStepper(Stepper[SingleAgent]):
             action = self._choices[action]
         self.steps += 1
         self._agent.stepped = True
-        if self._thread:
+        if self._thread or self._own_loop is None:
             result = await self._call(self.env.step, action)
         else:  # What `_call` does, without its cost for the usual env.
             self.calls += 1
             began = perf_counter()
             try:
-                result = self._plainly(self.env.step, action)
+                result = self._own_loop.call_from(self._running_loop, self.env.step, action)
             except (Exception, SystemExit) as error:
                 self._blame(error)
                 raise
@@ -223,8 +240,8 @@ class SingleStepper(Stepper[SingleAgent]):
             except (TypeError, ValueError, KeyError):
                 obs, reward, terminated, truncated, info = contract.read_step(result)
             obs = self._read_obs(obs)
-            if type(reward) is not float or not isfinite(reward):
-                reward = contract.read_reward(reward)
+            usual = isinstance(reward, float) and isfinite(reward)  # numpy's float64 is a float.
+            reward = float(reward) if usual else contract.read_reward(reward)
         except contract.Breach as breach:
             raise self._breach(f"{self.place()}: {breach}.") from None
         self._return += self._scorekeeper.take() if self._scorekeeper else reward
@@ -279,8 +296,9 @@ class SingleStepper(Stepper[SingleAgent]):
 
     def _vet(self, action: Nest) -> Nest:
         """Check that the space contains the action, and give a copy that the env may change."""
-        space, plain = self._spaces.action, type(action) is np.ndarray
-        typed = action.dtype == space.dtype if plain else isinstance(action, dict | tuple)
-        if typed and fingerprint(action) == self._agent.issued:
-            return action.copy() if plain else map_nest(copy.copy, action)
-        return self._checked_action(space, action)
+        if type(action) is ndarray:
+            if action.dtype == self._action_dtype and action.tolist() == self._agent.issued:
+                return action.copy()
+        elif isinstance(action, dict | tuple) and fingerprint(action) == self._agent.issued:
+            return map_nest(copy.copy, action)
+        return self._checked_action(self._spaces.action, action)

@@ -72,9 +72,8 @@ class Stepper(Generic[A]):
         self._source, self._spaces = spec.source, spec.model.spaces
         self._agent, self._stopwatch = agent, stopwatch
         self._thread = Worker() if spec.source.config.threads else None
-        self._plainly: Callable[..., Any] = (
-            operator.call if spec.source.is_async else OwnLoop().call
-        )
+        self._own_loop = None if spec.source.is_async else OwnLoop()
+        self._plainly: Callable[..., Any] = self._own_loop.call if self._own_loop else operator.call
         self._index = self.steps = 0
         self._scale, self._clip = spec.source.config.reward_scale, spec.source.clip_reward
         self._shaped = spec.source.shape_reward

@@ -1,8 +1,10 @@
 """Runs a train step or an act step compiled where torch can, and otherwise as plain Python."""
 
+import operator
 import sys
 import threading
 from collections.abc import Callable, Iterable
+from itertools import chain
 from time import perf_counter
 from types import FunctionType
 from typing import TYPE_CHECKING, Any
@@ -37,8 +39,7 @@ class Compiled:
         self.seconds = 0.0
         """The time that has been spent on compiling."""
         self._function, self._what, self._users = function, what, users
-        self._classes: list[type] = []
-        self._methods: list[FunctionType] = []
+        self._methods = _Methods(())
         self._compiler: Compiler | None = None
         self._may_build = True
         self._lock = threading.Lock()
@@ -65,7 +66,7 @@ class Compiled:
             return self._abandoned
 
     def __call__(self, *args: object) -> Any:
-        if self._methods != _methods_of(self._classes):
+        if self._methods.replaced():
             self._compiler = None  # torch's guards miss a method that is replaced on its class.
         if self._compiler and (served := self._compiler.reuse(args)):
             self._in_a_row = 0
@@ -97,8 +98,7 @@ class Compiled:
 
             if not self._compiler:
                 self._compiler = Compiler(self._function, self._end_building, self._cuda_graphs)
-            self._classes = _classes_of(self._users())
-            self._methods = _methods_of(self._classes)
+            self._methods = _Methods(self._users())
             try:
                 served = self._compiler.build(args, too_many)
             except Refusal as refusal:
@@ -119,10 +119,23 @@ class Compiled:
             self._building = False
 
 
-def _classes_of(objects: Iterable[object]) -> list[type]:
-    parts = (part for x in objects for part in (x.modules() if isinstance(x, nn.Module) else [x]))
-    return list({cls for part in parts for cls in type(part).__mro__} - {object, nn.Module})
+class _Methods:
+    """The methods that the classes of some objects, and of their layers, had when this was made."""
+
+    def __init__(self, objects: Iterable[object]) -> None:
+        parts = (y for x in objects for y in (x.modules() if isinstance(x, nn.Module) else [x]))
+        classes = {cls for part in parts for cls in type(part).__mro__} - {object, nn.Module}
+        self._views = [vars(cls).values() for cls in classes]
+        self._members = list(chain(*self._views))
+        self._methods = _functions_among(self._members)
+
+    def replaced(self) -> bool:
+        """This is asked before every call, so it first checks whether anything has changed."""
+        members, before = list(chain(*self._views)), self._members
+        if len(members) == len(before) and all(map(operator.is_, members, before)):
+            return False
+        return _functions_among(members) != self._methods
 
 
-def _methods_of(classes: list[type]) -> list[FunctionType]:
-    return [x for cls in classes for x in vars(cls).values() if type(x) is FunctionType]
+def _functions_among(members: list[object]) -> list[FunctionType]:
+    return [x for x in members if type(x) is FunctionType]

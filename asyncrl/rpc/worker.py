@@ -5,6 +5,7 @@ import concurrent.futures
 import contextlib
 import contextvars
 import functools
+import operator
 import queue
 import sys
 import threading
@@ -15,6 +16,7 @@ from typing import Any, TypeVar
 from asyncrl.internals import outside_task, running_loop, set_running_loop
 from asyncrl.rpc import alarms
 
+A = TypeVar("A")
 T = TypeVar("T")
 
 _TASKS_ARE_BY_THREAD = sys.version_info >= (3, 14)
@@ -32,15 +34,18 @@ class OwnLoop:
         """What the code left as the running loop. Playwright counts on finding it there."""
 
     def call(self, function: Callable[..., T], *args: Any) -> T:
-        if (ours := running_loop()) and _TASKS_ARE_BY_THREAD:
-            with outside_task():
-                return self._call(ours, function, args)
-        return self._call(ours, function, args)
+        return self.call_from(running_loop(), operator.call, functools.partial(function, *args))
 
-    def _call(self, ours: Any, function: Callable[..., T], args: Any) -> T:
+    def call_from(
+        self, ours: asyncio.AbstractEventLoop | None, function: Callable[[A], T], argument: A
+    ) -> T:
+        """`ours` is the running loop. Looking that up is a system call in Python 3.11."""
+        if _TASKS_ARE_BY_THREAD and ours and asyncio.current_task(ours):
+            with outside_task():
+                return self.call_from(ours, function, argument)
         set_running_loop(self._theirs)
         try:
-            return function(*args)
+            return function(argument)
         finally:
             self._theirs = running_loop()
             set_running_loop(ours)
