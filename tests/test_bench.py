@@ -1,10 +1,13 @@
+import itertools
 import json
 import math
 import re
 import sys
 from pathlib import Path
 
+import gymnasium
 import pytest
+import torch
 
 ROOT = Path(__file__).parent.parent
 PEER, OTHER = "Stable-Baselines3, 1 thread", "RLlib, 1 thread"
@@ -94,7 +97,7 @@ def test_steps_that_piled_up_during_compiling_are_not_timed(bench):
 def test_a_run_that_ends_before_its_window_does_has_failed(bench):
     window, job = filled(bench, [(100, 1, 0), (200, 9, 0)]), bench("job").Job(seconds=30)
     with pytest.raises(bench("shell").Failed, match="timed in full"):
-        bench("sides")._figures(window, job, bench("shell").Finished(0, 0))
+        bench("sides")._figures(window, job, bench("shell").Finished(0, []))
 
 
 def test_a_side_is_interrupted_once_its_condition_holds(bench, tmp_path):
@@ -136,14 +139,46 @@ def test_bf16_and_float32_are_each_held_to_their_own_must(bench, tmp_path):
     assert "| 1.90 | 2 **missed** |" in text and "float32 | 130.0 |  |  | 1.30 | 1.2 |" in text
 
 
-def test_memory_runs_only_the_settings_that_no_speed_run_had(bench, tmp_path):
-    cartpole = {SUBCLASS: speeds(9, 9, 9, compiled=True, megabytes=200), PEER: speeds(1)}
-    wanted = bench("rounds").unmeasured_memory({"ppo-cartpole": {"runs": cartpole}})
-    assert [x for x in wanted if "cartpole" in x] == ["ppo-cartpole, compile=false"]
-    extra = {"ppo-cartpole, compile=false": runs("megabytes", 120, compiled=False)}
-    text = page_of(bench, tmp_path, ppo_cartpole=cartpole, memory=extra)
-    assert "`ppo-cartpole`, eager, MB | 120 | Stable-Baselines3, 100 | 1.20 | 1.3 |" in text
-    assert "compiled, MB | 200 | Stable-Baselines3, 100 | 2.00 | 1.3 **missed** |" in text
+def test_memory_is_judged_once_compiling_is_over_and_the_compilers_peak_is_apart(bench, tmp_path):
+    window = filled(bench, [(100, 10, 5), (200, 11, 5), (900, 41, 5)])
+    finished = bench("shell").Finished(0, [(1, 50), (8, 400), (12, 180), (40, 190)])
+    compiled = bench("sides")._figures(window, bench("job").Job(seconds=30), finished)
+    memory = {
+        "asyncrl, ppo-cartpole, compile=false": runs("megabytes", 210),
+        "asyncrl, ppo-cartpole, compile=true": [compiled],
+        "Stable-Baselines3, ppo-cartpole": runs("megabytes", 100),
+    }
+    assert memory.keys() <= bench("workloads").WORKLOADS["memory"].sides.keys()
+    text = page_of(bench, tmp_path, memory=memory)
+    assert "eager, MB | 210 | Stable-Baselines3, 100 | 2.10 | 2 **missed** |" in text
+    assert "compiled, MB | 190 | Stable-Baselines3, 100 | 1.90 | 2 |" in text
+    assert "`ppo-cartpole`, while compiling, MB | 400 |" in text
+
+
+def test_overlap_is_judged_by_what_the_envs_allow_with_taking_turns_beside_it(bench, tmp_path):
+    sides = {SUBCLASS: speeds(4600), STOCK: speeds(4600), "asyncrl, in turn": speeds(3000)}
+    text = page_of(bench, tmp_path, overlap=sides)
+    assert "| the envs' 5,000 steps/s | 0.92 | 0.9 | 0.97 **missed** |" in text
+    assert "| `overlap`, in turn | 3,000 |  |  | 0.60 |" in text
+
+
+def test_only_the_sides_that_are_named_run(bench, monkeypatch):
+    monkeypatch.setattr(rounds := bench("rounds"), "attempt", lambda *_: {"steps_per_second": 1})
+    result = rounds.measure("ppo-cartpole", {}, only=("asyncrl, s", "SBX"))
+    assert list(result["runs"]) == [SUBCLASS, STOCK, "SBX"]
+
+
+def test_the_cartpole_of_tensors_moves_as_gymnasiums_does(bench):
+    ours, theirs = bench("bench_tensor_env").TensorCartPole(1), gymnasium.make("CartPole-v1")
+    theirs.reset()
+    theirs.unwrapped.state = ours.reset(seed=0)[0][0].numpy()
+    for action in itertools.cycle([0, 1, 1]):
+        obs, _, ended, *_ = theirs.step(action)
+        _, _, terminated, _, info = ours.step(torch.tensor([action]))
+        assert info["final_obs"][0].numpy() == pytest.approx(obs, abs=1e-4)
+        assert terminated.item() == ended
+        if ended:
+            break
 
 
 def test_the_pages_are_what_the_stored_results_give(bench, tmp_path):
@@ -183,13 +218,13 @@ def test_a_seed_that_never_solves_counts_as_the_slowest(bench):
 def test_the_page_shows_the_ratio_to_the_fastest_peer_the_misses_and_the_failures(bench, tmp_path):
     sides = {
         SUBCLASS: speeds(240, 250, compiled=True) + speeds(900, compiled=True, warm_up=60),
-        STOCK: speeds(220, 220, 220, compiled=True),
+        STOCK: speeds(190, 190, 190, compiled=True),
         PEER: speeds(50),
         OTHER: speeds(100, 100, 100),
         "TorchRL, 1 thread": [{"failed": "timed out after 90 s"}],
     }
     text = page_of(bench, tmp_path, ppo_cartpole=sides)
-    row = "| 250.0 (+14%) | 220.0 | RLlib, 100.0 | 2.50 | 2.3 **missed** | 3 **missed** | 1, 1 |"
+    row = "| 250.0 (+32%) | 190.0 | RLlib, 100.0 | 2.50 | 2 **missed** | 3 **missed** | 1, 1 |"
     assert row in text  # Stock misses the must, which both are held to.
     assert "TorchRL, 1 thread, `timed out after 90 s`" in text and re.search(
         "Not run: .*`ppo-pong`", text

@@ -5,19 +5,29 @@ from typing import Any
 
 from shell import Failed
 from standings import Results, Standings
-from workloads import MEMORY, WORKLOADS, Side, memory_side
+from workloads import WORKLOADS, Side
 
 FAILURES = 2
 """After this many, a side's other seeds are left out."""
 
 
 def measure(
-    name: str, results: Results, most_seeds: int | None = None, without: tuple[str, ...] = ()
+    name: str,
+    results: Results,
+    most_seeds: int | None = None,
+    without: tuple[str, ...] = (),
+    only: tuple[str, ...] = ("",),
 ) -> dict[str, Any]:
-    """The sides alternate, so that drift hits them alike. `without` names peers to leave out."""
+    """The sides alternate, so that drift hits them alike.
+
+    A side runs if its name starts with one of `only`, and with none of `without`.
+    """
     workload, rivals = WORKLOADS[name], rivals_of(name, results)
-    sides = unmeasured_memory(results) if name == "memory" else workload.sides | rivals
-    sides = {side: run for side, run in sides.items() if not side.startswith(without)}
+    sides = {
+        side: run
+        for side, run in (workload.sides | rivals).items()
+        if side.startswith(only) and not side.startswith(without)
+    }
     runs: dict[str, list[Any]] = {side: [] for side in sides}
     result = {"runs": runs} | ({"rivals": list(rivals)} if rivals else {})
     for seed in range(workload.seeds)[:most_seeds]:
@@ -39,17 +49,6 @@ def rivals_of(name: str, results: Results) -> dict[str, Side]:
         return {}
     fastest = Standings(rivals.source, results).contenders()
     return {s: run for s, run in rivals.candidates.items() if s in fastest} or rivals.candidates
-
-
-def unmeasured_memory(results: Results) -> dict[str, Side]:
-    """The settings of `compile` that the speed workloads' own runs have not covered."""
-    wanted = [
-        memory_side(source, compiled)
-        for source in MEMORY
-        for compiled in (False, True)
-        if not Standings(source, results).own_runs(compiled)
-    ]
-    return {side: WORKLOADS["memory"].sides[side] for side in wanted}
 
 
 def attempt(run: Side, seed: int, timeout: float) -> dict[str, Any]:

@@ -12,15 +12,20 @@ import time
 from pathlib import Path
 
 import rounds
+import tables
 from shell import HERE, ROOT, machine
 from sides import PEERS
 from standings import Results
-from workloads import ON_A_GPU, WORKLOADS
+from workloads import FULL_SECONDS, ON_A_GPU, SECONDS, WORKLOADS
 
 RESULTS = ROOT / "docs" / "benchmarks.json"
 
 
 def publish(results: Results) -> int:
+    """A rehearsal only prints the tables."""
+    if SECONDS < FULL_SECONDS:
+        print(tables.speeds(results), tables.costs(results), sep="\n\n")
+        return 0
     lines = (f" {json.dumps(key)}: {json.dumps(x)}" for key, x in results.items())
     RESULTS.write_text("{\n" + ",\n".join(lines) + "\n}\n")
     # Apart, so that a fault in the report does not cost the workloads that are left.
@@ -41,6 +46,9 @@ def main(argv: list[str]) -> int:
     parser.add_argument("workloads", nargs="*", metavar="WORKLOAD", help=" ".join(WORKLOADS))
     parser.add_argument("--seeds", type=int, metavar="N", help="run no side more than N times")
     parser.add_argument("--without", nargs="+", default=[], choices=PEERS, help="peers to skip")
+    parser.add_argument(
+        "--only", nargs="+", default=[""], metavar="SIDE", help="run the sides that start so"
+    )
     parser.add_argument("--add", type=Path, metavar="FILE", help="publish a GPU's bench.json")
     arguments = parser.parse_args(argv)
     chosen = arguments.workloads or [x for x in WORKLOADS if x not in ON_A_GPU]
@@ -50,6 +58,10 @@ def main(argv: list[str]) -> int:
         parser.error(f"--seeds is {arguments.seeds}, but must be at least 1")
     if on_a_gpu := [x for x in chosen if x in ON_A_GPU]:
         parser.error(f"run {on_a_gpu[0]} by `make bench-gpu`, and give its bench.json to --add")
+    sides = [side for name in chosen for side in WORKLOADS[name].sides]
+    for start in arguments.only:
+        if not any(side.startswith(start) for side in (*sides, *PEERS)):
+            parser.error(f"no side starts with {start}; choose from {'; '.join(sides)}")
     if arguments.add and (arguments.workloads or arguments.seeds):
         parser.error("--add runs nothing, so it takes no other arguments")
     results, status = json.loads(RESULTS.read_text()) if RESULTS.exists() else {}, 0
@@ -58,7 +70,8 @@ def main(argv: list[str]) -> int:
     try:
         for name in chosen:
             began = time.monotonic()
-            result = rounds.measure(name, results, arguments.seeds, tuple(arguments.without))
+            choice = tuple(arguments.without), tuple(arguments.only)
+            result = rounds.measure(name, results, arguments.seeds, *choice)
             results[name] = {"machine": machine(), **result}
             status = publish(results)
             print(f"{name} took {(time.monotonic() - began) / 60:.1f} minutes.", flush=True)

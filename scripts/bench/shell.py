@@ -21,7 +21,7 @@ ISOLATED = [
     *("unshare", "--map-root-user", "--net", "--pid", "--kill-child", "--mount-proc", "sh", "-c"),
     'ip link set lo up && mount -t tmpfs tmpfs /dev/shm && "$0" "$@"',
 ]
-_GROWTH = 1.01
+_CHANGE = 0.01
 _POLL_SECONDS = 0.02
 _INTERRUPTED = 130, -signal.SIGINT
 _BYTECODE = {"PYTHONDONTWRITEBYTECODE": ""}  # Or start-up would include compiling.
@@ -33,8 +33,13 @@ class Failed(Exception):
 
 class Finished(NamedTuple):
     began: float
-    megabytes: float
-    """The most that its processes held together, in samples a second apart."""
+    memory: list[tuple[float, float]]
+    """The time and the megabytes that its processes held together, in samples a second apart."""
+
+    def most_megabytes(self, since: float = 0.0) -> float:
+        """The peak from that time on, or the last sample if there is none so late."""
+        last = self.memory[-1][1] if self.memory else 0.0
+        return max((size for clock, size in self.memory if clock >= since), default=last)
 
 
 def run(
@@ -81,7 +86,7 @@ def run(
                 member.kill()
         process.wait()
     if (status == 0 or (interrupted and status in _INTERRUPTED)) and (folder / makes).exists():
-        return Finished(began, family.peak)
+        return Finished(began, family.samples)
     text = log.read_text(errors="replace")
     print(text[-3000:], flush=True)
     raise Failed(f"timed out after {timeout:.0f} s" if status is None else reason(text, status))
@@ -94,20 +99,21 @@ def reason(output: str, status: int) -> str:
 
 
 class _Family:
-    """A process and its descendants, and the most megabytes that they have held."""
+    """A process and its descendants, and the megabytes that they have held over time."""
 
     def __init__(self, pid: int) -> None:
         self.members: set[psutil.Process] = set()
-        self.peak = 0.0
-        self._pid, self._rough = pid, 0.0
+        self.samples: list[tuple[float, float]] = []
+        self._pid, self._rough, self._exact = pid, 0.0, 0.0
 
     def sample(self) -> None:
         with contextlib.suppress(psutil.Error):
             parent = psutil.Process(self._pid)
             self.members |= {parent, *parent.children(recursive=True)}
         # The exact figure walks every page, on a core that the side may need.
-        if (rough := self._megabytes("status", "Rss")) > _GROWTH * self._rough:
-            self.peak, self._rough = max(self.peak, self._megabytes("smaps_rollup", "Pss_")), rough
+        if abs((rough := self._megabytes("status", "Rss")) - self._rough) > _CHANGE * self._rough:
+            self._exact, self._rough = self._megabytes("smaps_rollup", "Pss_"), rough
+        self.samples.append((time.time(), self._exact))
 
     def _megabytes(self, file: str, measure: str) -> float:
         """Without the pages of libraries. In Pss, those that processes share count once."""

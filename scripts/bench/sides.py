@@ -123,4 +123,5 @@ def _figures(window: Window, job: Job, finished: shell.Finished) -> Figures:
     measured = figures.of_window(window, finished.began)
     if measured["steps_per_second"]:
         measured["steps_per_second"] *= job.simulations
-    return measured | {"megabytes": finished.megabytes}
+    timed = finished.most_megabytes(since=window.start[1] if window.start else 0.0)
+    return measured | {"megabytes": timed, "peak_megabytes": finished.most_megabytes()}

@@ -31,9 +31,6 @@ class Standings:
     def median(self, side: str, figure: str | None = None) -> float:
         return figures.spread(self.runs[side], figure or self.workload.figure)[0]
 
-    def own_runs(self, compiled: bool) -> list[dict[str, Any]]:
-        return [run for run in self.runs.get(self.ours, []) if run["compiled"] == compiled]
-
     def fastest(self, of: str = FASTEST) -> str | None:
         among = self._rivals() if of == FASTEST else [x for x in self.runs if x.startswith(of)]
         among = [side for side in among if math.isfinite(self.median(side))]

@@ -1,5 +1,6 @@
 """The stored results as Markdown tables."""
 
+import itertools
 import math
 import statistics
 
@@ -18,6 +19,7 @@ from workloads import (
 )
 
 RPC_RATIO, REPLAY_RATIO, ATARI_BYTES, REPEATING_RATIO = 1.5, 2.0, 7500, 0.9
+MEMORY_RATIO = 2
 
 Row = list[str]
 
@@ -26,7 +28,7 @@ def speeds(results: Results) -> str:
     header = ["workload", "subclass", "stock", "compared with", "ratio", "must", "aim"]
     races = [Standings(name, results) for name, x in WORKLOADS.items() if x.must]
     run = [x for x in races if {SUBCLASS, STOCK} <= x.runs.keys()]
-    rows = [row for x in run for row in (_race(x), *_in_float32(x))]
+    rows = [row for x in run for row in (_race(x), *_in_float32(x), *_beside(x))]
     lacking = ", ".join(f"`{x.name}`" for x in races if x.name not in results)
     notes = [f"Not run: {lacking}."] * bool(lacking)
     notes += [
@@ -88,6 +90,16 @@ def _in_float32(standings: Standings) -> list[Row]:
     return [[f"`{standings.name}`, float32", *cells, "", ""]]
 
 
+def _beside(standings: Standings) -> list[Row]:
+    rows, must = [], standings.must
+    for side in standings.workload.beside:
+        if side in standings.runs:
+            name = f"`{standings.name}`, {side.removeprefix('asyncrl, ').split(',')[0]}"
+            ratio = number(standings.meets(must, side)[0], 2)
+            rows.append([name, number(standings.median(side)), "", "", ratio, "", "", ""])
+    return rows
+
+
 def _both_meet(standings: Standings, target: Target) -> bool:
     return all(standings.meets(target, side)[1] for side in (SUBCLASS, STOCK))
 
@@ -115,16 +127,14 @@ def _repeating(results: Results) -> list[Row]:
 
 
 def _memory(results: Results) -> list[Row]:
-    rows, extra = [], Standings("memory", results)
-    for name in MEMORY:
-        source = Standings(name, results)
-        theirs = source.runs.get(source.fastest(SB3))
-        for compiled in (False, True):
-            runs = source.own_runs(compiled) or extra.runs.get(memory_side(name, compiled))
-            if runs and theirs:
-                own, base = (figures.spread(x, "megabytes")[0] for x in (runs, theirs))
-                what = f"`{name}`, {'compiled' if compiled else 'eager'}, MB"
-                rows.append(_compared(what, own, SB3, base, extra.workload.aim.ratio))
+    rows, runs = [], Standings("memory", results).runs
+    for name, compiled in itertools.product(MEMORY, (False, True)):
+        if (own := runs.get(memory_side(name, compiled))) and (peer := runs.get(f"{SB3}, {name}")):
+            what = f"`{name}`, {'compiled' if compiled else 'eager'}, MB"
+            held, base = own[0]["megabytes"], peer[0]["megabytes"]
+            rows.append(_compared(what, held, SB3, base, MEMORY_RATIO))
+            if compiled and (peak := own[0].get("peak_megabytes")):
+                rows.append([f"`{name}`, while compiling, MB", number(peak), "", "", ""])
     return rows
 
 

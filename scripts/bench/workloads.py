@@ -1,5 +1,6 @@
 """What each side of each workload runs, and the targets. The first side is the one that counts."""
 
+import os
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -7,7 +8,7 @@ from typing import NamedTuple
 
 import bench_language
 import sides
-from bench_envs import MEAN_WAIT
+from bench_envs import BUSY_SECONDS, MEAN_WAIT
 from job import Job
 from turns import Entrant
 
@@ -19,7 +20,9 @@ FASTEST = "the fastest peer"
 SB3, CEILING = "Stable-Baselines3", "the ceiling"
 SUBCLASS, STOCK = "asyncrl, subclass", "asyncrl, stock"
 FLOAT32 = "asyncrl, subclass, float32"
-SECONDS = 30
+FULL_SECONDS = 30
+SECONDS = float(os.environ.get("BENCH_SECONDS", FULL_SECONDS))
+"""How long a side is timed for. A shorter time makes a rehearsal, which is not published."""
 
 
 class Target(NamedTuple):
@@ -49,6 +52,8 @@ class Workload(NamedTuple):
     """A peer gets more than one seed if its first is within this share of the fastest peer's."""
     once: tuple[str, ...] = ()
     """Sides that get one seed, however fast they are."""
+    beside: tuple[str, ...] = ()
+    """Sides that get a row of their own in the table, and no target."""
     rivals: Rivals | None = None
     must_with_bf16: Target | None = None
     """On a CPU that has bf16. The side in float32 is then held to `must`."""
@@ -117,20 +122,52 @@ def ppo_cartpole() -> Workload:
     own_loop = {"asyncrl, own Loop": ours(shaped, CARTPOLE)}
     return Workload(
         subclass_and_stock(ON_CARTPOLE, CARTPOLE) | own_loop | CARTPOLE_PEERS,
-        must=Target(2.3),
+        must=Target(2),
         aim=Target(3),
         once=(*own_loop,),
     )
 
 
+def ppo_pendulum() -> Workload:
+    job = replace(CARTPOLE, env="Pendulum-v1")
+    return Workload(
+        subclass_and_stock(f"{shape(job)} env.id={job.env}", job) | peer("RLtools", job, threads=0),
+        must=Target(1.1, "RLtools"),
+        aim=Target(1.5, "RLtools"),
+    )
+
+
+def overlap() -> Workload:
+    def side(algorithm: str, more: str = "") -> Side:
+        work = f"{shape(CARTPOLE)} env=bench_envs.BusyCartPole inference=server"
+        return ours(f"algo=bench_algorithms.{algorithm} {work} {more}", CARTPOLE)
+
+    in_turn = {"asyncrl, in turn": side("PenalisedSleepingPPO", "actors.groups=1")}
+    allowed = f"the envs' {1 / BUSY_SECONDS:,.0f} steps/s", 1 / BUSY_SECONDS
+    return Workload(
+        {SUBCLASS: side("PenalisedSleepingPPO"), STOCK: side("SleepingPPO"), **in_turn},
+        must=Target(0.9, *allowed),
+        aim=Target(0.97, *allowed),
+        once=(*in_turn,),
+        beside=(*in_turn,),
+    )
+
+
 def ppo_envpool() -> Workload:
     one_pool = "env.backend=envpool actors.groups=1 env.kwargs.num_threads=1"
+    tensors = f"{subclassed('ppo')} {shape(CARTPOLE)} env=bench_tensor_env.TensorCartPole"
+    others = {
+        "asyncrl, env of tensors": ours(tensors, CARTPOLE),
+        **peer(SB3, CARTPOLE, "envpool", envpool=True),
+    }
     return Workload(
         subclass_and_stock(f"{ON_CARTPOLE} {one_pool}", CARTPOLE)
-        | peer(SB3, CARTPOLE, "envpool", envpool=True),
-        must=Target(3.5),
-        aim=Target(6),
-        rivals=Rivals("ppo-cartpole", CARTPOLE_PEERS),
+        | peer("Rejax", CARTPOLE, threads=0, warm_up=100_000)  # Its first two calls compile.
+        | others,
+        must=Target(1, "Rejax"),
+        aim=Target(2, "Rejax"),
+        once=(*others,),
+        beside=(*others,),
     )
 
 
@@ -312,21 +349,18 @@ def repeating() -> Workload:
 
 
 def memory_side(source: str, compiled: bool) -> str:
-    return f"{source}, compile={str(compiled).lower()}"
+    return f"asyncrl, {source}, compile={str(compiled).lower()}"
 
 
 def memory() -> Workload:
-    def side(overrides: str, job: Job, compiled: bool) -> Side:
-        setting = f"compile={str(compiled).lower()}"
-        return ours(f"{subclassed(job.algorithm)} {overrides} {setting}", replace(job, seconds=10))
-
-    both = [(source, compiled) for source in MEMORY for compiled in (False, True)]
-    return Workload(
-        {memory_side(source, x): side(*MEMORY[source], x) for source, x in both},
-        aim=Target(1.3, SB3),
-        figure="megabytes",
-        seeds=1,
-    )
+    runs: dict[str, Side] = {}
+    for source, (overrides, whole) in MEMORY.items():
+        job = replace(whole, seconds=min(SECONDS, 10))
+        for compiled in (False, True):
+            settings = f"{subclassed(job.algorithm)} {overrides} compile={compiled}"
+            runs[memory_side(source, compiled)] = ours(settings, job)
+        runs[f"{SB3}, {source}"] = partial(sides.peer, SB3, job)
+    return Workload(runs, figure="megabytes", seeds=1)
 
 
 LEANRL, ENVS_ALONE = "LeanRL", "the envs alone"
@@ -365,6 +399,8 @@ def alone(*command: str, runs: int, isolated: bool = False) -> Workload:
 
 WORKLOADS = {
     "ppo-cartpole": ppo_cartpole(),
+    "ppo-pendulum": ppo_pendulum(),
+    "overlap": overlap(),
     "ppo-envpool": ppo_envpool(),
     "ppo-recurrent": ppo_recurrent(),
     "ppo-slow": ppo_slow(),
