@@ -37,6 +37,9 @@ _PLACES = {
     "find_env_spec": "gymnasium.envs.registration:_find_spec",
 }
 
+COMPILER_MODULES = "torch._dynamo", "torch._inductor.compile_fx"
+"""Importing these imports nearly all that compiling needs, which takes over 100 MB."""
+
 running_loop, set_running_loop = asyncio._get_running_loop, asyncio._set_running_loop
 tensor_version = attrgetter("_version")
 tensor_base = attrgetter("_base")

@@ -49,6 +49,8 @@ class Request(NamedTuple):
     log: Path | None
     lead_seconds: float
     """For a lead, how long it may take to stop once the launcher has gone. Otherwise 0."""
+    preload: Sequence[str] = ()
+    """Further modules to import before the fork."""
 
 
 class _Child(NamedTuple):
@@ -107,18 +109,22 @@ def serve(fd: int, preload: list[str], folder: str) -> None:
     # Children inherit this: when a whole job is signalled, its launcher stops them in order.
     for number in STOP_SIGNALS:
         signal.signal(number, lambda *_: None)
-    gc.disable()
-    for module in ["asyncrl.launch.child", *preload]:
-        importlib.import_module(module)
-    # Children then never scan these objects, which would be slow and copy their pages.
-    gc.freeze()
-    gc.enable()
+    _import_for_children(["asyncrl.launch.child", *preload])
     server = _Server(fd)
     with contextlib.suppress(EOFError, ConnectionError):
         server.obey()
     server.end_children()
     shutil.rmtree(folder, ignore_errors=True)
     os._exit(0)
+
+
+def _import_for_children(modules: Sequence[str]) -> None:
+    gc.disable()
+    for module in modules:
+        importlib.import_module(module)
+    # Children then never scan these objects, which would be slow and copy their pages.
+    gc.freeze()
+    gc.enable()
 
 
 class _Server:
@@ -141,6 +147,7 @@ class _Server:
             if self._socket in ready:
                 _, fds, _, _ = socket.recv_fds(self._socket, 1, 4)
                 request = self._launcher.recv()
+                _import_for_children(request.preload)
                 ends: list[BinaryIO] = [os.fdopen(fd, "rb", 0) for fd in fds[2:]]
                 pid = self._fork(fds[0], fds[1], ends)
                 self._children[pid] = _Child(request, *ends)

@@ -77,6 +77,8 @@ class Job:
     """How long the leads may take to stop if the launcher is killed."""
     spins: bool = False
     """Whether torch's idle threads spin for a few milliseconds before they sleep."""
+    preload: Sequence[str] = ()
+    """Modules that several parts need. They are imported once, and the parts share the memory."""
     transport: str = "zeromq"
     network: Network | None = None
     """How the parts reach each other if other machines take part."""

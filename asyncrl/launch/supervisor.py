@@ -52,7 +52,8 @@ class _Child:
         self.control, their_control = Pipe()
         read, write = os.pipe()
         self.output = Output(read, log := job.logs and job.logs / f"{spec.name}.log")
-        request = Request(spec.name, log, job.orphan_seconds * (spec.name in job.leads))
+        lead_seconds = job.orphan_seconds * (spec.name in job.leads)
+        request = Request(spec.name, log, lead_seconds, job.preload)
         with their_control, contextlib.suppress(ConnectionError):
             forkserver.fork(request, [their_control.fileno(), write], [self.control.fileno(), read])
         os.close(write)

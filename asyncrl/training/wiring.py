@@ -21,6 +21,7 @@ from asyncrl.compute import devices
 from asyncrl.config.schema import NetworkConfig
 from asyncrl.families import family_of
 from asyncrl.families.collector import LeaseKeeper
+from asyncrl.internals import COMPILER_MODULES
 from asyncrl.launch.launcher import STOP_GRACE, Job
 from asyncrl.launch.part import Part
 from asyncrl.launch.program import Program
@@ -75,6 +76,9 @@ def _job(attempt: Attempt, add: Callable[["_Wiring"], None], saved: Checkpoint |
     job.logs, job.recover, job.orphan_seconds = attempt.run / "logs", recover, STOP_GRACE
     job.timeout, job.network = plan.spec.timeout, attempt.network
     job.spins = plan.spins and plan.nodes == 1 and LEARNER in job.leads
+    # Beside a GPU, importing the compiler might start CUDA, which does not survive a fork.
+    if plan.compiling.acting and not devices.count_of("cuda"):
+        job.preload = COMPILER_MODULES
     return job
 
 

@@ -1,6 +1,7 @@
 """What `auto` chooses on machines that this one may not be."""
 
 import os
+import sys
 from pathlib import Path
 
 import pytest
@@ -79,6 +80,22 @@ def test_a_learners_process_waits_as_the_plan_says(train, monkeypatch, cores, sl
     monkeypatch.delenv("OMP_WAIT_POLICY", raising=False)
     run = train(NotesItsWaiting, env="CartPole-v1", launcher="local", learners={"threads": 2})
     assert run.metrics[-1]["learner/sleeps"] == sleeps
+
+
+class NotesTheCompiler(asyncrl.PPO):
+    def __init__(self, *args, **kwargs):
+        super().__init__(*args, **kwargs)
+        raise RuntimeError(f"has the compiler: {'torch._inductor.compile_fx' in sys.modules}")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("compile", "gpus"), [(True, 0), (False, 0), (True, 1)])
+def test_parts_that_will_compile_share_the_compiler_unless_there_is_a_gpu(
+    train, monkeypatch, compile, gpus
+):
+    monkeypatch.setattr(devices, "count_of", lambda kind: gpus)
+    with pytest.raises(asyncrl.PartFailed, match=f"has the compiler: {compile and not gpus}"):
+        train(NotesTheCompiler, env="CartPole-v1", launcher="local", device="cpu", compile=compile)
 
 
 @pytest.mark.parametrize(
