@@ -1,6 +1,9 @@
 """Runs a train step or an act step compiled where torch can, and otherwise as plain Python."""
 
+import ctypes
+import gc
 import operator
+import platform
 import sys
 import threading
 from collections.abc import Callable, Iterable
@@ -107,6 +110,7 @@ class Compiled:
                 return (), str(refusal)
             finally:
                 self._end_building()
+                _release_free_memory()
                 self.seconds += perf_counter() - began
         self._graphs += 1
         self._in_a_row += 1
@@ -117,6 +121,13 @@ class Compiled:
             if self._abandoned:
                 raise RuntimeError(f"{self._what} was abandoned while it was compiled.")
             self._building = False
+
+
+def _release_free_memory() -> None:
+    """glibc would keep the tens of megabytes that the compiler has used and freed."""
+    if platform.libc_ver()[0] == "glibc":
+        gc.collect()
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 class _Methods:
