@@ -13,7 +13,7 @@ _MOST_UNOBSERVED = 10_000
 
 
 class CallOrder:
-    """The base of the agents. A subclass writes `_act`, `observe`, and perhaps `_store`."""
+    """The base of the agents. A subclass writes `_act` or `act`, `observe` and maybe `_store`."""
 
     # With these apart, an agent has few enough other attributes for Python to read them quickly.
     __slots__ = ("__dict__", "_acted", "_busy", "_overtaken", "_spec", "_turn", "_unobserved")

@@ -1,8 +1,11 @@
 import pytest
 import torch
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.nn.functional import linear
 
 from asyncrl.compute import compiler
 from asyncrl.compute.compiled import Compiled
+from asyncrl.compute.products import ProductsInOneDnn
 
 
 @pytest.mark.slow
@@ -24,3 +27,22 @@ def test_large_float32_products_of_any_model_go_to_onednn_and_give_the_same(monk
     calls = {event.key: event.count for event in profile.key_averages()}
     assert compiled.in_use and calls["asyncrl::product"] == 4
     torch.testing.assert_close(found, expected, atol=1e-3, rtol=1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.oldest
+def test_the_gradient_of_a_layer_with_few_inputs_is_transposed_and_gives_the_same(monkeypatch):
+    monkeypatch.setattr(compiler, "gains_by_onednn", lambda: True)
+
+    def step(weight, x):
+        return torch.autograd.grad(linear(x, weight).tanh().square().sum(), weight)[0]
+
+    inputs = torch.randn(40, 3, requires_grad=True), torch.randn(100, 3)
+    graph = make_fx(step, tracing_mode="fake")(*inputs).graph
+    ProductsInOneDnn()(graph)
+    (product,) = graph.find_nodes(op="call_function", target=torch.ops.aten.mm.default)
+    assert product.meta["val"].shape == (3, 40)
+    compiled = Compiled(step, "The step")
+    expected, _, found = (compiled(*inputs) for _ in range(3))
+    assert compiled.in_use
+    torch.testing.assert_close(found, expected, atol=1e-3, rtol=1e-4, check_stride=True)
