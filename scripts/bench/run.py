@@ -19,12 +19,11 @@ from standings import Results
 from workloads import FULL_SECONDS, ON_A_GPU, SECONDS, WORKLOADS
 
 RESULTS = ROOT / "docs" / "benchmarks.json"
+REHEARSING = SECONDS < FULL_SECONDS
 
 
 def publish(results: Results) -> int:
-    """A rehearsal only prints the tables."""
-    if SECONDS < FULL_SECONDS:
-        print(tables.speeds(results), tables.costs(results), sep="\n\n")
+    if REHEARSING:
         return 0
     lines = (f" {json.dumps(key)}: {json.dumps(x)}" for key, x in results.items())
     RESULTS.write_text("{\n" + ",\n".join(lines) + "\n}\n")
@@ -62,6 +61,8 @@ def main(argv: list[str]) -> int:
     for start in arguments.only:
         if not any(side.startswith(start) for side in (*sides, *PEERS)):
             parser.error(f"no side starts with {start}; choose from {'; '.join(sides)}")
+    if arguments.add and REHEARSING:
+        parser.error("BENCH_SECONDS makes this a rehearsal, which publishes nothing, so unset it")
     if arguments.add and (arguments.workloads or arguments.seeds):
         parser.error("--add runs nothing, so it takes no other arguments")
     results, status = json.loads(RESULTS.read_text()) if RESULTS.exists() else {}, 0
@@ -74,6 +75,9 @@ def main(argv: list[str]) -> int:
             result = rounds.measure(name, results, arguments.seeds, *choice)
             results[name] = {"machine": machine(), **result}
             status = publish(results)
+            if REHEARSING:
+                latest = {name: results[name]}
+                print(tables.speeds(latest), tables.costs(latest), sep="\n\n")
             print(f"{name} took {(time.monotonic() - began) / 60:.1f} minutes.", flush=True)
     except KeyboardInterrupt:
         publish(results)  # It may have come while the page was being written.

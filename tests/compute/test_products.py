@@ -40,8 +40,8 @@ def test_the_gradient_of_a_layer_with_few_inputs_is_transposed_and_gives_the_sam
     inputs = torch.randn(40, 3, requires_grad=True), torch.randn(100, 3)
     graph = make_fx(step, tracing_mode="fake")(*inputs).graph
     ProductsInOneDnn()(graph)
-    (product,) = graph.find_nodes(op="call_function", target=torch.ops.aten.mm.default)
-    assert product.meta["val"].shape == (3, 40)
+    products = graph.find_nodes(op="call_function", target=torch.ops.aten.mm.default)
+    assert [x.meta["val"].shape for x in products] == [(100, 40), (3, 40)]
     compiled = Compiled(step, "The step")
     expected, _, found = (compiled(*inputs) for _ in range(3))
     assert compiled.in_use
