@@ -28,6 +28,7 @@ from asyncrl.families import family_of
 from asyncrl.families.collector import LeaseKeeper
 from asyncrl.families.depot import Depot
 from asyncrl.families.shards import ReplayShard
+from asyncrl.internals import COMPILER_MODULES
 from asyncrl.launch.launcher import STOP_GRACE, Job
 from asyncrl.launch.part import Part
 from asyncrl.launch.program import Program
@@ -81,6 +82,9 @@ def _job(attempt: Attempt, add: Callable[["_Wiring"], None], saved: Checkpoint |
     job.timeout, job.network = plan.spec.timeout, attempt.network
     job.watch = attempt.folder / WATCH
     job.spins = plan.spins and plan.nodes == 1 and LEARNER in job.leads
+    # Beside a GPU, importing the compiler might start CUDA, which does not survive a fork.
+    if plan.compiling.acting and not devices.count_of("cuda"):
+        job.preload = COMPILER_MODULES
     return job
 
 
