@@ -56,6 +56,9 @@ def rates(results: Results) -> str:
     notes = [f"{reached} of the {len(each)} runs were steady at {MUST:.0%} of the ideal or more."]
     if not all(map(_is_steady, each)):
         notes.append("In those marked *, the queue of fragments was filling or draining.")
+    for algo in ALGORITHMS:
+        returns = [results[case.name].return_mean for case in GRID if case.algo == algo]
+        notes.append(f"{algo.upper()} ended with returns of {_span(returns, 1)}.")
     notes.append(f"Measured on {' and '.join(sorted({x.machine for x in each}))}.")
     if (load := max(x.load for x in each)) > QUIET:
         notes.append(f"Other programs used up to {load:.1f} of the cores meanwhile.")
