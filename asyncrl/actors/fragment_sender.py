@@ -133,8 +133,8 @@ class FragmentSender:
 
     def _use_spare(self, loop: int, future: asyncio.Future[Ticket]) -> None:
         self._in_use[loop].append(ticket := self._spare[loop].popleft())
-        if ticket.version > self._newest:
-            self._newest = ticket.version
+        if (newest := (self._spare[loop] or [ticket])[-1].version) > self._newest:
+            self._newest = newest
             self._lacking.set()
         self._release(ticket if self.is_paced else ticket._replace(version=self._version), future)
 

@@ -2,6 +2,7 @@
 
 import shlex
 import sys
+import warnings
 from pathlib import Path
 from typing import NamedTuple
 
@@ -50,8 +51,15 @@ def check_fits(plan: Plan, request: Request, partition: slurm.Partition | None) 
     if partition:
         _check_partition(request, partition)
     key = "slurm.actor_options.mem" if request.has_only_actors else "slurm.memory_gb"
+    key = "slurm.options.mem" if "mem" in settings.options and key == "slurm.memory_gb" else key
     if limit := settings.memory_bytes:
         sizes.check_memory(plan, request.nodes, limit, f" Or ask for more, with {key}.")
+        if (node := max(request.nodes, key=lambda x: x.usual_bytes)).usual_bytes > limit:
+            warnings.warn(
+                f"Node {node.number} may run out of memory: it is estimated to need "
+                f"{node.usual_bytes / 1e9:,.1f} GB, and the job asks for {limit / 1e9:,.1f} GB.",
+                stacklevel=1,
+            )
     elif partition and all(node.memory_bytes for node in partition.nodes):
         limit = max(node.memory_bytes for node in partition.nodes)
         advice = f" No node of the partition {partition.name} has more."

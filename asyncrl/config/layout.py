@@ -113,6 +113,8 @@ class Layout:
 
     def _pins(self, movable: Mapping[str, int]) -> dict[str, int]:
         pins = dict(_flat(self.config.slurm.pin)) if self.config.launcher == "slurm" else {}
+        firsts = {f"{kind}-0": kind for kind in (REPLAY, MODEL_SERVER)}
+        pins = {firsts.get(name, name): node for name, node in pins.items()}
         for name, node in pins.items():
             if name not in movable:
                 advice = suggest(name, movable) if movable else "The run has none."

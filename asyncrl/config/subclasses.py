@@ -9,6 +9,7 @@ from asyncrl.errors import ConfigError
 from asyncrl.loops import Loop, MultiAgentLoop, VectorLoop
 from asyncrl.loops.callback import HOOKS, Callback
 from asyncrl.naming import name_of
+from asyncrl.replay import Sampler
 
 
 def check_overrides(cls: type) -> None:
@@ -26,6 +27,8 @@ def check_overrides(cls: type) -> None:
                 raise ConfigError(f"{name} has {near[0]}, but a {base.__name__} overrides {entry}.")
             if not inspect.iscoroutinefunction(inspect.unwrap(getattr(cls, entry))):
                 raise ConfigError(f"{name}.{entry} must be an `async def`.")
+    if issubclass(cls, Sampler) and inspect.iscoroutinefunction(cls.sample):
+        raise ConfigError(f"{name}.sample must be a plain `def`. Its calls to services block.")
     if issubclass(cls, Callback):
         _check_hooks(cls, inherited)
     by_lowercase = {key.lower(): key for key in inherited}

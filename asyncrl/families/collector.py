@@ -102,10 +102,10 @@ class Collector(Remote):
         self._admission.advance()
 
     @remote
-    async def let_go(self, most: int) -> None:
+    async def let_go(self, most: int, loops: int) -> None:
         """End the pacing of a run that has no ratio of updates to steps."""
         assert isinstance(self._admission, Unpaced)
-        self._admission.let_go(most)
+        self._admission.let_go(most, loops)
 
     async def _join(self, fragments: list[Fragment]) -> Round:
         return self._format.join(fragments)

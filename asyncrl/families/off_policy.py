@@ -117,8 +117,8 @@ class ReplaySource(LoopSource):
         if self._samples_due and not (self._setup.plan.is_paced or self._has_let_go):
             # Only now, or the actors would race ahead while the first update was compiled.
             plan, self._has_let_go = self._setup.plan, True
-            steps = min(map(plan.capacity_of, range(self._replay.shards))) * _MOST_UNTAKEN
-            await self._collector.let_go(int(steps / (plan.spec.rollout * plan.width)))
+            steps = plan.capacity * _MOST_UNTAKEN
+            await self._collector.let_go(int(steps / (plan.spec.rollout * plan.width)), plan.loops)
 
     def _observe(self, round: Round) -> None:
         if round.batches:

@@ -86,6 +86,11 @@ class SlurmConfig:
             # Some versions of srun do not inherit the job's CPUs.
             "srun_args": ["--kill-on-bad-exit=1", f"--cpus-per-task={cpus}"],
         }
+        if str(self.options.get("nodes", self.nodes)) != str(self.nodes):
+            raise ConfigError(
+                f"The option nodes={self.options['nodes']} differs from the {self.nodes} that the "
+                "parts are placed on. Remove it, and set slurm.nodes or slurm.actor_nodes."
+            )
         for key, value in (parameters | self.options).items():
             if key != "setup" and "\n" in f"{key}{value}":
                 raise ConfigError(f"slurm's {key}={value!r} has a line break. Remove it.")

@@ -42,7 +42,7 @@ def check_model_fits(config: Config, trained_here: bool) -> None:
             what += f" in learners.count={config.learners.count}"
     if (needed := weights * FLOAT_BYTES) > (limit := memory.total()):
         raise ConfigError(
-            f"{what} needs at least {_gigabytes(needed)}, but there are {_gigabytes(limit)} of "
+            f"{what} needs at least {_size(needed)}, but there are {_size(limit)} of "
             "memory. Use narrower layers."
         )
 
@@ -79,9 +79,9 @@ def check_memory(plan: Plan, nodes: Sequence[Node], limit: int, advice: str = ""
             ((cause, most),) = needs.most_common(1)
             place = f"node {node.number}" if plan.config.launcher == "slurm" else "this machine"
             raise ConfigError(
-                f"{cause.what} needs at least {_gigabytes(most)} on {place}. With that, its parts "
-                f"({node.list_parts()}) need {_gigabytes(needs.total())}, but there are "
-                f"{_gigabytes(limit)} of memory. {cause.fix}{advice}"
+                f"{cause.what} needs at least {_size(most)} on {place}. With that, its parts "
+                f"({node.list_parts()}) need {_size(needs.total())}, but there are "
+                f"{_size(limit)} of memory. {cause.fix}{advice}"
             )
 
 
@@ -107,5 +107,5 @@ def _check_cores(key: str, count: int, per_core: int) -> None:
         )
 
 
-def _gigabytes(count: int) -> str:
-    return f"{count / 1e9:,.1f} GB"
+def _size(count: int) -> str:
+    return f"{count / 1e9:,.1f} GB" if count >= 1e9 else f"{count / 1e6:,.0f} MB"

@@ -19,6 +19,9 @@ from typing import NamedTuple, Protocol
 from asyncrl.records import Ticket
 from asyncrl.replay.fragments import Fragment
 
+_TICKETS_AHEAD = 8
+"""An unpaced Loop gets so many at a time. Its actor then also fetches the newest weights."""
+
 
 class Admission(Protocol):
     async def admit(self, loops: list[int], actor: str) -> list[list[Ticket]]:
@@ -64,6 +67,8 @@ class FirstCome:
     are admitted than those batches can hold, and a batch waits if going ahead would leave too many
     due. Unless the policy is `patient`, a batch does not wait, and only the lead is bounded.
     """
+
+    _tickets_each = 1
 
     def __init__(
         self,
@@ -138,12 +143,13 @@ class FirstCome:
             share = -(-self._places // len(self._requests))
             loops, actor, grant = self._requests.popleft()
             if not grant.done():
-                count = min(len(loops), share)
-                self._places -= count
+                each = max(min(self._tickets_each, share // len(loops)), 1)
+                loops = loops[: share // each]
+                self._places -= (count := each * len(loops))
                 self._untrained[self.version] += count
                 self._out[actor][self.version] += count
-                takers = (self._takers.of(next(self._numbers), loop) for loop in loops[:count])
-                grant.set_result([[Ticket(self.version, None, taker)] for taker in takers])
+                takers = (self._takers.of(next(self._numbers), loop) for loop in loops)
+                grant.set_result([[Ticket(self.version, None, taker)] * each for taker in takers])
 
 
 class Unpaced(FirstCome):
@@ -151,8 +157,9 @@ class Unpaced(FirstCome):
 
     _most: int | None = None
 
-    def let_go(self, most: int) -> None:
-        """Loops then wait only while so many fragments are being filled or have yet to be taken."""
+    def let_go(self, most: int, loops: int) -> None:
+        """Loops then wait only while `most` fragments have tickets and have yet to be taken."""
+        self._tickets_each = max(min(most // (4 * loops), _TICKETS_AHEAD), 1)
         self._most = max(most, self._per_batch * (self._max_lag + 1))
 
     async def get(self) -> list[Fragment]:

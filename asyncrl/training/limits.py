@@ -17,7 +17,10 @@ def find_limit(learner: Shares, actors: Shares, possible: Container[str]) -> str
         return "stepping" if learner.get("waiting", 0) > 0.5 else "learner"
     if "inline" in possible:
         return "inline"
-    if learner.get("waiting", 0) < IDLE:
+    if "unpaced" in possible:  # Its learner never waits, so only the actors' time says anything.
+        if actors.get("waiting", 0) > IDLE:
+            return "unpaced"
+    elif learner.get("waiting", 0) < IDLE:
         return "learner"
     if "source" in possible:
         return "source"

@@ -90,6 +90,9 @@ def verdicts(plan: Plan) -> dict[str, str]:
         found["source"] = "the source of its batches", "Make the Source's take faster."
     else:
         found |= _for_text() if plan.spec.source.text else _for_actors(plan)
+    if not plan.is_paced:
+        remedy = "If they go on waiting, lower algo.train_every or raise replay.capacity."
+        found["unpaced"] = "the actors' wait for the first updates, or for room in replay", remedy
     return {limit: f"Limited by {name}. {remedy}" for limit, (name, remedy) in found.items()}
 
 

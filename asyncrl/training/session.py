@@ -235,7 +235,9 @@ def _replay_note(run: Run, session: Session) -> str:
         files.check()
     if all(files.objection for files in each):
         reason = each[0].objection
-        return f"Replay refills for {plan.config.algo.learning_starts:,} steps first: {reason}."
+        refill, last = plan.config.algo.learning_starts, plan.config.stop.steps
+        idle = " That leaves no steps to learn from." if last and last <= steps + refill else ""
+        return f"Replay refills for {refill:,} steps first: {reason}.{idle}"
     empty = (f" Shard {i} starts empty: {x.objection}." for i, x in enumerate(each) if x.objection)
     source = f"its {len(each)} shards' files" if each[1:] else replay_file.NAME
     return f"The replay buffer starts from {source}.{''.join(empty)}"

@@ -129,7 +129,11 @@ REPLAY = "algo=dqn slurm.nodes=2 actors.processes=2 replay.capacity=2e7 stop.ste
             "there are 1.6 GB.*replay.shards.*slurm.memory_gb",
         ),
         (REPLAY, [NodeSize(8, GB, 0), NodeSize(8, 2 * GB, 0)], "on node 0.*there are 2.0 GB"),
-        (f"{LARGE} slurm.memory_gb=0.25", [], "weights are 40 MB, needs at least 0.3 GB on node 0"),
+        (
+            f"{LARGE} slurm.memory_gb=0.25",
+            [],
+            "weights are 40 MB, needs at least [23].. MB on node 0",
+        ),
         (
             "actors.processes=99 slurm.actor_partition=cpu +slurm.actor_options.mem=1G",
             [],
@@ -193,3 +197,13 @@ def test_every_family_has_a_plan(kind, request, tmp_path, monkeypatch, capsys):
     shown = capsys.readouterr().out
     assert re.search(r"learner-1 .* on cuda:1", shown) and "gradients" in shown
     assert ("model" in shown.partition("Node 0")[2].partition("Node 1")[0]) == (kind != "offline")
+
+
+def test_a_job_that_only_just_fits_is_warned_of():
+    with pytest.warns(UserWarning, match="Node 0 may run out of memory"):
+        check("slurm.memory_gb=0.3")
+
+
+def test_an_option_that_would_change_the_number_of_nodes_is_refused():
+    with pytest.raises(ConfigError, match="nodes=2 differs from the 4"):
+        requests_of(plan("slurm.nodes=4 +slurm.options.nodes=2"))["run"].parameters("run", [])

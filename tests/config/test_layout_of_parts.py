@@ -37,7 +37,7 @@ def test_an_actor_with_no_server_on_its_node_is_dealt_one():
 
 
 def test_a_pin_moves_a_server_a_shard_or_a_service():
-    pins = {"services": {"tab": 1}, "model-server": 1, "replay": 1}
+    pins = {"services": {"tab": 1}, "model-server": 1, "replay-0": 1}
     own = layout(actors=1, replay={"server": True}, slurm={"pin": pins})
     assert own.parts_on(0) == ["learner"]
 

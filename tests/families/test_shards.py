@@ -191,7 +191,14 @@ class Doubling(asyncrl.Sampler):
         return super().sample(2 * size)
 
 
-def test_what_shards_cannot_do_is_refused(replay_train):
+class Awaiting(asyncrl.Sampler):
+    async def sample(self, size):
+        return super().sample(size)
+
+
+def test_what_shards_and_samplers_cannot_do_is_refused(replay_train):
+    with pytest.raises(ConfigError, match="must be a plain `def`"):
+        replay_train("dqn", env=Counter, replay={"sampler": Awaiting})
     with pytest.raises(ConfigError, match="needs a Loop for each, but the run has 4"):
         replay_train("dqn", env=Counter, replay={"shards": 5})
     with pytest.raises(asyncrl.PartFailed, match="as many rows as it is asked for"):

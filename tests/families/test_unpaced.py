@@ -10,6 +10,7 @@ from asyncrl import ConfigError
 from asyncrl.records import Label
 from asyncrl.replay.admission import Unpaced
 from asyncrl.replay.fragments import Fragment
+from asyncrl.training.limits import find_limit
 from tests.probes import Counter, Match
 
 FREE = {"updates_per_step": None}
@@ -61,7 +62,7 @@ def test_it_learns(replay_train):
 def test_actors_wait_only_once_the_learner_has_that_many_fragments_to_take():
     async def scenario():
         admission = Unpaced(per_batch=1, max_lag=1, patient=False)
-        admission.let_go(10)
+        admission.let_go(10, 99)
         assert await admission.get() == []
         tickets = await admission.admit([0] * 99, "actor")
         waiting = asyncio.ensure_future(admission.admit([0] * 99, "actor"))
@@ -71,6 +72,22 @@ def test_actors_wait_only_once_the_learner_has_that_many_fragments_to_take():
         return len(tickets), len(await admission.get()), len(await waiting)
 
     assert asyncio.run(scenario()) == (10, 7, 7)
+
+
+def test_with_room_to_spare_a_loop_gets_several_tickets_at_a_time():
+    async def scenario():
+        admission = Unpaced(per_batch=1, max_lag=1, patient=False)
+        admission.let_go(1000, 2)
+        await admission.get()
+        return [len(tickets) for tickets in await admission.admit([0, 1], "actor")]
+
+    assert asyncio.run(scenario()) == [8, 8]
+
+
+def test_the_report_does_not_blame_a_learner_that_nobody_waits_for():
+    possible, learner = {"learner", "unpaced", "env"}, {"update": 1.0}
+    assert find_limit(learner, {"env": 0.9, "waiting": 0.1}, possible) == "env"
+    assert find_limit(learner, {"env": 0.5, "waiting": 0.5}, possible) == "unpaced"
 
 
 @pytest.mark.parametrize(
