@@ -93,12 +93,20 @@ class Generator:
     async def reply(self, tokens: list[int], messages: list[Message]) -> Turn:
         """The next turn of a conversation that has those `tokens`, and now these `messages`."""
         context = self._model.chat.extension(tokens, messages)
-        prompt, reply = tokens + context, _Reply()
-        if (room := min(self._most_tokens - len(prompt), self._most_reply)) > 0:
-            await self._prefill_once(prompt, reply)
-            await self._extend(prompt, reply, room)
+        reply = await self._sample(tokens + context, self._room_after(tokens + context))
         text = self._model.chat.text(reply.tokens)
         return Turn(context, reply.tokens, reply.log_probs, text, not self._ended(reply))
+
+    def _room_after(self, prompt: list[int]) -> int:
+        """The most tokens that a reply to this prompt may have."""
+        return min(self._most_tokens - len(prompt), self._most_reply)
+
+    async def _sample(self, prompt: list[int], most: int) -> _Reply:
+        reply = _Reply()
+        if most > 0:
+            await self._prefill_once(prompt, reply)
+            await self._extend(prompt, reply, most)
+        return reply
 
     async def _prefill_once(self, prompt: list[int], reply: _Reply) -> None:
         """A group's prompts come together. The first is prefilled, and the rest find it cached."""
