@@ -47,6 +47,7 @@ from .learners import vtrace as vtrace
 from .loops import Agent as Agent
 from .loops import Loop as Loop
 from .loops import MultiAgentLoop as MultiAgentLoop
+from .loops import Transcript as Transcript
 from .loops import VectorLoop as VectorLoop
 from .loops.callback import Callback as Callback
 from .loops.tree_search import gumbel_search as gumbel_search

@@ -6,6 +6,7 @@ from types import ModuleType
 from asyncrl.errors import ConfigError
 
 _PACKAGES = {
+    **dict.fromkeys(["aiohttp", "jsonschema"], "aiohttp jsonschema"),
     "ale_py": "ale-py opencv-python-headless",
     "cv2": "opencv-python-headless",
     "dm_control": "dm-control",

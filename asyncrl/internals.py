@@ -33,6 +33,8 @@ _PLACES = {
     "ConfigSearchPath": "hydra._internal.config_search_path_impl:ConfigSearchPathImpl",
     # `@hydra.main` is the public way to its launchers, and would parse the command line itself.
     "Hydra": "hydra._internal.hydra:Hydra",
+    # It also knows the formats of some models whose tokenizers do not state theirs.
+    "response_template_of": "transformers.cli.serving.utils:get_response_template",
     # Unlike gymnasium.spec, this is what `make` uses: it takes `module:id` and no version.
     "find_env_spec": "gymnasium.envs.registration:_find_spec",
 }

@@ -6,6 +6,7 @@ The subclasses in single_env.py, vector_env.py, multi_agent_env.py and text_agen
 
 import asyncio
 from collections.abc import Awaitable, Callable, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -73,6 +74,12 @@ class AgentCore(CallOrder):
         inputs = self._with_memory(inputs)
         return await client.questions.ask(
             method, inputs, self._place.envs, version, self._questions - 1
+        )
+
+    def endpoint(self) -> AbstractAsyncContextManager[str]:
+        raise TypeError(
+            "agent.endpoint is only for language models. Use algo=grpo, and an env whose action "
+            "space is Text."
         )
 
     async def prepare(self) -> None:

@@ -18,7 +18,7 @@ from asyncrl.actors.video import Video
 from asyncrl.envs import info
 from asyncrl.launch.part import Part
 from asyncrl.launch.private import with_private
-from asyncrl.models.generator import Generator
+from asyncrl.models.completer import Completer
 from asyncrl.models.inference import Acting, Inference, Weights
 from asyncrl.models.model import ModelSpec
 from asyncrl.records import Episode
@@ -223,10 +223,10 @@ class TextEvaluator(Evaluator):
             for generator in self._inferences.values():
                 generator.close()
 
-    def _build(self, model: ModelSpec) -> Generator:
+    def _build(self, model: ModelSpec) -> Completer:
         torch.set_num_threads(self.threads)
-        return Generator(model, self.device, self.config.deterministic)
+        return Completer(model, self.device, self.config.deterministic)
 
-    async def _load(self, inference: Generator, weights: Weights, seed: int) -> None:
+    async def _load(self, inference: Completer, weights: Weights, seed: int) -> None:
         await inference.load(weights)
         torch.manual_seed(seed)

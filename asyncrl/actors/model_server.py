@@ -16,7 +16,8 @@ from asyncrl.compute import devices
 from asyncrl.compute.transfers import upload_aside
 from asyncrl.data import Nest, concatenate, leaves, length, take
 from asyncrl.models.chat_template import Message
-from asyncrl.models.generator import Generator, Turn
+from asyncrl.models.completer import Completer, Draft, Earlier, Prompt, Query
+from asyncrl.models.generator import Turn
 from asyncrl.models.inference import Acting, Inference, Moment, Questions
 from asyncrl.models.model import ModelSpec
 from asyncrl.rpc import Handle, Remote, remote
@@ -123,8 +124,16 @@ class LanguageServer(ModelServer):
     async def reply(self, tokens: list[int], messages: list[Message]) -> Turn:
         return await self._generator.reply(tokens, messages)
 
+    @remote(in_flight=100_000)
+    async def prompt_for(self, query: Query, earlier: Earlier | None) -> Prompt:
+        return await self._generator.prompt_for(query, earlier)
+
+    @remote(in_flight=100_000)
+    async def go_on(self, query: Query, prompt: list[int], draft: Draft) -> Draft:
+        return await self._generator.go_on(query, prompt, draft)
+
     def _build(self, model: ModelSpec, acting: Acting) -> None:
-        self._generator = Generator(model, acting.device)
+        self._generator = Completer(model, acting.device)
 
     async def _load(self, news: Publication) -> None:
         await self._generator.load(news.weights[self._policy])

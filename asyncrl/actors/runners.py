@@ -18,7 +18,8 @@ from asyncrl.actors.rollout_buffer import RaggedRolloutBuffer
 from asyncrl.actors.runner import LoopRunner
 from asyncrl.actors.spec import ActorSpec
 from asyncrl.actors.stepper import Broken, Stepper
-from asyncrl.actors.text_agent import TextAgent, TextClient
+from asyncrl.actors.text_agent import TextAgent
+from asyncrl.actors.text_client import TextClient
 from asyncrl.actors.text_stepper import TextStepper
 from asyncrl.actors.vector_env import VectorAgent, VectorStepper
 from asyncrl.data import Nest, Step, map_nest
@@ -31,6 +32,7 @@ from asyncrl.launch.heartbeat import excused
 from asyncrl.loops import MultiAgentLoop, VectorLoop
 from asyncrl.replay.conversations import GroupFormat
 from asyncrl.replay.ragged import RaggedFormat
+from asyncrl.rpc.tasks import together
 
 
 def runner_for(env: EnvSource) -> type[LoopRunner]:
@@ -50,10 +52,24 @@ class TextRunner(LoopRunner):
     stepper_class, agent_class, format = TextStepper, TextAgent, GroupFormat()
 
     def make_buffer(self, policy: str, actor: str, seed: int) -> Groups:
-        return Groups(self._spec.rollout, seeds.derive(seed, actor))
+        judged = hasattr(self._spec.loop.cls, "score_group")
+        return Groups(self._spec.rollout, seeds.derive(seed, actor), judged)
+
+    async def train(self, number: int) -> None:
+        """A Loop that has `score_group` also scores full groups, beside its episodes."""
+        work = [super().train(number)]
+        if score_group := getattr(self.loops[number], "score_group", None):
+            groups = self.agents[number].groups
+            work.append(groups.judge(score_group, self._spec.tool_timeout, self.tally))
+        await together(*work)
+
+    async def close(self) -> None:
+        for client in self.clients.values():
+            client.close()
+        await super().close()
 
     def _connect(self, spec: ActorSpec, policy: str, model: object) -> TextClient:
-        return TextClient(model, self.stopwatch)
+        return TextClient(model, spec.model, self.stopwatch)
 
 
 class VectorRunner(LoopRunner):

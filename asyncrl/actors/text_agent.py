@@ -3,29 +3,31 @@
 import asyncio
 import contextlib
 import copy
-import sys
-from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import AsyncIterator, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from asyncrl.actors.agent import AgentCore
 from asyncrl.actors.call_order import refuse_observe
+from asyncrl.actors.endpoint.address import Address, CallLog
+from asyncrl.actors.endpoint.calls import add_calls
 from asyncrl.actors.groups import Group, Groups
 from asyncrl.actors.history import History
-from asyncrl.actors.publication import Publication
 from asyncrl.actors.spec import ActorSpec
-from asyncrl.actors.stopwatch import Stopwatch
 from asyncrl.data import DEFAULT_MODULE, Nest, Step
 from asyncrl.envs import contract
+from asyncrl.loops.transcript import Transcript
 from asyncrl.models.chat_template import Message, has_opening
 from asyncrl.models.generator import Turn
 from asyncrl.replay.conversations import Conversation
-from asyncrl.rpc.tasks import persistently
+from asyncrl.rpc.tasks import cancel
 
 _COUNTS = "reply_tokens", "cut_replies", "out_of_room", "long_prompts", "timeouts"
+_ADDRESS_COUNTS = "calls", "open_requests", "agent_errors"
+"""Only an episode that has opened an address reports these."""
 _MOST_LONG_PROMPTS = 200
 """So many in a row, for one Loop, end the run."""
+_MOST_IDLE_CRASHES = 100
 
 
 @dataclass(eq=False)
@@ -33,6 +35,7 @@ class OutOfRoom(BaseException):
     """Ends an episode whose conversation is full. `except Exception` does not stop this."""
 
     tokens: int
+    """This is 0 if the episode has made too many calls."""
     prompt: str | None
     """The text of the first messages, if there was no room for even the first reply."""
 
@@ -47,38 +50,11 @@ class _Exchange(NamedTuple):
     """The history once this exchange is part of it."""
 
 
-class TextClient:
-    """Takes the place of an `InferenceClient`. `model` is a `Generator`, or its server's handle."""
-
-    compile_seconds = 0.0
-
-    def __init__(self, model: Any, stopwatch: Stopwatch) -> None:
-        self._model, self._stopwatch = model, stopwatch
-        self._warnings: dict[str, set[str]] = defaultdict(set)
-
-    def warn(self, warning: str, topic: str | None = None, most: int = 1) -> None:
-        """The Loops of a process share this client, and between them give `most` on a topic."""
-        given = self._warnings[topic or warning]
-        if len(given) < most and warning not in given:
-            given.add(warning)
-            print(f"warning: {warning}", file=sys.stderr)
-
-    async def receive(self, news: Publication) -> None:
-        await persistently(self._model.wait_for, news.version)
-
-    async def reply(self, tokens: list[int], messages: list[Message]) -> Turn:
-        self._stopwatch.wait("inference")
-        try:
-            return await persistently(self._model.reply, tokens, messages)
-        finally:
-            self._stopwatch.wait("inference", -1)
-
-
 class TextAgent(AgentCore):
     """It keeps the conversation's tokens as they were sampled. The Loop sees only text.
 
     An `act` is only noted. It joins the conversation once it, or one that follows from it, is
-    observed.
+    observed. A call to an address is also trained on only if an `observe` follows it.
     """
 
     _client: Any
@@ -90,8 +66,10 @@ class TextAgent(AgentCore):
         self.counts = dict.fromkeys(_COUNTS, 0)
         """The metrics of the episode in play."""
         self.warn = self._client.warn
-        self._groups: Groups | None = self._buffers.get(DEFAULT_MODULE)
-        self.trains = bool(self._groups)
+        self.groups: Groups | None = self._buffers.get(DEFAULT_MODULE)
+        self.trains = bool(self.groups)
+        self.crash: BaseException | None = None
+        """The latest exception that left the block of an `endpoint`."""
         self._group: Group | None = None
         self._conversation, self._history = Conversation(), History()
         self._noted: list[_Exchange] = []
@@ -100,7 +78,14 @@ class TextAgent(AgentCore):
         """Whether the env has been stepped since the last of them."""
         self._real: list[Step] = []
         """The env's latest step, and what the Loop observed in its place."""
-        self._long_prompts = 0
+        self._long_prompts = self._waits = 0
+        self._log: CallLog | None = None
+        """The calls of the episode in play, once it has opened an address."""
+        self._addresses: list[Address] = []
+        self._addresses_at_act = 0
+        """How many of them had been opened by the latest act."""
+        self._outcome: tuple[object, Any] = None, {}
+        """The action and the `info` of the latest `observe`."""
 
     async def prepare(self) -> None:
         """A Loop needs no ticket of its own, since each group has one."""
@@ -111,20 +96,46 @@ class TextAgent(AgentCore):
             "agent.act and do not observe it."
         )
 
+    @contextlib.asynccontextmanager
+    async def endpoint(self) -> AsyncIterator[str]:
+        if not self._real:
+            raise RuntimeError(
+                "No episode is in play. Call `await self.reset()` before agent.endpoint."
+            )
+        self._check_observed()
+        if not self._log:
+            self._log = CallLog(self._spec.model.algo.max_calls)
+            self.counts |= dict.fromkeys(_ADDRESS_COUNTS, 0)
+        address = Address(self._client, self._log, self.off_the_clock)
+        self._addresses.append(address)
+        with self._client.serving(address) as url:
+            try:
+                yield url
+            except (Exception, SystemExit) as error:
+                if address.overflow and not address.failure:
+                    tokens, query = address.overflow
+                    raise self._out_of_room(tokens, query.messages) from error
+                self.crash = error
+                raise
+            finally:
+                await cancel(*address.close())
+                if address.failure:
+                    raise address.failure
+
     async def take_seed(self) -> int | None:
         """Wait for a place in a group, unless this is an evaluation."""
-        if not (self._groups and self._sender):
+        if not (self.groups and self._sender):
             return None
         with self.off_the_clock():
-            self._group = await self._groups.take_place(self._sender)
+            self._group = await self.groups.take_place(self._sender)
         if self.on_version:
             await self.on_version(self._group.ticket.result().version)
         return self._group.seed
 
     def note_reset(self, step: Step) -> None:
         self.note_step(step)
-        if self._groups and self._group:
-            self._groups.check_opening(self._group, copy.deepcopy(step.obs))
+        if self.groups and self._group:
+            self.groups.check_opening(self._group, copy.deepcopy(step.obs))
 
     def note_action(self) -> None:
         self._used = True
@@ -149,17 +160,19 @@ class TextAgent(AgentCore):
         with self.off_the_clock():
             turn = await self._client.reply(tokens, messages)
         if not turn.reply:
-            raise self._out_of_room(tokens, messages, turn)
+            raise self._out_of_room(len(tokens) + len(turn.context), messages)
         self._noted.append(_Exchange(step, messages, turn, history))
         self._acted, self._used, self._long_prompts = step, False, 0
+        self._addresses_at_act = len(self._addresses)
         return turn.text
 
     async def observe(
         self, action: object, step: Step, extras: dict[str, Nest] | None = None
     ) -> None:
-        if self._acted is None or step is self._acted:
+        follows_act = self._acted is not None and self._addresses_at_act == len(self._addresses)
+        if step is self._acted or not (follows_act or self._log):
             refuse_observe(self._acted)
-        if action != self._noted[-1].turn.text:
+        if follows_act and action != self._noted[-1].turn.text:
             raise ValueError(
                 "agent.observe needs the very reply that the latest agent.act gave, since its "
                 "tokens are trained on. Only self.step may be given a changed one. For several "
@@ -167,39 +180,75 @@ class TextAgent(AgentCore):
             )
         self._conversation.reward += contract.read_reward(step.reward)
         self._keep_noted()
-        self._conversation.extras[-1] = copy.deepcopy(extras)
+        if follows_act:
+            self._conversation.extras[-1] = copy.deepcopy(extras)
+        elif extras:
+            self._add_to_last_call(extras)
         self._real.append(step)
-        self._unobserved = 0
+        self._outcome, self._used, self._unobserved = (action, step.info), False, 0
         self.stored += 1
 
     def fail(self) -> None:
         """The replies that led to it are trained on, or the model would not learn to avoid it."""
-        self._conversation.failed = True
+        self._conversation.failed, self._used = True, False
         self._keep_noted()
+
+    def note_crash(self, error: BaseException) -> None:
+        """An agent's exception fails its episode, unless no agent gets as far as a reply."""
+        self.counts["agent_errors"] = 1
+        self.fail()
+        self._client.idle_crashes += not self._has_replies()
+        if self._client.idle_crashes >= _MOST_IDLE_CRASHES:
+            error.add_note(f"{_MOST_IDLE_CRASHES} agents in a row have raised before any reply.")
+            raise error
+
+    def take_counts(self) -> dict[str, int]:
+        """The metrics of the episode that has ended."""
+        counts, self.counts = self.counts, dict.fromkeys(_COUNTS, 0)
+        if self._log and "calls" in counts:
+            for address in self._addresses:
+                counts["open_requests"] |= address.left_open
+            for call in self._log.calls:
+                counts["calls"] += 1
+                counts["reply_tokens"] += len(call.draft.tokens)
+                counts["cut_replies"] += call.draft.finish_reason == "length"
+        return counts
 
     def start_episode(self) -> None:
         self._check_observed()
-        if self._groups and self._group and self._sender:
-            self._groups.fill(self._sender, self._group, self._conversation, self.episodes)
+        for address in self._addresses:  # A Loop may reset its env within the block.
+            address.close()
+        played = self._conversation
+        if self._log:
+            add_calls(played, self._log.calls[: self._log.observed])
+        if self.groups and self._group and self._sender:
+            transcript = Transcript(
+                played.messages, played.others, *self._outcome, played.reward, played.failed
+            )
+            self.groups.fill(self._sender, self._group, played, transcript, self.episodes)
             self.episodes = []
-        self._conversation, self._history = Conversation(), History()
+        self._conversation, self._history, self._outcome = Conversation(), History(), (None, {})
         self._group, self._acted, self._noted, self._real = None, None, [], []
+        self._log, self._addresses, self._used = None, [], False
 
     @contextlib.contextmanager
     def off_the_clock(self) -> Iterator[None]:
         """Waits for the model and the learner do not count, or long replies would time out."""
+        self._waits += 1
         self._set_deadline(None)
         try:
             yield
         finally:
-            self._set_deadline(self.patience and asyncio.get_running_loop().time() + self.patience)
+            self._waits -= 1
+            if self.patience and not self._waits:
+                self._set_deadline(asyncio.get_running_loop().time() + self.patience)
 
     def _set_deadline(self, when: float | None) -> None:
         if self.deadline and not self.deadline.expired():
             self.deadline.reschedule(when)
 
     def _check_observed(self) -> None:
-        if self._group and self._noted and self._used:
+        if self._group and (self._noted or self._log) and self._used:
             raise RuntimeError(
                 "A Loop stepped its env and did not observe the result, so its reward would be "
                 "lost. Add `await self.agent.observe(reply, step)` after each step, the last too."
@@ -216,13 +265,24 @@ class TextAgent(AgentCore):
             del self._noted[kept:]
             self._count_unobserved()
 
-    def _out_of_room(self, tokens: list[int], messages: list[Message], turn: Turn) -> OutOfRoom:
-        if tokens:
+    def _has_replies(self) -> bool:
+        return bool(self._conversation.tokens or self._noted or (self._log and self._log.calls))
+
+    def _add_to_last_call(self, extras: dict[str, Nest]) -> None:
+        if not (self._log and self._log.calls) or self._log.calls[-1].extras:
+            raise ValueError(
+                "agent.observe got extras, which go with the latest reply, but the agent has had "
+                "no new reply. Give extras only after a call to the address."
+            )
+        self._log.calls[-1].extras = copy.deepcopy(extras)
+
+    def _out_of_room(self, tokens: int, messages: list[Message]) -> OutOfRoom:
+        if self._has_replies() or not tokens:
             if not (self._real and self._real[-1].done):  # Or the episode had already ended.
                 self.counts["out_of_room"] = 1
                 self._conversation.out_of_room = True
                 self.fail()
-            return OutOfRoom(len(tokens) + len(turn.context), None)
+            return OutOfRoom(tokens, None)
         self.counts["long_prompts"] = 1
         self._long_prompts += 1
         if self._long_prompts == _MOST_LONG_PROMPTS:
@@ -230,7 +290,7 @@ class TextAgent(AgentCore):
                 f"{_MOST_LONG_PROMPTS} prompts in a row left no room for a reply. Shorten them, or "
                 "raise algo.max_tokens up to the model's context."
             )
-        return OutOfRoom(len(turn.context), "".join(str(x["content"]) for x in messages))
+        return OutOfRoom(tokens, "".join(str(x["content"]) for x in messages))
 
     def _keep_noted(self) -> None:
         conversation = self._conversation
@@ -244,6 +304,9 @@ class TextAgent(AgentCore):
             self.counts["reply_tokens"] += len(turn.reply)
             self.counts["cut_replies"] += turn.cut
         self._noted, self._acted = [], None
+        if self._log:
+            self._log.observed = len(self._log.calls)
+            self._long_prompts = 0 if self._log.calls else self._long_prompts
 
 
 def _with_reply(messages: list[Message], reply: str) -> list[Message]:

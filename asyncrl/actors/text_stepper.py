@@ -14,9 +14,11 @@ from asyncrl.actors.stepper import Options
 from asyncrl.actors.text_agent import OutOfRoom
 from asyncrl.data import Nest, Step
 from asyncrl.envs.backends import EnvRequest
+from asyncrl.errors import Unavailable
 from asyncrl.loops import Loop
 from asyncrl.records import Episode
 from asyncrl.rpc import alarms
+from asyncrl.rpc.tracebacks import describe
 from asyncrl.rpc.worker import Worker
 
 T = TypeVar("T")
@@ -43,21 +45,15 @@ class TextStepper(SingleStepper):
                 await loop.run_episode()
         except OutOfRoom as full:
             self._end_full(full)
-        except TimeoutError:
-            if not agent.deadline.expired():
+        except (Exception, SystemExit) as error:
+            if isinstance(error, TimeoutError) and agent.deadline.expired():
+                await self._end_late()
+            elif error is agent.crash and not (self.failure or isinstance(error, Unavailable)):
+                self._end_crashed(error)
+            else:
                 raise
-            print(
-                f"{self.place()} took more than algo.tool_timeout={agent.patience:g} s, so its "
-                "episode was truncated and the env is rebuilt.",
-                file=sys.stderr,
-            )
-            agent.fail()
-            agent.counts["timeouts"] = 1
-            self._cut()
-            self._replace_thread()  # It may be stuck for ever, so it is left behind.
-            await self._rebuild(threaded=bool(self._thread))
         finally:
-            agent.deadline = None
+            agent.deadline = agent.crash = None
         self._report()
 
     async def reset(self, seed: int | None, options: Options) -> Step:
@@ -143,8 +139,31 @@ class TextStepper(SingleStepper):
                 )
         self.steps = steps - bool(self._played)  # The void step was counted.
 
+    async def _end_late(self) -> None:
+        agent = self._agent
+        print(
+            f"{self.place()} took more than algo.tool_timeout={agent.patience:g} s, so its "
+            "episode was truncated and the env is rebuilt.",
+            file=sys.stderr,
+        )
+        agent.fail()
+        agent.counts["timeouts"] = 1
+        self._cut()
+        self._replace_thread()  # It may be stuck for ever, so it is left behind.
+        await self._rebuild(threaded=bool(self._thread))
+
+    def _end_crashed(self, error: BaseException) -> None:
+        self._agent.note_crash(error)
+        self._agent.warn(
+            f"An agent raised {type(error).__name__}, which ended its episode. agent_errors counts "
+            f"these, and the log has the first of each type.\n{describe(error)}",
+            topic=type(error).__qualname__,
+        )
+        self._cut()
+
     def _end_full(self, full: OutOfRoom) -> None:
         limit = f"{full.tokens:,} tokens, which leave no room in algo.max_tokens or the context"
+        limit = limit if full.tokens else "made more calls than algo.max_calls"
         if full.prompt is None:
             self._agent.warn(
                 f"{self.place()} has {limit}, so it was truncated. out_of_room counts these.",
@@ -169,9 +188,10 @@ class TextStepper(SingleStepper):
             self.ended_by_itself = False
 
     def _report(self) -> None:
-        for name, count in self._agent.counts.items() if self._begun else ():
+        counts = self._agent.take_counts()
+        for name, count in counts.items() if self._begun else ():
             self.tally.add(name, count)
-        self._begun, self._agent.counts = False, dict.fromkeys(self._agent.counts, 0)
+        self._begun = False
 
     async def _rebuild(self, threaded: bool) -> None:
         limit, learned = self.max_steps, self.wrappers.state_dict()

@@ -52,7 +52,7 @@ class GRPO(LanguageLearner[C, M]):
 
     def objective(self, model: M, log_prob: Tensor, batch: Batch) -> Tensor:
         """The loss, given each token's log-probability under the weights of now."""
-        config, advantage = self.config, batch.advantage[:, None]
+        config, advantage, weight = self.config, batch.advantage[:, None], batch.weight[:, None]
         # `batch.log_prob` is the sampler's, from weights that are up to `max_lag` batches old.
         log_ratio = log_prob - batch.log_prob
         ratio = log_ratio.clamp_max(20).exp()
@@ -61,14 +61,15 @@ class GRPO(LanguageLearner[C, M]):
             ratio.clamp_max(1 + config.clip_high),
             ratio.clamp(1 - config.clip, config.max_ratio),
         )
-        loss = -batch.mean(bounded * advantage)
+        loss = -batch.mean(weight * bounded * advantage)
         self.log("log_prob_gap", batch.mean(log_ratio.abs()))
         self.log("clip_fraction", batch.mean(((bounded != ratio) & (advantage != 0)).float()))
         self.log("entropy", -batch.mean(batch.log_prob))
         if config.kl_coef:
             gap = (model.pretrained_log_probs(batch) - log_prob).clamp_max(20)
-            self.log("kl", kl := batch.mean(gap.expm1() - gap))
-            loss = loss + config.kl_coef * kl
+            kl = gap.expm1() - gap
+            self.log("kl", batch.mean(kl))
+            loss = loss + config.kl_coef * batch.mean(weight * kl)
         return loss
 
 

@@ -24,15 +24,15 @@ class _Prompts(gymnasium.Env[Nest, str]):
         super().reset(seed=seed)
         number = int(self.np_random.integers(len(self._prompts)))
         self._item = _item_of(self._prompts, number)
-        return _prompt_of(self._item, number), {}
+        return _prompt_of(self._item, number), {"item": self._item}
 
     def step(self, reply: str) -> StepResult:
-        return "", self._reward(self._item, reply), True, False, {}
+        return "", self._reward(self._item, reply), True, False, {"item": self._item}
 
 
 class _AsyncPrompts(_Prompts):
     async def step(self, reply: str) -> StepResult:  # type: ignore[override]
-        return "", await self._reward(self._item, reply), True, False, {}
+        return "", await self._reward(self._item, reply), True, False, {"item": self._item}
 
 
 def prompt_env(prompts: Any, reward: Callable[[Any, str], Any]) -> gymnasium.Env[Any, str]:
@@ -41,6 +41,7 @@ def prompt_env(prompts: Any, reward: Callable[[Any, str], Any]) -> gymnasium.Env
     `prompts` is a list, an array, or a table or column of pandas, Arrow, Polars or `datasets`. Each
     item is text, chat messages, or a dict with either under `prompt`, and a table's row is such a
     dict. `reward(item, reply)` gets that same item and gives a number. It may be an `async def`.
+    A Loop finds the item in `step.info["item"]`.
     """
     listed = hasattr(prompts, "__len__") and hasattr(prompts, "__getitem__")
     if isinstance(prompts, str | Mapping) or not (listed and len(prompts)):

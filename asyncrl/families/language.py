@@ -36,7 +36,8 @@ class GroupCollector(Collector):
         for rank, choose in {"best": max, "worst": min}.items():
             chosen = choose(group, key=lambda x: (not x.failed, x.reward))
             row = {"env_steps": self._env_steps, "rank": rank, "reward": chosen.reward}
-            self._samples.append(row | {"messages": chosen.messages})
+            others = {"others": chosen.others} if chosen.others else {}
+            self._samples.append(row | {"messages": chosen.messages} | others)
 
 
 class LanguageFamily(OnPolicyFamily):

@@ -22,13 +22,17 @@ M = TypeVar("M", bound=LanguageModel, default=LanguageModel)
 
 
 class LanguageLearner(Learner[C, M]):
-    """`prepare` sees `[group, episode]`. `loss` sees a few episodes at a time, as rows.
+    """`prepare` sees `[group, episode]`. `loss` sees a few sequences at a time, as rows.
 
     Each episode has its `reward`, `version` and `extras`. It has `failed` if it timed out, if its
-    env raised, or if it is `out_of_room`, and its reward is then only what it had so far. Along one
-    more axis it has `tokens`, the sampler's `log_prob`, and `valid`, which is true for the model's
-    own tokens. A loss that is `batch.mean(values)` weighs each of those alike, however the batch
-    is divided.
+    env or its agent raised, or if it is `out_of_room`, and its reward is then only what it had so
+    far. Along one more axis it has `tokens`, the sampler's `log_prob`, and `valid`, which is true
+    for the model's own tokens. A loss that is `batch.mean(values)` weighs each of those alike,
+    however the batch is divided.
+
+    An episode that uses `agent.endpoint` may have several sequences. In `prepare` they follow one
+    another, and `sequence` has each token's number. In `loss` each is a row, with all the fields of
+    its episode. Multiply a loss by `weight`, which is 1 over the number of the episode's calls.
     """
 
     @dataclass
@@ -45,6 +49,7 @@ class LanguageLearner(Learner[C, M]):
         max_tokens: int = setting(
             2048, "A conversation is truncated at this length, or at the model's own.", ge=2
         )
+        max_calls: int = setting(100, "Calls that an episode may make to `agent.endpoint`.", ge=1)
         micro_batch_tokens: int = setting(
             1024, "Tokens in one pass of the learner. Its memory follows this.", ge=1
         )
@@ -121,17 +126,45 @@ class LanguageLearner(Learner[C, M]):
 def micro_batches(batch: Batch, most_tokens: int) -> Iterator[Batch]:
     """Split a batch into runs of rows from one group, each with at most `most_tokens` tokens. Rows
     are cut after their last valid token, and a row that is too long goes alone."""
-    valid = on_host(batch.valid)
+    if (on_host(batch.sequence) > 0).any():
+        batch = _with_a_row_for_each_sequence(batch)
+    valid, groups = on_host(batch.valid), on_host(batch.group)
     lengths = (valid * torch.arange(1, valid.shape[1] + 1)).amax(1).tolist()
     parts: list[list[int]] = []
     for row in (row for row, length in enumerate(lengths) if length):
         rows = [*parts[-1], row] if parts else []
         fits = rows and len(rows) * max(lengths[x] for x in rows) <= most_tokens
-        if fits and on_host(batch.group)[row] == on_host(batch.group)[rows[0]]:
+        if fits and groups[row] == groups[rows[0]]:
             parts[-1] = rows
         else:
             parts.append([row])
     for rows in parts:
         part, width = Batch(take(batch, rows)), max(lengths[x] for x in rows)
-        along = [k for k, x in part.items() if getattr(x, "shape", ())[1:2] == valid.shape[1:]]
-        yield Batch(part, **{key: part[key][:, :width] for key in along})
+        yield Batch(part, **{key: part[key][:, :width] for key in _token_fields(part)})
+
+
+def _with_a_row_for_each_sequence(batch: Batch) -> Batch:
+    """A group's first sequences come together, then its second ones, so that rows share prompts."""
+    numbers, groups = on_host(batch.sequence), on_host(batch.group).tolist()
+    found = []
+    for row, own in enumerate(numbers):
+        lengths = own[own >= 0].bincount()
+        spans = zip((lengths.cumsum(0) - lengths).tolist(), lengths.tolist(), strict=True)
+        found += [(groups[row], number, row, *span) for number, span in enumerate(spans)]
+    _, _, rows, starts, lengths = torch.tensor(sorted(found), device=batch.valid.device).T
+    offsets = torch.arange(max(x[-1] for x in found), device=rows.device)
+    places = (starts[:, None] + offsets).clamp_max(numbers.shape[1] - 1)
+    along = _token_fields(batch)
+    result = Batch(take({key: x for key, x in batch.items() if key not in along}, rows))
+    result.update({key: batch[key][rows[:, None], places] for key in along})
+    within = offsets < lengths[:, None]
+    result.valid, result.turn = result.valid & within, result.turn.where(within, -1)
+    result.sequence = within.long() - 1
+    return result
+
+
+def _token_fields(batch: Batch) -> list[str]:
+    """The names of the fields that have a value for each token."""
+    return [
+        key for key, x in batch.items() if getattr(x, "shape", ())[1:2] == batch.valid.shape[1:]
+    ]

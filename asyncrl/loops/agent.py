@@ -1,6 +1,7 @@
 """The policy and the learner, as one Loop sees them."""
 
 from collections.abc import Hashable, Mapping
+from contextlib import AbstractAsyncContextManager
 from typing import Protocol, runtime_checkable
 
 from asyncrl.data import Nest, Step
@@ -46,6 +47,13 @@ class Agent(Protocol):
 
         It needs no `act` and makes no forward pass. So a Loop can play a whole episode first, and
         then store its steps with the episode's outcome in their `extras`.
+        """
+
+    def endpoint(self) -> AbstractAsyncContextManager[str]:
+        """For a language model: `async with` it, for the `base_url` of any OpenAI client.
+
+        The calls that are made there belong to this episode, and the next `observe` completes
+        them, whatever its `action`. The address dies with the block.
         """
 
 

@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from asyncrl.models.chat_template import MARK, ChatTemplate, Message, has_opening
+from asyncrl.models.chat_template import MARK, ChatTemplate, Message, Tool
 
 _OTHER_MEDIA = {"image", "image_url", "audio", "input_audio", "video"}
 
@@ -24,12 +24,33 @@ class Chat:
 
     def extension(self, tokens: Sequence[int], messages: list[Message]) -> list[int]:
         """The tokens that `messages` add after `tokens`, up to where the model is to go on."""
+        return self._tokens_after(tokens, self._render(self.template, messages, first=not tokens))
+
+    def completion_prompt(
+        self, tokens: list[int], messages: list[Message], tools: list[Tool], calls: list[Message]
+    ) -> list[int]:
+        """`tokens`, whose last reply made those tool `calls`, and then what `messages` add."""
+        template = self.template.for_completion(self._marked(tools), self._marked(calls))
+        text = self._render(template, messages, first=not tokens)
+        if calls:  # The text starts within the last call, whose real tokens are already there.
+            ends = "|".join(re.escape(self._tokenizer.decode([x])) for x in self.ends)
+            if not (end := re.search(ends or "(?!)", text)):
+                raise ValueError("The chat template does not end a turn that has a tool call.")
+            text = text[end.end() if tokens[-1] in self.ends else end.start() :]
+        return tokens + self._tokens_after(tokens, text)
+
+    def text(self, reply: Sequence[int]) -> str:
+        ended = bool(reply) and reply[-1] in self.ends
+        return self._tokenizer.decode(reply[: len(reply) - ended])
+
+    def _render(self, template: ChatTemplate, messages: list[Message], first: bool) -> str:
         messages = [x | {"content": _as_text(x["content"])} for x in messages]
-        # Special tokens are marked to be read as text, or a tool could speak as someone else.
-        marked = _map_text(lambda text: self._any_special.sub(self._mark, text), messages)
-        if has_opening(messages):
+        marked = self._marked(messages)
+        if template.has_opening(messages):
             marked[-1]["content"] = self._any_special.sub(self._mark_end, messages[-1]["content"])
-        text = self.template.render(marked, first=not tokens)
+        return template.render(marked, first)
+
+    def _tokens_after(self, tokens: Sequence[int], text: str) -> list[int]:
         if not self.template.exists:
             return self._encode(text) if tokens else self._as_document(self._encode(text))
         if tokens and tokens[-1] in self.ends:
@@ -37,9 +58,9 @@ class Chat:
             text = re.sub(rf"\A\s*{end}", "", text)
         return self._encode(text)
 
-    def text(self, reply: Sequence[int]) -> str:
-        ended = bool(reply) and reply[-1] in self.ends
-        return self._tokenizer.decode(reply[: len(reply) - ended])
+    def _marked(self, items: list[Message]) -> list[Message]:
+        """Special tokens are marked to be read as text, or a tool could speak as someone else."""
+        return _map_text(lambda text: self._any_special.sub(self._mark, text), items)
 
     def _as_document(self, tokens: list[int]) -> list[int]:
         """Add the special tokens that the tokenizer itself puts around a text."""

@@ -1,6 +1,7 @@
 """Renders chat messages as text with a tokenizer's template, for `Chat` to tokenise. Templates
 silently skip what they do not expect, so each rendering is checked for what it has left out."""
 
+import copy
 import functools
 import re
 import sys
@@ -9,7 +10,11 @@ from collections import Counter
 from collections.abc import Collection, Iterator
 from typing import Any
 
+from asyncrl.models.tool_format import with_tools
+
 Message = dict[str, Any]
+Tool = dict[str, Any]
+"""A function that the model may call, in the form of OpenAI's `tools`."""
 
 MARK = uuid.uuid4().hex
 """Stands in for text that the template or the tokenizer must not see."""
@@ -27,15 +32,50 @@ class ChatTemplate:
 
     def __init__(self, tokenizer: Any, kwargs: dict[str, object]) -> None:
         self._tokenizer, self._kwargs = tokenizer, dict(kwargs)
-        chosen = self._kwargs.pop("chat_template", None)
-        self.exists = bool(chosen or tokenizer.chat_template)
-        self._source = _PLAIN_TEXT
-        if self.exists:
-            self._source = tokenizer.get_chat_template(chosen, kwargs.get("tools"))
+        self._chosen = self._kwargs.pop("chat_template", None)
+        self.exists = bool(self._chosen or tokenizer.chat_template)
+        self._source = self.source_for(kwargs.get("tools"))
+        self._earlier: list[Message] = _EARLIER
+        self._labels, self._takes_openings = _LABELS, True
         self._warned: set[str] = set()
         for key in self._kwargs:
             if not re.search(rf"\b{re.escape(key)}\b", self._source):
                 self._warn(f"No chat template reads model.template_kwargs.{key}. Remove it.")
+
+    def source_for(self, tools: object) -> str:
+        """The model's own template. Some tokenizers have a second one for use with tools."""
+        if not self.exists:
+            return _PLAIN_TEXT
+        return self._tokenizer.get_chat_template(self._chosen, tools or None)
+
+    def for_completion(self, tools: list[Tool], latest_calls: list[Message]) -> "ChatTemplate":
+        """This template as a chat completion uses it: with tools, and always for a new turn.
+
+        `latest_calls` are the tool calls of the reply that the messages will follow.
+        """
+        result, own = copy.copy(self), self.source_for(tools or self._kwargs.get("tools"))
+        result._source, result._takes_openings = with_tools(own), False
+        result._labels = _LABELS | {"reasoning_content"}  # Templates hide old reasoning on purpose.
+        if tools:
+            result._kwargs = self._kwargs | {"tools": tools}
+        if tools and result._source != own:
+            self._warn(
+                "The chat template has no place for tools or their calls, so the model gets them "
+                "as JSON, with each call between <tool_call> and </tool_call>."
+            )
+        if latest_calls:
+            # A template may look up the call that a tool's message answers, so the calls stand in.
+            marked = [
+                x | {"function": x["function"] | {"arguments": {"x": _REPLY}}} for x in latest_calls
+            ]
+            result._earlier = [
+                _EARLIER[0],
+                {"role": "assistant", "content": "", "tool_calls": marked},
+            ]
+        return result
+
+    def has_opening(self, messages: list[Message]) -> bool:
+        return self._takes_openings and has_opening(messages)
 
     def with_defaults(self) -> str:
         """The template's source, which takes training's keywords unless it is given others."""
@@ -43,7 +83,7 @@ class ChatTemplate:
             f"{{% set {key} = {key} if {key} is defined and {key} is not none else {value!r} %}}"
             for key, value in self._kwargs.items()
         )
-        return "".join(lines) + self._source
+        return "".join(lines) + with_tools(self._source)
 
     def render(self, messages: list[Message], first: bool) -> str:
         """The text from the end of the latest reply, or from the start if `first`, to where the
@@ -71,17 +111,18 @@ class ChatTemplate:
 
     def _render_whole(self, messages: list[Message], first: bool) -> str:
         """Render with no content lost. A first rendering with marks shows where each one goes."""
+        opening = self.has_opening(messages)
         marks = {
             place: f"{MARK}[{place}]"
             for place, x in enumerate(messages)
-            if x["content"] or x["role"] != "assistant" or place == len(messages) - 1
+            if x["content"] or x["role"] != "assistant" or (opening and place == len(messages) - 1)
         }
         outline = self._apply(_with_contents(messages, marks), first)
         for place, mark in marks.items():
             if mark not in outline:
                 raise ValueError(f"It leaves out the {messages[place]['role']} message")
         # Hide a reply's given opening: the template might trim it, or close its <think>.
-        withheld = {len(messages) - 1: marks[len(messages) - 1]} if has_opening(messages) else {}
+        withheld = {len(messages) - 1: marks[len(messages) - 1]} if opening else {}
         text = self._apply(_with_contents(messages, withheld), first)
         unseen = (x for x in marks if x not in withheld)
         if cut := {x: marks[x] for x in unseen if not _holds(text, messages[x]["content"])}:
@@ -94,10 +135,10 @@ class ChatTemplate:
         return text
 
     def _apply(self, messages: list[Message], first: bool) -> str:
-        opening = has_opening(messages)
-        text = self._run(messages if first else _EARLIER + messages, self._needs_parts, not opening)
+        opening, whole = self.has_opening(messages), messages if first else self._earlier + messages
+        text = self._run(whole, self._needs_parts, not opening)
         if not first:
-            _, found, text = text.partition(_REPLY)
+            _, found, text = text.rpartition(_REPLY)
             if not found:
                 raise ValueError("It leaves out replies, so it suits only one turn")
         if opening:
@@ -127,7 +168,7 @@ class ChatTemplate:
 
     def _check_keys(self, messages: list[Message], first: bool, text: str) -> None:
         for place, message in enumerate(messages):
-            for key in (x for x in message if x not in _LABELS and not _is_empty(message[x])):
+            for key in (x for x in message if x not in self._labels and not _is_empty(message[x])):
                 without = list(messages)
                 without[place] = {name: x for name, x in message.items() if name != key}
                 try:

@@ -1,5 +1,6 @@
 """What a run with a language model needs of its settings, and what any other must not have."""
 
+import inspect
 from pathlib import Path
 
 from asyncrl.config.schema import Config
@@ -28,6 +29,11 @@ def check_language(algorithm: type[Learner], config: Config, source: EnvSource) 
         if (key in LANGUAGE_KEYS) != language and getattr(config.model, key) != default:
             kind = "not" if language else "only"
             raise ConfigError(f"model.{key} is {kind} for language models. Remove it.")
+    judge = getattr(config.loop.cls, "score_group", None) if config.loop else None
+    if judge and not language:
+        raise ConfigError(f"A Loop's score_group is only for language models, not for {name}.")
+    if judge and not inspect.iscoroutinefunction(judge):
+        raise ConfigError("A Loop's score_group must be an `async def`.")
     if not language:
         return
     patience, limit = config.algo.tool_timeout, config.faults.timeout

@@ -16,7 +16,7 @@ from asyncrl.rpc.codec import record
 @record
 @dataclass
 class Conversation:
-    """One episode as one sequence of tokens."""
+    """One episode as tokens. If it has several sequences, they follow one another."""
 
     tokens: list[int] = field(default_factory=list)
     log_prob: list[float] = field(default_factory=list)
@@ -27,8 +27,29 @@ class Conversation:
     messages: list[dict[str, Any]] = field(default_factory=list)
     reward: float = 0.0
     failed: bool = False
-    """Whether it timed out, ran out of room, or its env raised."""
+    """Whether it timed out, ran out of room, or its env or its agent raised."""
     out_of_room: bool = False
+    starts: list[int] = field(default_factory=list)
+    """Where each sequence after the first starts."""
+    others: list[list[dict[str, Any]]] = field(default_factory=list)
+    """The messages of the sequences before the last, whose own are `messages`."""
+    weight: float = 1.0
+    """The weight of each of its tokens in the loss."""
+
+    def add_sequence(
+        self,
+        tokens: list[int],
+        log_prob: list[float],
+        turn: list[int],
+        messages: list[dict[str, Any]],
+    ) -> None:
+        if self.tokens:
+            self.starts.append(len(self.tokens))
+            self.others.append(self.messages)
+        self.tokens += tokens
+        self.log_prob += log_prob
+        self.turn += turn
+        self.messages = messages
 
 
 class GroupFormat(FragmentFormat):
@@ -44,12 +65,14 @@ class GroupFormat(FragmentFormat):
 
 
 def join(groups: list[list[Conversation]], versions: ArrayLike) -> Batch:
-    """The batch is `[group, episode, ...]`, with padding at the end of each sequence."""
+    """The batch is `[group, episode, ...]`, with padding at the end of each episode."""
     episodes = [x for group in groups for x in group]
     batch = Batch(
         tokens=_padded([x.tokens for x in episodes], np.int64),
         log_prob=_padded([x.log_prob for x in episodes], np.float32),
         turn=_padded([x.turn for x in episodes], np.int64, -1),
+        sequence=_padded([_sequence_numbers(x) for x in episodes], np.int64, -1),
+        weight=np.array([x.weight for x in episodes], np.float32),
         reward=np.array([x.reward for x in episodes], np.float32),
         failed=np.array([x.failed for x in episodes]),
         out_of_room=np.array([x.out_of_room for x in episodes]),
@@ -59,6 +82,10 @@ def join(groups: list[list[Conversation]], versions: ArrayLike) -> Batch:
     )
     batch.valid = batch.turn >= 0
     return batch.map(lambda x: x.reshape(len(groups), -1, *x.shape[1:]))
+
+
+def _sequence_numbers(episode: Conversation) -> list[int]:
+    return np.searchsorted(episode.starts, range(len(episode.tokens)), side="right").tolist()
 
 
 def _padded(rows: Sequence[Sequence[float]], dtype: type, fill: int = 0) -> np.ndarray:

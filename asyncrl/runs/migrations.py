@@ -21,6 +21,7 @@ _ADDED: dict[str, dict[str, object]] = {
         "stop.mode": "max",
     },
     "algo.learning_starts": {"algo.momentum": 0.9},
+    "algo.max_reply_tokens": {"algo.max_calls": 100},
     "algo.critics": {
         "algo.critic_dropout": 0.0,
         "algo.critic_layer_norm": False,

@@ -34,7 +34,7 @@ class TensorBoardWriter:
 
     def add_conversation(self, row: Row) -> None:
         """Write it as a block of code, because TensorBoard reads other text as Markdown."""
-        turns = [f"{x['role']}: {x['content']}" for x in row["messages"]]
+        turns = [f"{x['role']}: {x['content']}{x.get('tool_calls') or ''}" for x in row["messages"]]
         lines = "\n".join([f"reward: {row['reward']:g}", *turns]).splitlines()
         text = make_tensor_proto("\n".join(f"    {line}" for line in lines))
         kind = SummaryMetadata(plugin_data=SummaryMetadata.PluginData(plugin_name="text"))
