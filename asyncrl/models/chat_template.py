@@ -78,12 +78,13 @@ class ChatTemplate:
         return self._takes_openings and has_opening(messages)
 
     def with_defaults(self) -> str:
-        """The template's source, which takes training's keywords unless it is given others."""
+        """The template's source as training used it: with a place for tools, and with training's
+        keywords unless it is given others."""
         lines = (
             f"{{% set {key} = {key} if {key} is defined and {key} is not none else {value!r} %}}"
             for key, value in self._kwargs.items()
         )
-        return "".join(lines) + with_tools(self._source)
+        return with_tools("".join(lines) + self._source)
 
     def render(self, messages: list[Message], first: bool) -> str:
         """The text from the end of the latest reply, or from the start if `first`, to where the

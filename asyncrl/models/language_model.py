@@ -93,7 +93,8 @@ class LanguageModel(nn.Module):
             network.save_pretrained(folder)
         self.generation_config().save_pretrained(folder)
         tokenizer = copy.copy(self.tokenizer)
-        if self.config.template_kwargs and self.chat.template.exists:
+        has_one = isinstance(tokenizer.chat_template, str)  # Or it has several, by name.
+        if self.chat.template.exists and (has_one or self.config.template_kwargs):
             tokenizer.chat_template = self.chat.template.with_defaults()
         tokenizer.save_pretrained(folder)
 
@@ -117,6 +118,11 @@ class LanguageModel(nn.Module):
 
     def _log_probs(self, network: Any, batch: Batch) -> Tensor:
         """Logits are made only for the places where some row has a valid token."""
+        if "sequence" in batch and (on_host(batch.sequence) > 0).any():
+            raise ValueError(
+                "A row of this batch has several sequences of an agent's episode. Ask for "
+                "log-probabilities in the Learner's loss, where each sequence is a row."
+            )
         tokens, cache = batch.tokens, None
         places = on_host(batch.valid).any(0).nonzero()[:, 0]
         if not len(places):

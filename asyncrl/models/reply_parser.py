@@ -27,11 +27,9 @@ class ReplyParser:
         self._tokenizer = model.tokenizer
         own = internals.response_template_of(model.tokenizer, model.network.config)
         source = model.chat.template.source_for(tools=True)
-        if not writes_calls(source):
-            fields = own["fields"] if own else {}
-            own = own if "tool_calls" in fields else TAGGED_JSON
-        self._template = own or TAGGED_JSON
-        self.reads_calls = bool(own) or self._reads_sample(source)
+        has_own = bool(own) and "tool_calls" in own["fields"]
+        self._template = own if has_own else TAGGED_JSON
+        self.reads_calls = has_own or not writes_calls(source) or self._reads_sample(source)
         """Whether it can read tool calls in the form that the chat template gives them."""
 
     def parse(self, text: str, end: str | None, prompt: list[int], tools: list[Tool]) -> Parsed:
