@@ -1,4 +1,4 @@
-"""An agent that answers questions about parcels with a tool. It knows only OpenAI's client.
+"""An agent that answers customers' questions with a tool. It knows only OpenAI's client.
 
 train_agent.py trains it as it is.
 """
@@ -14,13 +14,13 @@ OPENING = [
     {"role": "system", "content": "Track the parcel, then answer."},
     {"role": "user", "content": "Where is parcel 52?"},
     {"role": "assistant", "tool_calls": [{"id": "1", "type": "function", "function": CALL}]},
-    {"role": "tool", "tool_call_id": "1", "content": "in Berlin, for Tom, due Sunday"},
-    {"role": "assistant", "content": "Berlin"},
+    {"role": "tool", "tool_call_id": "1", "content": "Berlin"},
+    {"role": "assistant", "content": "In Berlin."},
 ]
 MOST_TURNS = 2
 
 
-def answer(question: str, parcels: dict[int, str], base_url: str) -> str:
+def answer(question: str, cities: dict[int, str], base_url: str) -> str:
     messages = [*OPENING, {"role": "user", "content": question}]
     with OpenAI(base_url=base_url, api_key="unused") as client:
         for _ in range(MOST_TURNS):
@@ -30,6 +30,6 @@ def answer(question: str, parcels: dict[int, str], base_url: str) -> str:
                 return reply.content
             for call in reply.tool_calls:
                 parcel = json.loads(call.function.arguments).get("parcel")
-                found = parcels.get(parcel, "unknown") if isinstance(parcel, int) else "unknown"
+                found = cities.get(parcel, "unknown") if isinstance(parcel, int) else "unknown"
                 messages.append({"role": "tool", "tool_call_id": call.id, "content": found})
     return "I could not find out."

@@ -6,46 +6,39 @@ asyncrl train algo=grpo model.pretrained=HuggingFaceTB/SmolLM2-135M-Instruct \
 """
 
 import asyncio
+import itertools
 import random
-import re
 
 import gymnasium
 import parcel_agent
 
 import asyncrl
 
-FACTS = {
-    "city": ["Oslo", "Lima", "Cairo", "Tokyo", "Paris", "Delhi", "Rome", "Sydney", "Boston"],
-    "name": ["Ada", "Ben", "Carla", "David", "Emma", "Felix", "Grace", "Henry", "Iris"],
-    "day": ["Monday", "Tuesday", "Wednesday", "Thursday", "Friday", "Saturday"],
-}
-ASKS = {
-    "city": "Where is parcel {}?",
-    "name": "Who is parcel {} for?",
-    "day": "When is parcel {} due?",
-}
+CITIES = ["Oslo", "Lima", "Cairo", "Tokyo", "Paris", "Delhi", "Rome", "Sydney", "Boston", "Madrid"]
+ASKS = [
+    "Where is parcel {other}? Sorry, I mean {wanted}.",
+    "Parcel {other} has come, but {wanted} has not. Where is it?",
+    "Parcel {other} was renumbered {wanted}. Where is it?",
+    "I got parcel {other}. Where is number {wanted}?",
+    "Where is {wanted}? I already have parcel {other}.",
+]
 
 _random = random.Random(0)
-PARCELS = {
-    number: {kind: _random.choice(values) for kind, values in FACTS.items()}
-    for number in _random.sample(range(100, 1000), 900)
-}
-DATABASE = {number: "in {city}, for {name}, due {day}".format(**x) for number, x in PARCELS.items()}
+DATABASE = {number: _random.choice(CITIES) for number in _random.sample(range(100, 1000), 900)}
 
 
 def reward(question: dict, answer: str) -> float:
-    """The answer must name the fact that was asked for, and no other."""
-    named = set(re.findall(r"\w+", answer)) & {x for values in FACTS.values() for x in values}
-    return float(named == {question["answer"]})
+    return float([city for city in CITIES if city in answer] == [question["city"]])
 
 
 def questions(held_out: bool = False) -> gymnasium.Env:
-    """No parcel is in both parts, and only the tool knows anything about a parcel."""
-    numbers = list(PARCELS)[:200] if held_out else list(PARCELS)[200:]
+    """No parcel is named in both parts, and only the tool knows where a parcel is."""
+    numbers = list(DATABASE)[:200] if held_out else list(DATABASE)[200:]
     items = [
-        {"prompt": ask.format(number), "answer": PARCELS[number][kind]}
-        for number in numbers
-        for kind, ask in ASKS.items()
+        {"prompt": ask.format(wanted=wanted, other=other), "city": DATABASE[wanted]}
+        for wanted, other in itertools.pairwise(numbers)
+        for ask in ASKS
+        if DATABASE[wanted] != DATABASE[other]
     ]
     return asyncrl.prompt_env(items, reward)
 

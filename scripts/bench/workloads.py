@@ -243,7 +243,8 @@ def sac_cheetah() -> Workload:
     )
 
 
-def grpo(tool: bool) -> Workload:
+def on_language(tool: bool) -> tuple[str, Job, Job]:
+    """The overrides and the job of asyncrl, and the job of its peers."""
     task, lag = bench_language, 3 if tool else 1
     job = Job(seconds=60, warm_up=1, algorithm="grpo", model=task.MODEL, tool=tool, lr=1e-4)
     job = replace(job, envs=32, rollout=1, minibatch=16, threads=2)
@@ -256,15 +257,31 @@ def grpo(tool: bool) -> Workload:
     )
     # The batches that were admitted at the start come together, and would pass for speed.
     backlog = (lag + 1) * job.batch * task.REPLY_TOKENS
+    return overrides, replace(job, warm_up=backlog), job
+
+
+def grpo(tool: bool) -> Workload:
+    overrides, own_job, job = on_language(tool)
     peers = peer("TRL", job) | peer("TRL", job, "continuous batching", continuous=True)
     return Workload(
-        subclass_and_stock(overrides, replace(job, warm_up=backlog)) | ({} if tool else peers),
+        subclass_and_stock(overrides, own_job) | ({} if tool else peers),
         rivals=Rivals("grpo", peers) if tool else None,
         must=Target(2 if tool else 1),
         aim=Target(3 if tool else 1.5),
         timeout=300,
         margin=0,
         once=(STOCK,),
+    )
+
+
+def grpo_address() -> Workload:
+    overrides, job, _ = on_language(tool=False)
+    direct, plain = f"{subclassed('grpo')} {overrides}", "asyncrl, no address"
+    through = f"{direct} loop=bench_agent.ThroughAddress"
+    return Workload(
+        {SUBCLASS: ours(through, job), plain: ours(direct, job)},
+        must=Target(0.9, plain),
+        timeout=300,
     )
 
 
@@ -373,6 +390,7 @@ WORKLOADS = {
     "sac-cheetah": sac_cheetah(),
     "grpo": grpo(tool=False),
     "grpo-tool": grpo(tool=True),
+    "grpo-address": grpo_address(),
     "search": search(),
     "repeatable": repeating(),
     "memory": memory(),

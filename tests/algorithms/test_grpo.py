@@ -148,3 +148,27 @@ def test_logits_are_held_for_one_micro_batch_at_a_time(learner):
     grpo.update(batch)
     assert max(most) <= 2 * (4 + 7)  # Two rows fit, and only their replies' places get logits.
     assert sum(most) >= batch.valid.sum()
+
+
+def with_calls(reward, *seeds):
+    episode = Conversation(reward=reward, weight=1 / len(seeds))
+    for call in (conversation(seed, 0) for seed in seeds):
+        episode.add_sequence(call.tokens, call.log_prob, call.turn, [])
+    return episode
+
+
+@pytest.mark.parametrize("micro_batch_tokens", [1, 1000])
+def test_an_episode_with_more_calls_weighs_no_more(learner, micro_batch_tokens):
+    gradients = []
+    for calls in (1, 3):
+        grpo = learner(kl_coef=0.1, micro_batch_tokens=micro_batch_tokens)
+        metrics = grpo.update(join([[with_calls(1, *[0] * calls), with_calls(0, 1)]], [0]))
+        assert grpo.advantage[0].tolist() == pytest.approx([1, -1], abs=1e-3)
+        gradients.append([x * metrics["tokens"] for x in grpo.gradients])
+    torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-3)
+
+
+def test_log_probabilities_of_a_row_with_several_sequences_are_refused(learner):
+    rows = join([[with_calls(1, 0, 1)]], [0]).map(torch.as_tensor).rows()
+    with pytest.raises(ValueError, match="several sequences"):
+        learner().modules["default"].log_probs(rows)
