@@ -85,6 +85,7 @@ nav:
       - callbacks.md
       - multi-agent.md
       - language-models.md
+      - agents.md
       - learners.md
       - sources.md
       - remotes.md

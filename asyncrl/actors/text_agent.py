@@ -68,8 +68,8 @@ class TextAgent(AgentCore):
         self.warn = self._client.warn
         self.groups: Groups | None = self._buffers.get(DEFAULT_MODULE)
         self.trains = bool(self.groups)
-        self.crash: BaseException | None = None
-        """The latest exception that left the block of an `endpoint`."""
+        self.crashes: list[BaseException] = []
+        """The exceptions that have left the block of an `endpoint` in this episode."""
         self._group: Group | None = None
         self._conversation, self._history = Conversation(), History()
         self._noted: list[_Exchange] = []
@@ -111,11 +111,14 @@ class TextAgent(AgentCore):
         with self._client.serving(address) as url:
             try:
                 yield url
-            except (Exception, SystemExit) as error:
-                if address.overflow and not address.failure:
+            except (Exception, SystemExit, asyncio.CancelledError) as error:
+                is_cancelled = address.owner and address.owner.cancelling()
+                if is_cancelled and isinstance(error, asyncio.CancelledError):
+                    raise  # It is the time-out or the end of the run, and not the agent's doing.
+                if address.overflow:
                     tokens, query = address.overflow
                     raise self._out_of_room(tokens, query.messages) from error
-                self.crash = error
+                self.crashes.append(error)
                 raise
             finally:
                 await cancel(*address.close())
@@ -199,8 +202,10 @@ class TextAgent(AgentCore):
         self.fail()
         self._client.idle_crashes += not self._has_replies()
         if self._client.idle_crashes >= _MOST_IDLE_CRASHES:
-            error.add_note(f"{_MOST_IDLE_CRASHES} agents in a row have raised before any reply.")
-            raise error
+            raise RuntimeError(
+                f"{_MOST_IDLE_CRASHES} agents in a row have raised before any reply, so there is "
+                f"nothing to train on. The last raised {type(error).__name__}: {error}"
+            ) from error
 
     def take_counts(self) -> dict[str, int]:
         """The metrics of the episode that has ended."""

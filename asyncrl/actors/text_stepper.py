@@ -45,15 +45,18 @@ class TextStepper(SingleStepper):
                 await loop.run_episode()
         except OutOfRoom as full:
             self._end_full(full)
-        except (Exception, SystemExit) as error:
-            if isinstance(error, TimeoutError) and agent.deadline.expired():
+        except (Exception, SystemExit, asyncio.CancelledError) as error:
+            crashed = error in agent.crashes and not isinstance(error, Unavailable)
+            # An agent may raise an error of its own while the time-out cancels it.
+            if (crashed or isinstance(error, TimeoutError)) and agent.deadline.expired():
                 await self._end_late()
-            elif error is agent.crash and not (self.failure or isinstance(error, Unavailable)):
+            elif crashed:
+                self._go_on()  # If the env is a tool of the agent and has raised, it is to blame.
                 self._end_crashed(error)
             else:
                 raise
         finally:
-            agent.deadline = agent.crash = None
+            agent.deadline, agent.crashes = None, []
         self._report()
 
     async def reset(self, seed: int | None, options: Options) -> Step:

@@ -84,10 +84,11 @@ def _function_of(call: object) -> Message:
     function = call.get("function") if isinstance(call, dict) else None
     if not isinstance(function, dict):
         return {"name": None, "arguments": None}
-    arguments = function.get("arguments")
-    if isinstance(arguments, str):
-        with contextlib.suppress(ValueError):
-            arguments = json.loads(arguments)
+    given, arguments = function.get("arguments"), None
+    with contextlib.suppress(ValueError, TypeError):
+        given = json.loads(given) if isinstance(given, str) else given
+        # Python reads more than a client could: NaN, or half of a surrogate pair.
+        arguments = json.loads(json.dumps(given, ensure_ascii=False, allow_nan=False).encode())
     return {"name": function.get("name"), "arguments": arguments}
 
 

@@ -6,8 +6,10 @@ import statistics
 import figures
 from standings import Results, Standings
 from workloads import (
+    ADDRESS,
     FLOAT32,
     MEMORY,
+    NO_ADDRESS,
     SB3,
     STOCK,
     SUBCLASS,
@@ -17,7 +19,7 @@ from workloads import (
     repeating_side,
 )
 
-RPC_RATIO, REPLAY_RATIO, ATARI_BYTES, REPEATING_RATIO = 1.5, 2.0, 7500, 0.9
+RPC_RATIO, REPLAY_RATIO, ATARI_BYTES, FEATURE_RATIO = 1.5, 2.0, 7500, 0.9
 
 Row = list[str]
 
@@ -41,7 +43,8 @@ def speeds(results: Results) -> str:
 
 
 def costs(results: Results) -> str:
-    rows = [*_repeating(results), *_memory(results), *_replay(results), *_rpc(results, "rpc")]
+    rows = [*_repeating(results), *_address(results), *_memory(results), *_replay(results)]
+    rows += _rpc(results, "rpc")
     header = ["what", "asyncrl", "compared with", "ratio", "target"]
     return table(header, rows + _rpc(results, "rpc-moolib"))
 
@@ -97,21 +100,27 @@ def _verdict(target: float, met: bool) -> str:
 
 
 def _repeating(results: Results) -> list[Row]:
-    """The ratio is the median of those of neighbouring runs, which drift hits alike."""
-    rows, runs = [], Standings("repeatable", results).runs
+    rows, standings = [], Standings("repeatable", results)
     for name in MEMORY:
-        on, off = (
-            [x["steps_per_second"] for x in runs.get(repeating_side(name, y), [])]
-            for y in (True, False)
-        )
-        if on and off:
-            ratio = statistics.median(a / b for a, b in zip(on, off, strict=False))
-            own, other = (number(statistics.median(x)) for x in (on, off))
-            verdict = _verdict(REPEATING_RATIO, ratio >= REPEATING_RATIO)
-            rows.append(
-                [f"`{name}`, repeatable, steps/s", own, f"not, {other}", number(ratio, 2), verdict]
-            )
+        on, off = (repeating_side(name, x) for x in (True, False))
+        rows += _with_and_without(standings, on, off, f"`{name}`, repeatable, steps/s")
     return rows
+
+
+def _address(results: Results) -> list[Row]:
+    what = "`grpo`, through the address, tokens/s"
+    return _with_and_without(Standings("grpo-address", results), ADDRESS, NO_ADDRESS, what)
+
+
+def _with_and_without(standings: Standings, side: str, plain: str, what: str) -> list[Row]:
+    """The ratio is the median of those of neighbouring runs, which drift hits alike."""
+    on, off = ([x["steps_per_second"] for x in standings.runs.get(y, [])] for y in (side, plain))
+    if not (on and off):
+        return []
+    ratio = statistics.median(a / b for a, b in zip(on, off, strict=False))
+    own, other = (number(statistics.median(x)) for x in (on, off))
+    verdict = _verdict(FEATURE_RATIO, ratio >= FEATURE_RATIO)
+    return [[what, own, f"not, {other}", number(ratio, 2), verdict]]
 
 
 def _memory(results: Results) -> list[Row]:

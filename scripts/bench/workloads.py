@@ -19,6 +19,7 @@ FASTEST = "the fastest peer"
 SB3, CEILING = "Stable-Baselines3", "the ceiling"
 SUBCLASS, STOCK = "asyncrl, subclass", "asyncrl, stock"
 FLOAT32 = "asyncrl, subclass, float32"
+ADDRESS, NO_ADDRESS = "asyncrl, through the address", "asyncrl, no address"
 SECONDS = 30
 
 
@@ -276,13 +277,9 @@ def grpo(tool: bool) -> Workload:
 
 def grpo_address() -> Workload:
     overrides, job, _ = on_language(tool=False)
-    direct, plain = f"{subclassed('grpo')} {overrides}", "asyncrl, no address"
+    direct = f"{subclassed('grpo')} {overrides}"
     through = f"{direct} loop=bench_agent.ThroughAddress"
-    return Workload(
-        {SUBCLASS: ours(through, job), plain: ours(direct, job)},
-        must=Target(0.9, plain),
-        timeout=300,
-    )
+    return Workload({ADDRESS: ours(through, job), NO_ADDRESS: ours(direct, job)}, timeout=300)
 
 
 def search() -> Workload:

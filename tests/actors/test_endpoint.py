@@ -224,6 +224,8 @@ async def test_tool_calls_are_parsed_and_the_next_call_goes_on_from_their_tokens
         '<tool_call>{"name":"find","arguments":5}</tool_call>',
         CALL.replace("find", "lose"),
         CALL.replace('"a"', "1"),
+        CALL.replace('"a"', '"\\ud800"'),
+        CALL.replace('"a"', '"a","b":NaN'),
         CALL.removesuffix("</tool_call>"),
         f" {CALL}<tool_call>{{",
     ],

@@ -130,8 +130,13 @@ class Misbehaves(Hosts):
     async def answer(self, url, question):
         number = next(self.numbers)
         reply = await ask(url, question)
-        if number < 8:  # More than asyncio's own executor has threads on a small machine.
+        if number < 7:  # More than asyncio's own executor has threads on a small machine.
             await asyncio.to_thread(threading.Event().wait)
+        if number == 7:
+            try:
+                await asyncio.Event().wait()
+            finally:
+                raise ProcessLookupError("Its clean-up has failed too.")
         if number == 8:
             raise KeyError("no such tool")
         if number == 9:
@@ -145,6 +150,9 @@ class Misbehaves(Hosts):
             await ask(url, "w" * 300)
         while number == 12:
             await ask(url, question)
+        if number == 13:
+            (task := asyncio.ensure_future(ask(url, question))).cancel()
+            await task
         return reply + await asyncio.to_thread(ask_plainly, url, question)
 
 
@@ -156,7 +164,7 @@ def test_an_agent_that_hangs_crashes_or_leaves_a_request_open_costs_only_its_epi
     assert (run.summary["status"], run.summary["restarts"]) == ("finished", 0)
     names = "timeouts", "agent_errors", "open_requests", "out_of_room"
     counts = [[row[f"loop/{name}"] * 16 for name in names] for row in rows(run)[:2]]
-    assert counts == [[8, 2, 1, 2], [0] * 4]
+    assert counts == [[8, 3, 1, 2], [0] * 4]
     assert "KeyError: 'no such tool'" in (run.dir / "logs/actor-0.log").read_text()
 
 
@@ -223,7 +231,7 @@ class StepsInTheBlock(Hosts):
 @pytest.mark.parametrize(
     ("loop", "message"),
     [
-        (IsTooCold, r"(?s)algo.temperature=1.5.*100 agents in a row"),
+        (IsTooCold, r"100 agents in a row .* algo.temperature=1.5"),
         (Blocks, "waiting for its own address without an await"),
         pytest.param(BlocksOnAProcess, "without an await", marks=pytest.mark.slow),
         (OpensTooSoon, r"Call `await self.reset\(\)` before agent.endpoint"),
@@ -232,7 +240,7 @@ class StepsInTheBlock(Hosts):
 )
 def test_a_loop_that_could_never_train_ends_the_run(train, loop, message):
     with pytest.raises(asyncrl.PartFailed, match=message):
-        train(env=letters, loop=loop, algo=SHORT | {"batch_size": 200})
+        train(env=letters, loop=loop, algo=SHORT | {"batch_size": 200}, actors={"loops": 2})
 
 
 def test_an_envs_error_within_the_block_is_still_the_envs_fault(train):
