@@ -2,7 +2,7 @@ r"""Trains the agent of parcel_agent.py, which imports nothing of asyncrl, throu
 
 asyncrl train algo=grpo model.pretrained=HuggingFaceTB/SmolLM2-135M-Instruct \
     env.factory=train_agent.questions loop=train_agent.AgentLoop algo.max_reply_tokens=32 \
-    algo.batch_size=16 algo.lr=3e-4 algo.micro_batch_tokens=2048 stop.steps=1000
+    algo.batch_size=16 algo.lr=3e-4 algo.micro_batch_tokens=2048 stop.steps=800
 """
 
 import asyncio

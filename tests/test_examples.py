@@ -1,6 +1,7 @@
 """Each example is run by the command in its docstring."""
 
 import ast
+import json
 import runpy
 import shlex
 from pathlib import Path
@@ -91,4 +92,22 @@ def test_a_pretrained_model_learns_to_sort_numbers_that_it_has_not_seen(example)
     run = example("sorting.py", "checkpoint.keep=100")
     held_out = {"episodes": 200, "env": {"kwargs": {"held_out": True}}}
     before, after = (asyncrl.evaluate(run, checkpoint=x, **held_out) for x in (0, "last"))
+    assert after["return_mean"] > before["return_mean"] + 0.25
+
+
+@pytest.mark.slow
+def test_an_agent_that_knows_only_openais_client_calls_its_tool_through_the_address(example):
+    assert "asyncrl" not in (EXAMPLES / "parcel_agent.py").read_text()
+    run = example("train_agent.py", "algo.max_lag=0", "stop.steps=1")
+    assert run.metrics[0]["loop/calls"] > 1
+    assert run.metrics[0]["loop/agent_errors"] == 0
+    assert run.metrics[0]["learner/log_prob_gap"] < 1e-3
+
+
+@pytest.mark.long
+@pytest.mark.timeout(2400)
+def test_an_agent_learns_to_track_parcels_that_it_has_not_seen(example, shell):
+    run = example("train_agent.py", "checkpoint.keep=100")
+    command = "asyncrl", "eval", run.dir, "--json", "--episodes=100", "+env.kwargs.held_out=true"
+    before, after = (json.loads(shell(*command, f"--checkpoint={x}").stdout) for x in (0, "last"))
     assert after["return_mean"] > before["return_mean"] + 0.25
