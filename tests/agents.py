@@ -52,7 +52,9 @@ FIND = {"type": "function", "function": {"name": "find", "parameters": KEY}}
 CALL = '<tool_call>{"name":"find","arguments":{"key":"a"}}</tool_call>'
 
 
-def make_speller(folder, template=TAGGED, response_template=None, words=string.printable):
+def make_speller(
+    folder, template=TAGGED, response_template=None, words=string.printable, kind="llama"
+):
     """`ab` is one token, so that a sampled `a`, `b` has another tokenisation."""
     import tokenizers
     import transformers
@@ -64,12 +66,14 @@ def make_speller(folder, template=TAGGED, response_template=None, words=string.p
         tokenizer_object=backend, eos_token="<end>", extra_special_tokens=SPECIAL[1:]
     )
     tokenizer.chat_template, tokenizer.response_template = template, response_template
-    config = transformers.LlamaConfig(
+    config = transformers.AutoConfig.for_model(
+        kind,
         vocab_size=len(vocabulary),
         hidden_size=64,
         intermediate_size=128,
         num_hidden_layers=2,
         num_attention_heads=2,
+        num_key_value_heads=2,
         max_position_embeddings=600,
         initializer_range=0.1,
         eos_token_id=0,
@@ -77,7 +81,7 @@ def make_speller(folder, template=TAGGED, response_template=None, words=string.p
     )
     with torch.random.fork_rng():
         torch.manual_seed(0)
-        transformers.LlamaForCausalLM(config).save_pretrained(folder)
+        transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return str(folder)
 

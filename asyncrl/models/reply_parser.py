@@ -1,18 +1,32 @@
 """Reads a reply's text, reasoning and tool calls, with the response parser of transformers."""
 
 import contextlib
+import functools
 import json
+import os.path
 from typing import Any, NamedTuple
 
 from asyncrl import internals
 from asyncrl.extras import require
 from asyncrl.models.chat_template import Message, Tool
 from asyncrl.models.language_model import LanguageModel
-from asyncrl.models.tool_format import TAGGED_JSON, writes_calls
+from asyncrl.models.tool_format import TAGGED_JSON, with_tools
 
 _REASONING = "reasoning_content", "thinking", "reasoning"
 """What response templates call a model's reasoning."""
-_SAMPLE = {"name": "find", "arguments": {"key": "a"}}
+_SAMPLE_CALL = {"name": "find", "arguments": {"key": "a"}}
+_SAMPLE_TOOL = {
+    "type": "function",
+    "function": {
+        "name": "find",
+        "description": "Finds.",
+        "parameters": {
+            "type": "object",
+            "properties": {"key": {"type": "string", "description": "A key."}},
+            "required": ["key"],
+        },
+    },
+}
 
 
 class Parsed(NamedTuple):
@@ -25,11 +39,14 @@ class Parsed(NamedTuple):
 class ReplyParser:
     def __init__(self, model: LanguageModel) -> None:
         self._tokenizer = model.tokenizer
+        source = with_tools(model.chat.template.source_for(tools=True))
         own = internals.response_template_of(model.tokenizer, model.network.config)
-        source = model.chat.template.source_for(tools=True)
-        has_own = bool(own) and "tool_calls" in own["fields"]
-        self._template = own if has_own else TAGGED_JSON
-        self.reads_calls = has_own or not writes_calls(source) or self._reads_sample(source)
+        if own is model.tokenizer.response_template and own and "tool_calls" in own["fields"]:
+            fitting = [own]
+        else:  # transformers goes by the architecture, which does not decide the chat template.
+            fitting = [x for x in (own, TAGGED_JSON) if x and self._reads_sample(x, source)]
+        self._template = fitting[0] if fitting else TAGGED_JSON
+        self.reads_calls = bool(fitting)
         """Whether it can read tool calls in the form that the chat template gives them."""
 
     def parse(self, text: str, end: str | None, prompt: list[int], tools: list[Tool]) -> Parsed:
@@ -41,8 +58,8 @@ class ReplyParser:
         if not tools and self._template is TAGGED_JSON:
             return Parsed(text)
         prefix = "" if self._template is TAGGED_JSON else prompt
-        parser = self._tokenizer.get_response_parser(self._template, prefix=prefix, tools=tools)
         try:
+            parser = self._tokenizer.get_response_parser(self._template, prefix=prefix, tools=tools)
             events = parser.feed(text + (end or ""))
             events += [] if end is None else parser.finalize()[1]
         except Exception:  # The parser of each format has errors of its own.
@@ -54,15 +71,20 @@ class ReplyParser:
             return parsed
         return Parsed(text)
 
-    def _reads_sample(self, source: str) -> bool:
-        call = {"id": "123456789", "type": "function", "function": _SAMPLE}
+    def _reads_sample(self, template: dict[str, Any], source: str) -> bool:
+        """Whether that response template reads a call as that chat template writes it."""
+        call = {"id": "123456789", "type": "function", "function": _SAMPLE_CALL}
         asked = {"role": "user", "content": "?"}
-        messages = [asked, {"role": "assistant", "content": "", "tool_calls": [call]}]
+        answered = {"role": "assistant", "content": "", "tool_calls": [call]}
+        options = {"tools": [_SAMPLE_TOOL], "chat_template": source, "tokenize": False}
+        render = functools.partial(self._tokenizer.apply_chat_template, **options)
         with contextlib.suppress(Exception):  # A template can raise anything.
-            text = self._tokenizer.apply_chat_template(
-                messages, chat_template=source, tokenize=False
-            )
-            return self.parse(text, "", [], [{"function": _SAMPLE}]).calls == (_SAMPLE,)
+            whole = render([asked, answered])
+            header = render([asked], add_generation_prompt=True)
+            prompt = os.path.commonprefix([header, whole])  # noqa: RUF071
+            parser = self._tokenizer.get_response_parser(template, prefix=prompt)
+            events = parser.feed(whole[len(prompt) :]) + parser.finalize()[1]
+            return _collect(events, "").calls == (_SAMPLE_CALL,)
         return False
 
 

@@ -44,10 +44,6 @@ TAGGED_JSON = {
 def with_tools(source: str) -> str:
     """The chat template, after code that puts into the messages whatever it would leave out."""
     listing = "" if re.search(r"\btools\b", source) else _LIST_TOOLS
-    writing = "" if writes_calls(source) else _WRITE_CALLS
+    writing = "" if "tool_calls" in source else _WRITE_CALLS
     # Jinja drops one line break after a tag, which must not be the template's own.
     return f"{listing}{writing}\n{source}" if listing or writing else source
-
-
-def writes_calls(source: str) -> bool:
-    return "tool_calls" in source

@@ -17,6 +17,7 @@ from tests.agents import (
     FIND,
     NO_TOOLS,
     READS_BRACKETS,
+    TAGGED,
     make_speller,
     say,
     served,
@@ -272,8 +273,20 @@ async def test_a_tokenizers_own_response_template_reads_calls_and_reasoning(tmp_
 
 
 @in_event_loop
-async def test_tools_are_refused_if_nothing_can_read_the_templates_calls(tmp_path):
-    async with served(make_speller(tmp_path, BRACKETS)) as each:
+async def test_the_response_template_that_transformers_keeps_for_a_model_is_used(tmp_path):
+    template = TAGGED.replace("<assistant>", "<|im_start|>assistant\n")
+    template = template.replace("<{{ m.role }}>", "<|im_start|>{{ m.role }}\n")
+    folder = make_speller(tmp_path, template, kind="qwen3")
+    async with served(folder, f"<think>hm</think>\n{CALL}") as each:
+        message = (await each.ask(tools=[FIND])).choices[0].message
+    assert (message.content, message.reasoning_content) == (None, "hm")
+    assert message.tool_calls[0].function.name == "find"
+
+
+@pytest.mark.parametrize("kind", ["llama", "qwen3"])
+@in_event_loop
+async def test_tools_are_refused_if_nothing_can_read_the_templates_calls(tmp_path, kind):
+    async with served(make_speller(tmp_path, BRACKETS, kind=kind)) as each:
         with pytest.raises(openai.BadRequestError, match="response_template") as refusal:
             await each.ask(tools=[FIND])
     assert refusal.value.param == "tools"

@@ -158,7 +158,7 @@ def _messages(given: list[Message]) -> list[Message]:
     """The messages as chat templates read them. Each has text as its content."""
     if not given:
         raise Refusal("messages must have at least one message.", "messages", "invalid_value")
-    messages, tool_names = [], {}
+    messages, tool_names = [], dict[str, str]()
     for place, whole in enumerate(given):
         param = f"messages[{place}]"
         message = {key: x for key, x in whole.items() if x is not None and x != []}

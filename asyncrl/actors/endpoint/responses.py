@@ -98,7 +98,7 @@ def _tool_calls(draft: Draft) -> list[Json]:
 
 
 def _ending(draft: Draft) -> Json:
-    tokens = [
+    tokens: list[Json] = [
         {"token": text, "logprob": log_prob, "bytes": None, "top_logprobs": []}
         for text, log_prob in zip(draft.spelling, draft.log_probs, strict=False)
     ]
