@@ -28,6 +28,7 @@ _ADDRESS_COUNTS = "calls", "open_requests", "agent_errors"
 _MOST_LONG_PROMPTS = 200
 """So many in a row, for one Loop, end the run."""
 _MOST_IDLE_CRASHES = 100
+"""So many agents in a row that raise before any reply, in one process, end the run."""
 
 
 @dataclass(eq=False)
@@ -78,7 +79,9 @@ class TextAgent(AgentCore):
         """Whether the env has been stepped since the last of them."""
         self._real: list[Step] = []
         """The env's latest step, and what the Loop observed in its place."""
-        self._long_prompts = self._waits = 0
+        self._long_prompts = 0
+        self._waits = 0
+        """How many waits are off the clock now. An agent may have several calls in hand."""
         self._log: CallLog | None = None
         """The calls of the episode in play, once it has opened an address."""
         self._addresses: list[Address] = []

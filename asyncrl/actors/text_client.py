@@ -66,7 +66,8 @@ class TextClient:
 
     async def go_on(self, query: Query, prompt: list[int], draft: Draft) -> Draft:
         self.idle_crashes = 0
-        return await self._ask(self._model.go_on, query._replace(messages=[]), prompt, draft)
+        query = query._replace(messages=[])  # They are in the prompt, and need not travel again.
+        return await self._ask(self._model.go_on, query, prompt, draft)
 
     async def _ask(self, method: Callable[..., Awaitable[Any]], *args: object) -> Any:
         self._stopwatch.wait("inference")

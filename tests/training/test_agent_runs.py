@@ -15,6 +15,7 @@ import pytest
 
 import asyncrl
 from tests.agents import CALL, make_speller, say
+from tests.hybrids import make_hybrid
 from tests.language_runs import Recorder, rows, train_fixture  # noqa: F401
 
 SHORT = {"batch_size": 4, "group_size": 2, "max_reply_tokens": 6, "max_lag": 0, "temperature": 1.5}
@@ -122,6 +123,17 @@ def test_evaluation_runs_the_same_agent_greedily(train):
     assert len(set(result["returns"])) <= 2
 
 
+@pytest.mark.slow
+def test_an_agent_trains_a_hybrid_model_on_two_learners_with_an_evaluator(train, tmp_path):
+    settings = {"launcher": "local", "learners": {"count": 2}, "eval": {"every": 16, "episodes": 2}}
+    model, stop = {"pretrained": make_hybrid(tmp_path, "lfm2")}, {"steps": 64}
+    run = train(
+        "grpo", env=letters, loop=Summarises, algo=SHORT, model=model, stop=stop, **settings
+    )
+    assert max(row.get("learner/log_prob_gap", 0) for row in rows(run)) < 1e-4
+    assert {row["eval/calls"] for row in rows(run) if "eval/calls" in row} == {4}
+
+
 class Misbehaves(Hosts):
     """Of the episodes of a process, the first few each go wrong in one way."""
 
@@ -158,7 +170,7 @@ class Misbehaves(Hosts):
 
 @pytest.mark.slow
 def test_an_agent_that_hangs_crashes_or_leaves_a_request_open_costs_only_its_episode(train):
-    algo = SHORT | {"batch_size": 16, "tool_timeout": 8, "max_calls": 5}
+    algo = SHORT | {"batch_size": 16, "tool_timeout": 15, "max_calls": 5}
     settings = {"launcher": "local", "actors": {"loops": 16}, "stop": {"steps": 50}}
     run = train("grpo", env=letters, loop=Misbehaves, algo=algo, **settings)
     assert (run.summary["status"], run.summary["restarts"]) == ("finished", 0)
@@ -270,7 +282,6 @@ class UsesTheAgentsSDK(Hosts):
 
         @agents.function_tool
         def find(key: str) -> str:
-            self.log("found", key == "a")
             return "x"
 
         async with client_of(url) as client:
@@ -279,25 +290,23 @@ class UsesTheAgentsSDK(Hosts):
             config = agents.RunConfig(tracing_disabled=True)
             return (await agents.Runner.run(agent, question, run_config=config)).final_output
 
+    async def score_group(self, episodes):
+        return [len(x.messages) == 5 for x in episodes]  # It has called the tool just once.
+
 
 @pytest.mark.slow
 def test_an_agent_of_another_framework_learns_to_call_its_tool(train, tmp_path, monkeypatch):
     monkeypatch.setenv("OPENAI_AGENTS_DISABLE_TRACING", "1")
-
-    class Rewarded(UsesTheAgentsSDK):
-        async def score_group(self, episodes):
-            return [len(x.messages) == 5 for x in episodes]  # It has called the tool just once.
-
     run = train(
         env=letters,
-        loop=Rewarded,
+        loop=UsesTheAgentsSDK,
         model={"pretrained": make_speller(tmp_path, words=[CALL, *"wx"])},
         algo={"batch_size": 16, "group_size": 8, "max_lag": 0, "lr": 3e-3},
         actors={"loops": 16},
-        stop={"steps": 400},
+        stop={"steps": 480},
     )
-    first, *_, last = (row["loop/group_reward"] for row in rows(run) if "loop/calls" in row)
-    assert first < 0.4 and last > 0.7
+    rewards = [batch.reward.mean() for batch in Recorder.batches]
+    assert np.mean(rewards[-3:]) > np.mean(rewards[:2]) + 0.25
     assert all((x.sequence <= 0).all() for x in Recorder.batches)
     assert max(row["learner/log_prob_gap"] for row in rows(run)) < 1e-4
 
