@@ -20,6 +20,7 @@ FASTEST = "the fastest peer"
 SB3, CEILING = "Stable-Baselines3", "the ceiling"
 SUBCLASS, STOCK = "asyncrl, subclass", "asyncrl, stock"
 FLOAT32 = "asyncrl, subclass, float32"
+ADDRESS, NO_ADDRESS = "asyncrl, through the address", "asyncrl, no address"
 FULL_SECONDS = 30
 SECONDS = float(os.environ.get("BENCH_SECONDS", FULL_SECONDS))
 """How long a side is timed for. A shorter time makes a rehearsal, which is not published."""
@@ -280,7 +281,8 @@ def sac_cheetah() -> Workload:
     )
 
 
-def grpo(tool: bool) -> Workload:
+def on_language(tool: bool) -> tuple[str, Job, Job]:
+    """The overrides and the job of asyncrl, and the job of its peers."""
     task, lag = bench_language, 3 if tool else 1
     job = Job(seconds=60, warm_up=1, algorithm="grpo", model=task.MODEL, tool=tool, lr=1e-4)
     job = replace(job, envs=32, rollout=1, minibatch=16, threads=2)
@@ -293,9 +295,14 @@ def grpo(tool: bool) -> Workload:
     )
     # The batches that were admitted at the start come together, and would pass for speed.
     backlog = (lag + 1) * job.batch * task.REPLY_TOKENS
+    return overrides, replace(job, warm_up=backlog), job
+
+
+def grpo(tool: bool) -> Workload:
+    overrides, own_job, job = on_language(tool)
     peers = peer("TRL", job) | peer("TRL", job, "continuous batching", continuous=True)
     return Workload(
-        subclass_and_stock(overrides, replace(job, warm_up=backlog)) | ({} if tool else peers),
+        subclass_and_stock(overrides, own_job) | ({} if tool else peers),
         rivals=Rivals("grpo", peers) if tool else None,
         must=Target(2 if tool else 1),
         aim=Target(3 if tool else 1.5),
@@ -303,6 +310,13 @@ def grpo(tool: bool) -> Workload:
         margin=0,
         once=(STOCK,),
     )
+
+
+def grpo_address() -> Workload:
+    overrides, job, _ = on_language(tool=False)
+    direct = f"{subclassed('grpo')} {overrides}"
+    through = f"{direct} loop=bench_agent.ThroughAddress"
+    return Workload({ADDRESS: ours(through, job), NO_ADDRESS: ours(direct, job)}, timeout=300)
 
 
 def search() -> Workload:
@@ -409,6 +423,7 @@ WORKLOADS = {
     "sac-cheetah": sac_cheetah(),
     "grpo": grpo(tool=False),
     "grpo-tool": grpo(tool=True),
+    "grpo-address": grpo_address(),
     "search": search(),
     "repeatable": repeating(),
     "memory": memory(),
