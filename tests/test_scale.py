@@ -55,7 +55,7 @@ def test_a_joining_machine_starts_to_renew_its_leases_before_it_starts_its_actor
     names = []
 
     def job_of_node(attempt, *args):
-        names.extend(wiring.job_of_actors(attempt, [5, 6]).parts)
+        names.extend(part.name for part in wiring.job_of_actors(attempt, [5, 6]).parts)
         return wiring.job_of_node(attempt, *args)
 
     monkeypatch.setattr(session, "job_of_node", job_of_node)
