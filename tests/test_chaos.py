@@ -1,135 +1,114 @@
-"""Fifty faults in one run, and ten thousand Loops in another: `make test-long`. They need root."""
+"""A thousand faults in runs on several hosts, which need root, and ten thousand Loops in one."""
 
 import asyncio
 import contextlib
 import json
 import os
 import random
-import signal
-import statistics
 import time
 from collections import defaultdict
 from pathlib import Path
+from typing import NamedTuple
 
-import gymnasium
 import psutil
 import pytest
 
 import asyncrl
-from asyncrl.runs.faults import count_faults
-from tests.machines import two_machines
 from tests.probes import Counter
+from tests.soak import parts
+from tests.soak.cluster import make_cluster
+from tests.soak.storms import Fault, Storms
 
-pytestmark = [pytest.mark.long, pytest.mark.timeout(2400)]
-
-TIMEOUT = 3
-PARTS = "actor-0", "actor-1", "model-server", "services.tab", "evaluator", "learner", "learner-1"
-
-
-class Pole(gymnasium.Wrapper):
-    """CartPole, which raises when asked to, and dawdles until the faults are over."""
-
-    def __init__(self):
-        super().__init__(gymnasium.make("CartPole-v1"))
-
-    def step(self, action):
-        with contextlib.suppress(FileNotFoundError):
-            Path("raise").unlink()
-            raise OSError("the simulator broke")
-        if Path("dawdle").exists():
-            time.sleep(0.004)
-        return super().step(action)
+BATCH = 32
+COMMON = f"""env={parts.__name__}.Cue loop={parts.__name__}.Tallying model.hidden=[32]
+    services.tab={parts.__name__}.Tab +slurm.pin.services.tab=1 compile=false learners.threads=1
+    callbacks.ending={parts.__name__}.Ending actors.loops={parts.LOOPS_PER_ACTOR} algo.rollout=4
+    algo.gamma=0 algo.lr=0.003 stop.steps=1e9 eval.every=640 eval.episodes=2 checkpoint.seconds=2
+    faults.restarts=100 run.log_seconds=0"""
+PPO = f"""algo={parts.__name__}.CountingPPO algo.batch_size={BATCH} algo.minibatch_size={BATCH}
+    algo.epochs=1"""
+DQN = f"""algo={parts.__name__}.CheckingDQN algo.train_every={BATCH} algo.learning_starts={BATCH}
+    algo.n_step=1 algo.updates_per_step=0.0625 replay.capacity=2048"""
+TWO_NODES = "slurm.nodes=2 actors.processes=4"
+SERVED = "inference=server model_servers=2"
 
 
-class Tab(asyncrl.Remote):
-    episodes = 0
-
-    @asyncrl.remote
-    def add(self):
-        self.episodes += 1
-
-    def state_dict(self):
-        return {"episodes": self.episodes}
-
-    def load_state_dict(self, state):
-        self.episodes = state["episodes"]
+class Soak(NamedTuple):
+    words: str
+    hosts: int
+    has_guest: bool = False
 
 
-class Tallying(asyncrl.Loop):
-    async def run_episode(self):
-        await super().run_episode()
-        await self.services["tab"].add()
+SOAKS = {
+    "split ranks": Soak(f"{PPO} {TWO_NODES} {SERVED} learners.count=2", 3, has_guest=True),
+    "split ranks, repeatable": Soak(
+        f"{PPO} slurm.nodes=3 actors.processes=3 learners.count=3 repeatable=true", 3
+    ),
+    "shards and ranks": Soak(
+        f"{DQN} {TWO_NODES} replay.shards=2 replay.prioritized=true learners.count=2", 2
+    ),
+    "shards, repeatable": Soak(f"{DQN} {TWO_NODES} {SERVED} replay.shards=2 repeatable=true", 2),
+    "a replay server": Soak(
+        f"{DQN} {TWO_NODES} replay.server=true +slurm.pin.replay=1", 3, has_guest=True
+    ),
+}
 
 
-def process_of(head, part):
-    """Each part names its process."""
-    for child in head.children(recursive=True):
-        with contextlib.suppress(psutil.Error):
-            if child.name() == part and child.status() != psutil.STATUS_ZOMBIE:
-                return child
-    return None
+def soak(shell, name, *, faults, severe, timeout, most_in_a_storm):
+    """Inject the faults, let the run finish, and check all that it did and left."""
+    words = f"{COMMON} {SOAKS[name].words} faults.timeout={timeout}".split()
+    with make_cluster(shell, SOAKS[name].hosts, words) as cluster:
+        storms, run = Storms(cluster, seed=name, timeout=timeout), cluster.run
+        storms.inject(faults, severe, most_in_a_storm)
+        print(storms.report())
+        (shell.folder / "enough").touch()
+        assert [cluster.tasks[x].wait(180) for x in range(cluster.nodes)] == [0] * cluster.nodes
+        shell.wait_until(lambda: not cluster.processes())
+    summary = run.summary
+    print({x: summary[x] for x in ("env_steps", "updates", "restarts")})
+    assert (summary["status"], storms.counts.total()) == ("finished", faults)
+    counted = sorted({row["env_steps"] for row in run.metrics})
+    assert counted == list(range(BATCH, summary["env_steps"] + 1, BATCH))
+    if PPO in SOAKS[name].words:
+        check_each_step_was_trained_once(shell.folder, summary)
+        assert max(row.get("policy_lag_max", 0) for row in run.metrics) <= 1
+    assert not list((shell.folder / "shm").iterdir()) and not (run.dir / ".live").exists()
+    # Each part may hold a few versions of the weights, however many faults there have been.
+    most = 3 * len(cluster.layout.node_of)
+    assert all(0 < len(x) <= most and sum(x) <= most * 80_000 for x in storms.shared)
+    return run
 
 
-def test_a_run_with_fifty_faults_solves_cartpole_and_leaves_nothing(shell, tmp_path):
-    kinds = [(part, x) for part in PARTS for x in (signal.SIGKILL, signal.SIGSTOP)] * 3
-    faults = kinds + [("env", "raises")] * 6 + [("link", "is cut")] * 2
-    random.Random(0).shuffle(faults)
-    words = f"""env=cartpole env.factory={__name__}.Pole loop={__name__}.Tallying
-        services.tab={__name__}.Tab actors.processes=2 actors.loops=4 inference=server
-        learners.count=2 stop.steps=250_000 eval.every=20_000 eval.episodes=2 checkpoint.seconds=1
-        faults.timeout={TIMEOUT} faults.restarts=5 network.listen=true network.interface=link
-        run.dir=run run.log_seconds=0"""
-    (tmp_path / "dawdle").touch()
-    seconds, seen = defaultdict(list), set()
-    with two_machines() as (here, there, cut):
-        head = shell.start(*here, "sh", "-c", f"exec asyncrl train {' '.join(words.split())} >log")
-        shell.wait_until(lambda: (tmp_path / "run/metrics.jsonl").exists())
-        run = asyncrl.Run(tmp_path / "run")
-        guest = shell.start(*there, "sh", "-c", "exec asyncrl join run >guest-log")
+def check_each_step_was_trained_once(folder, summary):
+    """An update that a restart took back is made again, with other steps."""
+    lines = [x for path in folder.glob("trained-*") for x in path.read_text().splitlines()]
+    every, last, steps_of = [], {}, defaultdict(int)
+    for _, attempt, update, steps in sorted(map(json.loads, lines)):
+        every += steps
+        last[update] = attempt
+        steps_of[attempt, update] += len(steps)
+    assert len(every) == len(set(every))
+    trained = [steps_of[last[update], update] for update in range(summary["updates"])]
+    assert trained == [BATCH] * (summary["env_steps"] // BATCH)
 
-        def train_on(rows=3):
-            """Until batches have been trained that were begun after this call."""
-            latest = [run.summary["env_steps"]]
 
-            def moved():
-                assert head.poll() is None, head.stderr.read()
-                steps = run.summary["env_steps"]
-                latest[:] = [steps] if steps < latest[-1] else sorted({*latest, steps})
-                return len(latest) > rows
+@pytest.mark.cluster
+@pytest.mark.parametrize("name", ["split ranks", "shards, repeatable"])
+def test_a_run_on_several_hosts_outlasts_a_few_faults_and_leaves_nothing(shell, name):
+    severe = [Fault("cut", "link")]
+    soak(shell, name, faults=10, severe=severe, timeout=3, most_in_a_storm=6)
 
-            shell.wait_until(moved, 120)
 
-        def noticed_so_far():
-            """A joined machine that vanishes spends no budget."""
-            return count_faults(run.dir) + (tmp_path / "log").read_text().count("has gone silent")
-
-        for part, fault in faults:
-            train_on(1)
-            seen |= {*head.children(recursive=True), *guest.children(recursive=True)}
-            before, began = noticed_so_far(), time.monotonic()
-            if part == "env":
-                (tmp_path / "raise").touch()
-            elif part != "link":
-                shell.wait_until(lambda part=part: process_of(head, part))
-                process_of(head, part).send_signal(fault)
-            with cut() if part == "link" else contextlib.nullcontext():
-                shell.wait_until(lambda before=before: noticed_so_far() > before)
-            noticed = time.monotonic()
-            train_on()
-            kind = part.rstrip("01").rstrip("-"), getattr(fault, "name", fault)
-            seconds[kind].append((noticed - began, time.monotonic() - noticed))
-        (tmp_path / "dawdle").unlink()
-        assert (head.wait(600), guest.wait(60)) == (0, 0)
-    for kind, pairs in sorted(seconds.items()):
-        medians = map(statistics.median, zip(*pairs, strict=True))
-        print(*kind, "noticed in {:.1f} s, three more batches in {:.1f} s".format(*medians))
-    print(run.summary)
-    assert noticed_so_far() >= len(faults) == 50
-    assert run.summary["restarts"] >= 48
-    assert [row["env_steps"] for row in run.metrics] == list(range(512, 250_512, 512))
-    assert asyncrl.evaluate(run, 100)["return_mean"] >= 475
-    assert not [each for each in seen if each.is_running()]
-    assert not list(shell.temp.iterdir()) and not (run.dir / ".live").exists()
+@pytest.mark.long
+@pytest.mark.timeout(2400)
+@pytest.mark.parametrize("name", SOAKS)
+def test_a_run_on_several_hosts_outlasts_200_faults_learns_and_leaves_nothing(shell, name):
+    severe = [Fault("cut", "link"), Fault("stall", "node")] * 2
+    severe += [Fault("lose", "node"), Fault("lose", "everything"), Fault("kill", "task")]
+    severe += [Fault("lose", "guest")] if SOAKS[name].has_guest else []
+    run = soak(shell, name, faults=200, severe=severe, timeout=2, most_in_a_storm=14)
+    scores = [row["eval/return_mean"] for row in run.metrics if "eval/return_mean" in row]
+    assert sum(scores[-3:]) / 3 > 0.8 * parts.EPISODE_STEPS
 
 
 class Waiting(Counter):
@@ -155,6 +134,8 @@ class Counting(asyncrl.PPO):
         return super().prepare(model, batch)
 
 
+@pytest.mark.long
+@pytest.mark.timeout(2400)
 def test_ten_thousand_loops_all_contribute_and_memory_grows_no_faster_than_the_work(
     shell, tmp_path
 ):
