@@ -108,8 +108,10 @@ class Supervisor:
 
         try:
             self._wait(over)
-        except Exception:
+        except Exception as error:
             job.on_tick = lambda: None  # Such as a closed pipe: the parts can still save.
+            if isinstance(error, PartFailed):  # The leads may be waiting for another node's part.
+                self._outcome.add_failure(Failure.RAISED, error)
             self._stop()
             raise
         self._stop()
