@@ -21,6 +21,10 @@ class Unavailable(RuntimeError):
     """The part that a call went to died. The call ran at most once."""
 
 
+class UnavailableBeyond(RemoteError, Unavailable):
+    """A remote method raised because a part that it called died, so no code is at fault."""
+
+
 class PartFailed(RuntimeError):
     """A part of a program raised or died. The message names it, with its traceback."""
 

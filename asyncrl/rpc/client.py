@@ -5,7 +5,7 @@ import contextvars
 import itertools
 from typing import Any, NamedTuple
 
-from asyncrl.errors import RemoteError, Unavailable
+from asyncrl.errors import RemoteError, Unavailable, UnavailableBeyond
 from asyncrl.rpc import codec, wire
 from asyncrl.rpc.transport import Message, Transport
 
@@ -111,9 +111,11 @@ class Channel:
             if reply.cancelled():
                 continue
             try:
+                result = codec.decode(payload, buffers)
                 if traceback:
-                    raise RemoteError(f"{self._part}.{method} raised:\n{traceback}")
-                reply.set_result(codec.decode(payload, buffers))
+                    kind = UnavailableBeyond if result else RemoteError
+                    raise kind(f"{self._part}.{method} raised:\n{traceback}")
+                reply.set_result(result)
             except Exception as error:
                 reply.set_exception(error)
 

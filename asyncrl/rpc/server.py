@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
+from asyncrl.errors import Unavailable
 from asyncrl.rpc import batching, codec, meter, wire
 from asyncrl.rpc.remote import remote_methods
 from asyncrl.rpc.tracebacks import describe
@@ -105,7 +106,7 @@ class Server:
                 raise  # The server is closing. Otherwise it is what the method awaited that ended.
             text = describe(error)
             for call in calls[answered:]:
-                call.outbox.add(call.number, text, None)
+                call.outbox.add(call.number, text, isinstance(error, Unavailable))
         except SystemExit as exit:
             if not self._failure.done():
                 self._failure.set_exception(exit)

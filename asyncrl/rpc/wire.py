@@ -10,7 +10,10 @@ from asyncrl.rpc import codec
 from asyncrl.rpc.transport import Message, Send
 
 Entry = tuple[int, str, bytes]
-"""A call's number, its method (in a reply: empty, or the traceback), and its encoded payload."""
+"""A call's number, its method (in a reply: empty, or the traceback), and its encoded payload.
+
+Beside a traceback, the payload says whether the method failed because another part had died.
+"""
 
 MOST_BYTES = 2**31
 """The limit on one call's arguments, and on its result."""

@@ -33,3 +33,35 @@ def test_after_a_failure_on_another_node_a_lead_that_cannot_stop_is_not_waited_f
     job.on_tick = hear_other_nodes
     with contextlib.closing(LocalLauncher()) as launcher, pytest.raises(PartFailed, match="replay"):
         launcher.run(job)
+
+
+class Dying(Remote):
+    @remote
+    def pieces(self):
+        os._exit(1)
+
+
+class Fetching(Remote):
+    def __init__(self, shard):
+        self.shard = shard
+
+    @remote
+    async def fetch(self):
+        await self.shard.pieces()
+
+    @remote
+    def broken(self):
+        return 1 / 0
+
+
+def test_a_method_that_lost_another_part_counts_as_unavailable_and_not_as_a_mistake():
+    async def work(rank):
+        errors = await asyncio.gather(rank.fetch(), rank.broken(), return_exceptions=True)
+        return [(isinstance(x, RemoteError), isinstance(x, Unavailable)) for x in errors]
+
+    program = Program()
+    program.spawn("work", work, program.serve("rank", Fetching, program.serve("shard", Dying)))
+    job = program.job()
+    job.recover = lambda name, message: program.parts[name]
+    with contextlib.closing(LocalLauncher()) as launcher:
+        assert launcher.run(job)["work-0"] == [(True, True), (True, False)]
