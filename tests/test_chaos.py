@@ -99,6 +99,17 @@ def test_a_run_on_several_hosts_outlasts_a_few_faults_and_leaves_nothing(shell, 
     soak(shell, name, faults=10, severe=severe, timeout=3, most_in_a_storm=6)
 
 
+@pytest.mark.cluster
+def test_the_other_nodes_stay_in_a_run_whose_first_node_stalls_past_the_time_out(shell):
+    with make_cluster(shell, 2, f"{COMMON} {PPO} {TWO_NODES} faults.timeout=2".split()) as cluster:
+        storms = Storms(cluster, seed=0, timeout=2)
+        storms.wait_until_whole()
+        cluster.tasks[0].suspend()
+        time.sleep(storms.limit + 2)
+        cluster.tasks[0].resume()
+        storms.wait_until_whole()
+
+
 @pytest.mark.long
 @pytest.mark.timeout(2400)
 @pytest.mark.parametrize("name", SOAKS)

@@ -23,10 +23,13 @@ def serve_node(
     launcher: Launcher,
     make_job: Callable[[Attempt], Job],
     warned: Callable[[], bool] = lambda: False,
+    in_another_job: bool = False,
 ) -> None:
     """Serve one node of a SLURM job through restarts and requeues, until the run has ended.
 
-    Once its own job has been `warned` to stop, it goes as soon as the run has saved.
+    Once its own job has been `warned` to stop, it goes as soon as the run has saved. A node that
+    is `in_another_job` than the learner ends its parts while the first node is silent. Any other
+    keeps them, since they may be ranks or shards, and SLURM ends it if the first node dies.
     """
     asked = time.monotonic()
 
@@ -41,7 +44,7 @@ def serve_node(
 
     for attempt in _attempts(run, over):
         try:
-            _attend(attempt, launcher, make_job(attempt))
+            _attend(attempt, launcher, make_job(attempt), leaves_in_silence=in_another_job)
         except PartFailed as error:
             Meeting(attempt.folder).report(error)
 
@@ -77,28 +80,31 @@ def join(run: Run, launcher: Launcher, processes: int, interface: str | None = N
             f"Joining {run.dir} as {', '.join(f'actor-{x}' for x in numbers)}. Ctrl-C leaves it.",
             flush=True,
         )
-        _attend(attempt, launcher, job_of_actors(attempt, numbers))
+        _attend(attempt, launcher, job_of_actors(attempt, numbers), leaves_in_silence=True)
     if not joined:
         raise ConfigError(f"{run.dir} is not being trained now, so there is nothing to join.")
     print("The run has stopped.")
 
 
 def _attempts(run: Run, over: Callable[[float], bool]) -> Iterator[Attempt]:
-    """Each attempt that is seen to be alive. `over` gets the seconds of silence."""
-    last, changed, attended = read_heartbeat(run.dir / LIVE), time.monotonic(), None
+    """Each attempt that is seen to be alive, and again if it goes on after a silence.
+
+    `over` gets the seconds of silence.
+    """
+    last, changed = read_heartbeat(run.dir / LIVE), time.monotonic()
     while not (over(time.monotonic() - changed) or Interrupt.pending()):
         time.sleep(LOOK_SECONDS)
         if (heartbeat := read_heartbeat(run.dir / LIVE)) and heartbeat != last:
             last, meeting = heartbeat, Meeting(run.dir / LIVE / heartbeat.split()[0])
             attempt = meeting.work()
-            if attempt and attempt.name != attended and not meeting.has("over"):
-                attended = attempt.name
+            if attempt and not (meeting.has("over") or meeting.has("failure")):
                 yield attempt
             changed = time.monotonic()
 
 
-def _attend(attempt: Attempt, launcher: Launcher, job: Job) -> None:
-    Meeting(attempt.folder).attend(job, silence_limit(attempt.plan.spec.timeout))
+def _attend(attempt: Attempt, launcher: Launcher, job: Job, leaves_in_silence: bool) -> None:
+    silence = silence_limit(attempt.plan.spec.timeout) if leaves_in_silence else None
+    Meeting(attempt.folder).attend(job, silence)
     launcher.run(job)
 
 

@@ -36,7 +36,12 @@ def main(folder: Path, kind: str) -> None:
             signal.signal(number, lambda *_: warned.set())
         try:
             if kind == "actors":
-                serve_node(run, launcher, lambda x: job_of_node(x, x.plan.nodes + node))
+                serve_node(
+                    run,
+                    launcher,
+                    lambda attempt: job_of_node(attempt, attempt.plan.nodes + node),
+                    in_another_job=True,
+                )
             elif follows:
                 serve_node(run, launcher, lambda attempt: job_of_node(attempt, node), warned.is_set)
             else:
