@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from asyncrl.envs.changes import Change
 from asyncrl.errors import Unavailable
-from asyncrl.rpc import Handle, Remote, remote, shared
+from asyncrl.rpc import Handle, Remote, meter, remote, shared
 from asyncrl.rpc.codec import record
 from asyncrl.rpc.shared import SharedFile
 
@@ -21,7 +21,7 @@ Listing = Mapping[str, tuple[str, str]]
 """For the id of each opponent: the policy whose model it has, and a digest of its weights."""
 
 _SECONDS_PER_LOAN = 600.0
-"""A loan that has not been returned by then is that of a part which has died."""
+"""A loan that has not been returned by then is that of a machine which has left the run."""
 
 
 @record
@@ -49,6 +49,19 @@ class Publication(NamedTuple):
     """The changes that the caller lacks."""
 
 
+@record
+class Borrower(NamedTuple):
+    part: str
+    token: str
+    """It changes when the part is replaced, or may have missed an answer."""
+
+
+class _Loan(NamedTuple):
+    expiry: float
+    part: str
+    news: Publication
+
+
 class Outlet(Remote):
     """A part that hands out publications: the learner, or the relay of another machine.
 
@@ -57,19 +70,26 @@ class Outlet(Remote):
     """
 
     def __init__(self) -> None:
-        self._loans: dict[str, tuple[float, Publication]] = {}
+        self._loans: dict[str, _Loan] = {}
+        self._tokens: dict[str, str] = {}
+        """By part, the token of its latest call. Loans under an earlier one are never returned."""
 
     @remote
     async def publication(
-        self, wanted: Subscription, returned: Sequence[str] = ()
+        self, wanted: Subscription, borrower: Borrower, returned: Sequence[str]
     ) -> tuple[Publication, str]:
         """The answer to a subscription, and the name of its loan."""
+        part, token = borrower
+        if self._tokens.get(part) != token:
+            self._tokens[part] = token
+            self._loans = {name: x for name, x in self._loans.items() if x.part != part}
         for loan in returned:
             self._loans.pop(loan, None)
         news, loan, now = await self._next_publication(wanted), uuid.uuid4().hex, time.monotonic()
-        while self._loans and self._loans[first := next(iter(self._loans))][0] < now:
+        while self._loans and self._loans[first := next(iter(self._loans))].expiry < now:
             del self._loans[first]
-        self._loans[loan] = now + _SECONDS_PER_LOAN, news
+        if self._tokens[part] == token:
+            self._loans[loan] = _Loan(now + _SECONDS_PER_LOAN, part, news)
         return news, loan
 
     @remote
@@ -86,17 +106,22 @@ class Follower:
     def __init__(self, outlet: Handle, is_distant: bool = False) -> None:
         self._outlet, self._is_distant = outlet, is_distant
         self._returned: list[str] = []
+        self._borrower = Borrower(meter.current().part, uuid.uuid4().hex)
 
     async def next(self, wanted: Subscription) -> Publication:
         """If the outlet dies, this asks the one that replaces it."""
         while True:
             returned, self._returned = self._returned, []
-            with contextlib.suppress(Unavailable):
-                news, loan = await self._outlet.publication(wanted, returned)
-                try:
+            try:
+                news, loan = await self._outlet.publication(wanted, self._borrower, returned)
+            except Unavailable:
+                self._borrower = self._borrower._replace(token=uuid.uuid4().hex)
+                continue
+            try:
+                with contextlib.suppress(Unavailable):
                     return await self.with_files(news)
-                finally:
-                    self._returned.append(loan)
+            finally:
+                self._returned.append(loan)
 
     async def with_files(self, news: Publication) -> Publication:
         files = {}

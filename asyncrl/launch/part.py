@@ -54,6 +54,7 @@ class Host:
         self._worker = Worker() if threaded else part.inline_worker()
         self._server: Server | None = None
         self.meter = meter or Meter()
+        self.meter.part = part.name
         self.failure: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         """Fails if the served object tries to end its process, or hangs."""
         self.work: Task = asyncio.create_task(self._work())

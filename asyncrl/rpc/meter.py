@@ -68,6 +68,8 @@ class Meter:
     """The counts of one part. They only grow, so that a watcher can subtract two readings."""
 
     def __init__(self) -> None:
+        self.part = ""
+        """The part's name, which its replacement has too."""
         self.calls = self.answered = 0
         self.counts: Counter[str] = Counter()
         """Figures that the part keeps up to date itself, in place of using `report`."""

@@ -79,6 +79,17 @@ def test_a_version_that_is_replaced_at_once_still_arrives_and_is_then_freed(rela
     assert program.run("local")["work"] == [(list(range(6)), 2)]
 
 
+def test_the_versions_that_were_lent_to_a_dead_part_are_freed_when_it_is_replaced():
+    async def work(learner):
+        for _ in range(6):  # Each new Follower is that of a replacement.
+            await follow(learner, 1)
+        return (await learner.counts())[1]
+
+    program = asyncrl.Program()
+    program.spawn("work", work, program.serve("learner", Hasty, keeps=False))
+    assert program.run("local")["work"] == [2]
+
+
 @hypothesis.given(*(st.integers(x, 9) for x in (1, 1, 0, 0, 0)), st.data())
 def test_the_next_version_of_some_loops_is_that_of_their_next_fragment(
     loops, per_batch, lag, first, least, data
