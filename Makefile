@@ -52,8 +52,9 @@ slurm:
 	test -x /usr/sbin/slurmctld -a -x /usr/sbin/munged -a -x /sbin/ip || ($(SUDO) apt-get update -qq && \
 	$(SUDO) apt-get install -y -qq --no-install-recommends slurm-wlm munge iproute2)
 
-test-long: install osmesa
-	$(BIN)/pytest -m long
+# The soak makes network namespaces, with the iproute2 that `slurm` installs.
+test-long: install osmesa slurm
+	$(SUDO) $(BIN)/pytest -m long -p no:cacheprovider
 
 # CUDA builds of the oldest torch that asyncrl claims and of the newest, at 6 GB each. All other
 # packages are those of .venv.
