@@ -117,7 +117,7 @@ def test_a_run_on_several_hosts_outlasts_200_faults_learns_and_leaves_nothing(sh
     severe = [Fault("cut", "link"), Fault("stall", "node")] * 2
     severe += [Fault("lose", "node"), Fault("lose", "everything"), Fault("kill", "task")]
     severe += [Fault("lose", "guest")] if SOAKS[name].has_guest else []
-    run = soak(shell, name, faults=200, severe=severe, timeout=2, most_in_a_storm=14)
+    run = soak(shell, name, faults=200, severe=severe, timeout=2, most_in_a_storm=20)
     scores = [row["eval/return_mean"] for row in run.metrics if "eval/return_mean" in row]
     assert sum(scores[-3:]) / 3 > 0.8 * parts.EPISODE_STEPS
 

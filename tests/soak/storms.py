@@ -72,7 +72,7 @@ class Storms:
             sort = "severe" if number % 2 else "mild"
             size = min(self._random.randint(most_in_a_storm // 2, most_in_a_storm), left)
             for place in range(size):
-                is_severe = sort == "severe" and place % 3 == 0
+                is_severe = sort == "severe" and place % 4 == 0
                 self._hit(next(decks["severe" if is_severe else "mild"]))
                 self._pause(self._random.choice([0, 0, 0.1, 1]) * self._random.random())
             began = time.monotonic()
