@@ -74,7 +74,7 @@ class Outlet(Remote):
         self._tokens: dict[str, str] = {}
         """By part, the token of its latest call. Loans under an earlier one are never returned."""
 
-    @remote
+    @remote(in_flight=100_000)  # A relay makes one for each part of its machine, and they wait.
     async def publication(
         self, wanted: Subscription, borrower: Borrower, returned: Sequence[str]
     ) -> tuple[Publication, str]:
