@@ -118,3 +118,44 @@ def test_new_peers_are_met_while_large_messages_are_on_their_way(tmp_path):
     command = [sys.executable, "-c", NEW_PEERS]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=300)
     assert (done.returncode, done.stdout) == (0, "all answered and freed\n"), done.stderr
+
+
+CUT_LINK = """
+import asyncio, pathlib, subprocess
+from asyncrl.rpc.moolib import Moolib
+
+def set_link(state):
+    subprocess.run(["ip", "link", "set", "lo", state], check=True)
+
+async def main():
+    set_link("up")
+    server, client = (Moolib(pathlib.Path.cwd(), "127.0.0.1", 2) for _ in range(2))
+    requests, heard = asyncio.Queue(), asyncio.Queue()
+    server.listen("slow", lambda message, reply: requests.put_nowait(reply))
+
+    def ask():
+        client.connect("slow", heard.put_nowait, lambda: heard.put_nowait("lost")).send([b"ask"])
+
+    ask()
+    reply = await requests.get()
+    await asyncio.sleep(1)  # Until moolib's own call has been answered, with nothing.
+    set_link("down")
+    reply([b"first"])
+    print(await heard.get(), flush=True)
+    set_link("up")
+    server.listen("slow", lambda message, reply: reply([b"second"]))
+    answer = "lost"
+    while answer == "lost":
+        ask()
+        answer = await heard.get()
+    print(answer, flush=True)
+
+asyncio.run(main())
+"""
+
+
+def test_a_caller_that_waits_over_a_cut_link_hears_of_it_and_can_call_again(tmp_path):
+    """In a network namespace of its own, whose loopback goes down."""
+    command = ["unshare", "--net", sys.executable, "-c", CUT_LINK]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=300)
+    assert (done.returncode, done.stdout) == (0, "lost\n[b'second']\n"), done.stderr
