@@ -14,6 +14,7 @@ import psutil
 import pytest
 
 import asyncrl
+from asyncrl.runs.checkpoints import Checkpoints
 from tests.probes import Counter
 from tests.soak import parts
 from tests.soak.cluster import make_cluster
@@ -108,6 +109,19 @@ def test_the_other_nodes_stay_in_a_run_whose_first_node_stalls_past_the_time_out
         time.sleep(storms.limit + 2)
         cluster.tasks[0].resume()
         storms.wait_until_whole()
+
+
+@pytest.mark.cluster
+def test_when_every_task_is_killed_even_a_suspended_learner_saves_and_nothing_is_left(shell):
+    words = f"{COMMON} {PPO} {TWO_NODES} ++slurm.pin.services.tab=0 checkpoint.seconds=1000"
+    with make_cluster(shell, 2, words.split()) as cluster:
+        Storms(cluster, seed=0, timeout=2).wait_until_whole()
+        cluster.parts()["learner"].suspend()
+        for task in cluster.tasks.values():
+            task.kill()
+        shell.wait_until(lambda: not cluster.processes(), 200)
+    assert max(Checkpoints(cluster.run.dir).by_step()) > 0
+    assert not list((shell.folder / "shm").iterdir())
 
 
 @pytest.mark.long

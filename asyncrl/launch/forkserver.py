@@ -155,6 +155,7 @@ class _Server:
     def _end(self, pids: set[int], seconds: float) -> None:
         for pid in pids:
             self._children[pid].control.close()  # This tells it to stop.
+            os.kill(pid, signal.SIGCONT)  # One that is suspended could neither save nor end.
         deadline = time.monotonic() + seconds
         while pids & self._children.keys():
             time.sleep(0.02)

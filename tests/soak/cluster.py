@@ -4,6 +4,7 @@ import contextlib
 import os
 import signal
 import sys
+import time
 from pathlib import Path
 
 import psutil
@@ -12,13 +13,14 @@ import asyncrl
 from asyncrl.cluster.submission import _prepare
 from asyncrl.config.compose import Composer
 from asyncrl.config.overrides import parse
-from asyncrl.runs.folder import saving
 from asyncrl.training.session import Session
 from scripts.bench.hosts import INTERFACE, make_hosts
 
 _NODE = "import pathlib, asyncrl.cluster.node as n; n.main(pathlib.Path('run').absolute(), 'run')"
 _WITH_OWN_SHM = "sh", "-c", 'mount --bind shm /dev/shm && exec "$@"', "sh"
 """Other programs on this machine may use its /dev/shm."""
+_SECONDS_TO_CLEAR = 1.5
+"""SLURM ends what a dead task has left. Until then the learner tries to save."""
 
 
 def send(process, number):
@@ -93,10 +95,11 @@ class Cluster:
         for task in tasks:
             send(task, signal.SIGKILL)
             task.wait()
-        if self.processes(*self.hosts[: self.nodes]):
-            return  # Parts whose task has died must save and end by themselves.
-        with saving(self.run.dir):
-            self.is_down = False
+        nodes, deadline = self.hosts[: self.nodes], time.monotonic() + _SECONDS_TO_CLEAR
+        while self.processes(*nodes) and time.monotonic() < deadline:
+            time.sleep(0.1)
+        self.lose(*nodes)
+        self.is_down = False
         for node in range(self.nodes):
             place = {"SLURM_PROCID": str(node), "SLURM_NTASKS": str(self.nodes)}
             self._start(node, [sys.executable, "-c", _NODE], place)
