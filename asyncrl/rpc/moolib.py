@@ -37,6 +37,7 @@ class Moolib:
 
     moolib runs calls on many threads in any order, so each carries its number in its stream. A
     listener counts as lost when its entry in the directory changes, or a call to it times out.
+    With a time-out, a caller keeps asking whether any reply has been lost, as on a cut link.
     """
 
     def __init__(self, folder: Path, host: str, timeout: float | None) -> None:
@@ -45,6 +46,8 @@ class Moolib:
         self._streams: dict[str, _Stream] = {}
         self._listeners: dict[str, _Listener] = {}
         self._connected: set[str] = set()
+        self._broken: set[str] = set()
+        """The labels of the streams in which a reply has been lost."""
         self._packer = _Packer()
 
     def listen(self, name: str, on_request: Callable[[Message, Send], None]) -> Listener:
@@ -71,6 +74,9 @@ class Moolib:
         with socket.create_server((self._host, 0)) as probe:  # moolib cannot say what port it got.
             address = f"{self._host}:{probe.getsockname()[1]}"
         server = self._make_peer()
+        # It is answered on moolib's thread, so a busy event loop does not count as lost.
+        broken = self._broken
+        server.define_deferred("is_whole", lambda answer, label: answer(label not in broken))
         server.listen(address)
         return server, address
 
@@ -108,6 +114,7 @@ class Moolib:
         stream = self._streams[label] = _Stream(self, self._server[0], sender, "reply", link)
         on_request = self._listeners[listener].on_request
         stream.on_message = lambda message: on_request(message, stream.send)
+        stream.on_lost = functools.partial(self._broken.add, label)
         return stream
 
 
@@ -217,6 +224,7 @@ class _Caller:
         self._held: list[Message] = []
         self._entry: str | None = None
         self._stream: _Stream | None = None
+        self._next_check = 0.0
         self._timer = transport._loop.call_soon(self._look)
 
     def send(self, message: Message) -> None:
@@ -234,16 +242,24 @@ class _Caller:
         if self._entry and entry not in (self._entry, None):
             self._lose()
         elif entry and not self._entry:
-            self._entry, (address, peer, listener) = entry, entry.split()
+            self._entry, (address, self._peer, listener) = entry, entry.split()
             if address not in transport._connected:
                 transport._connected.add(address)
                 transport._client.connect(address)
-            label = f"{listener} {self._link} {transport._client.get_name()}"
-            stream = _Stream(transport, transport._client, peer, "request", label)
+            self._label = f"{listener} {self._link} {transport._client.get_name()}"
+            stream = _Stream(transport, transport._client, self._peer, "request", self._label)
             stream.on_message, stream.on_lost = self._on_reply, self._lose
             self._stream = transport._streams[self._link] = stream
             while self._held:
                 stream.send(self._held.pop(0))
+        elif self._entry and transport._timeout and transport._loop.time() > self._next_check:
+            self._next_check = transport._loop.time() + min(transport._timeout / 4, 10)
+            checked = functools.partial(transport._from_any_thread, self._on_check)
+            transport._client.async_callback(self._peer, "is_whole", checked, self._label)
+
+    def _on_check(self, is_whole: bool | None, error: str | None) -> None:
+        if error or not is_whole:
+            self._lose()
 
     def _lose(self) -> None:
         if self._stream and self._stream.open:
