@@ -224,6 +224,7 @@ class _Caller:
         self._held: list[Message] = []
         self._entry: str | None = None
         self._stream: _Stream | None = None
+        self._peer = self._label = ""
         self._next_check = 0.0
         self._timer = transport._loop.call_soon(self._look)
 
