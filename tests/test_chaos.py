@@ -20,7 +20,7 @@ from tests.soak import parts
 from tests.soak.cluster import make_cluster
 from tests.soak.storms import Fault, Storms
 
-BATCH = 32
+BATCH, WEIGHTS_BYTES = 32, 2 * 512 * 32 * 4
 COMMON = f"""env={parts.__name__}.Cue loop={parts.__name__}.Tallying model.hidden=[32]
     services.tab={parts.__name__}.Tab +slurm.pin.services.tab=1 compile=false learners.threads=1
     callbacks.ending={parts.__name__}.Ending actors.loops={parts.LOOPS_PER_ACTOR} algo.rollout=4
@@ -74,9 +74,9 @@ def soak(shell, name, *, faults, severe, timeout, most_in_a_storm):
         check_each_step_was_trained_once(shell.folder, summary)
         assert max(row.get("policy_lag_max", 0) for row in run.metrics) <= 1
     assert not list((shell.folder / "shm").iterdir()) and not (run.dir / ".live").exists()
-    # Each part may hold a few versions of the weights, however many faults there have been.
-    most = 3 * len(cluster.layout.node_of)
-    assert all(0 < len(x) <= most and sum(x) <= most * 80_000 for x in storms.shared)
+    # Each part may hold two versions of the weights, however many faults there have been.
+    assert 0 < max(map(len, storms.shared)) <= 2 * len(cluster.layout.node_of)
+    assert max(size for sizes in storms.shared for size in sizes) < 2 * WEIGHTS_BYTES
     return run
 
 
