@@ -82,7 +82,7 @@ def test_a_run_with_shards_outlasts_the_death_of_an_actor_a_server_and_a_shard(s
 
 
 NEW_PEERS = """
-import asyncio, pathlib, weakref
+import asyncio, os, pathlib, weakref
 import numpy as np
 from asyncrl.rpc.moolib import Moolib
 
@@ -108,6 +108,7 @@ async def main():
         busy.send([b"small"])
         await replies.get()
     print("all answered and freed", flush=True)
+    os._exit(0)  # As a part does: moolib's threads abort a Python that is shutting down.
 
 asyncio.run(main())
 """
@@ -121,7 +122,7 @@ def test_new_peers_are_met_while_large_messages_are_on_their_way(tmp_path):
 
 
 CUT_LINK = """
-import asyncio, pathlib, subprocess
+import asyncio, os, pathlib, subprocess
 from asyncrl.rpc.moolib import Moolib
 
 def set_link(state):
@@ -149,6 +150,7 @@ async def main():
         ask()
         answer = await heard.get()
     print(answer, flush=True)
+    os._exit(0)
 
 asyncio.run(main())
 """
