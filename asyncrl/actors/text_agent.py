@@ -25,6 +25,10 @@ from asyncrl.rpc.tasks import cancel
 _COUNTS = "reply_tokens", "cut_replies", "out_of_room", "long_prompts", "timeouts"
 _ADDRESS_COUNTS = "calls", "open_requests", "agent_errors"
 """Only an episode that has opened an address reports these."""
+_UNOBSERVED = (
+    "A Loop stepped its env and did not observe the result, so its reward would be lost. Add "
+    "`await self.agent.observe(reply, step)` after each step, the last too."
+)
 _MOST_LONG_PROMPTS = 200
 """So many in a row, for one Loop, end the run."""
 _MOST_IDLE_CRASHES = 100
@@ -85,8 +89,7 @@ class TextAgent(AgentCore):
         self._log: CallLog | None = None
         """The calls of the episode in play, once it has opened an address."""
         self._addresses: list[Address] = []
-        self._addresses_at_act = 0
-        """How many of them had been opened by the latest act."""
+        self._served_at_act = self._served_at_step = self._served()
         self._outcome: tuple[object, Any] = None, {}
         """The action and the `info` of the latest `observe`."""
 
@@ -116,7 +119,7 @@ class TextAgent(AgentCore):
                 yield url
             except (Exception, SystemExit, asyncio.CancelledError) as error:
                 is_cancelled = address.owner and address.owner.cancelling()
-                if is_cancelled and isinstance(error, asyncio.CancelledError):
+                if address.failure or (is_cancelled and isinstance(error, asyncio.CancelledError)):
                     raise  # It is the time-out or the end of the run, and not the agent's doing.
                 if address.overflow:
                     tokens, query = address.overflow
@@ -144,7 +147,11 @@ class TextAgent(AgentCore):
             self.groups.check_opening(self._group, copy.deepcopy(step.obs))
 
     def note_action(self) -> None:
-        self._used = True
+        if self._group and self._log and self._used and self._served() != self._served_at_step:
+            # The step may be a tool of an agent that catches errors, so its block raises this too.
+            self._addresses[-1].failure = error = RuntimeError(_UNOBSERVED)
+            raise error
+        self._used, self._served_at_step = True, self._served()
 
     def note_step(self, step: Step) -> None:
         self._real = [step]
@@ -169,13 +176,13 @@ class TextAgent(AgentCore):
             raise self._out_of_room(len(tokens) + len(turn.context), messages)
         self._noted.append(_Exchange(step, messages, turn, history))
         self._acted, self._used, self._long_prompts = step, False, 0
-        self._addresses_at_act = len(self._addresses)
+        self._served_at_act = self._served()
         return turn.text
 
     async def observe(
         self, action: object, step: Step, extras: dict[str, Nest] | None = None
     ) -> None:
-        follows_act = self._acted is not None and self._addresses_at_act == len(self._addresses)
+        follows_act = self._acted is not None and self._served_at_act == self._served()
         if step is self._acted or not (follows_act or self._log):
             refuse_observe(self._acted)
         if follows_act and action != self._noted[-1].turn.text:
@@ -255,12 +262,13 @@ class TextAgent(AgentCore):
         if self.deadline and not self.deadline.expired():
             self.deadline.reschedule(when)
 
+    def _served(self) -> tuple[int, int]:
+        """How many addresses the episode has opened, and how many calls they have answered."""
+        return len(self._addresses), len(self._log.calls) if self._log else 0
+
     def _check_observed(self) -> None:
         if self._group and (self._noted or self._log) and self._used:
-            raise RuntimeError(
-                "A Loop stepped its env and did not observe the result, so its reward would be "
-                "lost. Add `await self.agent.observe(reply, step)` after each step, the last too."
-            )
+            raise RuntimeError(_UNOBSERVED)
 
     def _go_back_to(self, step: Step) -> None:
         """Acts that came between a step and the reply to it were only looking ahead."""

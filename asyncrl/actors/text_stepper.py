@@ -5,7 +5,7 @@ import contextlib
 import copy
 import functools
 import sys
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
 from typing import Any, TypeVar
 
 from asyncrl import seeds
@@ -26,6 +26,30 @@ T = TypeVar("T")
 _SECONDS_TO_CLOSE = 5.0
 
 
+@contextlib.contextmanager
+def _insisting(deadline: asyncio.Timeout, seconds: float | None) -> Iterator[None]:
+    """Cancel this task again every `seconds` after its deadline, in case it has caught the first."""
+    task, cancelled = asyncio.current_task(), 0
+    assert task
+
+    async def insist(seconds: float) -> None:
+        nonlocal cancelled
+        while True:
+            was_late = deadline.expired()
+            await asyncio.sleep(seconds)
+            if was_late:
+                cancelled += task.cancel()
+
+    timer = asyncio.create_task(insist(seconds)) if seconds else None
+    try:
+        yield
+    finally:
+        if timer:
+            timer.cancel()
+        for _ in range(cancelled):
+            task.uncancel()
+
+
 class TextStepper(SingleStepper):
     """An env has a thread, so that its tools may block, until it is seen to need the main one."""
 
@@ -42,7 +66,8 @@ class TextStepper(SingleStepper):
         agent, self._loop = self._agent, loop
         try:
             async with asyncio.timeout(agent.patience) as agent.deadline:
-                await loop.run_episode()
+                with _insisting(agent.deadline, agent.patience):
+                    await loop.run_episode()
         except OutOfRoom as full:
             self._end_full(full)
         except (Exception, SystemExit, asyncio.CancelledError) as error:
@@ -55,6 +80,9 @@ class TextStepper(SingleStepper):
                 self._end_crashed(error)
             else:
                 raise
+        else:
+            if agent.deadline.expired():  # The agent has caught its cancellation.
+                await self._end_late()
         finally:
             agent.deadline, agent.crashes = None, []
         self._report()

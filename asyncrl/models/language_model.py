@@ -7,7 +7,7 @@ import hashlib
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, Self
 
 import torch
 from gymnasium import Space
@@ -50,6 +50,10 @@ class LanguageModel(nn.Module):
         if config.lora_rank:
             self._outside["adapted"] = adapt(self.network, config)
         self.eval()
+
+    def train(self, mode: bool = True) -> Self:
+        """Dropout stays off, or the learner's log-probabilities would not be the sampler's."""
+        return super().train(False)
 
     @staticmethod
     def needs(action_space: Space[object]) -> str | None:

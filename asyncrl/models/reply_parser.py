@@ -67,7 +67,7 @@ class ReplyParser:
         parsed = _collect(events, end or "")
         if not all(_fits(call, tools) for call in parsed.calls):
             return Parsed(text)
-        if parsed.calls or parsed.reasoning or end is None:
+        if parsed.calls or any(x["field"] in _REASONING for x in events) or end is None:
             return parsed
         return Parsed(text)
 

@@ -24,6 +24,7 @@ from tests.agents import (
 )
 
 ASKED = say("user", "q")
+DANGLING = {"properties": {"key": {"$ref": "#/$defs/Key"}}}
 LONG = "One two three four five six seven eight nine ten."
 
 
@@ -134,6 +135,7 @@ async def test_a_reply_that_the_client_gave_up_on_is_not_trained_on_and_its_retr
         {"stream_options": {"continuous_usage_stats": True}},
         {"tools": [{"type": "custom", "custom": {"name": "a"}}]},
         {"tools": [FIND | {"function": {"name": "a", "strict": True, "parameters": {"type": 1}}}]},
+        {"tools": [FIND | {"function": {"name": "a", "strict": True, "parameters": DANGLING}}]},
         {"messages": []},
         {"messages": [say("function", "a")]},
         {"messages": [say("user", [{"type": "image_url", "image_url": {"url": "data:"}}])]},
@@ -277,8 +279,9 @@ async def test_the_response_template_that_transformers_keeps_for_a_model_is_used
     template = TAGGED.replace("<assistant>", "<|im_start|>assistant\n")
     template = template.replace("<{{ m.role }}>", "<|im_start|>{{ m.role }}\n")
     folder = make_speller(tmp_path, template, kind="qwen3")
-    async with served(folder, f"<think>hm</think>\n{CALL}") as each:
+    async with served(folder, f"<think>hm</think>\n{CALL}", "<think>\n\n</think>\n\nw") as each:
         message = (await each.ask(tools=[FIND])).choices[0].message
+        assert (await each.ask()).choices[0].message.content == "w"
     assert (message.content, message.reasoning_content) == (None, "hm")
     assert message.tool_calls[0].function.name == "find"
 

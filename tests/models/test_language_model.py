@@ -187,3 +187,10 @@ def test_a_tool_cannot_end_its_own_turn(tiny):
 def test_a_model_with_no_template_continues_plain_text(tmp_path):
     model = spec_of(make_model(tmp_path, template=None)).build()
     assert model.tokenizer.decode(model.chat.extension([], say("wx"))) == "wx"
+
+
+def test_dropout_stays_off_in_a_model_that_is_unfrozen(tiny):
+    learner = asyncrl.GRPO(model := spec_of(tiny).build())
+    learner.freeze_module("default")
+    learner.freeze_module("default", False)
+    assert not any(layer.training for layer in model.modules())

@@ -1,6 +1,7 @@
 """Runs whose Loops give an address to an agent, or score whole groups."""
 
 import asyncio
+import contextlib
 import itertools
 import socket
 import subprocess
@@ -92,6 +93,14 @@ class ActsToo(Hosts):
             await ask(url, "unobserved")
 
 
+class ActsInTheBlock(Hosts):
+    async def run_episode(self):
+        step = await self.reset()
+        async with self.agent.endpoint() as url:
+            answer = await ask(url, f"z{await self.agent.act(step)}")
+        await self.agent.observe(f"{answer}w", await self.step(answer))
+
+
 class Compares(Recorder):
     def objective(self, model, log_prob, batch):
         self.log("widest_gap", (log_prob - batch.log_prob)[batch.valid].abs().max())
@@ -114,6 +123,11 @@ def test_the_learners_log_probabilities_are_the_servers(train, loop):
         else:
             assert row["loop/reply_tokens"] * 4 == batch.valid.sum()
     assert len(rows(run, "conversations.jsonl")[0]["others"]) == sequences - 1
+
+
+def test_an_observe_takes_any_action_if_a_call_came_after_the_act(train):
+    train(env=letters, loop=ActsInTheBlock, algo=SHORT, stop={"steps": 8})
+    assert all(set(x) == {-1, 0, 1} for x in Recorder.batches[0].rows().turn)
 
 
 def test_evaluation_runs_the_same_agent_greedily(train):
@@ -165,18 +179,23 @@ class Misbehaves(Hosts):
         if number == 13:
             (task := asyncio.ensure_future(ask(url, question))).cancel()
             await task
+        if number == 14:
+            await asyncio.to_thread(next, iter([]))
+        for _ in range({15: 1, 16: 2}.get(number, 0)):
+            with contextlib.suppress(asyncio.CancelledError):
+                await asyncio.Event().wait()
         return reply + await asyncio.to_thread(ask_plainly, url, question)
 
 
 @pytest.mark.slow
 def test_an_agent_that_hangs_crashes_or_leaves_a_request_open_costs_only_its_episode(train):
-    algo = SHORT | {"batch_size": 16, "tool_timeout": 15, "max_calls": 5}
-    settings = {"launcher": "local", "actors": {"loops": 16}, "stop": {"steps": 50}}
+    algo = SHORT | {"batch_size": 20, "tool_timeout": 15, "max_calls": 5}
+    settings = {"launcher": "local", "actors": {"loops": 20}, "stop": {"steps": 65}}
     run = train("grpo", env=letters, loop=Misbehaves, algo=algo, **settings)
     assert (run.summary["status"], run.summary["restarts"]) == ("finished", 0)
     names = "timeouts", "agent_errors", "open_requests", "out_of_room"
-    counts = [[row[f"loop/{name}"] * 16 for name in names] for row in rows(run)[:2]]
-    assert counts == [[8, 3, 1, 2], [0] * 4]
+    counts = [[round(row[f"loop/{name}"] * 20) for name in names] for row in rows(run)[:2]]
+    assert counts == [[10, 4, 1, 2], [0] * 4]
     assert "KeyError: 'no such tool'" in (run.dir / "logs/actor-0.log").read_text()
 
 
@@ -235,6 +254,17 @@ class ForgetsToObserve(asyncrl.Loop):
             await self.step(await ask(url, step.obs))
 
 
+class HidesAStep(Hosts):
+    """The env is a tool, whose errors the agent catches."""
+
+    async def answer(self, url, question):
+        await self.step(await ask(url, question))
+        reply = await ask(url, question)
+        with contextlib.suppress(Exception):
+            await self.agent.observe(reply, await self.step(reply))
+        return reply
+
+
 class StepsInTheBlock(Hosts):
     async def answer(self, url, question):
         await self.step(await ask(url, question))
@@ -248,6 +278,7 @@ class StepsInTheBlock(Hosts):
         pytest.param(BlocksOnAProcess, "without an await", marks=pytest.mark.slow),
         (OpensTooSoon, r"Call `await self.reset\(\)` before agent.endpoint"),
         (ForgetsToObserve, "its reward would be lost"),
+        (HidesAStep, "its reward would be lost"),
     ],
 )
 def test_a_loop_that_could_never_train_ends_the_run(train, loop, message):

@@ -104,6 +104,7 @@ class Address:
     async def _complete(self, request: Request, send: Send) -> None:
         query, log = request.query, self._log
         log.asked += request.choices
+        self.overflow = None
         if log.asked > log.most:
             self.overflow = 0, query
             reason = f"This episode has asked for more than algo.max_calls={log.most} replies."
@@ -124,7 +125,6 @@ class Address:
         send(last + completion.finish())
 
     def _check(self, prompt: Prompt, query: Query) -> None:
-        self.overflow = None
         if prompt.refusal:
             param, reason = prompt.refusal
             raise Refusal(reason, param, "unsupported_value")

@@ -151,7 +151,25 @@ def _tool(given: Tool, param: str) -> Tool:
         except jsonschema.SchemaError as error:
             reason = f"The parameters of {param} are not a JSON schema: {error.message}."
             raise Refusal(reason, "tools", "invalid_value") from None
+        _check_references(function.parameters or {}, param)
     return given | {"function": _without_nulls(given["function"])}
+
+
+def _check_references(schema: dict[str, Any], param: str) -> None:
+    """A validator would follow a `$ref` only once the model had written that argument."""
+    from referencing import Registry, exceptions, jsonschema
+
+    root = jsonschema.DRAFT202012.create_resource(schema)
+    unchecked = [(root, Registry().resolver_with_root(root))]
+    while unchecked:
+        part, resolver = unchecked.pop()
+        unchecked += [(x, resolver.in_subresource(x)) for x in part.subresources()]
+        if isinstance(part.contents, dict) and (reference := part.contents.get("$ref")):
+            try:
+                resolver.lookup(reference)
+            except exceptions.Unresolvable:
+                reason = f"The parameters of {param} refer to {reference}, which they do not hold."
+                raise Refusal(reason, "tools", "invalid_value") from None
 
 
 def _messages(given: list[Message]) -> list[Message]:

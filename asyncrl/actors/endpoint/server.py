@@ -11,6 +11,7 @@ import sys
 import threading
 import traceback
 from collections.abc import AsyncGenerator, AsyncIterator, Iterator
+from types import FrameType
 from typing import TypeVar
 
 from aiohttp import web
@@ -154,17 +155,20 @@ async def _answer(address: Address, request: Request) -> AsyncGenerator[Json, No
 
 async def _first_part(address: Address, parts: asyncio.Queue[T]) -> T:
     """The event loop sends a first part at once, unless it is busy or waits for this answer."""
-    blocked_looks = 0
+    blocked_looks, earlier = 0, set[FrameType]()
     while True:
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(_SECONDS_PER_LOOK):
                 return await parts.get()
         frame = sys._current_frames()[address.thread]
         # HTTP libraries name their `request`. For any other wait, the time has to tell.
-        urls = (
-            getattr(x.f_locals.get("request"), "url", "") for x, _ in traceback.walk_stack(frame)
-        )
+        asking = {
+            x
+            for x, _ in traceback.walk_stack(frame)
+            if address.secret in str(getattr(x.f_locals.get("request"), "url", ""))
+        }
         blocked_looks += asyncio.current_task(address.loop) is address.owner
-        if blocked_looks == _MOST_BLOCKED_LOOKS or any(address.secret in str(x) for x in urls):
+        if blocked_looks == _MOST_BLOCKED_LOOKS or asking & earlier:
             address.failure = RuntimeError(_BLOCKED)
             raise Refusal(_BLOCKED)
+        earlier = asking  # One look may catch an async client as it passes.

@@ -22,6 +22,10 @@ class ThreadPerCall(ThreadPoolExecutor):
             if future.set_running_or_notify_cancel():
                 try:
                     future.set_result(function(*args, **kwargs))
+                except StopIteration as stop:  # An asyncio future refuses to carry this one.
+                    failure = RuntimeError("The agent's thread raised StopIteration.")
+                    failure.__cause__ = stop
+                    future.set_exception(failure)
                 except BaseException as error:
                     future.set_exception(error)
 
