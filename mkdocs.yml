@@ -115,6 +115,7 @@ nav:
       - algorithms/sac.md
       - algorithms/tqc.md
       - algorithms/crossq.md
+      - algorithms/xqc.md
       - algorithms/redq.md
       - algorithms/droq.md
       - algorithms/her.md

@@ -16,6 +16,7 @@ from .algorithms.sac import SAC as SAC
 from .algorithms.td3 import TD3 as TD3
 from .algorithms.td3bc import TD3BC as TD3BC
 from .algorithms.tqc import TQC as TQC
+from .algorithms.xqc import XQC as XQC
 from .api import record as record
 from .api import resume as resume
 from .api import train as train

@@ -32,7 +32,7 @@ def limits(command, given):
         return short | {"stop.steps": 64, "algo.train_every": 64, "algo.simulations": 2}
     if re.search(r"\b(iql|td3bc)\b", given):
         return short | {"algo.batch_size": 66}
-    if re.search(r"\b(dqn|ddpg|td3|sac|redq|tqc|crossq|droq)\b", given):
+    if re.search(r"\b(dqn|ddpg|td3|sac|redq|tqc|crossq|xqc|droq)\b", given):
         return short | {"stop.steps": 72, "algo.learning_starts": 64, "algo.batch_size": 8}
     return short
 

@@ -28,7 +28,7 @@ _SECONDS_TO_CLOSE = 5.0
 
 @contextlib.contextmanager
 def _insisting(deadline: asyncio.Timeout, seconds: float | None) -> Iterator[None]:
-    """Cancel this task again every `seconds` after its deadline, in case it has caught the first."""
+    """Cancel this task again every `seconds` after its deadline, in case it caught the first."""
     task, cancelled = asyncio.current_task(), 0
     assert task
 

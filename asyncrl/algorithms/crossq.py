@@ -51,13 +51,37 @@ class BatchRenorm(nn.Module):
         return (x - mean) * (scale * stretch * self.weight) + (shift * self.weight + self.bias)
 
 
+def refuse_memory(name: str, model: SquashedGaussian) -> None:
+    if model.config.recurrent:
+        raise ConfigError(
+            f"{name} needs model.recurrent=false, because the padding of sequences would skew "
+            "its batch norm. For memory, use algo=sac."
+        )
+
+
+def refuse_other_critics(name: str, config: SAC.Config) -> None:
+    if config.critic_layer_norm or config.critic_dropout:
+        raise ConfigError(
+            f"{name}'s critics have batch norm. Remove algo.critic_layer_norm and "
+            "algo.critic_dropout, or use algo=sac."
+        )
+
+
+def both_ends(
+    model: SquashedGaussian, batch: Batch, next_action: Tensor
+) -> tuple[Features, Tensor]:
+    """The features and actions of the steps, followed by those of the next steps.
+
+    When they are in one pass, batch norm gives both ends of a transition the same statistics.
+    """
+    both = Batch(obs=batch.obs, action=batch.action.reshape(next_action.shape))
+    both = both.join({"obs": batch.next_obs, "action": next_action})
+    return model.features(both.obs, augment=True), both.action
+
+
 class NormalisedCritics(SquashedGaussian):
     def make_critics(self, inputs: int, outputs: int = 1) -> nn.Module:
-        if self.config.recurrent:
-            raise ConfigError(
-                "crossq needs model.recurrent=false, because the padding of sequences would skew "
-                "its batch norm. For memory, use algo=sac."
-            )
+        refuse_memory("crossq", self)
         algo, widths = self.algo, [inputs, *(self.algo.critic_hidden or self.config.hidden)]
         activation = nn.ReLU if self.config.activation == "relu" else nn.Tanh
 
@@ -85,11 +109,7 @@ class CrossQ(SAC[C, M]):
 
         def __post_init__(self) -> None:
             super().__post_init__()
-            if self.critic_layer_norm or self.critic_dropout:
-                raise ConfigError(
-                    "crossq's critics have batch norm. Remove algo.critic_layer_norm and "
-                    "algo.critic_dropout, or use algo=sac."
-                )
+            refuse_other_critics("crossq", self)
 
     Model = NormalisedCritics
 
@@ -97,12 +117,8 @@ class CrossQ(SAC[C, M]):
         return None
 
     def critic_loss(self, model: M, batch: Batch, features: Features) -> Tensor:
-        """One pass has both ends of each transition, so that both get the same statistics."""
         with self.bootstrapping(model):
             action, log_prob = model.sample(model.features(batch.next_obs, augment=True))
-        both = Batch(obs=batch.obs, action=batch.action.reshape(action.shape))
-        both = both.join({"obs": batch.next_obs, "action": action})
-        values = model.critics(model.features(both.obs, augment=True), both.action)
-        value, next_value = values.chunk(2, 1)
+        value, next_value = model.critics(*both_ends(model, batch, action)).chunk(2, 1)
         soft_value = next_value.detach().amin(0) - self.temperature(model) * log_prob
         return self.regress(batch, value, batch.reward + batch.discount * soft_value)

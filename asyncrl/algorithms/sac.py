@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -77,6 +77,8 @@ class SAC(OffPolicyLearner[C, M]):
                 raise ConfigError("algo.temperature=0 needs algo.learn_temperature=false.")
 
     Model = SquashedGaussian
+    entropy_per_action: ClassVar[float] = -1.0
+    """The target for each element of an action, if `target_entropy` is null."""
 
     def target_of(self, model: M) -> nn.Module | None:
         """A recurrent model is copied whole, so that the target has a memory of its own."""
@@ -93,8 +95,8 @@ class SAC(OffPolicyLearner[C, M]):
         gain = batch.mean(self.policy_value(model.critics(features, action, frozen=True)))
         policy_loss = -gain - temperature * entropy
         if self.config.learn_temperature:
-            wanted = self.config.target_entropy
-            excess = entropy.detach() - (-model.action_size if wanted is None else wanted)
+            wanted, usual = self.config.target_entropy, self.entropy_per_action * model.action_size
+            excess = entropy.detach() - (usual if wanted is None else wanted)
             loss = loss + model.log_temperature * excess
         self.log("policy_loss", policy_loss)
         self.log("entropy", entropy)

@@ -19,7 +19,7 @@ from asyncrl.runs.secrets import REFERENCE
 
 _SHIPPED = re.compile(
     r"asyncrl\.(PPO|IMPALA|APPO|PQN|DQN|DDPG|TD3|SAC|REDQ|TQC|CrossQ|BC|IQL|TD3BC|GRPO"
-    r"|AlphaZero|AlphaZeroLoop"
+    r"|XQC|AlphaZero|AlphaZeroLoop"
     r"|Loop|VectorLoop|MultiAgentLoop|Hindsight|Sequences|envs\.tasks\.(BitFlip|Reach|Recall))"
 )
 _OF_A_MACHINE = "launcher", "slurm", "network", "transport", "device"

@@ -83,6 +83,7 @@ class Learner(Generic[C, M]):
             self.loss(model, minibatch).backward()
             self.process_gradients(model, gradients)
             optimizer.step()
+            self.after_step(model)
         self.finish(model, batch)
 
     `Config` holds an algorithm's settings, which are `self.config`. `Model` is its model's class.
@@ -215,6 +216,20 @@ class Learner(Generic[C, M]):
         """
         return None
 
+    def measure_rewards(self, model: Any, steps: Batch) -> None:
+        """Give `model.returns` the discounted sums of new `[time, batch]` steps' rewards.
+
+        With `algo.normalize_reward`, `model.reward_scale` follows from those sums.
+        """
+        if not self._scales_rewards:
+            return
+        running = self._running_returns[self.module_id]
+        running.gamma = self.config.gamma
+        if not vars(self.config)["normalize_reward"]:
+            model.returns.count.zero_()  # The weights may come from a run that did normalise.
+        elif len(returns := running(steps)):
+            model.returns.update(upload(returns, self.device))
+
     def prepare(self, model: M, batch: Batch) -> Batch:
         """Add what the loss needs, once per batch. No gradients are recorded."""
         return batch
@@ -243,6 +258,9 @@ class Learner(Generic[C, M]):
         self.log("grad_norm", norm)
         if limit := self.config.max_grad_norm:
             foreach_mul_(gradients, limit / norm.clamp_min(limit))
+
+    def after_step(self, model: M) -> None:
+        """Change weights in place after each optimiser step. No gradients are recorded."""
 
     def shard_axis(self, batch: Batch) -> int:
         """Where a group splits a batch: between the columns of `[time, batch]`, or between rows."""
@@ -430,16 +448,6 @@ class Learner(Generic[C, M]):
         self.log("bonus", batch.mean(bonus))
         return Batch(batch, reward=batch.reward + bonus)
 
-    def _measure_rewards(self, model: Any, batch: Batch) -> None:
-        if not self._scales_rewards:
-            return
-        running = self._running_returns[self.module_id]
-        running.gamma = self.config.gamma
-        if not vars(self.config)["normalize_reward"]:
-            model.returns.count.zero_()  # The weights may come from a run that did normalise.
-        elif len(returns := running(batch)):
-            model.returns.update(upload(returns, self.device))
-
     def _scale_rewards(self, model: Any, batch: Batch) -> Batch:
         scaled = {"reward": batch.reward * model.reward_scale} if self._scales_rewards else {}
         return Batch(batch, **scaled)
@@ -480,7 +488,7 @@ class Learner(Generic[C, M]):
                 measures = self._measures_updates and self._scales_rewards
                 for shard in ranks.gather(unseen, REWARD_FIELDS) if measures else ():
                     for _, model, batch in self._each(shard):
-                        self._measure_rewards(model, batch)
+                        self.measure_rewards(model, batch)
                 ranks.copy_buffers(self.modules)
                 ranks.agree(given, self.modules, abort=False)
                 prepared = {
@@ -585,3 +593,6 @@ class Learner(Generic[C, M]):
                     if not number:
                         self.process_gradients(model, gradients)
                     step_scheduled(optimizer, self._rate_factors[key])
+            if key in fed:
+                with torch.no_grad():
+                    self.after_step(model)

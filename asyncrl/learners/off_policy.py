@@ -64,7 +64,7 @@ class OffPolicyLearner(TDLearner[C, M]):
             if key not in self.frozen:
                 self._measure_observations(model, batch)
                 scaled = self.config.normalize_reward
-                self._measure_rewards(model, self._with_bonus(model, batch) if scaled else batch)
+                self.measure_rewards(model, self._with_bonus(model, batch) if scaled else batch)
                 model.env_steps += size_of(batch)
 
     @torch.no_grad()

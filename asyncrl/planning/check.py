@@ -52,7 +52,7 @@ class _Random(Model):
         self.head = self.make_policy_head(1)
 
     def act(self, inputs: Any, deterministic: bool) -> dict[str, Any]:
-        nothing = self.returns.mean.new_zeros((*self.preprocess.leading(inputs.obs), 1)).float()
+        nothing = self.returns.count.new_zeros((*self.preprocess.leading(inputs.obs), 1)).float()
         return {"action": self.head(nothing, inputs.get(masks.KEY)).sample()}
 
 

@@ -7,6 +7,7 @@ from asyncrl.algorithms.bc import BC
 from asyncrl.algorithms.crossq import CrossQ
 from asyncrl.algorithms.td3bc import TD3BC
 from asyncrl.algorithms.tqc import TQC
+from asyncrl.algorithms.xqc import XQC
 from asyncrl.attributes.kinds import home_of
 from asyncrl.config.plan import Plan
 from asyncrl.data import leaves
@@ -19,6 +20,7 @@ _NEVER_READ: dict[type, tuple[str, ...]] = {
     CrossQ: ("algo.tau", "algo.target_every"),
     TD3BC: ("algo.noise", "algo.ou_theta", "algo.sde", "algo.sde_steps", "model.log_std"),
     TQC: ("algo.loss",),
+    XQC: ("algo.loss",),
 }
 """The settings that an algorithm inherits and never reads."""
 

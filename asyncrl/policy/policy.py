@@ -53,7 +53,7 @@ class Policy:
         self._seeks_mask = False
         self._spaces = Spaces(model.observation_space, model.action_space)
         self._reader, self._memory = ObservationReader(model), EpisodeMemory(model)
-        device = str(model.returns.mean.device)
+        device = str(model.returns.count.device)
         with in_mode(False, model):  # It may be in training, and must stay as it is.
             self._inference = {x: Inference(model, Acting(device, x)) for x in (True, False)}
 

@@ -20,7 +20,7 @@ from tests.probes import (
     vector,
 )
 
-NAMES = ["dqn", "ddpg", "td3", "sac", "redq", "tqc", "crossq"]
+NAMES = ["dqn", "ddpg", "td3", "sac", "redq", "tqc", "crossq", "xqc"]
 
 
 def suited(name, env):
@@ -46,7 +46,7 @@ def test_a_time_limit_is_not_an_ending(replay_train, name, ending, n_step, norma
         algo=algo | without_entropy(name),
         model={"normalize_obs": False},
         replay={"prioritized": False},
-        stop={"steps": 1000 if name == "crossq" else 500},  # Its statistics lag.
+        stop={"steps": 1000 if name in ("crossq", "xqc") else 500},  # Batch norm lags.
     )
     assert asyncrl.load(run).value([1.0]) == pytest.approx(value, abs=0.5)
 

@@ -206,6 +206,7 @@ def test_the_batch_size_counts_sequences_and_has_a_smaller_default(tmp_path):
     ("name", "model", "message"),
     [
         ("crossq", {}, "crossq needs model.recurrent=false"),
+        ("xqc", {}, "xqc needs model.recurrent=false"),
         ("sac", {"actor_keys": ["a"], "critic_keys": ["a", "b"]}, "Remove model.critic_keys or"),
     ],
 )

@@ -22,7 +22,7 @@ CASES = {
     "dqn, pixels": ("dqn", OFF_POLICY | PIXELS),
     **{
         name: (name, OFF_POLICY | PENDULUM)
-        for name in ("ddpg", "td3", "sac", "redq", "tqc", "crossq")
+        for name in ("ddpg", "td3", "sac", "redq", "tqc", "crossq", "xqc")
     },
     "dqn, recurrent": ("dqn", OFF_POLICY | {"model": {"recurrent": True}}),
     "sac, recurrent": ("sac", OFF_POLICY | PENDULUM | {"model": {"recurrent": True}}),

@@ -10,7 +10,20 @@ from tests.probes import Match
 
 pytestmark = pytest.mark.gpu
 
-ALGORITHMS = "PPO", "IMPALA", "APPO", "BC", "DQN", "DDPG", "TD3", "SAC", "REDQ", "TQC", "CrossQ"
+ALGORITHMS = (
+    "PPO",
+    "IMPALA",
+    "APPO",
+    "BC",
+    "DQN",
+    "DDPG",
+    "TD3",
+    "SAC",
+    "REDQ",
+    "TQC",
+    "CrossQ",
+    "XQC",
+)
 
 
 @pytest.fixture(autouse=True)

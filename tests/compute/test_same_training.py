@@ -152,6 +152,7 @@ def test_odd_layers_and_losses_with_python_state_train_the_same_when_compiled(la
     ("name", "options"),
     [
         *((x, {}) for x in ("IMPALA", "APPO", "BC", "DQN", "DDPG", "TD3", "REDQ", "TQC", "CrossQ")),
+        ("XQC", {}),
         *(pytest.param(x, {}, marks=pytest.mark.oldest) for x in ("PPO", "SAC")),
         pytest.param("PPO", {"recurrent": True}, marks=pytest.mark.oldest),
     ],

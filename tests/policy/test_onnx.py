@@ -94,6 +94,7 @@ def slow(*case):
         slow("td3", Tuple([VECTOR, Discrete(3)]), Box(-2, 2, (2, 2), np.float64), {}),
         slow("tqc", Dict(a=VECTOR, b=VECTOR), FORCE, {"actor_keys": ["a"], "critic_keys": ["b"]}),
         slow("crossq", VECTOR, FORCE, {"normalize_obs": False}),
+        slow("xqc", VECTOR, FORCE, {}),
         slow("iql", VECTOR, FORCE, {}),
         slow("td3bc", VECTOR, Box(0, 1, ()), {}),
     ],

@@ -26,7 +26,7 @@ def with_agreement(name):
 
 
 @pytest.mark.parametrize(
-    "name", ["ppo", "impala", "appo", "dqn", "ddpg", "td3", "sac", "redq", "tqc"]
+    "name", ["ppo", "impala", "appo", "dqn", "ddpg", "td3", "sac", "redq", "tqc", "xqc"]
 )
 @pytest.mark.slow
 def test_every_algorithms_ranks_stay_equal_and_one_learner_can_resume(
