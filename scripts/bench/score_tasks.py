@@ -78,11 +78,4 @@ PUBLISHED = {
     Task("ppo", "walker2d", 1_000_000): "",
     _CHEETAH: "CrossQ's paper 6,156",
     _CHEETAH._replace(algorithm="crossq"): "CrossQ's paper 8,112",
-    Task("sac", "walker2d", 100_000): "CrossQ's paper 690",
-    Task("sac", "hopper", 100_000): "",
-    **{Task("td3", x, 100_000): "" for x in ("halfcheetah", "hopper", "walker2d")},
-    Task("sac", "halfcheetah", 1_000_000): "Zoo 9,535, Tianshou 12,139",
-    Task("td3", "halfcheetah", 1_000_000): "Zoo 9,656",
-    Task("ppo", "pong", 10_000_000): "Zoo 21.0, CleanRL 20.4",
-    Task("dqn", "pong", 10_000_000): "Zoo 20.6",
 }
