@@ -31,7 +31,7 @@ def speeds(results: Results) -> str:
     races = [Standings(name, results) for name, x in WORKLOADS.items() if x.must]
     run = [x for x in races if {SUBCLASS, STOCK} <= x.runs.keys()]
     rows = [row for x in run for row in (_race(x), *_in_float32(x), *_beside(x))]
-    lacking = ", ".join(f"`{x.name}`" for x in races if x.name not in results)
+    lacking = ", ".join(f"`{name}`" for name in WORKLOADS if name not in results)
     notes = [f"Not run: {lacking}."] * bool(lacking)
     notes += [
         f"Failed in `{x.name}`: {side}, `{reasons[-1].replace('`', '')}`."

@@ -304,8 +304,8 @@ def grpo(tool: bool) -> Workload:
     return Workload(
         subclass_and_stock(overrides, own_job) | ({} if tool else peers),
         rivals=Rivals("grpo", peers) if tool else None,
-        must=Target(2 if tool else 1),
-        aim=Target(3 if tool else 1.5),
+        must=Target(3 if tool else 2),
+        aim=Target(6 if tool else 4),
         timeout=300,
         margin=0,
         once=(STOCK,),
