@@ -78,4 +78,5 @@ PUBLISHED = {
     Task("ppo", "walker2d", 1_000_000): "",
     _CHEETAH: "CrossQ's paper 6,156",
     _CHEETAH._replace(algorithm="crossq"): "CrossQ's paper 8,112",
+    _CHEETAH._replace(algorithm="xqc"): "XQC 8,597, FlashSAC 9,815",
 }
