@@ -40,6 +40,8 @@ def without_entropy(name):
 def test_a_time_limit_is_not_an_ending(replay_train, name, ending, n_step, normalize, value):
     algo = {"gamma": 0.9, "lr": 0.02, "lr_schedule": "linear", "tau": 0.3, "target_every": 1}
     algo |= {"n_step": n_step, "normalize_reward": normalize, "loss": "l2", "batch_size": 256}
+    if name == "xqc":  # Rewards that are not scaled need atoms that reach their returns.
+        algo |= {"value_limit": 12, "atoms": 25}
     run = replay_train(
         name,
         env={"factory": suited(name, Constant), "kwargs": {"length": 5, "ending": ending}},

@@ -327,10 +327,10 @@ def test_the_learners_job_alone_has_the_gpu_and_plans_on_its_node(cluster):
 def test_replay_is_checked_against_the_memory_that_the_job_gets(cluster):
     words = "algo=dqn replay.capacity=5e6 slurm.cpus=2"
     command = ["asyncrl", "train", "env=own.Pole", "launcher=slurm", "slurm.memory_gb=0.25"]
-    assert "there are 0.3 GB" in cluster(*command, *words.split(), code=2).stderr
+    assert "there are 268 MB" in cluster(*command, *words.split(), code=2).stderr
     run, _ = submit(cluster, f"{words} +slurm.options.mem-per-cpu=100")
     cluster.wait_until(lambda: not queue(), 200)
-    assert "there are 0.2 GB" in (run.dir / "logs/error.log").read_text()
+    assert "there are 210 MB" in (run.dir / "logs/error.log").read_text()
 
 
 ON_EACH_NODE = "learners.count=2 inference=server model_servers=2 actors.processes=2"
