@@ -83,7 +83,10 @@ class CategoricalCritics(SquashedGaussian):
         activation = nn.ReLU if self.config.activation == "relu" else nn.Tanh
 
         def critic() -> nn.Module:
-            layers: list[nn.Module] = [nn.BatchNorm1d(inputs, momentum=_MOMENTUM)]
+            first = nn.BatchNorm1d(inputs, momentum=_MOMENTUM)
+            # The next norm cancels this bias, so Adam would only follow errors of rounding.
+            first.bias.requires_grad_(False)
+            layers: list[nn.Module] = [first]
             for before, after in itertools.pairwise(widths):
                 layers += [NormalisedLinear(before, after), activation()]
             return nn.Sequential(*layers, Float32Linear(widths[-1], self.algo.atoms))
