@@ -70,7 +70,8 @@ def shown(task: Task, scores: Scores) -> str:
         return "not run"
     mean, half = figures.interval(values)
     form = ".0%" if task.figure == "success" else ",.0f" if abs(mean) >= 50 else ".2f"
-    return f"{mean:{form}}" + f" ± {half:{form}}" * (len(values) > 1) + f" ({len(values)})"
+    interval = f" ± {half:{form}}" if len(values) > 1 else ""
+    return f"{mean:{form}}{interval} ({len(values)})"
 
 
 def holds(claim: Claim, scores: Scores) -> bool | None:
