@@ -17,7 +17,7 @@ _FACTORS = 0.8, 1.25
 
 
 class Interval(NamedTuple):
-    """float number between two ends. If the ends are whole numbers, so is every value."""
+    """Any number between two ends. If the ends are whole numbers, so is every value."""
 
     low: float
     high: float

@@ -23,4 +23,4 @@ class Transcript(NamedTuple):
     reward: float
     """The sum of the rewards that were observed."""
     failed: bool
-    """Whether it timed out, ran out of room or raised. No reward then puts it above the others."""
+    """Whether it timed out, ran out of room or raised. By default it then ranks last."""

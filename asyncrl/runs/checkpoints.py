@@ -86,7 +86,7 @@ class Checkpoints:
             return path
         if not known:
             raise ConfigError(f"{self._folder.parent} has no checkpoint yet.")
-        reason = " Only a run with eval.every has one." if choice == "best" else ""
+        reason = " It needs eval.every or checkpoint.metric." if choice == "best" else ""
         named = [x.stem for x in self._folder.glob("*.pt") if x not in known.values()]
         advice = suggest("", [*known, *named])
         raise ConfigError(f"{self._folder.parent} has no checkpoint {choice}.{reason} {advice}")
