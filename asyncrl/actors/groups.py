@@ -85,7 +85,8 @@ class Groups:
             raise ValueError(
                 f"{self._empty} episodes in a row had no reply to train on. If their prompts leave "
                 "no room for one, shorten them, or raise algo.max_tokens up to the model's "
-                "context. Otherwise, check that the Loop calls agent.act and agent.observe."
+                "context. Otherwise, check that the Loop gets a reply from agent.act or "
+                "agent.endpoint, and then calls agent.observe."
             )
         if len(group.conversations) < self._size:
             return

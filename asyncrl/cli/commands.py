@@ -39,7 +39,7 @@ from asyncrl.registry.rerun import Rerun, score
 from asyncrl.runs import Run
 from asyncrl.runs.files import absolute
 from asyncrl.training.display import Display
-from asyncrl.training.report import by_policy, from_info
+from asyncrl.training.report import by_policy, from_failures, from_info
 from asyncrl.training.session import Session
 
 
@@ -172,6 +172,7 @@ def _scores(result: dict[str, Any], folder: Path) -> str:
         f"Mean return {result['return_mean']:,.5g} (deviation {result['return_std']:,.3g}) "
         f"over {result['episodes']} episodes{step}.{by_policy(result)}"
         + from_info(result.get("metrics", {}))
+        + from_failures(result.get("metrics", {}))
         + (f" Tracked as run {Run(folder).id}." if folder.exists() else "")
     )
 

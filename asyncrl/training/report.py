@@ -17,6 +17,11 @@ _LABELS = {
     },
     "learner": {"update": "updates", "logging": "logging", "waiting": "waiting for actors"},
 }
+_FAILURES = {
+    "agent_errors": "ended because the agent raised",
+    "timeouts": "ran past algo.tool_timeout",
+    "out_of_room": "ran out of tokens or of calls",
+}
 
 
 def closing_report(summary: dict[str, Any], plan: Plan) -> str:
@@ -69,6 +74,15 @@ def from_info(metrics: dict[str, Any]) -> str:
     return f" Mean {', '.join(each)}." if each else ""
 
 
+def from_failures(metrics: dict[str, Any]) -> str:
+    """A sentence for each way in which episodes of an evaluation of a language model failed."""
+    return "".join(
+        f" {100 * metrics[name]:.3g}% of the episodes {failure}."
+        for name, failure in _FAILURES.items()
+        if metrics.get(name)
+    )
+
+
 def verdicts(plan: Plan) -> dict[str, str]:
     """For each thing that can limit this run, sentences that name it and say what to change.
 
@@ -114,7 +128,10 @@ def _for_text() -> dict[str, tuple[str, str]]:
             "generation",
             "Lower algo.max_reply_tokens, or give the model server a GPU.",
         ),
-        "env": ("the env", "For more episodes at once, raise algo.max_lag and actors.loops."),
+        "env": (
+            "the env or the Loop's own code",
+            "For more episodes at once, raise algo.max_lag and actors.loops.",
+        ),
     }
 
 

@@ -15,6 +15,7 @@ import openai
 import pytest
 
 import asyncrl
+from asyncrl.training.report import from_failures
 from tests.agents import CALL, make_speller, say
 from tests.hybrids import make_hybrid
 from tests.language_runs import Recorder, rows, train_fixture  # noqa: F401
@@ -216,6 +217,10 @@ def test_a_crash_fails_its_episode_and_scores_0_and_its_calls_are_trained_on(tra
     assert capsys.readouterr().err.count("An agent raised TimeoutError") == 1
     result = asyncrl.evaluate(run.dir, episodes=8)
     assert 0 < result["returns"].count(0) == 8 * result["metrics"]["agent_errors"]
+    said = (
+        f" {12.5 * result['returns'].count(0):g}% of the episodes ended because the agent raised."
+    )
+    assert from_failures(result["metrics"]) == said
 
 
 class IsTooCold(Hosts):
