@@ -20,7 +20,10 @@ from asyncrl import cpu
 STORED, FIGURE = ROOT / "docs/precisions.json", ROOT / "docs/precisions.png"
 TASKS = {
     "PPO on Pong": "algo=ppo env=pong stop.steps=250_000 stop.schedule_steps=10_000_000",
-    "SAC on HalfCheetah": "algo=sac env=halfcheetah stop.steps=100_000",
+    "SAC on HalfCheetah": (
+        "algo=sac env.id=HalfCheetah-v5 actors.loops=1 algo.learning_starts=10_000 stop.window=5 "
+        "stop.steps=100_000"
+    ),
     "SAC on Pendulum, rewards times 100": (
         "algo=sac env=pendulum env.reward_scale=100 model.hidden=[256,256] stop.steps=10_000"
     ),

@@ -46,7 +46,7 @@ DEMONSTRATORS = {1000: 60, 3000: 20, 10_000: 20}
 _FLIP = Task("dqn", "bit_flip", 20_000, episodes=100, figure="success")
 _REACH = Task("sac", "reach", 20_000, "replay.her=true", episodes=100, figure="success")
 _SPREAD = Task("ppo", "simple_spread", 1_000_000, episodes=200)
-_CHEETAH = Task("sac", "halfcheetah", 100_000)
+_CHEETAH = Task("sac", "halfcheetah", 100_000, seeds=5)
 _FEWER_UPDATES = "algo.updates_per_step=4 algo.policy_delay=4"
 
 CLAIMS = [
@@ -60,7 +60,7 @@ CLAIMS = [
     ),
     Claim(_SPREAD._replace(algorithm="mappo"), control=_SPREAD),
     *(Claim(_offline(x), control=_offline("bc")) for x in ("iql", "td3bc")),
-    Claim(_CHEETAH._replace(algorithm="crossq"), control=_CHEETAH),
+    Claim(_CHEETAH._replace(algorithm="crossq", seeds=3), control=_CHEETAH),
 ]
 
 PUBLISHED = {
@@ -77,6 +77,6 @@ PUBLISHED = {
     Task("ppo", "hopper", 1_000_000): "",
     Task("ppo", "walker2d", 1_000_000): "",
     _CHEETAH: "CrossQ's paper 6,156",
-    _CHEETAH._replace(algorithm="crossq"): "CrossQ's paper 8,112",
-    _CHEETAH._replace(algorithm="xqc"): "XQC 8,597, FlashSAC 9,815",
+    _CHEETAH._replace(algorithm="crossq", seeds=3): "CrossQ's paper 8,112",
+    _CHEETAH._replace(algorithm="xqc", seeds=3): "XQC 8,597, FlashSAC 9,815",
 }

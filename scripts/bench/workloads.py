@@ -259,7 +259,7 @@ def ppo_atari(game: str, peers_from: str | None = None) -> Workload:
 
 CHEETAH = Job(seconds=SECONDS, warm_up=200, algorithm="sac", env="HalfCheetah-v5", envs=1)
 CHEETAH = replace(CHEETAH, rollout=1, minibatch=256, lr=3e-4, learning_starts=100, threads=2)
-ON_CHEETAH = "env=halfcheetah actors.loops=1 algo.learning_starts=100 eval.every=null"
+ON_CHEETAH = f"env.id={CHEETAH.env} actors.loops=1 algo.learning_starts={CHEETAH.learning_starts}"
 
 
 def sac_cheetah() -> Workload:
