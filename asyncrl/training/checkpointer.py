@@ -150,10 +150,13 @@ class Checkpointer:
     async def save(self) -> None:
         await self._save(await self._snapshot(last=True), last=True)
 
-    async def save_earlier(self) -> None:
-        """Save the state from before the batch in hand, so that none counts as partly trained."""
+    def rewind_progress(self) -> None:
+        """Set the run's counts back to those that `save_earlier` saves."""
         earlier = self._fallback["progress"] | {"best_score": self._progress.best_score}
         vars(self._progress).update(vars(Progress(**earlier)))
+
+    async def save_earlier(self) -> None:
+        """Save the state from before the batch in hand, so that none counts as partly trained."""
         await self._save(self._fallback, last=True)
 
     def _evaluation_is_due(self) -> bool:

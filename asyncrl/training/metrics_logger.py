@@ -68,6 +68,10 @@ class MetricsLogger:
         if seconds - self._written[1] >= interval or not self._written[0] or self._evaluations:
             self.write("running")
 
+    def write_last_rows(self) -> None:
+        """Write the metrics that no row has yet, and leave the summary as it is."""
+        self._write_rows(sum(self.compile_seconds.values()), last=True)
+
     def write(self, status: str, reason: str | None = None) -> None:
         progress = self._progress
         compiling = sum(self.compile_seconds.values())

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import threading
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from pathlib import Path
 from time import perf_counter
 from typing import Any
@@ -113,6 +113,9 @@ class Trainer(Outlet):
             except asyncio.CancelledError:
                 await self._stop_early(work)
                 raise
+            except (Unavailable, ConfigError):  # Either may come right after a checkpoint.
+                self._logger.write_last_rows()
+                raise
 
     async def _stop_early(self, work: asyncio.Future[str]) -> None:
         """The batch in hand is finished or taken back, and no earlier one is lost."""
@@ -132,10 +135,9 @@ class Trainer(Outlet):
             with contextlib.suppress(TimeoutError):  # Its Loop may still be running on the worker.
                 await asyncio.wait_for(offload(lambda: None), _SECONDS_WITH_NO_COPY)
         reached = dict(vars(self._progress))
-        try:
-            await (self._checkpointer.save if whole else self._checkpointer.save_earlier)()
-        finally:  # A dead replay server fails the save after the checkpoint has been written.
-            self._logger.write("interrupted")
+        if not whole:
+            self._checkpointer.rewind_progress()
+        await self._save_last(self._checkpointer.save if whole else self._checkpointer.save_earlier)
         while not (self._update_in_hand.done() or self._learner.abandon_compiling()):
             await asyncio.wait([self._update_in_hand], timeout=0.1)
         abandoned = self._update_in_hand.cancel()
@@ -148,8 +150,18 @@ class Trainer(Outlet):
         """Keep a batch that ran far longer than expected, as the only copy is an old one."""
         digest = digests.of(self._learner.get_weights())
         vars(self._progress).update(reached, updates=self._learner.updates, weights_digest=digest)
-        await self._checkpointer.save()
-        self._logger.write("interrupted")
+        await self._save_last(self._checkpointer.save)
+
+    async def _save_last(self, save: Callable[[], Awaitable[None]]) -> None:
+        """The metrics go first, and a resume drops any that no checkpoint covers.
+
+        After the checkpoint is written, a save may wait for a dead part until this one is killed.
+        """
+        self._logger.write_last_rows()
+        try:
+            await save()
+        finally:
+            self._logger.write("interrupted")
 
     @remote
     async def collector(self, method: str, *args: object) -> object:

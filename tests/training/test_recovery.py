@@ -57,6 +57,11 @@ class Mishap(Counter):
         return super().step(action)
 
 
+def kill_replay():
+    siblings = psutil.Process().parent().children()
+    next(each for each in siblings if each.name() == "replay").kill()
+
+
 def faults_of(run):
     return [json.loads(x.read_text()) for x in sorted((run.dir / "logs/faults").iterdir())]
 
@@ -191,10 +196,29 @@ def test_a_dead_replay_server_restarts_the_run(survive, tmp_path):
     class Killing(asyncrl.DQN):
         def finish(self, model, batch):
             if self.updates > 200 and once(tmp_path / "died"):
-                siblings = psutil.Process().parent().children()
-                next(each for each in siblings if each.name() == "replay").kill()
+                kill_replay()
 
     assert faults_of(survive(Killing, replay={"server": True}))[0]["part"] == "replay"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("moment", ["between batches", "after the last save"])
+def test_a_dead_replay_server_costs_no_row_that_a_checkpoint_covers(survive, tmp_path, moment):
+    class Killing(asyncrl.Callback):
+        def on_batch(self, metrics):
+            if moment == "between batches" and metrics["env_steps"] == 240:
+                self.kill(0.5)  # The learner is told to stop meanwhile, and then waits for replay.
+
+        def on_end(self, metrics):
+            self.kill(0)
+
+        def kill(self, seconds):
+            if once(tmp_path / "died"):
+                kill_replay()
+                time.sleep(seconds)
+
+    done = survive("dqn", replay={"server": True}, callbacks={"killing": Killing})
+    assert faults_of(done)[0]["part"] == "replay"
 
 
 @pytest.mark.parametrize("fault", ["raise", "exit"])
