@@ -47,6 +47,7 @@ def test_bad_input_gets_one_line_and_leaves_nothing(shell, tmp_path, words, mess
     assert not list(tmp_path.iterdir()) + list(shell.temp.iterdir())
 
 
+@pytest.mark.slow
 def test_a_sweep_runs_every_trial_even_if_one_fails(shell, tmp_path):
     (tmp_path / "conf/env").mkdir(parents=True)
     (tmp_path / "conf/env/faulty.yaml").write_text("factory: tests.probes.Faulty\n")

@@ -123,6 +123,7 @@ odd_training = given(
 )
 
 
+@pytest.mark.slow
 @odd_training
 @settings(max_examples=5, phases=["explicit", "generate"])
 @example(layers=["dropout"], terms=["decay", "progress"])

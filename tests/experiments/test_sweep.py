@@ -36,13 +36,9 @@ def sweep_here(*words):
     run_sweep(Composer(), grid, SweepDisplay(), None, start)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
-    ("launcher", "whole_tree"),
-    [
-        ("inline", True),
-        pytest.param("local", True, marks=pytest.mark.slow),
-        pytest.param("local", False, marks=pytest.mark.slow),
-    ],
+    ("launcher", "whole_tree"), [("inline", True), ("local", True), ("local", False)]
 )
 def test_a_killed_sweep_goes_on_with_no_trial_lost_or_repeated(
     shell, tmp_path, launcher, whole_tree

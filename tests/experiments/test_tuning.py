@@ -26,6 +26,7 @@ def tune_here(root, *words, count=2, seeds=0, **options):
     tune(search, TuneOptions(count, seeds, top=1, prune=True, jobs=1), SweepDisplay())
 
 
+@pytest.mark.slow
 def test_a_killed_search_goes_on_prunes_poor_trials_and_writes_the_best(shell, tmp_path):
     root = tmp_path / "tune"
     (tmp_path / "slow-poor").touch()

@@ -16,6 +16,7 @@ from tests.language import AsyncHangs, Hangs, Lookup
 from tests.language_runs import Recorder, rows, train_fixture  # noqa: F401
 
 
+@pytest.mark.slow
 def test_it_learns_a_tool_task_from_chance_and_the_export_plays_it(train, shell):
     import transformers
 
@@ -137,7 +138,8 @@ def test_every_admitted_episode_is_trained_on_within_the_lag(train):
     assert max(row["policy_lag_max"] for row in rows(run)) == 2
 
 
-@pytest.mark.parametrize("env", [Hangs, pytest.param(AsyncHangs, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("env", [Hangs, AsyncHangs])
 def test_a_hung_tool_is_timed_out_counted_and_named(train, env):
     run = train("grpo", env=env, launcher="local", algo={"tool_timeout": 3})
     assert (run.summary["status"], run.summary["restarts"]) == ("finished", 0)

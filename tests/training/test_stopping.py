@@ -157,6 +157,7 @@ def test_a_checkpoint_that_a_callback_asks_for_as_the_run_is_stopped_is_written(
     assert (tmp_path / "run-0/checkpoints/wanted.pt").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", ["moved", "deleted"])
 def test_a_folder_that_vanishes_is_named(live, tmp_path, how):
     process, run = live("env.factory=own.Chatty")
@@ -185,6 +186,7 @@ def test_an_empty_summary_stops_neither_evaluation_nor_resume(train):
     assert asyncrl.resume(run, stop={"steps": 160}, quiet=True).summary["updates"] == 5
 
 
+@pytest.mark.slow
 def test_a_part_that_is_lost_during_a_stop_does_not_fail_the_run(train, tmp_path):
     launcher = os.getpid()
 
