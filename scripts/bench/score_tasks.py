@@ -79,4 +79,6 @@ PUBLISHED = {
     _CHEETAH: "CrossQ's paper 6,156",
     _CHEETAH._replace(algorithm="crossq", seeds=3): "CrossQ's paper 8,112",
     _CHEETAH._replace(algorithm="xqc", seeds=3): "XQC 8,597, FlashSAC 9,815",
+    Task("xqc", "hopper", 100_000): "XQC 2,828, FlashSAC 2,121",
+    Task("xqc", "walker2d", 100_000): "XQC 3,612, FlashSAC 3,299",
 }
