@@ -1,16 +1,32 @@
-"""Defaults of `algo` that depend on other settings, and that give way to what the user chose."""
+"""Defaults that depend on the env or on other settings, and that give way to the user's choices."""
 
+import copy
 from collections.abc import Collection, Mapping
+from typing import Any
 
+from gymnasium.spaces import Box
+
+from asyncrl.algorithms.ppo import PPO
 from asyncrl.config.schema import Config
-from asyncrl.models import QActorCritic
+from asyncrl.data import leaves
+from asyncrl.learners import Learner
+from asyncrl.models import ActorCritic, QActorCritic
+from asyncrl.models.observations import image_axes
 from asyncrl.replay import Sequences
+from asyncrl.spaces import Spaces, as_nest
 
 _SEQUENCES_PER_UPDATE = 16
 """At their default length they have 256 steps, so an update costs about twice a plain one."""
 
+_MODEL_OF_IMAGES: dict[str, object] = {"model.hidden": []}
+"""A CNN ends in a wide layer of its own. Narrow tanh layers after that one slow learning down."""
+_PPO_ON_IMAGES = {"algo.lr": 5e-4, "algo.epochs": 4}
+"""With more or longer steps, a CNN's policy leaves PPO's clip far behind within one batch."""
+_PPO_ON_BOXES = {"model.log_std": 0.0}
+"""PPO narrows its Gaussian quickly, so from a narrower start it stops exploring too soon."""
 
-def set_recurrent_defaults(config: Config, given: Collection[str]) -> list[str]:
+
+def set_recurrent_defaults(config: Config, given: Mapping[str, Any]) -> list[str]:
     """`algo.batch_size` then counts sequences, which are dear for an actor with several critics."""
     sampler = config.replay.sampler
     has_critics = isinstance(config.algo, QActorCritic.Settings)
@@ -18,29 +34,53 @@ def set_recurrent_defaults(config: Config, given: Collection[str]) -> list[str]:
         config.model.recurrent and has_critics and sampler and issubclass(sampler.cls, Sequences)
     ):
         return []
-    defaults = {"batch_size": _SEQUENCES_PER_UPDATE}
+    defaults = {"algo.batch_size": _SEQUENCES_PER_UPDATE}
     return set_defaults(config, given, defaults, "The default for replayed sequences")
 
 
-def set_defaults(
-    config: Config, given: Collection[str], defaults: Mapping[str, float], title: str
+def set_defaults_for_spaces(
+    algorithm: type[Learner],
+    config: Config,
+    given: Mapping[str, Any],
+    spaces: Collection[Spaces],
+    starts_trained: bool,
 ) -> list[str]:
-    """Change the settings that are neither `given` nor declared by a user's own class.
+    """Suit the default networks of `ActorCritic` to images, and PPO to images and to Box actions.
+
+    `spaces` are those of each policy. Saved weights bring a deviation of their own.
+    """
+    if not issubclass(algorithm.Model, ActorCritic):
+        return []
+    is_ppo, defaults = issubclass(algorithm, PPO), dict[str, object]()
+    observations = [x for each in spaces for _, x in leaves(as_nest(each.observation))]
+    # A GRU is as wide as its input, and other parts of an observation need layers of their own.
+    if all(map(image_axes, observations)) and not (config.model.recurrent or config.model.encoder):
+        defaults |= _MODEL_OF_IMAGES | (_PPO_ON_IMAGES if is_ppo else {})
+    actions = [x for each in spaces for _, x in leaves(as_nest(each.action))]
+    if is_ppo and not starts_trained and any(isinstance(x, Box) for x in actions):
+        defaults |= _PPO_ON_BOXES
+    return set_defaults(config, given, defaults, "The defaults for this env's spaces")
+
+
+def set_defaults(
+    config: Config, given: Mapping[str, Any], defaults: Mapping[str, object], title: str
+) -> list[str]:
+    """Change the settings that are neither in the `given` groups nor declared by a user's class.
 
     It returns a note for the user that starts with `title`, if anything has changed.
     """
-    algo = config.algo
-    changes = {
-        name: value
-        for name, value in defaults.items()
-        if name not in given and _is_shipped(type(algo), name) and getattr(algo, name) != value
-    }
-    vars(algo).update(changes)
-    words = " ".join(f"algo.{name}={value}" for name, value in changes.items())
-    return [f"{title}: {words}."] if changes else []
+    words = []
+    for key, value in defaults.items():
+        group_name, _, name = key.partition(".")
+        group = getattr(config, group_name)
+        is_free = name not in (given.get(group_name) or {}) and _is_shipped(group, name)
+        if is_free and getattr(group, name) != value:
+            vars(group)[name] = copy.copy(value)
+            words.append(f"{key}={value}")
+    return [f"{title}: {' '.join(words)}."] if words else []
 
 
-def _is_shipped(settings: type, name: str) -> bool:
-    """Whether the class has that setting, with a default that one of our classes gave."""
-    owner = next((cls for cls in settings.__mro__ if name in vars(cls)), None)
-    return owner is not None and owner.__module__.startswith("asyncrl.")
+def _is_shipped(group: object, name: str) -> bool:
+    """Whether the group has that setting, with a default that no class of the user's gave."""
+    owners = [cls for cls in type(group).__mro__ if name in vars(cls)]
+    return hasattr(group, name) and all(x.__module__.startswith("asyncrl.") for x in owners)

@@ -1,6 +1,6 @@
 """Gives the planner defaults that suit hindsight replay, for settings that nobody has chosen."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from asyncrl.algorithms.dqn import DQN
@@ -18,7 +18,7 @@ from asyncrl.seeds import keeping_globals, seed_globals
 _SHORTEST, _USUAL, _LONGEST = 10, 50, 100
 """The horizons, in steps, from which the discount is chosen."""
 _PRIORITIES = "alpha", "beta"
-_DEFAULTS = {"n_step": 1, "lr": 1e-3, "temperature": 0.1, "noise_std": 0.2}
+_DEFAULTS = {"algo.n_step": 1, "algo.lr": 1e-3, "algo.temperature": 0.1, "algo.noise_std": 0.2}
 """Rewards are sparse and values are small, so SAC's usual temperature would drown them."""
 
 
@@ -35,7 +35,7 @@ def defaults_outside_algo(algorithm: type[Learner], values: Mapping[str, object]
 
 
 def plan_hindsight(
-    config: Config, given: Collection[str], source: EnvSource, spaces: Any
+    config: Config, given: Mapping[str, Any], source: EnvSource, spaces: Any
 ) -> InfoPacker | None:
     """If the run uses hindsight, set its defaults, and give the packer of the `info` it needs."""
     if not (config.replay.sampler and issubclass(config.replay.sampler.cls, Hindsight)):
@@ -50,7 +50,7 @@ def plan_hindsight(
         raise failed(f"A first episode of {source.name}", error) from None
     limits = [limit for limit in (trial.length, source.backend.max_steps) if limit]
     horizon = _horizon(min(limits, default=_USUAL))
-    defaults = {"gamma": round(1 - 1 / horizon, 4)} | _DEFAULTS
+    defaults = {"algo.gamma": round(1 - 1 / horizon, 4)} | _DEFAULTS
     source.notes += set_defaults(config, given, defaults, "Hindsight's defaults for this env")
     return trial.info
 

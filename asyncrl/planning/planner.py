@@ -15,7 +15,7 @@ from gymnasium.spaces import Discrete
 from asyncrl import cpu, settings
 from asyncrl.actors.spec import ActorSpec
 from asyncrl.actors.video import check_can_write
-from asyncrl.config.defaults import set_recurrent_defaults
+from asyncrl.config.defaults import set_defaults_for_spaces, set_recurrent_defaults
 from asyncrl.config.hindsight import plan_hindsight
 from asyncrl.config.layout import service_name
 from asyncrl.config.plan import Plan, WeightBytes
@@ -78,12 +78,15 @@ def _make_plan(values: Mapping[str, Any], home: Path, for_training: bool, in_job
         if not config.eval.every and for_training:
             raise ConfigError("eval.video films periodic evaluations. Also set eval.every.")
     check_language(algorithm, config, source)
-    packer = plan_hindsight(config, values["algo"], source, spaces) if for_training else None
-    source.notes += set_recurrent_defaults(config, values["algo"])
+    packer = plan_hindsight(config, values, source, spaces) if for_training else None
+    source.notes += set_recurrent_defaults(config, values)
     players = choose_players(config.policies, source.agents, source.name)
+    each_spaces = [spaces[agents[0]] if agents else spaces for agents in players.values()]
+    trained = any(starts_trained(values, policy) for policy in players)
+    chosen = set_defaults_for_spaces(algorithm, config, values, each_spaces, trained)
     models, weights, parameters = {}, {}, 0
-    for policy, agents in players.items():
-        own, owner = (spaces[agents[0]], f"{agents[0]} of ") if agents else (spaces, "")
+    for (policy, agents), own in zip(players.items(), each_spaces, strict=True):
+        owner = f"{agents[0]} of " if agents else ""
         _check_actions(algorithm, own.action, owner + source.name)
         model_spec = specify_model(algorithm, own, config.model, config.algo)
         check_model_fits(config, trained_here=here)
@@ -119,6 +122,7 @@ def _make_plan(values: Mapping[str, Any], home: Path, for_training: bool, in_job
     )
     size = Size(parameters, spec.sees_images, source.text)
     plan = _lay_out(algorithm, config, spec, size, weights, for_training, in_job)
+    plan.notes += chosen
     if config.eval.env or config.eval.opponent is not None:
         plan.eval_spec = _eval_spec(algorithm, config, spec, spaces, home)
     if for_training:

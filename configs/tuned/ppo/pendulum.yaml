@@ -10,6 +10,7 @@ algo:
   entropy_coef: 0.003
 model:
   activation: relu
+  log_std: -0.5
 stop:
   steps: 400_000
 eval:
