@@ -17,7 +17,7 @@ PAGE = ROOT / "docs" / "settings.md"
 INTRODUCTION = """# Settings
 
 These are the defaults. `asyncrl train env=cartpole --cfg` prints them as an algorithm and a preset
-change them. The keys of `loop`,
+change them. A few more [go by the env's spaces](algorithms.md#models). The keys of `loop`,
 `services.NAME` and `callbacks.NAME` are `_target_` and the arguments of [your classes](loops.md).
 `policies` is under [Several agents](multi-agent.md#policies).
 """

@@ -12,7 +12,9 @@ from gymnasium.spaces import Box
 import asyncrl
 from asyncrl.algorithms.xqc import NormalisedLinear, project
 from asyncrl.models.config import ModelConfig
+from asyncrl.planning.planner import make_plan
 from tests.batches import OBSERVATIONS, fragments, transitions
+from tests.config.test_config import compose
 
 
 def made(**settings):
@@ -108,3 +110,12 @@ def test_it_learns_on_an_env_of_tensors(replay_train, monkeypatch):
     settings = {"algo": algo, "model": {"hidden": [32, 32]}, "stop": {"steps": 6000}}
     run = replay_train("xqc", env={"factory": "torch_env.Pucks"}, **settings)
     assert asyncrl.evaluate(run, 20)["return_mean"] > -15
+
+
+def test_the_large_preset_has_the_papers_size_over_a_narrow_preset_of_the_env():
+    config = make_plan(compose("algo=xqc_large env=halfcheetah")).config
+    assert (config.model.hidden, config.algo.critic_hidden) == ([256] * 4, [512] * 4)
+    paper = asyncrl.XQC.Config()
+    for name in ("lr", "tau", "policy_delay"):
+        assert getattr(config.algo, name) == getattr(paper, name)
+    assert config.algo.updates_per_step == 2
