@@ -128,6 +128,7 @@ nav:
       - samplers.md
       - cloning.md
       - scores.md
+      - defaults.md
   - Reference:
       - settings.md
       - metrics.md

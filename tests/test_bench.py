@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import gymnasium
+import numpy as np
 import pytest
 import torch
 
@@ -189,6 +190,45 @@ def test_the_pages_are_what_the_stored_results_give(bench, tmp_path):
     scores = json.loads((ROOT / "docs/scores.json").read_text())
     bench("scores").write(scores, tmp_path / "scores.md")
     assert {name: (tmp_path / name).read_text() for name in texts} == texts
+
+
+def test_the_page_of_defaults_is_what_the_stored_curves_give(bench, tmp_path):
+    (page := tmp_path / "defaults.md").write_text(text := (ROOT / "docs/defaults.md").read_text())
+    curves = json.loads((ROOT / "docs/defaults.json").read_text())
+    bench("defaults_report").write(curves, tmp_path)
+    assert page.read_text() == text
+    assert curves.keys() == bench("foreign_envs").ENVS.keys()
+    assert {len(seeds) for sides in curves.values() for seeds in sides.values()} == {3}
+
+
+def test_a_curve_has_the_last_fifth_of_the_steps_or_ten_episodes_and_nothing_late(bench):
+    # Episode i ends at i / 2 + 2.5 seconds, after 10 i steps, with a return of i.
+    episodes = np.array([[i / 2 + 2.5, 10 * i, i] for i in range(1, 201)])
+    curve = {seconds: rest for seconds, *rest in bench("defaults").curve_of(episodes)}
+    assert (min(curve), max(curve)) == (4, 60)
+    assert curve[4] == [30, np.mean([1, 2, 3])]
+    assert curve[10] == [150, np.mean(range(6, 16))]
+    assert curve[60] == [1150, np.mean(range(93, 116))]
+
+
+@pytest.mark.parametrize(
+    ("ours", "verdict"),
+    [([8, 9, 10], "ahead"), ([1, 9, 17], "level"), ([-9, -8, -7], "**behind**")],
+)
+def test_a_library_is_ahead_only_if_its_seeds_show_it(bench, ours, verdict):
+    assert bench("defaults_report").Standing(np.array(ours), np.array([0, 1, 2])).verdict == verdict
+
+
+def test_the_log_of_episodes_counts_the_steps_of_all_envs(bench, monkeypatch, tmp_path):
+    module = bench("foreign_envs")
+    monkeypatch.setenv(module.LOG, str(log := tmp_path / "episodes"))
+    envs = [module.Logged(gymnasium.make("CartPole-v1", max_episode_steps=3)) for _ in range(2)]
+    for _ in range(2):
+        for env in envs:
+            env.reset(seed=0)
+        for env in envs * 3:
+            env.step(0)
+    assert np.loadtxt(log)[:, 1:].tolist() == [[5, 3], [6, 3], [11, 3], [12, 3]]
 
 
 @pytest.mark.parametrize(
