@@ -76,6 +76,7 @@ PUBLISHED = {
     Task("ppo", "halfcheetah", 1_000_000): "Zoo 5,819, CleanRL 1,443",
     Task("ppo", "hopper", 1_000_000): "",
     Task("ppo", "walker2d", 1_000_000): "",
+    Task("ppo", "pong", 1_000_000, "stop.score=18", seeds=2): "Zoo 21.0, CleanRL 20.4, at 10M",
     _CHEETAH: "CrossQ's paper 6,156",
     _CHEETAH._replace(algorithm="crossq", seeds=3): "CrossQ's paper 8,112",
     _CHEETAH._replace(algorithm="xqc", seeds=3): "XQC 8,597, FlashSAC 9,815",
