@@ -10,17 +10,14 @@ from foreign_envs import COMPARED, ENVS, HELD_OUT
 from matplotlib.figure import Figure
 from report import fill
 from scipy import stats
+from stored_curves import Curve, Curves
 from tables import table
 from workloads import SB3
 
 OURS, SECONDS = "asyncrl", 60
 COLOURS = {OURS: "tab:blue", SB3: "tab:orange"}
 CLOCK, STEPS, RETURN = range(3)
-
-Curve = list[list[float]]
-"""Seconds since the shell started the run, env steps, and the mean return of recent episodes."""
-Curves = dict[str, dict[str, dict[str, Curve]]]
-"""By env, side and seed."""
+"""A point has the seconds since the shell started the run, its env steps and its recent return."""
 
 
 class Standing(NamedTuple):

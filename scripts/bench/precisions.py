@@ -3,19 +3,14 @@
 python scripts/bench/precisions.py [--matching REGEX] [--again]
 """
 
-import argparse
-import json
-import re
-import threading
-from concurrent.futures import ThreadPoolExecutor
-
+import stored_curves
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 from scores import train
 from shell import ROOT
+from stored_curves import Curve, Curves
 
 import asyncrl
-from asyncrl import cpu
 
 STORED, FIGURE = ROOT / "docs/precisions.json", ROOT / "docs/precisions.png"
 TASKS = {
@@ -31,11 +26,9 @@ TASKS = {
 COLOURS = {"float32": "0.45", "bf16": "tab:blue"}
 SEEDS, POINTS = 2, 40
 
-Curves = dict[str, dict[str, dict[str, list[list[float]]]]]
-"""By task, precision and seed: env steps, and the mean return of the last training episodes."""
 
-
-def curve(task: str, precision: str, seed: int) -> list[list[float]]:
+def curve(task: str, precision: str, seed: int) -> Curve:
+    """Env steps, and the mean return of the last training episodes."""
     overrides = f"{TASKS[task]} eval.every=null precision={precision} seed={seed}"
     rows = asyncrl.Run(train(overrides, overrides)).metrics
     scored = [x for x in rows if x["return_mean"] is not None]
@@ -60,25 +53,9 @@ def draw(curves: Curves) -> Figure:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--matching", default="", metavar="REGEX", help="of `TASK PRECISION SEED`")
-    parser.add_argument("--again", action="store_true", help="also run those that have a curve")
-    arguments, lock = parser.parse_args(), threading.Lock()
-    curves: Curves = json.loads(STORED.read_text()) if STORED.exists() else {}
-
-    def measure(task: str, precision: str, seed: int) -> None:
-        name, stored = f"{task} {precision} {seed}", curves.get(task, {}).get(precision, {})
-        if re.search(arguments.matching, name) and (arguments.again or str(seed) not in stored):
-            points = curve(task, precision, seed)
-            print(f"{name}: {points[-1][1]}", flush=True)
-            with lock:
-                curves.setdefault(task, {}).setdefault(precision, {})[str(seed)] = points
-                STORED.write_text(json.dumps(curves, sort_keys=True) + "\n")
-
-    jobs = [(task, x, seed) for seed in range(SEEDS) for task in TASKS for x in COLOURS]
-    with ThreadPoolExecutor(cpu.cores()) as pool:
-        list(pool.map(lambda job: measure(*job), jobs))
-    draw(json.loads(STORED.read_text())).savefig(FIGURE, dpi=100)
+    runs = [(task, x, seed) for seed in range(SEEDS) for task in TASKS for x in COLOURS]
+    stored_curves.measure(STORED, stored_curves.wanted(STORED, runs, __doc__), curve)
+    draw(stored_curves.read(STORED)).savefig(FIGURE, dpi=100)
 
 
 if __name__ == "__main__":
