@@ -1,3 +1,4 @@
+import atexit
 import gc
 import itertools
 import os
@@ -40,6 +41,20 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 
 def pytest_collection_finish():
     gc.freeze()  # Or every full collection would walk all that the tests have imported.
+
+
+def pytest_sessionfinish(session):
+    """A process that has used moolib ends as a part does, without finalising Python.
+
+    moolib closes the peers that are left while Python is being finalised, which can crash.
+    """
+
+    def leave():
+        sys.stdout.flush()
+        os._exit(session.exitstatus)
+
+    if "moolib" in sys.modules:
+        atexit.register(leave)
 
 
 @pytest.fixture(autouse=True, scope="session")
