@@ -15,6 +15,8 @@ from typing import Any
 _PLACES = {
     "dynamo": "torch._dynamo",
     "inductor": "torch._inductor",
+    "aot_autograd": "torch._dynamo.backends.common:aot_autograd",
+    "make_boxed_func": "torch._functorch.aot_autograd:make_boxed_func",
     "InvalidCxxCompiler": "torch._inductor.exc:InvalidCxxCompiler",
     "inductor_config": "torch._inductor.config",
     "CustomGraphPass": "torch._inductor.custom_graph_pass:CustomGraphPass",

@@ -36,12 +36,20 @@ class Compiled:
     """
 
     def __init__(
-        self, function: Callable[..., Any], what: str, users: Callable[[], Iterable[object]] = tuple
+        self,
+        function: Callable[..., Any],
+        what: str,
+        users: Callable[[], Iterable[object]] = tuple,
+        branches: bool = False,
     ) -> None:
-        """`what` names the function in messages. `users` gives the objects that it calls."""
+        """`what` names the function in messages. `users` gives the objects that it calls.
+
+        With `branches`, the independent parts of a graph run on two of the CPU's threads.
+        """
         self.seconds = 0.0
         """The time that has been spent on compiling."""
         self._function, self._what, self._users = function, what, users
+        self._branches = branches
         self._methods = _Methods(())
         self._compiler: Compiler | None = None
         self._may_build = True
@@ -100,7 +108,9 @@ class Compiled:
             from asyncrl.compute.compiler import Compiler, Refusal  # It takes seconds to import.
 
             if not self._compiler:
-                self._compiler = Compiler(self._function, self._end_building, self._cuda_graphs)
+                self._compiler = Compiler(
+                    self._function, self._end_building, self._cuda_graphs, self._branches
+                )
             self._methods = _Methods(self._users())
             try:
                 served = self._compiler.build(args, too_many)

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, fx
 
 from asyncrl.compute import cache
+from asyncrl.compute.branches import compile_in_branches
 from asyncrl.compute.cuda_graphs import CudaGraphs, mark_changed_state_static
 from asyncrl.compute.products import ProductsInOneDnn, gains_by_onednn
 from asyncrl.internals import InvalidCxxCompiler, dynamo, inductor, scan_op
@@ -52,13 +53,19 @@ class Compiler:
         function: Callable[..., object],
         before_running: Callable[[], None],
         cuda_graphs: CudaGraphs,
+        branches: bool,
     ) -> None:
         """`before_running` is called when a graph has been compiled, and has not yet run."""
 
         def backend(graph: fx.GraphModule, inputs: list[object]) -> Callable[..., object]:
             mark_changed_state_static(graph)
             recorded = cuda_graphs.can_record(graph, inputs)
-            compiled = compile_graph(graph, inputs, recorded)
+            if branches:
+                compiled = compile_in_branches(
+                    graph, inputs, lambda g, x: compile_graph(g, x, False)
+                )
+            else:
+                compiled = compile_graph(graph, inputs, recorded)
             before_running()
             return cuda_graphs.replaying(compiled, inputs) if recorded else compiled
 

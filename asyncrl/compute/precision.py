@@ -113,13 +113,35 @@ def _convolution(
     input: Tensor,
     weight: Tensor,
     bias: Tensor | None = None,
-    *args: object,
+    *args: Any,
     **kwargs: object,
 ) -> Tensor:
     if not (_are_float32(input, weight) and weight.shape[0] >= _MANY_CHANNELS):
         return function(input, weight, bias, *args, **kwargs)
     bias = None if bias is None else bias.bfloat16()
-    return function(input.bfloat16(), weight.bfloat16(), bias, *args, **kwargs).float()
+    input, weight = input.bfloat16(), weight.bfloat16()
+    if function is functional.conv2d and not kwargs and _can_fold(input, weight, args):
+        down, across = args[0]
+        input, weight = (_folded(x, across) for x in (input, weight))
+        args = ((down, 1),)
+    return function(input, weight, bias, *args, **kwargs).float()
+
+
+def _can_fold(images: Tensor, weight: Tensor, options: tuple[Any, ...]) -> bool:
+    """`options` are the stride, padding, dilation and groups, as `nn.Conv2d` gives them."""
+    if not (images.is_cpu and weight.requires_grad and options[1:] == ((0, 0), (1, 1), 1)):
+        return False
+    across = options[0][1] if isinstance(options[0], tuple) and len(options[0]) == 2 else 1
+    fits = across > 1 and not (images.shape[-1] % across or weight.shape[-1] % across)
+    return fits and images.ndim == 4 and images.stride(1) == 1
+
+
+def _folded(x: Tensor, columns: int) -> Tensor:
+    """View neighbouring columns as further channels of one, so that a stride over them becomes 1.
+
+    The convolution is the same, and oneDNN is quicker at its gradients.
+    """
+    return x.permute(0, 2, 3, 1).unflatten(2, (-1, columns)).flatten(3).permute(0, 3, 1, 2)
 
 
 def _are_float32(input: Tensor, weight: Tensor) -> bool:

@@ -18,6 +18,7 @@ _MOST_NARROW_COLUMNS = 32
 _ROW_MAJOR = torch.contiguous_format
 
 aten = torch.ops.aten
+PRODUCTS = aten.mm.default, aten.addmm.default, aten.bmm.default, aten.baddbmm.default
 
 # The compiler calls oneDNN only for constant weights, so this operator hides the call from it.
 _library = torch.library.Library("asyncrl", "DEF")
@@ -75,8 +76,7 @@ def _is_narrow_product(node: fx.Node) -> bool:
 
 
 def _is_large_product(node: fx.Node) -> bool:
-    products = aten.mm.default, aten.addmm.default, aten.bmm.default, aten.baddbmm.default
-    if node.target not in products or node.kwargs:
+    if node.target not in PRODUCTS or node.kwargs:
         return False
     right: Any = node.args[-1]
     result = node.meta["val"]

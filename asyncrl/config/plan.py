@@ -70,6 +70,8 @@ class Plan:
     """The threads that torch has for an update."""
     spins: bool
     """Whether those threads have cores of their own, on which they can wait without sleeping."""
+    branches: bool
+    """Whether a compiled train step runs its independent losses on two threads."""
     compiling: Compiling
     unrepeatable: str | None
     """The reason, if the run is not repeatable."""

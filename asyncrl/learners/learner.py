@@ -174,10 +174,20 @@ class Learner(Generic[C, M]):
         for key, model in named.items():
             self._attach(key, model)
 
-    def accelerate(self, compile: bool = True, precision: Precision = "auto") -> None:
-        """Have torch compile the train step, and choose the precision of forward passes."""
+    def accelerate(
+        self, compile: bool = True, precision: Precision = "auto", branches: bool = False
+    ) -> None:
+        """Have torch compile the train step, and choose the precision of forward passes.
+
+        With `branches`, a CPU runs the independent losses of a compiled step on two threads.
+        """
         self._precision = resolve_precision(precision, self.device.type)
-        step = Compiled(self._train_step, "The train step", lambda: [self, *self.modules.values()])
+        step = Compiled(
+            self._train_step,
+            "The train step",
+            lambda: [self, *self.modules.values()],
+            branches and self.device.type == "cpu",
+        )
         self._compiled = step if compile else None
 
     def compile_status(self) -> tuple[bool, float]:

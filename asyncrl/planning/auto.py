@@ -21,6 +21,7 @@ _WORK_PER_THREAD = 25_000_000
 """Parameters times the rows of an optimiser step. Images and text take far more than that."""
 _WORK_FOR_A_SERVER = 20_000_000
 """Parameters times the rows of a forward pass. A CPU does less in the time of a round trip."""
+_UPDATES_FOR_IDLE_ACTORS = 0.5
 _THREADS_BESIDE_A_GPU = 4
 """Beside a GPU, the learner's threads only copy batches."""
 
@@ -112,6 +113,19 @@ def choose_threads(
         cores -= max(cores // 3 if size.images else 0, 1)
     most = cores // learners if device == "cpu" else min(cores // learners, _THREADS_BESIDE_A_GPU)
     return max(int(min(size.work(config.algo) / _WORK_PER_THREAD, most)), 1)
+
+
+def choose_branches(config: Config, device: str, size: Size, threads: int) -> bool:
+    """Whether a learner that has left the actors its second core borrows it for a branch.
+
+    Actors leave most of that core idle if they have to wait for an update at nearly every step.
+    """
+    algo, learners = config.algo, config.learners
+    if device != "cpu" or learners.threads or learners.count > 1 or size.images:
+        return False
+    held_back = threads < min(size.work(algo) // _WORK_PER_THREAD, cpu.cores())
+    ratio = algo.updates_per_step if isinstance(algo, OffPolicyLearner.Config) else None
+    return threads == 1 and held_back and (ratio or 0) >= _UPDATES_FOR_IDLE_ACTORS
 
 
 def choose_spread(loops: int, spare_cores: int) -> int:

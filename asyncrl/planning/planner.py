@@ -37,6 +37,7 @@ from asyncrl.models.model import Model, ModelSpec
 from asyncrl.planning.auto import (
     Size,
     choose_block,
+    choose_branches,
     choose_compiling,
     choose_device,
     choose_inference,
@@ -213,6 +214,7 @@ def _lay_out(
         precision=precision,
         threads=threads,
         spins=alone and threads > 1 and count * threads + others <= cpu.cores(),
+        branches=choose_branches(config, device, size, threads),
         compiling=choose_compiling(config, size, envs_per_pass, device != "cpu", acts_on_gpu),
         unrepeatable=objection_to_repeating(config, source),
         block=choose_block(size, acts_on_gpu),

@@ -280,7 +280,7 @@ class Trainer(Outlet):
         logger.actor_seconds = taken.actor_seconds
         if (start := self._compiling.from_update) is not None and progress.updates >= start:
             self._compiling = self._compiling._replace(from_update=None)
-            self._learner.accelerate(True, self._precision)
+            self._learner.accelerate(True, self._precision, self._setup.plan.branches)
         env_steps = progress.env_steps + taken.env_steps
         async with contextlib.aclosing(self._source.updates(taken)) as updates:
             async for batches in updates:

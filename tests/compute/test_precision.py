@@ -45,6 +45,38 @@ def test_a_head_or_a_layer_of_another_type_is_not_rounded(layer, shape):
     assert torch.equal(in_bf16(layer, x), layer(x))
 
 
+@pytest.mark.parametrize(
+    ("options", "width", "layout", "folded"),
+    [
+        ({"kernel_size": 8, "stride": 4}, 20, torch.channels_last, True),
+        ({"kernel_size": (3, 4), "stride": (3, 2)}, 10, torch.channels_last, True),
+        ({"kernel_size": 2, "stride": 2}, 2, torch.channels_last, True),
+        ({"kernel_size": 8, "stride": 4}, 20, torch.contiguous_format, False),
+        ({"kernel_size": 8, "stride": 4}, 21, torch.channels_last, False),
+        ({"kernel_size": 3, "stride": 2}, 20, torch.channels_last, False),
+        ({"kernel_size": 4, "stride": 2, "padding": 1}, 20, torch.channels_last, False),
+        ({"kernel_size": 4, "stride": 2, "dilation": 2}, 20, torch.channels_last, False),
+        ({"kernel_size": 4, "stride": 2, "groups": 2}, 20, torch.channels_last, False),
+    ],
+)
+def test_a_stride_is_folded_into_the_channels_only_where_that_is_exact(
+    options, width, layout, folded
+):
+    """With numbers as small and whole as these, bf16 rounds nothing."""
+    torch.manual_seed(0)
+    layer = nn.Conv2d(4, 16, **options)
+    for parameter in layer.parameters():
+        parameter.data = torch.randint_like(parameter, -1, 2)
+    x = torch.randint(-1, 2, (2, 4, 11, width)).to(torch.float32, memory_format=layout)
+    wanted, signs = [x.requires_grad_(), *layer.parameters()], torch.randint_like(layer(x), -1, 2)
+    with torch.profiler.profile(record_shapes=True) as profile:
+        output = in_bf16(layer, x)
+    (shapes,) = (x.input_shapes for x in profile.events() if x.name == "aten::conv2d")
+    assert (shapes[0][1] > 4) == folded
+    found, exact = ([y, *torch.autograd.grad(y, wanted, signs)] for y in (output, layer(x)))
+    torch.testing.assert_close(found, exact, atol=0, rtol=0)
+
+
 def test_layers_called_with_keywords_are_the_same():
     x, weight, bias = torch.randn(2, 4, 9), torch.randn(16, 4, 3), torch.randn(16)
     convolve = nn.functional.conv1d

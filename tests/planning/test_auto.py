@@ -68,6 +68,24 @@ def test_threads_spin_only_on_cores_of_their_own(plan_on, line, cores, threads, 
     assert (plan.threads, plan.spins) == (threads, spins)
 
 
+@pytest.mark.parametrize(
+    ("line", "cores", "branches"),
+    [
+        ("algo=sac env=halfcheetah", 2, True),
+        ("algo=sac env=halfcheetah launcher=inline", 2, True),
+        ("algo=sac env=halfcheetah", 1, False),
+        ("algo=sac env=halfcheetah", 3, False),
+        ("algo=sac env=halfcheetah learners.threads=1", 2, False),
+        ("algo=sac env=halfcheetah model.hidden=[64,64]", 2, False),
+        ("algo=sac env=halfcheetah algo.updates_per_step=0.25", 2, False),
+        ("algo=sac env=halfcheetah algo.updates_per_step=null", 2, False),
+        ("env=halfcheetah model.hidden=[1024,1024]", 2, False),
+    ],
+)
+def test_a_learner_borrows_only_a_core_that_its_actors_leave_idle(plan_on, line, cores, branches):
+    assert plan_on(line, cores).branches == branches
+
+
 class NotesItsWaiting(asyncrl.PPO):
     def finish(self, model, batch):
         # The environment that the process began with, which is the one that torch read.

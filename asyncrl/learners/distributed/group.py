@@ -161,8 +161,10 @@ class LearnerGroup:
             self._replies()
         return self._call(method, *args)
 
-    def accelerate(self, compile: bool = True, precision: str = "auto") -> None:
-        self.call("accelerate", compile, precision)
+    def accelerate(
+        self, compile: bool = True, precision: str = "auto", branches: bool = False
+    ) -> None:
+        self.call("accelerate", compile, precision, branches)
 
     def compile_status(self) -> tuple[bool, float]:
         return self.learner.compile_status()
