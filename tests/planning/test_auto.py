@@ -86,6 +86,21 @@ def test_a_learner_borrows_only_a_core_that_its_actors_leave_idle(plan_on, line,
     assert plan_on(line, cores).branches == branches
 
 
+@pytest.mark.parametrize(
+    ("line", "minibatches"),
+    [
+        ("algo=sac env=halfcheetah", 32),
+        ("algo=sac env=halfcheetah replay.prefetch=3", 3),
+        ("algo=sac env=halfcheetah replay.prioritized=true", 8),
+        ("algo=sac env=halfcheetah model.recurrent=true", 8),
+        ("algo=sac env=halfcheetah algo.batch_size=4096", 8),
+        ("algo=dqn env=pong", 8),
+    ],
+)
+def test_only_small_uniform_minibatches_are_sampled_many_at_once(plan_on, line, minibatches):
+    assert plan_on(line).prefetch == minibatches
+
+
 class NotesItsWaiting(asyncrl.PPO):
     def finish(self, model, batch):
         # The environment that the process began with, which is the one that torch read.
