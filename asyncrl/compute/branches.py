@@ -29,8 +29,10 @@ _LEAST_WORK = 2**26
 aten = torch.ops.aten
 
 
-def _by_shape(make: Step, like: Tensor, dtype: torch.dtype | None = None, **_: object) -> Tensor:
-    return make(like.shape, dtype=dtype or like.dtype)
+def _by_shape(make: Step, like: Tensor, memory_format: object = None, **options: object) -> Any:
+    if not like.is_contiguous():  # Its draws would come in another order.
+        return NotImplemented
+    return make(like.shape, **{"dtype": like.dtype, "device": like.device} | options)
 
 
 _WITHOUT_THEIR_INPUTS = {

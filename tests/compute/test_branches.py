@@ -135,6 +135,7 @@ def two_products(effect):
             lambda a, b, *_: torch.rand_like(b) * b - torch.rand_like(a) * a, 3, id="draws"
         ),
         pytest.param(lambda a, b, *_: nn.functional.dropout(a) + b, 1, id="dropout"),
+        pytest.param(lambda a, b, *_: torch.rand_like(a.T) + b, 1, id="a transposed draw"),
         pytest.param(lambda a, b, *_: a @ b, 1, id="a product of both"),
     ],
 )
