@@ -9,14 +9,17 @@ from gymnasium.spaces import Box
 from asyncrl.algorithms.ppo import PPO
 from asyncrl.config.schema import Config
 from asyncrl.data import leaves
-from asyncrl.learners import Learner
+from asyncrl.learners import Learner, OffPolicyLearner
 from asyncrl.models import ActorCritic, QActorCritic
 from asyncrl.models.observations import image_axes
-from asyncrl.replay import Sequences
-from asyncrl.spaces import Spaces, as_nest
+from asyncrl.replay import Sequences, memory
+from asyncrl.spaces import Spaces, as_nest, blank
 
 _SEQUENCES_PER_UPDATE = 16
 """At their default length they have 256 steps, so an update costs about twice a plain one."""
+_SMALL_MINIBATCHES = {"replay.prefetch": 32}
+"""They share the cost of one update's call. Large ones take memory, and priorities would age."""
+_SMALL_MINIBATCH_BYTES = 1 << 18
 
 _MODEL_OF_IMAGES: dict[str, object] = {"model.hidden": []}
 """A CNN ends in a wide layer of its own. Narrow tanh layers after that one slow learning down."""
@@ -36,6 +39,21 @@ def set_recurrent_defaults(config: Config, given: Mapping[str, Any]) -> list[str
         return []
     defaults = {"algo.batch_size": _SEQUENCES_PER_UPDATE}
     return set_defaults(config, given, defaults, "The default for replayed sequences")
+
+
+def set_replay_defaults(
+    config: Config, given: Mapping[str, Any], spaces: Collection[Spaces]
+) -> list[str]:
+    """Sample more minibatches at once, if they are small and a round pays for more."""
+    algo, replay = config.algo, config.replay
+    if not isinstance(algo, OffPolicyLearner.Config) or replay.prioritized or replay.sampler:
+        return []
+    step = sum(memory.step_bytes(blank(x.observation), blank(x.action), False) for x in spaces)
+    is_small = algo.batch_size * step <= _SMALL_MINIBATCH_BYTES
+    has_more = algo.train_every * (algo.updates_per_step or 1) > replay.prefetch
+    if not (is_small and has_more):
+        return []
+    return set_defaults(config, given, _SMALL_MINIBATCHES, "The default for small minibatches")
 
 
 def set_defaults_for_spaces(

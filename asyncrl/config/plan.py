@@ -19,8 +19,6 @@ from asyncrl.replay.admission import ONE_TAKER, Takers
 from asyncrl.replay.schedule import Schedule
 from asyncrl.spaces import blank
 
-_SMALL_MINIBATCH_BYTES = 1 << 18
-
 
 class Compiling(NamedTuple):
     from_update: int | None
@@ -194,16 +192,6 @@ class Plan:
     @property
     def capacity(self) -> int:
         return self.config.replay.capacity or (100_000 if self.sees_images else 1_000_000)
-
-    @property
-    def prefetch(self) -> int:
-        """The minibatches of one sample of replay, and so of one call of `Learner.update`.
-
-        More of them share the cost of that call, but take more memory and leave priorities older.
-        """
-        replay, size = self.config.replay, self.config.algo.batch_size * self.step_bytes
-        plain = not (replay.prioritized or replay.sampler or self.sees_images)
-        return replay.prefetch or (32 if plain and size <= _SMALL_MINIBATCH_BYTES else 8)
 
     @property
     def stacks_frames(self) -> bool:

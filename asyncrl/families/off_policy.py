@@ -134,7 +134,6 @@ class ReplaySource(LoopSource):
         algo, replay, stop = self.algo, self._replay, self._setup.plan.config.stop
         paying = min(await self._collector.restored() - algo.learning_starts, 0)
         env_steps, done, unanswered = self._setup.env_steps, 0, 0
-        prefetch = self._setup.plan.prefetch
         while True:
             taken = await self._take_from_collector()
             progress = stop.fraction_done(env_steps, 0) if stop.steps else self.learner.progress
@@ -145,7 +144,7 @@ class ReplaySource(LoopSource):
             else:  # From the totals, so that fractions of an update add up exactly.
                 due = math.floor(max(paying, 0) * algo.updates_per_step + 1e-9) - done
             done += due
-            counts = [min(prefetch, due - x) for x in range(0, due, prefetch)]
+            counts = [min(replay.prefetch, due - x) for x in range(0, due, replay.prefetch)]
             yield taken, len(counts)
             for count in counts:
                 # Priorities are updated two samples late, so that sampling waits for no update.

@@ -15,7 +15,11 @@ from gymnasium.spaces import Discrete
 from asyncrl import cpu, settings
 from asyncrl.actors.spec import ActorSpec
 from asyncrl.actors.video import check_can_write
-from asyncrl.config.defaults import set_defaults_for_spaces, set_recurrent_defaults
+from asyncrl.config.defaults import (
+    set_defaults_for_spaces,
+    set_recurrent_defaults,
+    set_replay_defaults,
+)
 from asyncrl.config.hindsight import plan_hindsight
 from asyncrl.config.layout import service_name
 from asyncrl.config.plan import Plan, WeightBytes
@@ -85,6 +89,8 @@ def _make_plan(values: Mapping[str, Any], home: Path, for_training: bool, in_job
     each_spaces = [spaces[agents[0]] if agents else spaces for agents in players.values()]
     trained = any(starts_trained(values, policy) for policy in players)
     chosen = set_defaults_for_spaces(algorithm, config, values, each_spaces, trained)
+    if family.off_policy:
+        chosen += set_replay_defaults(config, values, each_spaces)
     models, weights, parameters = {}, {}, 0
     for (policy, agents), own in zip(players.items(), each_spaces, strict=True):
         owner = f"{agents[0]} of " if agents else ""

@@ -16,9 +16,7 @@ class ReplayConfig:
     beta: float = setting(0.4, "The power of importance weights. It rises to 1.", ge=0, le=1)
     her: bool = setting(False, "Relabel goals in hindsight, for an env with `compute_reward`.")
     sampler: Any = setting(None, "What makes minibatches: `_target_`, and its arguments.")
-    prefetch: int | None = setting(
-        None, "Minibatches sampled at once, ahead of their use; null is 8 or 32.", ge=1, le=1024
-    )
+    prefetch: int = setting(8, "Minibatches sampled at once, ahead of their use.", ge=1, le=1024)
     server: bool = setting(False, "Keep it in a process of its own, not the learner's.")
     shards: int = setting(
         1,

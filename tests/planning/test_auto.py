@@ -90,7 +90,8 @@ def test_a_learner_borrows_only_a_core_that_its_actors_leave_idle(plan_on, line,
     ("line", "minibatches"),
     [
         ("algo=sac env=halfcheetah", 32),
-        ("algo=sac env=halfcheetah replay.prefetch=3", 3),
+        ("algo=sac env=halfcheetah replay.prefetch=8", 8),
+        ("algo=sac env=halfcheetah algo.updates_per_step=0.25", 8),
         ("algo=sac env=halfcheetah replay.prioritized=true", 8),
         ("algo=sac env=halfcheetah model.recurrent=true", 8),
         ("algo=sac env=halfcheetah algo.batch_size=4096", 8),
@@ -98,7 +99,7 @@ def test_a_learner_borrows_only_a_core_that_its_actors_leave_idle(plan_on, line,
     ],
 )
 def test_only_small_uniform_minibatches_are_sampled_many_at_once(plan_on, line, minibatches):
-    assert plan_on(line).prefetch == minibatches
+    assert plan_on(line).values["replay"]["prefetch"] == minibatches
 
 
 class NotesItsWaiting(asyncrl.PPO):
