@@ -73,6 +73,16 @@ def has_views(tensor: Any) -> bool:
     return pkgutil.resolve_name("torch._C:_storage_Use_Count")(storage._cdata) > 2
 
 
+@contextlib.contextmanager
+def outside_the_trace() -> Iterator[None]:
+    """Within a compiler's back end, compile another graph as if no function were being traced."""
+    from torch._guards import tracing
+    from torch._subclasses.fake_tensor import unset_fake_temporarily
+
+    with tracing(None), unset_fake_temporarily():
+        yield
+
+
 def mark_static(placeholder: Any) -> None:
     """What `mark_static_address(tensor, guard=False)` does, for an input of a traced graph."""
     placeholder.meta.setdefault("tensor_dict", {})["_dynamo_static_input_type"] = "unguarded"

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, fx
 
 from asyncrl.compute.products import PRODUCTS
-from asyncrl.internals import aot_autograd, make_boxed_func
+from asyncrl.internals import aot_autograd, inductor_config, make_boxed_func, outside_the_trace
 
 Step = Callable[..., Any]
 Compile = Callable[[fx.GraphModule, list[Any]], Step]
@@ -30,8 +30,8 @@ aten = torch.ops.aten
 
 
 def _by_shape(make: Step, like: Tensor, memory_format: object = None, **options: object) -> Any:
-    if not like.is_contiguous():  # Its draws would come in another order.
-        return NotImplemented
+    if not like.is_contiguous() or memory_format not in (None, torch.preserve_format):
+        return NotImplemented  # Its draws would come in another order.
     return make(like.shape, **{"dtype": like.dtype, "device": like.device} | options)
 
 
@@ -55,7 +55,8 @@ def compile_in_branches(graph: fx.GraphModule, inputs: list[Any], compile: Compi
         keep_inference_input_mutations=True,
     )
     try:
-        return split(graph, inputs)
+        with inductor_config.patch(fallback_random=True):  # Or an unused draw would be removed.
+            return split(graph, inputs)
     except _OneBranch:
         return compile(graph, inputs)
 
@@ -122,8 +123,10 @@ class _Part:
         for node in (x for x in nodes if x not in given):
             copies[node] = graph.node_copy(node, copies.__getitem__)
         graph.output([copies[x] for x in self._strides])
-        examples = [x.meta["val"] for x in self._inputs]
-        with torch.no_grad():
+        # Within the trace, torch would fix the value of each float that this part does not read.
+        with outside_the_trace(), torch.no_grad():
+            fakes = (x.meta["val"] for x in self._inputs)
+            examples = [torch.empty_strided(x.shape, x.stride(), dtype=x.dtype) for x in fakes]
             self._run = compile(fx.GraphModule(module, graph), examples)
 
     def __call__(self, values: Values) -> Values:
@@ -173,7 +176,7 @@ def _can_move(node: fx.Node) -> bool:
     """False if it has a size that may change, or an effect that a part could lose or reorder."""
     value = node.meta.get("val")
     if isinstance(value, Tensor):
-        if not all(isinstance(size, int) for size in value.shape):
+        if not all(isinstance(size, int) for size in (*value.shape, *value.stride())):
             return False
     elif node.users and not isinstance(value, tuple | list):
         return False

@@ -1,6 +1,7 @@
 """A step that is split into branches does what the whole step does."""
 
 import threading
+import types
 from concurrent.futures import Future
 
 import pytest
@@ -62,11 +63,6 @@ class Clipped(asyncrl.SAC):
         self.config.max_grad_norm = 0.1
 
 
-class Scheduled(asyncrl.SAC):
-    def loss(self, model, batch):
-        return super().loss(model, batch) + self.progress * model.actor.head.weight.square().sum()
-
-
 @pytest.mark.oldest
 def test_sac_is_split_and_trains_the_same_when_compiled(parts):
     check_same_training(asyncrl.SAC)
@@ -78,7 +74,6 @@ def test_sac_is_split_and_trains_the_same_when_compiled(parts):
     [
         *((getattr(asyncrl, x), True) for x in ("DDPG", "TD3", "REDQ", "TQC", "CrossQ", "XQC")),
         (Clipped, True),
-        (Scheduled, True),
         (asyncrl.DQN, False),
     ],
 )
@@ -134,6 +129,19 @@ def two_products(effect):
         pytest.param(
             lambda a, b, *_: torch.rand_like(b) * b - torch.rand_like(a) * a, 3, id="draws"
         ),
+        pytest.param(
+            lambda a, b, *_: a + b * [torch.rand_like(a), torch.rand_like(b)][1],
+            3,
+            id="an unused draw",
+        ),
+        pytest.param(
+            lambda a, b, *_: (
+                b
+                + torch.rand_like(a.view(1, 4, 2, 2), memory_format=torch.channels_last).flatten(2)
+            ),
+            1,
+            id="a draw in another layout",
+        ),
         pytest.param(lambda a, b, *_: nn.functional.dropout(a) + b, 1, id="dropout"),
         pytest.param(lambda a, b, *_: torch.rand_like(a.T) + b, 1, id="a transposed draw"),
         pytest.param(lambda a, b, *_: a @ b, 1, id="a product of both"),
@@ -152,6 +160,20 @@ def test_an_assertion_is_not_lost(uncompiled, parts):
     compiled, inputs = two_products(checked)
     with pytest.raises(RuntimeError, match="too large"):
         compiled(inputs[0] + 100, *inputs[1:])
+
+
+@pytest.mark.oldest
+def test_a_float_that_changes_needs_only_one_more_graph(parts):
+    state = types.SimpleNamespace()
+
+    def step(x, y):
+        return x @ x * state.progress + y @ y
+
+    compiled, (x, y) = Compiled(step, "The step", branches=True), torch.rand(2, 4, 4)
+    for number in range(12):
+        state.progress = number / 12
+        torch.testing.assert_close(compiled(x, y), step(x, y))
+    assert compiled.in_use and len(parts) == 2 * 3
 
 
 def test_a_step_whose_sizes_change_is_left_whole(uncompiled, parts):
