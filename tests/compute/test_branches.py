@@ -134,14 +134,6 @@ def two_products(effect):
             3,
             id="an unused draw",
         ),
-        pytest.param(
-            lambda a, b, *_: (
-                b
-                + torch.rand_like(a.view(1, 4, 2, 2), memory_format=torch.channels_last).flatten(2)
-            ),
-            1,
-            id="a draw in another layout",
-        ),
         pytest.param(lambda a, b, *_: nn.functional.dropout(a) + b, 1, id="dropout"),
         pytest.param(lambda a, b, *_: torch.rand_like(a.T) + b, 1, id="a transposed draw"),
         pytest.param(lambda a, b, *_: a @ b, 1, id="a product of both"),
@@ -150,6 +142,15 @@ def two_products(effect):
 def test_writes_and_draws_keep_their_order(parts, effect, count):
     two_products(effect)
     assert len(parts) == count
+
+
+def test_a_draw_in_another_layout_leaves_the_step_whole(uncompiled, parts):
+    def noisy(left, right, *_):
+        noise = torch.rand_like(left.view(1, 4, 2, 2), memory_format=torch.channels_last)
+        return right + noise.flatten(2)
+
+    two_products(noisy)
+    assert len(parts) == 1
 
 
 def test_an_assertion_is_not_lost(uncompiled, parts):
