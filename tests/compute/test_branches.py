@@ -72,9 +72,9 @@ def test_sac_is_split_and_trains_the_same_when_compiled(parts):
 @pytest.mark.parametrize(
     ("algorithm", "is_split"),
     [
-        *((getattr(asyncrl, x), True) for x in ("DDPG", "TD3", "REDQ", "TQC", "CrossQ", "XQC")),
+        *((getattr(asyncrl, x), True) for x in ("DDPG", "TD3", "TQC")),
         (Clipped, True),
-        (asyncrl.DQN, False),
+        *((getattr(asyncrl, x), False) for x in ("DQN", "REDQ", "CrossQ", "XQC")),
     ],
 )
 def test_each_off_policy_algorithm_trains_the_same(uncompiled, parts, algorithm, is_split):
