@@ -24,6 +24,7 @@ _PLACES = {
     "compile_cache_folder": "torch._inductor.runtime.cache_dir_utils:cache_dir",
     "compiled_headers_folder": "torch._inductor.codecache:_HEADER_DIR",
     "fresh_compile_cache": "torch._inductor.utils:fresh_cache",
+    "forget_fixed_floats": "torch._dynamo.symbolic_convert:TensorifyState.clear",
     "onednn_linear": "torch:ops.mkldnn._linear_pointwise.default",
     "scan": "torch._higher_order_ops:scan",
     "scan_op": "torch._higher_order_ops.scan:scan_op",

@@ -1,6 +1,7 @@
 """Sets up `torch.compile` for `Compiled`, and turns its failures into short reasons."""
 
 import contextlib
+import inspect
 import logging
 import re
 import sysconfig
@@ -16,9 +17,18 @@ from torch import Tensor, fx
 
 from asyncrl.compute import cache
 from asyncrl.compute.branches import compile_in_branches
+from asyncrl.compute.copies import note_unshared_outputs, restore_copies
 from asyncrl.compute.cuda_graphs import CudaGraphs, mark_changed_state_static
-from asyncrl.compute.products import ProductsInOneDnn, gains_by_onednn
-from asyncrl.internals import InvalidCxxCompiler, dynamo, inductor, scan_op
+from asyncrl.compute.products import gains_by_onednn, send_products_to_onednn
+from asyncrl.internals import (
+    CustomGraphPass,
+    InvalidCxxCompiler,
+    dynamo,
+    forget_fixed_floats,
+    hash_of_files,
+    inductor,
+    scan_op,
+)
 
 _DYNAMO = {
     "trace_autograd_ops": True,  # The backward pass is part of the graph.
@@ -84,6 +94,7 @@ class Compiler:
 
     def build(self, args: tuple[object, ...], too_many: bool) -> tuple[object, ...]:
         """Compile a graph and run it. With `too_many`, only find out why one is needed."""
+        forget_fixed_floats()  # torch knows them by number, and would fix others in this graph.
         try:
             with (
                 _quietly(),
@@ -158,20 +169,39 @@ def _quietly() -> Iterator[None]:
         logging.disable(before)
 
 
-_EVERYWHERE = {"fallback_random": True}  # torch's usual generator, as without compiling.
+class _Passes(CustomGraphPass):
+    """Changes a graph with each of some functions in turn."""
+
+    def __init__(self, *functions: Callable[[fx.Graph], None]) -> None:
+        self._functions = functions
+
+    def __call__(self, graph: fx.Graph) -> None:
+        for function in self._functions:
+            function(graph)
+
+    def uuid(self) -> bytes:
+        """Part of a graph's key in torch's cache."""
+        return hash_of_files(tuple(map(inspect.getfile, self._functions)))
+
+
+_EVERYWHERE = {
+    "fallback_random": True,  # torch's usual generator, as without compiling.
+    "joint_custom_pre_pass": _Passes(note_unshared_outputs),
+    "post_grad_custom_post_pass": _Passes(restore_copies),
+}
 _ON_A_CPU = {
     "cpp_wrapper": True,
     "compile_threads": 1,
     "cpp.use_decompose_tanh": True,  # From exp, which takes a third of the time.
 }
+_WITH_ONEDNN = {"post_grad_custom_post_pass": _Passes(restore_copies, send_products_to_onednn)}
 _ON_A_GPU = {"loop_ordering_after_fusion": False}  # In torch 2.11 it fails on a train step.
 
 
 def inductor_options(on_cpu: bool, recorded: bool) -> dict[str, object]:
     if not on_cpu:
         return _EVERYWHERE | _ON_A_GPU | {"triton.cudagraphs": recorded}
-    products = ProductsInOneDnn() if gains_by_onednn() else None
-    return _EVERYWHERE | _ON_A_CPU | {"post_grad_custom_post_pass": products}
+    return _EVERYWHERE | _ON_A_CPU | (_WITH_ONEDNN if gains_by_onednn() else {})
 
 
 def compile_graph(graph: fx.GraphModule, inputs: list[Any], recorded: bool) -> Callable[..., Any]:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, fx
 
 from asyncrl import cpu
-from asyncrl.internals import CustomGraphPass, hash_of_files, onednn_linear
+from asyncrl.internals import onednn_linear
 
 _LEAST_WORK = 2**22
 """The fewest multiplications in a product for which oneDNN repays the time it takes to start."""
@@ -40,27 +40,23 @@ def gains_by_onednn() -> bool:
     return all(x.is_available() for x in backends) and "Intel" not in cpu.model()
 
 
-class ProductsInOneDnn(CustomGraphPass):
-    def __call__(self, graph: fx.Graph) -> None:
-        for node in list(filter(_is_narrow_product, graph.nodes)):
-            with graph.inserting_before(node):
-                left, right = (_call(graph, aten.permute.default, x, [1, 0]) for x in node.args)
-                result = _call(graph, aten.mm.default, right, left)
-                result = _call(graph, aten.permute.default, result, [1, 0])
-                result = _call(graph, aten.clone.default, result, memory_format=_ROW_MAJOR)
-            node.replace_all_uses_with(result)
-            graph.erase_node(node)
-        for node in list(filter(_is_large_product, graph.nodes)):
-            *biases, left, right = node.args
-            with graph.inserting_before(node):
-                result = _call(graph, torch.ops.asyncrl.product.default, left, right)
-                for bias in biases:  # The compiler fuses this with the activation that follows.
-                    result = _call(graph, aten.add.Tensor, result, bias)
-            node.replace_all_uses_with(result)
-            graph.erase_node(node)
-
-    def uuid(self) -> bytes:
-        return hash_of_files((__file__,))
+def send_products_to_onednn(graph: fx.Graph) -> None:
+    for node in list(filter(_is_narrow_product, graph.nodes)):
+        with graph.inserting_before(node):
+            left, right = (_call(graph, aten.permute.default, x, [1, 0]) for x in node.args)
+            result = _call(graph, aten.mm.default, right, left)
+            result = _call(graph, aten.permute.default, result, [1, 0])
+            result = _call(graph, aten.clone.default, result, memory_format=_ROW_MAJOR)
+        node.replace_all_uses_with(result)
+        graph.erase_node(node)
+    for node in list(filter(_is_large_product, graph.nodes)):
+        *biases, left, right = node.args
+        with graph.inserting_before(node):
+            result = _call(graph, torch.ops.asyncrl.product.default, left, right)
+            for bias in biases:  # The compiler fuses this with the activation that follows.
+                result = _call(graph, aten.add.Tensor, result, bias)
+        node.replace_all_uses_with(result)
+        graph.erase_node(node)
 
 
 def _is_narrow_product(node: fx.Node) -> bool:

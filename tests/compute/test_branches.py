@@ -43,7 +43,6 @@ def trained(algorithm, compile):
     learner.accelerate(compile, "float32", branches=True)
     metrics = []
     for seed in range(5):
-        learner.progress = seed / 5
         metrics.append(learner.update(batch_for(seed)))
     assert learner.compile_status()[0] == compile
     return learner.state_dict(), metrics, learner.take_priorities()

@@ -70,6 +70,18 @@ def test_a_function_that_keeps_needing_graphs_goes_back_to_eager(graphs, capsys)
     assert len(graphs) == 4 and not compiled.in_use
 
 
+def test_a_float_that_one_step_had_to_fix_can_still_change_in_another(monkeypatch):
+    trace, state = torch._dynamo.lookup_backend("aot_eager"), State()
+    monkeypatch.setattr(compiler, "compile_graph", lambda graph, inputs, _: trace(graph, inputs))
+    fixes = Compiled(lambda x: x.add(x, alpha=state.scale), "A step")
+    for state.scale in 0.1, 0.1, 0.2:
+        fixes(X)
+    follows = Compiled(lambda x: x * state.scale, "Another step")
+    for state.scale in (x / 12 for x in range(12)):
+        assert follows(X).tolist() == pytest.approx([state.scale] * 3)
+    assert follows.in_use
+
+
 def test_an_exception_is_the_functions_own_and_is_not_blamed_on_compiling(capsys):
     def step(x):
         return x @ torch.ones(3)

@@ -5,7 +5,7 @@ from torch.nn.functional import linear
 
 from asyncrl.compute import compiler
 from asyncrl.compute.compiled import Compiled
-from asyncrl.compute.products import ProductsInOneDnn
+from asyncrl.compute.products import send_products_to_onednn
 
 
 @pytest.mark.slow
@@ -39,7 +39,7 @@ def test_the_gradient_of_a_layer_with_few_inputs_is_transposed_and_gives_the_sam
 
     inputs = torch.randn(40, 3, requires_grad=True), torch.randn(100, 3)
     graph = make_fx(step, tracing_mode="fake")(*inputs).graph
-    ProductsInOneDnn()(graph)
+    send_products_to_onednn(graph)
     products = graph.find_nodes(op="call_function", target=torch.ops.aten.mm.default)
     assert [x.meta["val"].shape for x in products] == [(100, 40), (3, 40)]
     compiled = Compiled(step, "The step")
