@@ -84,6 +84,28 @@ def outside_the_trace() -> Iterator[None]:
         yield
 
 
+@contextlib.contextmanager
+def reading_before_writing() -> Iterator[None]:
+    """Turn off what lets Inductor write to a tensor before it has read the old values.
+
+    It would run `x[1:] = x[:-1].clone()` in place. Before torch 2.13, it also forgets which reads
+    must come before a write when it reshapes a CPU's loop in order to fuse it.
+    """
+    from unittest.mock import patch
+
+    import torch
+    from torch._inductor.codegen.cpp import CppScheduling
+    from torch._inductor.fx_passes.reinplace import inplaceable_foreach_ops, inplaceable_ops
+
+    with contextlib.ExitStack() as stack:
+        for operators in inplaceable_ops, inplaceable_foreach_ops:
+            stack.enter_context(patch.dict(operators, clear=True))
+        if torch.__version__ < "2.13":
+            method = "_can_fuse_nodes_with_compatible_ranges"
+            stack.enter_context(patch.object(CppScheduling, method, return_value=False))
+        yield
+
+
 def mark_static(placeholder: Any) -> None:
     """What `mark_static_address(tensor, guard=False)` does, for an input of a traced graph."""
     placeholder.meta.setdefault("tensor_dict", {})["_dynamo_static_input_type"] = "unguarded"

@@ -27,6 +27,7 @@ from asyncrl.internals import (
     forget_fixed_floats,
     hash_of_files,
     inductor,
+    reading_before_writing,
     scan_op,
 )
 
@@ -210,4 +211,5 @@ def compile_graph(graph: fx.GraphModule, inputs: list[Any], recorded: bool) -> C
     options = inductor_options(on_cpu, recorded)
     if torch.__version__ < "2.13" and graph.graph.find_nodes(op="call_function", target=scan_op):
         options["cpp_wrapper"] = False  # It fails on a loop.
-    return inductor.compile(graph, inputs, options)
+    with reading_before_writing():
+        return inductor.compile(graph, inputs, options)

@@ -44,9 +44,8 @@ def restore_copies(graph: fx.Graph) -> None:
         if _base(source := write.args[1]) in written:
             write.update_arg(1, copy_of(source))
 
-    # The compiler may later compute a write's new value in the memory of the input that gets it.
-    results, new_values = _results(output), (x.args[1] for x in writes)
-    owners = Counter(map(_base, (*graph.find_nodes(op="placeholder"), *new_values, *results)))
+    results = _results(output)
+    owners = Counter(map(_base, (*graph.find_nodes(op="placeholder"), *results)))
     shared = [i for i in output.meta.get(_UNSHARED, ()) if owners[_base(results[i])] > 1]
     if shared:
         output.args = (tuple(copy_of(x) if i in shared else x for i, x in enumerate(results)),)

@@ -73,7 +73,11 @@ def lower(graph, inputs):
 
     options = inductor_options(on_cpu=False, recorded=True)
     options |= {"force_disable_caches": True, "compile_threads": 1}
-    with contextlib.suppress(_Done), torch._functorch.config.patch(enable_autograd_cache=False):
+    with (
+        contextlib.suppress(_Done),
+        torch._functorch.config.patch(enable_autograd_cache=False),
+        internals.reading_before_writing(),
+    ):
         compile_fx.compile_fx(graph, inputs, inner_compile=inner, config_patches=options)
     return found[0]
 

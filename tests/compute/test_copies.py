@@ -21,6 +21,7 @@ VALUES = [
     "{a} + torch.zeros(4, 4)",
     "torch.stack([{a}]).unbind()[0]",
     "{a} @ {b}",
+    "{a}.cumsum(0)",
 ]
 WRITES = [
     "{given}.copy_({a}.clone())",
@@ -28,12 +29,19 @@ WRITES = [
     "{given}.add_({a}.clone())",
     "{given}[0] = {a}[1].clone()",
     "{given}[rows] = {a}[:2].clone()",
+    "{given}[1:] = {a}[:-1].clone()",
+    "{given}.copy_({a}.flip(0))",
+    "{given}.sub_({a}.mean(0))",
 ]
 WRONG_IN_PLAIN_TORCH = [
     "old = z.clone(); z.copy_(x); x.copy_(old); kept = []",
     "x.copy_(y); kept = [x.T.clone()]",
     "x[rows] = x[:2].clone(); kept = [x.clone()]",
     "kept = [x * torch.ones(4, 4)]",
+    "x[1:] = x[:-1].clone(); kept = []",
+    "x[rows] += y[:2]; x.copy_(x.roll(1, 0)); kept = []",
+    "torch._foreach_lerp_([x, y], [y.clone(), x.clone()], 0.3); kept = []",
+    "kept = [y.cumsum(0)]; y[0] = x[1]",  # Before torch 2.13.
 ]
 
 
