@@ -1,7 +1,6 @@
 """Sets up `torch.compile` for `Compiled`, and turns its failures into short reasons."""
 
 import contextlib
-import inspect
 import logging
 import re
 import sysconfig
@@ -10,26 +9,15 @@ import types
 import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
 
 import torch
-from torch import Tensor, fx
+from torch import fx
 
 from asyncrl.compute import cache
+from asyncrl.compute.backend import compile_graph
 from asyncrl.compute.branches import compile_in_branches
-from asyncrl.compute.copies import note_unshared_outputs, restore_copies
 from asyncrl.compute.cuda_graphs import CudaGraphs, mark_changed_state_static
-from asyncrl.compute.products import gains_by_onednn, send_products_to_onednn
-from asyncrl.internals import (
-    CustomGraphPass,
-    InvalidCxxCompiler,
-    dynamo,
-    forget_fixed_floats,
-    hash_of_files,
-    inductor,
-    reading_before_writing,
-    scan_op,
-)
+from asyncrl.internals import InvalidCxxCompiler, dynamo, forget_fixed_floats
 
 _DYNAMO = {
     "trace_autograd_ops": True,  # The backward pass is part of the graph.
@@ -168,48 +156,3 @@ def _quietly() -> Iterator[None]:
             yield
     finally:
         logging.disable(before)
-
-
-class _Passes(CustomGraphPass):
-    """Changes a graph with each of some functions in turn."""
-
-    def __init__(self, *functions: Callable[[fx.Graph], None]) -> None:
-        self._functions = functions
-
-    def __call__(self, graph: fx.Graph) -> None:
-        for function in self._functions:
-            function(graph)
-
-    def uuid(self) -> bytes:
-        """Part of a graph's key in torch's cache."""
-        return hash_of_files(tuple(map(inspect.getfile, self._functions)))
-
-
-_EVERYWHERE = {
-    "fallback_random": True,  # torch's usual generator, as without compiling.
-    "joint_custom_pre_pass": _Passes(note_unshared_outputs),
-    "post_grad_custom_post_pass": _Passes(restore_copies),
-}
-_ON_A_CPU = {
-    "cpp_wrapper": True,
-    "compile_threads": 1,
-    "cpp.use_decompose_tanh": True,  # From exp, which takes a third of the time.
-}
-_WITH_ONEDNN = {"post_grad_custom_post_pass": _Passes(restore_copies, send_products_to_onednn)}
-_ON_A_GPU = {"loop_ordering_after_fusion": False}  # In torch 2.11 it fails on a train step.
-
-
-def inductor_options(on_cpu: bool, recorded: bool) -> dict[str, object]:
-    if not on_cpu:
-        return _EVERYWHERE | _ON_A_GPU | {"triton.cudagraphs": recorded}
-    return _EVERYWHERE | _ON_A_CPU | (_WITH_ONEDNN if gains_by_onednn() else {})
-
-
-def compile_graph(graph: fx.GraphModule, inputs: list[Any], recorded: bool) -> Callable[..., Any]:
-    """Compile with Inductor. With `recorded`, the result is recorded as a CUDA graph."""
-    on_cpu = all(x.is_cpu for x in inputs if isinstance(x, Tensor))
-    options = inductor_options(on_cpu, recorded)
-    if torch.__version__ < "2.13" and graph.graph.find_nodes(op="call_function", target=scan_op):
-        options["cpp_wrapper"] = False  # It fails on a loop.
-    with reading_before_writing():
-        return inductor.compile(graph, inputs, options)

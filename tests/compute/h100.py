@@ -20,7 +20,7 @@ from torch.utils._pytree import tree_map_only
 from triton.backends.compiler import GPUTarget
 
 from asyncrl import internals
-from asyncrl.compute.compiler import inductor_options
+from asyncrl.compute.backend import inductor_options
 
 GPU = torch.device("cuda", 0)
 PROPERTIES = types.SimpleNamespace(

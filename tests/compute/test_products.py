@@ -3,7 +3,7 @@ import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn.functional import linear
 
-from asyncrl.compute import compiler
+from asyncrl.compute import backend
 from asyncrl.compute.compiled import Compiled
 from asyncrl.compute.products import send_products_to_onednn
 
@@ -11,7 +11,7 @@ from asyncrl.compute.products import send_products_to_onednn
 @pytest.mark.slow
 @pytest.mark.oldest
 def test_large_float32_products_of_any_model_go_to_onednn_and_give_the_same(monkeypatch):
-    monkeypatch.setattr(compiler, "gains_by_onednn", lambda: True)
+    monkeypatch.setattr(backend, "gains_by_onednn", lambda: True)
     layer, stack = torch.nn.Linear(256, 192), torch.randn(2, 192, 160)
 
     def step(x):
@@ -32,7 +32,7 @@ def test_large_float32_products_of_any_model_go_to_onednn_and_give_the_same(monk
 @pytest.mark.slow
 @pytest.mark.oldest
 def test_the_gradient_of_a_layer_with_few_inputs_is_transposed_and_gives_the_same(monkeypatch):
-    monkeypatch.setattr(compiler, "gains_by_onednn", lambda: True)
+    monkeypatch.setattr(backend, "gains_by_onednn", lambda: True)
 
     def step(weight, x):
         return torch.autograd.grad(linear(x, weight).tanh().square().sum(), weight)[0]

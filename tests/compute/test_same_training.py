@@ -1,5 +1,6 @@
 """Compiling changes the speed and nothing else."""
 
+import functools
 import random
 
 import numpy as np
@@ -168,6 +169,23 @@ def test_each_algorithm_compiles_whole_and_trains_the_same(name, options, capsys
             results[-1].append(learner.take_priorities())
     assert learner.compile_status()[0] and "eagerly" not in capsys.readouterr().err
     torch.testing.assert_close(*results, atol=1e-4, rtol=1e-3)
+
+
+@pytest.mark.slow
+@pytest.mark.oldest
+def test_an_embeddings_compiled_gradient_repeats_with_two_threads(request):
+    request.addfinalizer(functools.partial(torch.set_num_threads, torch.get_num_threads()))
+    torch.set_num_threads(2)
+    embedding, weights = nn.Embedding(10, 64), torch.rand(6400, 64)
+
+    def gradient(cells):
+        return torch.autograd.grad((embedding(cells) * weights).sum(), embedding.weight)[0]
+
+    compiled, cells = Compiled(gradient, "The step"), torch.randint(10, (6400,))
+    eager, first, *later = (compiled(cells) for _ in range(20))
+    torch.testing.assert_close(first, eager)
+    assert compiled.in_use and all(map(first.equal, later))
+    assert torch._inductor.config.cpp.threads == -1
 
 
 @pytest.mark.slow
