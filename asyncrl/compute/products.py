@@ -1,7 +1,8 @@
 """A pass of the CPU compiler for the float32 matrix products that MKL is slow at.
 
-torch gives every product to MKL. On processors that are not Intel's, MKL runs a large product at
-half of oneDNN's speed, and a narrow one up to five times slower than its transpose.
+torch gives every product to MKL. On a processor that has AVX-512 and is not Intel's, MKL runs a
+large product at half of oneDNN's speed, and a narrow one up to five times slower than its
+transpose. Without AVX-512, MKL is the faster of the two.
 """
 
 from typing import Any
@@ -37,7 +38,8 @@ _library.impl("product", torch.matmul, "Meta")
 
 def gains_by_onednn() -> bool:
     backends = torch.backends.mkl, torch.backends.mkldnn
-    return all(x.is_available() for x in backends) and "Intel" not in cpu.model()
+    has_avx512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
+    return all(x.is_available() for x in backends) and has_avx512 and "Intel" not in cpu.model()
 
 
 def send_products_to_onednn(graph: fx.Graph) -> None:

@@ -3,9 +3,20 @@ import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn.functional import linear
 
+from asyncrl import cpu
 from asyncrl.compute import backend
 from asyncrl.compute.compiled import Compiled
-from asyncrl.compute.products import send_products_to_onednn
+from asyncrl.compute.products import gains_by_onednn, send_products_to_onednn
+
+
+@pytest.mark.parametrize(
+    ("model", "capability", "gains"),
+    [("AMD EPYC", "AVX512", True), ("AMD EPYC", "AVX2", False), ("Intel Xeon", "AVX512", False)],
+)
+def test_onednn_is_used_only_where_mkl_leaves_avx512_unused(model, capability, gains, monkeypatch):
+    monkeypatch.setattr(cpu, "model", lambda: model)
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: capability)
+    assert gains_by_onednn() == (gains and torch.backends.mkl.is_available())
 
 
 @pytest.mark.slow
