@@ -85,24 +85,25 @@ def outside_the_trace() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def reading_before_writing() -> Iterator[None]:
-    """Turn off what lets Inductor write to a tensor before it has read the old values.
+def without_wrong_optimisations() -> Iterator[None]:
+    """Turn off three of Inductor's optimisations, each of which can give wrong numbers.
 
-    It would run `x[1:] = x[:-1].clone()` in place. Before torch 2.13, it also forgets which reads
-    must come before a write when it reshapes a CPU's loop in order to fuse it.
+    1. It runs assignments in place, even `x[1:] = x[:-1].clone()`.
+    2. It reshapes a CPU's loop to fuse it with another, and then forgets which must come first.
+    3. It runs a CPU's transposing loop in square tiles, and errs there when it writes by index.
     """
     from unittest.mock import patch
 
-    import torch
-    from torch._inductor.codegen.cpp import CppScheduling
+    from torch._inductor.codegen.cpp import CppScheduling, TilingSelect
     from torch._inductor.fx_passes.reinplace import inplaceable_foreach_ops, inplaceable_ops
 
-    with contextlib.ExitStack() as stack:
-        for operators in inplaceable_ops, inplaceable_foreach_ops:
-            stack.enter_context(patch.dict(operators, clear=True))
-        if torch.__version__ < "2.13":
-            method = "_can_fuse_nodes_with_compatible_ranges"
-            stack.enter_context(patch.object(CppScheduling, method, return_value=False))
+    tiled_axes = TilingSelect._select_tiling_indices
+    with (
+        patch.dict(inplaceable_ops, clear=True),
+        patch.dict(inplaceable_foreach_ops, clear=True),
+        patch.object(CppScheduling, "_can_fuse_nodes_with_compatible_ranges", lambda *_: False),
+        patch.object(TilingSelect, "_select_tiling_indices", lambda *x: tiled_axes(*x)[-1:]),
+    ):
         yield
 
 

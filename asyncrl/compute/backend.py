@@ -14,8 +14,8 @@ from asyncrl.internals import (
     hash_of_files,
     inductor,
     inductor_config,
-    reading_before_writing,
     scan_op,
+    without_wrong_optimisations,
 )
 
 _EVERYWHERE = {"fallback_random": True}  # torch's usual generator, as without compiling.
@@ -34,7 +34,7 @@ def compile_graph(graph: fx.GraphModule, inputs: list[Any], recorded: bool) -> C
     options = inductor_options(on_cpu, recorded)
     if torch.__version__ < "2.13" and graph.graph.find_nodes(op="call_function", target=scan_op):
         options["cpp_wrapper"] = False  # It fails on a loop.
-    with reading_before_writing():
+    with without_wrong_optimisations():
         return inductor.compile(graph, inputs, options)
 
 
@@ -64,15 +64,14 @@ class _Passes(CustomGraphPass):
 
     def uuid(self) -> bytes:
         """Part of a graph's key in torch's cache, so that no code from before a change is used."""
-        sources = (*self._functions, inspect.unwrap(reading_before_writing))
+        sources = (*self._functions, inspect.unwrap(without_wrong_optimisations))
         return hash_of_files(tuple(map(inspect.getfile, sources)))
 
 
 def _add_by_index_in_one_thread(graph: fx.Graph) -> None:
     """Give the graph's own loops one thread if it adds by index, as an embedding's gradient does.
 
-    Several threads would add in any order, so that a run would not repeat. In a transposed loop,
-    Inductor's code for them can also add at the wrong index.
+    Several threads would add in any order, so that a run would not repeat.
     """
     for node in graph.nodes:
         name = getattr(node.target, "__name__", "")

@@ -76,7 +76,7 @@ def lower(graph, inputs):
     with (
         contextlib.suppress(_Done),
         torch._functorch.config.patch(enable_autograd_cache=False),
-        internals.reading_before_writing(),
+        internals.without_wrong_optimisations(),
     ):
         compile_fx.compile_fx(graph, inputs, inner_compile=inner, config_patches=options)
     return found[0]

@@ -171,6 +171,35 @@ def test_each_algorithm_compiles_whole_and_trains_the_same(name, options, capsys
     torch.testing.assert_close(*results, atol=1e-4, rtol=1e-3)
 
 
+def scattered_and_scaled(x, y, index):
+    return torch.zeros_like(y).scatter_add(1, index, x) * ((index // 3) % 2 - (-index) % 3)
+
+
+def scattered_into_a_transpose(x, y, index):
+    scattered = x.T.scatter(1, index[:, :1], y[:, :1])
+    return nn.functional.layer_norm(scattered.log_softmax(1), y.shape[1:])
+
+
+@pytest.mark.slow
+@pytest.mark.oldest
+@pytest.mark.parametrize(
+    ("function", "size"), [(scattered_and_scaled, 5), (scattered_into_a_transpose, 16)]
+)
+def test_writes_by_index_that_plain_torch_compiles_wrongly_are_right(function, size):
+    def step(x, y, weights, index):
+        result = function(x, y, index)
+        loss = (result * weights).sum() + (x * y).sum()
+        return result.detach(), torch.autograd.grad(loss, [x, y])
+
+    torch.manual_seed(0)
+    x, y = (torch.randn(size, size, requires_grad=True) for _ in range(2))
+    inputs = x, y, torch.randn(size, size), torch.randint(size, (size, size))
+    compiled = Compiled(step, "The step")
+    eager = compiled(*inputs)
+    torch.testing.assert_close(compiled(*inputs), eager, **CLOSE)
+    assert compiled.in_use
+
+
 @pytest.mark.slow
 @pytest.mark.oldest
 def test_an_embeddings_compiled_gradient_repeats_with_two_threads(request):
