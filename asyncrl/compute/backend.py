@@ -1,13 +1,14 @@
 """Gives a traced graph to Inductor, with the options and the passes that suit its device."""
 
-import inspect
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 
-from asyncrl.compute.copies import note_unshared_outputs, restore_copies
+from asyncrl import internals
+from asyncrl.compute import copies, products
+from asyncrl.compute.copies import note_groups_of_outputs, restore_copies
 from asyncrl.compute.products import gains_by_onednn, send_products_to_onednn
 from asyncrl.internals import (
     CustomGraphPass,
@@ -26,6 +27,8 @@ _ON_A_CPU = {
     "cpp.use_decompose_tanh": True,  # From exp, which takes a third of the time.
 }
 _ON_A_GPU = {"loop_ordering_after_fusion": False}  # In torch 2.11 it fails on a train step.
+_PASSES_HASH = hash_of_files((__file__, copies.__file__, products.__file__, internals.__file__))
+"""Taken on import, because the files may be upgraded while a run goes on with the old code."""
 
 
 def compile_graph(graph: fx.GraphModule, inputs: list[Any], recorded: bool) -> Callable[..., Any]:
@@ -47,7 +50,7 @@ def inductor_options(on_cpu: bool, recorded: bool) -> dict[str, object]:
     return {
         **_EVERYWHERE,
         **(_ON_A_CPU if on_cpu else _ON_A_GPU | {"triton.cudagraphs": recorded}),
-        "joint_custom_pre_pass": _Passes(note_unshared_outputs),
+        "joint_custom_pre_pass": _Passes(note_groups_of_outputs),
         "post_grad_custom_post_pass": _Passes(*last_passes),
     }
 
@@ -62,10 +65,9 @@ class _Passes(CustomGraphPass):
         for function in self._functions:
             function(graph)
 
-    def uuid(self) -> bytes:
+    def uuid(self) -> tuple[bytes | str, ...]:
         """Part of a graph's key in torch's cache, so that no code from before a change is used."""
-        sources = (*self._functions, inspect.unwrap(without_wrong_optimisations))
-        return hash_of_files(tuple(map(inspect.getfile, sources)))
+        return _PASSES_HASH, *(function.__name__ for function in self._functions)
 
 
 def _add_by_index_in_one_thread(graph: fx.Graph) -> None:

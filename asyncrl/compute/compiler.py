@@ -16,6 +16,7 @@ from torch import fx
 from asyncrl.compute import cache
 from asyncrl.compute.backend import compile_graph
 from asyncrl.compute.branches import compile_in_branches
+from asyncrl.compute.copies import CopyAtRisk, refuse_outputs_with_gradients
 from asyncrl.compute.cuda_graphs import CudaGraphs, mark_changed_state_static
 from asyncrl.internals import InvalidCxxCompiler, dynamo, forget_fixed_floats
 
@@ -57,6 +58,7 @@ class Compiler:
         """`before_running` is called when a graph has been compiled, and has not yet run."""
 
         def backend(graph: fx.GraphModule, inputs: list[object]) -> Callable[..., object]:
+            refuse_outputs_with_gradients(graph.graph)
             mark_changed_state_static(graph)
             recorded = cuda_graphs.can_record(graph, inputs)
             if branches:
@@ -96,6 +98,8 @@ class Compiler:
             cause = re.sub(r"\s+", " ", changed[1] if changed else str(error))[:300]
             raise Refusal(f"because it keeps needing new graphs: {cause}", final=True) from None
         except dynamo.exc.BackendCompilerFailed as error:
+            if isinstance(error.inner_exception, CopyAtRisk):
+                raise Refusal(f"because {error.inner_exception}", final=False) from None
             if isinstance(error.inner_exception, InvalidCxxCompiler):
                 cause = "there is no C++ compiler. For speed, install g++."
             else:
@@ -114,7 +118,7 @@ class Compiler:
         try:
             return self._build(self._function, args)
         except dynamo.exc.BackendCompilerFailed as error:
-            if isinstance(error.inner_exception, InvalidCxxCompiler):
+            if isinstance(error.inner_exception, InvalidCxxCompiler | CopyAtRisk):
                 raise
             failure = str(error)
         with cache.bypassed(failure):

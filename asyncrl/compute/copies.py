@@ -2,30 +2,42 @@
 
 Inductor takes `x.clone()` to be `x`, and moves every write to the end of the graph. A step that
 saves its weights in a second model could then save the new ones, and a copy that a step keeps or
-returns could change with its original.
+returns could change with its original. A step whose copies cannot be put back is refused.
 """
 
 import operator
-from collections import Counter
+from collections import defaultdict
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 from torch.multiprocessing.reductions import StorageWeakRef
 
-_UNSHARED = "asyncrl_unshared_outputs"
+_GROUPS = "asyncrl_groups_of_outputs"
+"""An attribute of a graph's module, which makes it part of the graph's key in torch's cache."""
 
 aten = torch.ops.aten
 
 
-def note_unshared_outputs(graph: fx.Graph) -> None:
-    """Before anything is removed, note the outputs that share memory with no input or output."""
-    output = graph.output_node()
-    results = _results(output)
-    owners = Counter(map(_memory, (*graph.find_nodes(op="placeholder"), *results)))
-    output.meta[_UNSHARED] = [
-        i for i, memory in enumerate(map(_memory, results)) if memory and owners[memory] == 1
-    ]
+class CopyAtRisk(Exception):
+    """The message continues "... runs eagerly because"."""
+
+
+def refuse_outputs_with_gradients(traced: fx.Graph) -> None:
+    """torch would split the graph into a forward and a backward one, which these passes miss."""
+    values = (x.meta.get("example_value") for x in traced.output_node().all_input_nodes)
+    if any(isinstance(x, Tensor) and x.requires_grad for x in values):
+        raise CopyAtRisk("it keeps a tensor that requires gradients. Call .detach() on it.")
+
+
+def note_groups_of_outputs(graph: fx.Graph) -> None:
+    """Before anything is removed, note which outputs share each piece of new memory."""
+    output, groups = graph.output_node(), defaultdict(list)
+    given = {None, *map(_memory, graph.find_nodes(op="placeholder"))}
+    for index, memory in enumerate(map(_memory, _results(output))):
+        if memory not in given:
+            groups[memory].append(index)
+    setattr(graph.owning_module, _GROUPS, sorted(groups.values(), key=len, reverse=True))
 
 
 def restore_copies(graph: fx.Graph) -> None:
@@ -45,10 +57,14 @@ def restore_copies(graph: fx.Graph) -> None:
             write.update_arg(1, copy_of(source))
 
     results = _results(output)
-    owners = Counter(map(_base, (*graph.find_nodes(op="placeholder"), *results)))
-    shared = [i for i in output.meta.get(_UNSHARED, ()) if owners[_base(results[i])] > 1]
-    if shared:
-        output.args = (tuple(copy_of(x) if i in shared else x for i, x in enumerate(results)),)
+    taken: set[object] = set(graph.find_nodes(op="placeholder"))
+    for first, *others in getattr(graph.owning_module, _GROUPS):
+        if (base := _base(results[first])) in taken:
+            if others:
+                raise CopyAtRisk("it keeps a copy and a view of that copy. Call .clone() on each.")
+            results[first] = copy_of(results[first])
+            output.args = (tuple(results),)
+        taken.add(base)
 
 
 def _results(output: Any) -> list[Any]:

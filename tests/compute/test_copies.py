@@ -87,6 +87,47 @@ def test_copies_and_writes_in_any_order_give_what_python_gives(split, monkeypatc
     assert compiled.in_use
 
 
+@pytest.mark.parametrize(
+    ("program", "cause"),
+    [
+        ("c = x * torch.ones(4, 4); kept = [c, c[0]]", "a view of that copy"),
+        ("x.copy_(y); c = x.T.clone(); kept = [c, c[0]]", "a view of that copy"),
+        ("kept = [x * torch.ones(4, 4), z * 2]", "requires gradients"),
+        ("c = x * torch.ones(4, 4); kept = [c.clone(), c[0].clone(), (z * 2).detach()]", None),
+        ("c = x + y; kept = [c, c[0], c * torch.ones(4, 4)]", None),
+    ],
+)
+def test_a_step_whose_copy_cannot_be_put_back_runs_eagerly_and_says_why(program, cause, capsys):
+    function = function_of(program)
+
+    def outcome(step):
+        torch.manual_seed(0)
+        x, y, z = torch.rand(4, 4), torch.rand(4, 4), torch.rand(4, 4, requires_grad=True)
+        tensors = [x, y, *(kept.detach() for kept in step(x, y, z, None))]
+        for number, tensor in enumerate(tensors):
+            tensor += 2**number
+        return tensors
+
+    compiled = Compiled(function, "The step")
+    outcome(compiled)
+    torch.testing.assert_close(outcome(compiled), outcome(function))
+    assert compiled.in_use == (cause is None)
+    assert (cause or "") in capsys.readouterr().err
+
+
+def test_a_copy_is_not_given_the_cached_code_of_a_view():
+    """Once torch has simplified them, the two graphs are the same."""
+    for kept in "[x + torch.zeros(4, 4), x.detach()]", "[x.detach(), x + torch.zeros(4, 4)]":
+        function, x = function_of(f"kept = {kept}"), torch.rand(4, 4)
+        compiled = Compiled(function, "The step")
+        addresses = [
+            [each.data_ptr() == x.data_ptr() for each in compiled(x, None, None, None)]
+            for _ in range(2)
+        ]
+        assert addresses[0] == addresses[1]  # The first call is eager.
+        assert compiled.in_use
+
+
 class KeepsEarlierWeights(asyncrl.PPO):
     def __init__(self, model, *args):
         super().__init__(model, *args)
