@@ -107,6 +107,21 @@ def without_wrong_optimisations() -> Iterator[None]:
         yield
 
 
+@contextlib.contextmanager
+def without_generating(*operators: Any) -> Iterator[None]:
+    """Have Inductor call torch's own kernels for these operators, as an eager step does."""
+    from unittest.mock import patch
+
+    from torch._inductor.decomposition import decompositions
+    from torch._inductor.lowering import fallback_handler, lowerings
+
+    calls = {x: fallback_handler(x, add_to_fallback_set=False) for x in operators}
+    with patch.dict(decompositions), patch.dict(lowerings, calls):
+        for operator in operators:
+            decompositions.pop(operator, None)
+        yield
+
+
 def mark_static(placeholder: Any) -> None:
     """What `mark_static_address(tensor, guard=False)` does, for an input of a traced graph."""
     placeholder.meta.setdefault("tensor_dict", {})["_dynamo_static_input_type"] = "unguarded"

@@ -16,6 +16,7 @@ from asyncrl.internals import (
     inductor,
     inductor_config,
     scan_op,
+    without_generating,
     without_wrong_optimisations,
 )
 
@@ -27,6 +28,11 @@ _ON_A_CPU = {
     "cpp.use_decompose_tanh": True,  # From exp, which takes a third of the time.
 }
 _ON_A_GPU = {"loop_ordering_after_fusion": False}  # In torch 2.11 it fails on a train step.
+_SLOW_ON_A_CPU = (
+    torch.ops.aten.max_pool2d_with_indices.default,
+    torch.ops.aten.max_pool2d_with_indices_backward.default,
+)
+"""Inductor's code for these takes several times as long as torch's own kernels."""
 _PASSES_HASH = hash_of_files((__file__, copies.__file__, products.__file__, internals.__file__))
 """Taken on import, because the files may be upgraded while a run goes on with the old code."""
 
@@ -37,7 +43,7 @@ def compile_graph(graph: fx.GraphModule, inputs: list[Any], recorded: bool) -> C
     options = inductor_options(on_cpu, recorded)
     if torch.__version__ < "2.13" and graph.graph.find_nodes(op="call_function", target=scan_op):
         options["cpp_wrapper"] = False  # It fails on a loop.
-    with without_wrong_optimisations():
+    with without_wrong_optimisations(), without_generating(*_SLOW_ON_A_CPU if on_cpu else ()):
         return inductor.compile(graph, inputs, options)
 
 

@@ -198,10 +198,7 @@ class _Image(nn.Module):
     def _channels_last(self, x: Tensor) -> Tensor:
         """Move the channels last in memory while they are bytes. Convolutions are then faster."""
         x = x.reshape(-1, *self._shape).permute(self._order)
-        x = x.reshape(x.shape[0], *self._size, -1)
-        if x.stride(-1) == 1 or not x.is_cpu:
-            return x.contiguous()
-        return torch.stack(x.unbind(-1), -1)  # Quicker than one copy, which goes pixel by pixel.
+        return x.reshape(x.shape[0], *self._size, -1).contiguous()
 
 
 class _Floats(nn.Module):

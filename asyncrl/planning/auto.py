@@ -144,15 +144,13 @@ def choose_compiling(
         return never
     if config.launcher == "inline":  # It is for debuggers, which cannot enter a graph.
         return never
-    if size.images and not trains_on_gpu:  # The time goes to convolutions, which it leaves alone.
-        return never
     training, acting = (_ON_A_GPU if x else _ON_A_CPU for x in (trains_on_gpu, acts_on_gpu))
     steps, seconds = stop.steps or math.inf, stop.seconds or math.inf
     if steps * updates_per_step(config.algo) < training.updates or seconds < training.seconds:
         return never
     if stop.score is not None:  # It may end at any time, so it first has to last.
         return Compiling(training.updates, acts_on_gpu)
-    gains = acts_on_gpu or not size.images
+    gains = acts_on_gpu or not size.images  # A CPU's pass is nearly all convolutions.
     return Compiling(0, gains and steps / envs_per_pass >= acting.forward_passes)
 
 

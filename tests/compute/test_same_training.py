@@ -6,13 +6,17 @@ import random
 import numpy as np
 import pytest
 import torch
+from gymnasium.spaces import Box, Discrete
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from torch import nn
+from torch._inductor.utils import run_and_get_code
 
 import asyncrl
 from asyncrl.compute import compiler
 from asyncrl.compute.compiled import Compiled
+from asyncrl.compute.precision import computing_in
+from asyncrl.models.config import ModelConfig
 from asyncrl.models.memory import Memories
 from tests.batches import fragments, learner_and_batches, ppo_model
 
@@ -243,6 +247,43 @@ def test_a_step_in_bf16_compiles_whole_and_trains_nearly_the_same(capsys, noise)
         losses.append([learner.update(batch_for(seed))["loss"] for seed in range(5)])
     assert learner.compile_status()[0] and "eagerly" not in capsys.readouterr().err
     torch.testing.assert_close(*losses, atol=0.01, rtol=0.01)
+
+
+@pytest.mark.slow
+@pytest.mark.oldest
+@pytest.mark.parametrize(("cnn", "precision"), [("nature", "bf16"), ("impala", "float32")])
+def test_a_model_of_images_has_the_same_gradients_with_a_changing_number_of_rows(cnn, precision):
+    torch.manual_seed(0)
+    model = asyncrl.ActorCritic(
+        Box(0, 255, (4, 40, 44), np.uint8), Discrete(2), ModelConfig(cnn=cnn)
+    )
+
+    def gradients(obs):
+        with computing_in(precision):
+            loss = model(asyncrl.Batch(obs=obs)).value.square().mean()
+        found = torch.autograd.grad(loss, list(model.parameters()), materialize_grads=True)
+        return torch.cat([x.flatten() for x in found])
+
+    compiled = Compiled(gradients, "The step")
+    for rows in (8, 8, 7, 9):
+        obs = torch.randint(256, (rows, 4, 40, 44), dtype=torch.uint8)
+        found, expected = compiled(obs), gradients(obs)
+        assert (found - expected).norm() < (0.02 if precision == "bf16" else 1e-3) * expected.norm()
+    assert compiled.in_use
+
+
+@pytest.mark.slow
+@pytest.mark.oldest
+def test_a_compiled_step_pools_with_torchs_own_kernels():
+    def gradient(x):
+        return torch.autograd.grad(nn.functional.max_pool2d(x, 3, 2, 1).square().sum(), x)[0]
+
+    compiled, x = Compiled(gradient, "The step"), torch.randn(2, 3, 9, 9, requires_grad=True)
+    expected = compiled(x)
+    found, (code,) = run_and_get_code(compiled, x)
+    torch.testing.assert_close(found, expected)
+    assert "cpu_max_pool2d_with_indices(" in code
+    assert "cpu_max_pool2d_with_indices_backward(" in code
 
 
 @pytest.mark.slow

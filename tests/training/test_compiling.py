@@ -26,7 +26,9 @@ SMALL = ["env=cartpole", "stop.steps=4096", "eval.every=null", "run.dir=run"]
         ("env.id=CartPole-v1 stop.seconds=3600", 0, True),
         ("env.id=CartPole-v1 stop.score=475", 20_000, False),
         ("env=cartpole compile=true", 0, True),
-        ("env=pong", None, False),
+        ("env=pong", 0, False),
+        ("env=pong stop.steps=100000", None, False),
+        ("env=pong stop.steps=100000000", 0, False),
     ],
 )
 def test_the_settings_decide_what_is_compiled(line, from_update, acting):
